@@ -1,0 +1,147 @@
+"""Reading numbers and dates as people write them, without guessing."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import pandas as pd
+
+from jaxfit.errors import InputError
+
+MISSING = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "NULL", "null"]
+OTHER_MARK = {".": ",", ",": "."}
+SPACERS = " '’\u00a0\u2009\u202f"
+EXPONENT = "(?:[eEdD][-+−]?[0-9]+)?"
+NUMBER = {
+    mark: f"[-+−]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other}{SPACERS}][0-9]{{3}})+)"
+    f"(?:[{mark}][0-9]*)?{EXPONENT}|[{mark}][0-9]+{EXPONENT}|[iI]nf)"
+    for mark, other in OTHER_MARK.items()
+}
+# Leading zeros, as in 007, suggest a label.
+PLAIN = {mark: re.compile(rf"(?!0\d)[-+\d{mark}eE]*") for mark in OTHER_MARK}
+MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+YEAR_LAST = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b"
+DATE = (
+    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.](?:\d\d){{1,2}}"
+    rf"|\d\d?[- ]{MONTH}[- ](?:\d\d){{1,2}}|{MONTH} \d\d?,? \d{{4}})"
+    r"(?:,?[ T]\d\d?:\d\d[\d:.]*(?: ?[AaPp][Mm])?(?: ?(?:Z|UTC|[-+]\d\d:?\d\d))?)?"
+)
+MEASURED = re.compile(
+    rf"[<>≤≥~$€£]?=? ?[-+−]?[.,]?\d[-+−\d.,:eEdD%{SPACERS}]*|(?i:n\.?d\.?)|{DATE}"
+)
+
+
+@dataclass
+class Notation:
+    """How one file writes its values: what the caller said, and what its first rows show."""
+
+    decimal: str | None
+    dayfirst: bool | None
+    na_values: list[str]
+    usual_mark: str = "."
+
+    def is_value(self, cell: str) -> bool:
+        """Whether `cell` is a measurement, readable or not, rather than a name or a unit."""
+        return bool(cell) and (bool(MEASURED.fullmatch(cell)) or cell in MISSING + self.na_values)
+
+    def learn(self, cells: Iterable[str]) -> None:
+        """Note the decimal mark that most of `cells` need."""
+        votes = sum(
+            bool(re.fullmatch(NUMBER[","], cell)) - bool(re.fullmatch(NUMBER["."], cell))
+            for cell in cells
+        )
+        self.usual_mark = self.decimal or ("," if votes > 0 else ".")
+
+    def read(self, cells: pd.Series, *, required: bool, strict: bool) -> pd.Series:
+        """`cells` as floats or dates, or else unchanged.
+
+        Failure is an error if `required`, or if `strict` and most cells are measurements.
+        """
+        if cells.dtype.kind == "M":
+            return cells
+        if cells.dtype.kind in "iuf":
+            return self._masked(cells.astype(float))
+        filled = cells.dropna().astype(str)
+        filled = filled[~filled.isin(MISSING + self.na_values)]
+        sample = filled.iloc[:: len(filled) // 200 + 1]
+        measured = 2 * sum(map(self.is_value, sample)) > len(sample)
+        if not required and (not measured or filled.str.fullmatch("0[0-9]+").any()):
+            return cells.astype(float) if cells.isna().all() else cells
+        try:
+            is_dates = 2 * sample.str.fullmatch(DATE).sum() > len(sample)
+            return (self._dates if is_dates else self._numbers)(filled).reindex(cells.index)
+        except InputError:
+            if required or strict:
+                raise
+            return cells
+
+    def _masked(self, numbers: pd.Series) -> pd.Series:
+        """Without sentinels such as -999, however many decimals they are written with."""
+        if not self.na_values:
+            return numbers
+        sentinels = [value.replace(",", ".") for value in self.na_values]
+        return numbers.mask(numbers.isin(pd.to_numeric(sentinels, errors="coerce")))
+
+    def _numbers(self, cells: pd.Series) -> pd.Series:
+        fits = {mark: cells.str.fullmatch(pattern) for mark, pattern in NUMBER.items()}
+        lead = fits[","].sum() - fits["."].sum()
+        mark = self.decimal or ("," if lead > 0 else "." if lead < 0 else self.usual_mark)
+        other = OTHER_MARK[mark]
+        _refuse(cells, ~(fits[mark] | fits[other]), "is not a number. " + _OMIT)
+        _refuse(
+            cells,
+            ~fits[mark],
+            f"doesn't have the decimal mark {mark!r}. Correct it, or set decimal= (--decimal).",
+        )
+        grouped = cells.str.contains(other, regex=False)
+        if not self.decimal and fits[other][grouped].all():  # No cell such as 1,234.5 settles it.
+            _refuse(
+                cells,
+                grouped,
+                "may have a decimal mark or a thousands separator. "
+                "Name the decimal mark with decimal=',' or '.' (--decimal).",
+            )
+        spelling = str.maketrans(mark + "−dD", ".-ee", other + SPACERS)
+        numbers = [float(cell.translate(spelling)) for cell in cells.tolist()]
+        return self._masked(pd.Series(numbers, cells.index, float))
+
+    def _dates(self, cells: pd.Series) -> pd.Series:
+        _refuse(cells, ~cells.str.fullmatch(DATE), "is not a date. " + _OMIT)
+        year_first = cells
+        if cells.str.match(YEAR_LAST[1:]).any():
+            order = r"\3-\2-\1" if self._is_dayfirst(cells) else r"\3-\1-\2"
+            year_first = cells.str.replace(YEAR_LAST, order, regex=True)
+            for years, century in (("[0-6]", "20"), ("[7-9]", "19")):
+                year_first = year_first.str.replace(
+                    rf"^({years}\d-\d)", rf"{century}\1", regex=True
+                )
+        dates = pd.to_datetime(year_first, format="ISO8601", errors="coerce", utc=True)
+        if dates.isna().any():
+            dates = pd.to_datetime(year_first, format="mixed", errors="coerce", utc=True)
+            # This parser would swap an impossible month with the day.
+            dates = dates.mask(year_first.str.match(r"\d{4}[-/.](?:1[3-9]|[2-9]\d)"))
+        _refuse(cells, dates.isna(), "is not a valid date. Correct it, or set " + _ORDER)
+        return dates.dt.tz_localize(None)
+
+    def _is_dayfirst(self, cells: pd.Series) -> bool:
+        if self.dayfirst is not None:
+            return self.dayfirst
+        first, second, _ = (part for _, part in cells.str.extract(YEAR_LAST).astype(float).items())
+        if max(first.max(), second.max()) <= 12:
+            differ = (first - second).abs() > 0
+            _refuse(cells, differ, "may start with the day or the month. Set " + _ORDER)
+        return first.max() > 12
+
+
+_OMIT = (
+    "Correct it, or leave it out with na_values= (--na) or, below the data, "
+    "skip_footer= (--skip-footer)."
+)
+_ORDER = "dayfirst=True (--dayfirst) or dayfirst=False (--monthfirst)."
+
+
+def _refuse(cells: pd.Series, bad: pd.Series, problem: str) -> None:
+    if bad.any():
+        line = bad.idxmax()
+        place = f"{cells.index.name} {line}, column {cells.name!r}"
+        raise InputError(f"{place}: {cells.loc[line][:60]!r} {problem}")
