@@ -1,6 +1,58 @@
-"""Curve fitting on JAX."""
+"""Curve fitting on JAX: no starting values, honest verdicts and fast batches."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from jaxfit.errors import FitWarning, InputError, ModelError
 
 __version__ = "0.1.0"
-__all__ = ["FitWarning", "InputError", "ModelError"]
+
+if TYPE_CHECKING:
+    from jaxfit import models
+    from jaxfit.analysis.prediction import Estimate
+    from jaxfit.api.batch import BatchResult, fit_batch
+    from jaxfit.api.compare import ModelComparison, compare_models
+    from jaxfit.api.fit import fit, guess
+    from jaxfit.api.groups import GroupResult, fit_groups
+    from jaxfit.api.race import SolverComparison, compare_solvers
+    from jaxfit.api.result import FitResult, load
+    from jaxfit.api.scipy_compatible import curve_fit
+    from jaxfit.api.solve import Solution, solve
+    from jaxfit.files.table import read_table
+    from jaxfit.fitting.options import Optax
+    from jaxfit.model.model import Model
+
+# Each loads on first use, so that the command line's help doesn't wait for JAX.
+_HOMES = {
+    "analysis.prediction": ("Estimate",),
+    "api.batch": ("BatchResult", "fit_batch"),
+    "api.compare": ("ModelComparison", "compare_models"),
+    "api.fit": ("fit", "guess"),
+    "api.groups": ("GroupResult", "fit_groups"),
+    "api.race": ("SolverComparison", "compare_solvers"),
+    "api.result": ("FitResult", "load"),
+    "api.scipy_compatible": ("curve_fit",),
+    "api.solve": ("Solution", "solve"),
+    "files.table": ("read_table",),
+    "fitting.options": ("Optax",),
+    "model.model": ("Model",),
+}
+__all__ = [
+    "BatchResult", "Estimate", "FitResult", "FitWarning", "GroupResult", "InputError", "Model",
+    "ModelComparison", "ModelError", "Optax", "Solution", "SolverComparison", "compare_models",
+    "compare_solvers", "curve_fit", "fit", "fit_batch", "fit_groups", "guess", "load", "models",
+    "read_table", "solve",
+]  # fmt: skip
+
+
+def __getattr__(name: str) -> Any:
+    if name == "models":
+        return import_module("jaxfit.models")
+    for module, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"jaxfit.{module}"), name))
+    raise AttributeError(f"module 'jaxfit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

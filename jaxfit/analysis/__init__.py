@@ -1,0 +1,1 @@
+"""What can be learnt from a fit: statistics, intervals and checks."""

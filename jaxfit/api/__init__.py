@@ -1,0 +1,1 @@
+"""The public calls and their results: thin, with names and tables."""

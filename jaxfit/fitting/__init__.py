@@ -1,0 +1,1 @@
+"""From checked input to a judged fit: starts, solvers and verdicts."""

@@ -1,0 +1,148 @@
+"""Rows split into groups, and groups of like sizes packed side by side as lanes."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxfit.core.objective import map_rows
+from jaxfit.errors import InputError
+from jaxfit.fitting.columns import look_up
+from jaxfit.fitting.constraints import constraints
+from jaxfit.fitting.curves import Setup
+from jaxfit.fitting.inputs import observations, row_labels
+from jaxfit.fitting.options import Options
+from jaxfit.fitting.procedure import first_start, with_solver
+from jaxfit.fitting.verdict import free_parameters
+from jaxfit.models import as_model
+from jaxfit.runtime.lanes import explore
+from jaxfit.runtime.plans import slab_size
+from jaxfit.runtime.problem import Problem
+
+
+class Groups(NamedTuple):
+    setup: Setup
+    keys: Any  # a pandas Index
+    sizes: np.ndarray
+    parts: list[tuple[np.ndarray, Problem]]  # group numbers, and those groups as lanes
+    start: np.ndarray
+    n_omitted: int
+
+    def problem(self, number: int) -> Problem:
+        numbers, part = next(pair for pair in self.parts if number in pair[0])
+        return part.take(int((numbers == number).argmax()))
+
+    def pooled_start(self) -> np.ndarray:
+        """A start from the largest group, for when none can be fitted alone."""
+        number = int(self.sizes.argmax())
+        return first_start(self.problem(number), self.start[number][None], self.setup.options)[0][0]
+
+    def cost_and_dof(self, theta: np.ndarray, chosen: np.ndarray) -> tuple[float, float]:
+        """Of separate fits to the `chosen` groups. One too small to fit adds to neither."""
+        cost = dof = 0.0
+        for numbers, part in self.parts:
+            lanes = np.flatnonzero(np.isin(numbers, chosen) & np.isfinite(theta[numbers]).all(1))
+            if len(lanes):
+                part = part.take(lanes)
+                cost += explore(part, theta[numbers[lanes]], 0).cost.sum()
+                dof += (part.data.count - free_parameters(part).sum(-1)).sum()
+        return cost, dof
+
+
+def groups_from(
+    model: Any,
+    x: Any,
+    y: Any,
+    by: Any,
+    options: Options,
+    table: Any,
+    sigma: Any,
+    x_sigma: Any,
+    p0: Any,
+    bounds: Any,
+    fixed: Any,
+) -> Groups:
+    observed = observations(x, y, table, sigma, x_sigma, options)
+    data, layout = observed.data, observed.layout
+    if data.whiten is not None:
+        raise InputError(
+            "fit_groups takes sigma as standard deviations, not as a covariance matrix."
+        )
+    keys, codes = _keys(by, table, observed)
+    codes = codes if observed.kept is None else codes[observed.kept]
+    sizes, rows = np.bincount(codes, minlength=len(keys)), np.argsort(codes, kind="stable")
+    firsts = np.minimum(np.cumsum(sizes) - sizes, len(rows) - 1)
+
+    def bind(group: int) -> Any:
+        own = rows[firsts[group] : firsts[group] + max(sizes[group], 1)]
+        return model.bind(layout.form, p0, data.x[:, own], (len(keys),))
+
+    model = as_model(model)
+    bound = bind(int(sizes.argmax()))
+    start, lower, upper = constraints(bound, p0, bounds, fixed, (len(keys),))
+    data = data._replace(lower=lower, upper=upper, scale=options.f_scale)
+    whole = Problem(bound.curve, data, options.loss, options.dtype, options.device)
+    options = with_solver(options, bound, whole)
+
+    # Each capacity is a kernel to compile, so they lie far apart. Loops skip the padding.
+    padded = bound.curve.pointwise or bound.curve.numerical
+    capacities = (
+        64 * 8 ** np.ceil(np.log2(np.maximum(sizes / 64, 1)) / 3).astype(int)
+        if padded
+        else np.maximum(sizes, 1)
+    )
+    parts = []
+    for capacity in np.unique(capacities).tolist():
+        alike = np.flatnonzero(capacities == capacity)
+        alike = alike[np.argsort(sizes[alike], kind="stable")]
+        most = min(
+            slab_size(capacity, bound.parameters.size, options.device), max(len(alike) // 2, 2048)
+        )
+        for numbers in np.array_split(alike, -(-len(alike) // most)):
+            width = capacity if len(alike) > 32 else max(sizes[numbers].max(), 2 * padded)
+            picked = rows[
+                firsts[numbers, None]
+                + np.minimum(np.arange(width), np.maximum(sizes[numbers, None] - 1, 0))
+            ]
+            own = map_rows(lambda a, picked=picked: np.moveaxis(a[..., picked], -2, 0), data)  # type: ignore[misc]
+            own = own._replace(
+                count=sizes[numbers],
+                **{
+                    n: a[numbers] for n, a in (("lower", lower), ("upper", upper)) if np.ndim(a) > 1
+                },
+            )  # type: ignore[index]
+            parts.append(
+                (
+                    numbers,
+                    whole._replace(
+                        curve=bound.curve if padded else bind(numbers[0]).curve, data=own
+                    ),
+                )
+            )
+    start = np.broadcast_to(start, (len(keys), bound.parameters.size))
+    return Groups(
+        Setup(bound, layout, options, None), keys, sizes, parts, start, observed.n_omitted
+    )
+
+
+def _keys(by: Any, table: Any, observed: Any) -> tuple[Any, np.ndarray]:
+    """The distinct keys, in order, and the number of each row's."""
+    import pandas as pd
+
+    named = isinstance(by, str) or (
+        isinstance(by, list | tuple) and table is not None and len(by) < observed.data.count
+    )
+    if named:
+        names = [by] if isinstance(by, str) else list(dict.fromkeys(by))
+        if not names:
+            raise InputError("by= is empty. Name at least one column to group by.")
+        by = pd.DataFrame(
+            {
+                name: look_up(name, table, "by") if isinstance(name, str) else table[name]
+                for name in names
+            }
+        )
+    frame = row_labels(by, observed, "by")
+    if not named and list(frame.columns) == [0]:
+        frame.columns = ["group"]
+    grouped = frame.groupby(list(frame.columns), dropna=False, observed=True)
+    return grouped.size().index, grouped.ngroup().to_numpy()

@@ -1,0 +1,148 @@
+"""Running the chosen solver from given starts, on one lane or on many."""
+
+import numpy as np
+
+from jaxfit.core.assess import STATIONARY, Outcome
+from jaxfit.core.linalg import HOUSEHOLDER, stable_factorisation
+from jaxfit.core.losses import LOSSES
+from jaxfit.fitting.options import Options
+from jaxfit.fitting.survey import median
+from jaxfit.fitting.verdict import free_parameters, precision, settle_kinks
+from jaxfit.runtime.lanes import explore, run, run_exact, run_tiled
+from jaxfit.runtime.outcomes import joined, put
+from jaxfit.runtime.plans import can_tile, ceiling, exact_plan, tiled_plan
+from jaxfit.runtime.problem import Problem
+from jaxfit.runtime.stepwise import minimise_large
+from jaxfit.solvers import lstsq
+from jaxfit.solvers.descent import Descent
+from jaxfit.solvers.lm import Limits
+
+MOST_RECORDED = 1 << 20  # steps of history
+_TILED_STEPS = 60  # a lane that needs more goes to the exact kernel
+
+
+def limits_of(options: Options, max_steps: int, tol: float) -> Limits:
+    """The user's limits, or else these."""
+    return Limits(
+        max_steps if options.max_steps is None else int(options.max_steps),
+        tol if options.tol is None else options.tol,
+    )
+
+
+def solve_exactly(problem: Problem, theta: np.ndarray, options: Options) -> Outcome:
+    """In float64 and by QR, so that the outcome has a factor."""
+    if isinstance(options.solver, Descent):
+        return descend(problem, theta, options)
+    if options.solver == "lstsq":
+        return closed_form(problem, theta)
+    outcome = run_exact(problem, theta, limits_of(options, 1000, 1e-11))
+    return outcome if (outcome.distance <= STATIONARY).all() else settle_kinks(problem, outcome)
+
+
+def solve_quickly(problem: Problem, theta: np.ndarray, options: Options) -> Outcome:
+    """Many curves. Lanes that aren't clean afterwards are for `solve_exactly`."""
+    data = problem.data
+    if isinstance(options.solver, Descent) or not can_tile(problem):
+        return solve_exactly(problem, theta, options)
+    if options.solver == "lstsq" and problem.with_data(y=data.y[0]).is_shared and _alike(problem):
+        plan = tiled_plan(problem)
+        width = plan.lanes // len(plan.devices)
+        plan = plan._replace(factorisation=HOUSEHOLDER, width=width, block=None, fast=False)
+        return run(lstsq.solve_sharing_x, problem.bounded(), theta, Limits(1, 0), plan)
+    limits = limits_of(options, _TILED_STEPS, STATIONARY)
+    outcome = run_tiled(problem, theta, limits)
+    if problem.dtype == "float32":
+        blurred = outcome.rounding * outcome.used > 1e-5 * outcome.rss
+        again = np.flatnonzero(
+            blurred | ~(outcome.inflation < 1e3) | ~(outcome.distance <= STATIONARY)
+        )
+        if len(again):
+            return put(
+                outcome,
+                again,
+                run_tiled(problem.take(again)._replace(dtype="float64"), theta[again], limits),
+            )
+    return outcome
+
+
+def _alike(problem: Problem) -> bool:
+    data = problem.data
+    return (
+        np.ndim(data.count) == 0
+        and np.ndim(data.lower) < 2
+        and data.whiten is None
+        and not problem.curve.numerical
+    )
+
+
+def closed_form(problem: Problem, theta: np.ndarray) -> Outcome:
+    """`theta` holds zeros and the fixed values. Of many solutions, this gives the shortest."""
+    problem = problem.bounded()
+    if problem.is_large:
+        outcome = joined(
+            [
+                minimise_large(problem.take(i), t, Limits(5, 1e-6), True)._replace(history=None)
+                for i, t in enumerate(theta)
+            ]
+        )
+    else:
+        outcome = run(
+            lstsq.solve, problem, theta, Limits(1, 0), exact_plan(problem, 1, 0, reference=True)
+        )
+    if (outcome.inflation < 1e18).all():
+        return outcome
+    null = precision(outcome.factor, free_parameters(problem), problem.curve.numerical).null
+    lengths = np.linalg.norm(null, axis=1, keepdims=True)
+    null = null / np.where(lengths > 0, lengths, 1)
+    along = null @ (np.linalg.pinv(null) @ np.nan_to_num(outcome.theta)[..., None])
+    return outcome._replace(theta=outcome.theta - along[..., 0])
+
+
+def descend(
+    problem: Problem, theta: np.ndarray, options: Options, rates: np.ndarray | None = None
+) -> Outcome:
+    """Optax, on each lane. With `rates`, the lanes are a sweep of learning rates."""
+    limits = limits_of(options, 20_000, 1e-5)._replace(seed=options.seed, rate=rates)
+    problem = problem._replace(dtype="float64")
+    if problem.is_shared:
+        lanes = ceiling(len(theta))
+        record = min(ceiling(limits.max_steps + 1, 1 << 12), MOST_RECORDED)
+        plan = exact_plan(problem, lanes, record)._replace(
+            lanes=lanes, logged=lanes, width=lanes, mapped=True
+        )
+    else:
+        plan, exact = tiled_plan(problem), exact_plan(problem)
+        width = min(plan.width, 16) if plan.fast else plan.width
+        plan = plan._replace(
+            factorisation=stable_factorisation(theta.shape[1]), width=width, mapped=True, fast=False
+        )
+        plan = plan._replace(block=plan.block and min(plan.rows, exact.block or 32))
+    return run(options.solver, problem, theta, limits, plan)
+
+
+def with_robust_scale(problem: Problem, theta: np.ndarray) -> tuple[Problem, np.ndarray]:
+    """Alternate between the fit and the median absolute residual. Returns the last fit too."""
+    theta, scale = theta.copy(), np.full(len(theta), np.inf)
+    lanes, n_free = (
+        np.arange(len(theta)),
+        int(np.atleast_2d(free_parameters(problem)).sum(-1).max()),
+    )
+    for _ in range(50):
+        part = problem.take(lanes)
+        residuals, live = abs(part.residuals(theta[lanes])), np.atleast_2d(part.live())
+        floor = 1e-10 * np.max(
+            abs(part.data.y * (1 if part.data.weight is None else part.data.weight)),
+            -1,
+            where=part.live(),
+            initial=1e-140,
+        )
+        # Leaving out the smallest residuals, which the fit has used up, is due to Hill and Holland.
+        spread = median(residuals, live, max(n_free - 1, 0)) / 0.6745
+        new = LOSSES[problem.loss].tuning * np.fmax(spread, floor)
+        moving = ~(abs(new / scale[lanes] - 1) < 1e-3)
+        scale[lanes], lanes = new, lanes[moving]
+        if not len(lanes):
+            break
+        part = problem.take(lanes).with_data(scale=scale[lanes])
+        theta[lanes] = explore(part, theta[lanes], 100).theta
+    return problem.with_data(scale=scale[0] if problem.is_shared else scale), theta

@@ -1,0 +1,136 @@
+"""Of the parameter values that give the very same curve, the ones that a person would write.
+
+That means positive widths and amplitudes, phases within half a turn, and like terms in order.
+"""
+
+from itertools import combinations
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from jaxfit.fitting.candidates import is_periodic
+from jaxfit.model.graph import Graph
+from jaxfit.model.nodes import Node
+from jaxfit.runtime.problem import Problem
+
+_MOST_PARAMETERS = 24
+
+
+class Symmetries(NamedTuple):
+    phases: list[int]  # unchanged by a whole turn
+    flips: list[
+        tuple[int, np.ndarray, np.ndarray]
+    ]  # for a parameter: signs and shifts that negate it
+    alike: list[np.ndarray]  # (terms, parameters) that can trade places, sorted by the first column
+
+
+_FOUND: WeakKeyDictionary = WeakKeyDictionary()
+
+
+def conventional(problem: Problem, theta: np.ndarray, given: np.ndarray) -> np.ndarray:
+    """Tidy each row of `theta`, where that moves no `given` parameter and breaks no bound."""
+    curve, (lower, upper) = problem.curve, problem.bounds()
+    if theta.shape[1] > _MOST_PARAMETERS or not (curve.pointwise or curve.numerical):
+        return theta
+    if curve not in _FOUND:
+        _FOUND[curve] = _discover(curve, problem.data.x.shape[-2], problem.data.x.shape[-1])
+    found = _FOUND[curve]
+
+    def adopt(new: np.ndarray, wanted: Any = True) -> np.ndarray:
+        new[:, found.phases] -= 2 * np.pi * np.round(new[:, found.phases] / (2 * np.pi))
+        allowed = ((new >= lower) & (new <= upper) & ~(given & (new != theta))).all(1)
+        return np.where((allowed & wanted)[:, None], new, theta)
+
+    with np.errstate(all="ignore"):
+        for j, signs, shifts in found.flips:
+            if (theta[:, j] < 0).any():
+                theta = adopt(theta * signs + shifts, theta[:, j] < 0)
+        for terms in found.alike:
+            ordered = theta.copy()
+            ordered[:, terms] = np.take_along_axis(
+                theta[:, terms], theta[:, terms[:, :1]].argsort(1), 1
+            )
+            theta = adopt(ordered)
+        return adopt(theta.copy()) if found.phases else theta
+
+
+def _discover(curve: Any, k: int, n: int) -> Symmetries:
+    random, p = np.random.default_rng(0), len(curve.linear)
+    x, base = random.uniform(0.3, 2, (k, 12 if curve.pointwise else n)), random.uniform(0.7, 1.4, p)
+    reference, unit = curve.values(x, base), np.eye(p)
+
+    def same(thetas: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return (abs(curve.values(x, thetas) - reference) <= 1e-11 * abs(reference).max()).all(
+                -1
+            )
+
+    matters = ~same(base + 0.1 * unit)
+    phases = (
+        np.flatnonzero(matters & same(base + 2 * np.pi * unit)).tolist()
+        if is_periodic(curve)
+        else []
+    )
+    order = sorted(
+        set(np.flatnonzero(matters).tolist()) - set(phases), key=lambda j: curve.linear[j]
+    )
+    flips = []
+    shifts = np.pi * np.vstack([np.zeros(p), unit[phases]])
+    for position, j in enumerate(order):
+        others = order[position + 1 :] + phases
+        groups = [
+            [j, *rest]
+            for size in range(3 if isinstance(curve, Graph) else 2)
+            for rest in combinations(others, size)
+        ]
+        signs = np.repeat([1 - 2 * unit[group].sum(0) for group in groups], len(shifts), 0)
+        moves = np.tile(shifts, (len(groups), 1))
+        flips += [(j, signs[i], moves[i]) for i in np.flatnonzero(same(base * signs + moves))[:1]]
+
+    alike = []
+    for terms in _like_terms(curve):
+        swapped = base.copy()
+        swapped[terms] = np.roll(base[terms], 1, 0)
+        if same(swapped[None])[0]:
+            alike.append(terms)
+    return Symmetries(phases, flips, alike)
+
+
+def terms_of(curve: Any) -> list[Node]:
+    """The terms of a model's outermost sum."""
+
+    def split(node: Any) -> list[Node]:
+        if not isinstance(node, Node):
+            return []
+        return (
+            [term for arg in node.args for term in split(arg)]
+            if node.op in ("add", "sub")
+            else [node]
+        )
+
+    return split(curve.value) if isinstance(curve, Graph) else []
+
+
+def _like_terms(curve: Any) -> list[np.ndarray]:
+    def shape(node: Any, met: list[int], seen: dict) -> Any:
+        if not isinstance(node, Node):
+            return node
+        if node not in seen:
+            met += node.args if node.op == "theta" else []
+            seen[node] = hash(
+                (node.op, *(shape(arg, met, seen) for arg in node.args if node.op != "theta"))
+            )
+        return seen[node]
+
+    by_shape: dict[Any, list[list[int]]] = {}
+    for term in terms_of(curve):
+        met: list[int] = []
+        by_shape.setdefault(shape(term, met, {}), []).append(met)
+    groups = [np.array(terms) for terms in by_shape.values() if len(terms) > 1 and terms[0]]
+    groups = [terms[:, terms[0] != terms[1]] for terms in groups]
+    return [
+        terms[:, np.argsort([curve.linear[j] for j in terms[0]], kind="stable")]
+        for terms in groups
+        if terms.size
+    ]

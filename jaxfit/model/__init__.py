@@ -1,0 +1,1 @@
+"""From a function or formula to a traced curve."""

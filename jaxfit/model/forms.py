@@ -1,0 +1,56 @@
+"""How flat predictors and parameters are arranged for a model."""
+
+import math
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Form(NamedTuple):
+    """The way that x was given, which is the way that a function receives it."""
+
+    kind: str  # "single", "named", "tuple", "rows" for (k, n) or "columns" for (n, k)
+    names: tuple[str, ...]
+
+    def arrange(self, x: Any) -> Any:
+        """From an array of (predictors, rows)."""
+        if self.kind in ("rows", "columns"):
+            return x if self.kind == "rows" else x.T
+        parts = tuple(x[i] for i in range(len(self.names)))
+        if self.kind == "named":
+            return dict(zip(self.names, parts, strict=True))
+        return parts if self.kind == "tuple" else parts[0]
+
+
+SINGLE = Form("single", ("x",))
+
+
+class Parameters:
+    """Named scalars and arrays, laid end to end in theta."""
+
+    def __init__(self, shapes: dict[str, tuple[int, ...]]) -> None:
+        self.shapes, self.names = shapes, tuple(shapes)
+        ends = np.cumsum([0, *map(math.prod, shapes.values())]).tolist()
+        self.slices = {name: slice(*ends[i : i + 2]) for i, name in enumerate(shapes)}
+        self.size: int = ends[-1]
+        self.all_scalar = not any(shapes.values())
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """A name for each entry of theta."""
+        pairs = (
+            (name, index) for name, shape in self.shapes.items() for index in np.ndindex(shape)
+        )
+        return [f"{name}{list(index) or ''}" for name, index in pairs]
+
+    def split(self, theta: Any) -> dict[str, Any]:
+        """By name. Any leading axes stay in front."""
+        lead = theta.shape[:-1]
+        return {n: theta[..., self.slices[n]].reshape(lead + s) for n, s in self.shapes.items()}
+
+    def named(self, theta: np.ndarray) -> dict[str, Any]:
+        """By name, as Python floats and arrays of their own."""
+        if self.all_scalar:
+            return dict(zip(self.names, theta.tolist(), strict=True))
+        return {name: a.copy() if a.ndim else a.item() for name, a in self.split(theta).items()}

@@ -1,0 +1,140 @@
+"""A pointwise model and its JAX derivatives, as one graph of scalar operations.
+
+Most models fit this form. It shares work between the Jacobian's columns, makes small kernels, runs
+in NumPy with no compiling, and shows the start search how each parameter is used.
+"""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit.core import fastmath, special
+from jaxfit.model.builder import Builder, entries
+from jaxfit.model.jaxprs import Linearity, Marked, walk
+from jaxfit.model.nodes import CHEAP, Node, evaluate, in_numpy, needed
+
+
+class Graph:
+    consts = ()
+    numerical = False
+    pointwise = True
+
+    def __init__(self, jvp: Any, n_predictors: int, shapes: Sequence[tuple[int, ...]]) -> None:
+        """From the jaxpr of a model's `jax.jvp` on one row: (x, *parameters), then their tangents."""
+        builder = Builder()
+        p = sum(int(np.prod(shape)) for shape in shapes)
+        inputs = [builder.node("x", i) for i in range(n_predictors)]
+        inputs += [builder.node("theta", j) for j in range(p)]
+        ends = np.cumsum([n_predictors, *(int(np.prod(shape)) for shape in shapes)])[:-1]
+
+        def arranged(flat: Sequence[Any], mark: int) -> list[Marked]:
+            parts = np.split(np.array(flat, object), ends)
+            pairs = zip(parts, [(n_predictors, 1), *shapes], strict=True)
+            return [Marked(part.reshape(shape), mark) for part, shape in pairs]
+
+        derivatives = []
+        for direction in np.eye(len(inputs)).tolist():
+            outputs = walk(jvp, arranged(inputs, 0) + arranged(direction, 1), builder.apply)
+            self.value, derivative = (entries(output.value).item() for output in outputs)
+            derivatives.append(derivative)
+        self.slopes, self.columns = derivatives[:n_predictors], derivatives[n_predictors:]
+        self.nodes = needed([self.value])
+
+        self.linearity = Linearity(p)
+        for node in self.nodes:
+            self.linearity.note(node.op, [getattr(arg, "parameters", 0) for arg in node.args])
+        self.linear = tuple(self.linearity.largest_linear_set())
+        steps = [(node.op, node.args) for node in needed([self.value, *derivatives])]
+        steps.append(("outputs", (self.value, *derivatives)))
+        text = repr([(op, [getattr(arg, "index", [arg]) for arg in args]) for op, args in steps])
+        self.key = (n_predictors, hashlib.sha256(text.encode()).hexdigest())
+
+    def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        return self._in_numpy(self.nodes, [self.value], x, theta)[0]
+
+    def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        outputs = [*self.columns, *self.slopes]
+        every = np.array(self._in_numpy(needed(outputs), outputs, x, theta))
+        return every[: len(self.columns)], every[len(self.columns) :]
+
+    def _in_numpy(self, nodes: list[Node], outputs: list, x: np.ndarray, theta: np.ndarray) -> list:
+        with np.errstate(all="ignore"):
+            known = evaluate(nodes, x.swapaxes(0, -2), theta.T[..., None], in_numpy, {})
+        zeros = np.zeros(np.broadcast_shapes(x[..., 0, :].shape, theta[..., :1].shape))
+        return [zeros + known.get(output, output) for output in outputs]
+
+    def on_device(self, consts: Any, fast: bool) -> "DeviceGraph":
+        return DeviceGraph(self, fast)
+
+
+class DeviceGraph:
+    numerical = False
+
+    def __init__(self, graph: Graph, fast: bool) -> None:
+        self.graph, self.fast, self.linear = graph, fast, graph.linear
+
+    def linearised(self, theta: Array, free: Any) -> Callable[[Array], tuple[Array, list[Array]]]:
+        return self._with_derivatives(self.graph.columns, theta)
+
+    def slopes(self, x: Array, theta: Array) -> tuple[Array, Array]:
+        value, slopes = self._with_derivatives(self.graph.slopes, theta)(x)
+        return value, jnp.stack(jnp.broadcast_arrays(value, *slopes)[1:])
+
+    def pullback(self, x: Array, theta: Array) -> tuple[Array, Callable[[Array], Array]]:
+        value, columns = self.linearised(theta, True)(x)
+        return value, lambda r: jnp.stack([(column * r).sum(0) for column in columns])
+
+    def _with_derivatives(self, derivatives: list, theta: Array) -> Callable:
+        outputs = [self.graph.value, *derivatives]
+        nodes, number = needed(outputs), theta.dtype.type
+
+        def apply(node: Node, *args: Any) -> Array:
+            if node.op == "integer_pow":
+                return lax.integer_pow(args[0], int(args[1]))
+            value = self._operation(node.op)(
+                *(number(a) if isinstance(a, float) else a for a in args)
+            )
+            # XLA would compute an expensive value again for each of its users.
+            return value if node.op in CHEAP or not self.fast else lax.optimization_barrier(value)
+
+        # What doesn't depend on x is computed here, outside the loop over rows.
+        by_parameter = [lax.slice_in_dim(theta, j, j + 1) for j in range(len(theta))]
+        fixed = evaluate([node for node in nodes if not node.on_x], (), by_parameter, apply, {})
+
+        def at(x: Array) -> tuple[Array, list[Array]]:
+            by_predictor = [lax.index_in_dim(x, i, keepdims=False) for i in range(len(x))]
+            known = evaluate(
+                [node for node in nodes if node.on_x], by_predictor, (), apply, {**fixed}
+            )
+            value, *rest = (
+                known[out] if out in known else np.full((1, 1), number(out)) for out in outputs
+            )
+            return value, rest
+
+        return at
+
+    def _operation(self, op: str) -> Callable:
+        if self.fast and op in fastmath.BY_PRIMITIVE:
+            return fastmath.BY_PRIMITIVE[op]
+        return _IN_JAX.get(op) or getattr(lax, op)
+
+
+def strong_mul(a: Any, b: Any) -> Array:
+    # Testing the product too keeps this differentiable where one factor is zero.
+    product = lax.mul(a, b)
+    return jnp.where(lax.ne(product, product) & ((a == 0) | (b == 0)), 0, product)
+
+
+_IN_JAX: dict[str, Callable] = {
+    "and": jnp.logical_and,
+    "or": jnp.logical_or,
+    "not": jnp.logical_not,
+    "select_n": lambda which, if_false, if_true: jnp.where(which, if_true, if_false),
+    "strong_mul": strong_mul,
+    "faddeeva_real_part": special.faddeeva_real_part,
+    "faddeeva_imag_part": special.faddeeva_imag_part,
+}

@@ -1,0 +1,1 @@
+"""Precision, compilation, tiles, threads and devices."""

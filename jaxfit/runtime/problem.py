@@ -1,0 +1,119 @@
+"""A curve, data and a loss on the host: one fit, or many that differ in their data."""
+
+from collections.abc import Hashable
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from jaxfit.core.linalg import WIDE
+from jaxfit.core.objective import Curve, Data, map_rows
+
+LARGE = 1 << 16  # rows; a fit with more is read in slabs
+RANKS = Data(x=2, y=1, count=0, weight=1, x_sigma=2, whiten=2, scale=0, lower=1, upper=1)
+
+
+class Traced(Protocol):
+    """A model in a form that can be compiled."""
+
+    key: Hashable  # equal keys share kernels
+    consts: tuple[np.ndarray, ...]  # passed to a kernel as arguments
+    linear: tuple[bool, ...]
+    numerical: bool
+    pointwise: bool  # each value depends on its own row of x alone
+
+    def on_device(self, consts: Any, fast: bool) -> Curve:
+        """The curve inside a kernel. If `fast`, it may give NaN at extreme arguments."""
+
+    def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """(..., predictors, rows) and (..., p) give (..., rows)."""
+
+    def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For one lane, the derivatives by theta, (p, rows), and by x, (predictors, rows)."""
+
+
+class Problem(NamedTuple):
+    curve: Traced
+    data: Data
+    loss: str = "squared"
+    dtype: str = "float64"  # of the tiled kernel
+    devices: tuple | None = None
+
+    def with_data(self, **changes: Any) -> "Problem":
+        return self._replace(data=self.data._replace(**changes))
+
+    def take(self, lanes: Any) -> "Problem":
+        """Some of the lanes, or with an integer, that one alone."""
+        pairs = zip(self.data, RANKS, strict=True)
+        return self._replace(
+            data=Data(*(_take(a, lanes) if np.ndim(a) > rank else a for a, rank in pairs))
+        )
+
+    def repeated(self, count: int) -> "Problem":
+        """Each lane `count` times over."""
+        pairs = zip(self.data, RANKS, strict=True)
+        return self._replace(
+            data=Data(*(np.repeat(a, count, 0) if np.ndim(a) > rank else a for a, rank in pairs))
+        )
+
+    def bounded(self) -> "Problem":
+        """With bounds, even if infinite, so that one kernel serves with and without them."""
+        if self.data.lower is not None:
+            return self
+        lower, upper = self.bounds()
+        return self.with_data(lower=lower, upper=upper)
+
+    @property
+    def is_large(self) -> bool:
+        """Whether to read its rows in slabs."""
+        data, curve = self.data, self.curve
+        return (
+            data.y.shape[-1] > LARGE
+            and curve.pointwise
+            and data.whiten is None
+            and len(curve.linear) <= WIDE
+        )
+
+    def on_host(self) -> "Problem":
+        """With its data as float64 NumPy arrays."""
+        return self._replace(data=map_rows(lambda a: np.asarray(a, float), self.data))
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether all lanes have the same rows."""
+        data = self.data
+        per_row = ((data.x, 2), (data.y, 1), (data.weight, 1), (data.x_sigma, 2))
+        return all(a is None or a.ndim == rank for a, rank in per_row)
+
+    def bounds(self) -> tuple[np.ndarray, np.ndarray]:
+        if self.data.lower is None:
+            limit = np.full(len(self.curve.linear), np.inf)
+            return -limit, limit
+        return self.data.lower, self.data.upper
+
+    def live(self) -> np.ndarray:
+        """Which rows count."""
+        live = np.arange(self.data.y.shape[-1]) < np.asarray(self.data.count)[..., None]
+        return live if self.data.weight is None else live & (self.data.weight != 0)
+
+    def residuals(self, theta: np.ndarray) -> np.ndarray:
+        """y less the curve, in standard deviations, and zero in rows that don't count."""
+        data = self.data
+        fitted = self.curve.values(np.asarray(data.x, float), theta)
+        with np.errstate(all="ignore"):
+            residuals = data.y - fitted
+            if data.weight is not None:
+                residuals = residuals * data.weight
+            if data.whiten is not None:
+                residuals = residuals @ data.whiten.T
+            if self.loss == "poisson":
+                residuals = residuals / np.sqrt(np.maximum(fitted, 0.1))
+        return np.where(self.live(), residuals, 0)
+
+
+def _take(array: Any, lanes: Any) -> Any:
+    if not isinstance(array, jax.Array) or not isinstance(lanes, np.ndarray):
+        return array[lanes]
+    # Only these lanes leave the device. Their number is rounded up, as each would compile a gather.
+    with jax.enable_x64(True):
+        return np.asarray(array[np.resize(lanes, 1 << len(lanes).bit_length())])[: len(lanes)]

@@ -1,0 +1,99 @@
+"""The LM step, driven from the host, for a sum of squares that no one kernel call can hold."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxfit.core.assess import Outcome, Stop, assess
+from jaxfit.core.linalg import stable_factorisation
+from jaxfit.core.objective import Data, Linearisation, Moments, Objective, map_rows
+from jaxfit.runtime.compile import call
+from jaxfit.runtime.kernel import launch
+from jaxfit.runtime.outcomes import joined
+from jaxfit.runtime.plans import exact_plan, host_devices
+from jaxfit.runtime.problem import LARGE, Problem
+from jaxfit.runtime.threads import cores, in_threads
+from jaxfit.solvers import lm
+
+Measure = Callable[[np.ndarray], tuple[Linearisation, Moments]]
+
+
+def measure(objective: Objective, theta: jax.Array, *_: Any) -> Outcome:
+    """A solver that takes no step. Its `memory` holds what `totals` needs."""
+    here = objective.linearise(theta)
+    blank = Outcome(*[None] * 12)
+    return blank._replace(
+        factor=here.factor, cost=here.cost, memory=(here.sums, objective.moments(1))
+    )
+
+
+def totals(parts: Outcome, factors: np.ndarray) -> tuple[Linearisation, Moments]:
+    """What `measure` would give for all these lanes' rows together."""
+    sums, each = parts.memory
+    with np.errstate(all="ignore"):
+        weight = each.weight.sum()
+        mean = each.weight @ each.mean / weight
+        moments = Moments(
+            each.used.sum(), weight, mean, each.total.sum() + each.weight @ (each.mean - mean) ** 2
+        )
+        factor = np.linalg.qr(factors.reshape(-1, factors.shape[-1]), "r").T
+        return Linearisation(factor, parts.cost.sum(), tuple(s.sum() for s in sums)), moments
+
+
+def minimise_large(
+    problem: Problem, theta: np.ndarray, limits: lm.Limits, reference: bool
+) -> Outcome:
+    """One lane, whose rows are read a slab at a time on every core."""
+    n = problem.data.y.shape[-1]
+
+    def slab(start: int) -> Problem:
+        data = map_rows(lambda a: a[..., start : start + LARGE], problem.data)
+        return problem._replace(data=data._replace(count=min(LARGE, n - start)))
+
+    plan = exact_plan(slab(0), lanes=1, record=0, reference=reference)
+    slabs = [slab(start) for start in range(0, n, LARGE)]
+
+    def evaluate(theta: np.ndarray) -> tuple[Linearisation, Moments]:
+        def one(part: Problem) -> Outcome:
+            return launch(measure, part, theta[None], limits, plan)
+
+        parts = joined(list(in_threads(one, slabs, cores())))
+        return totals(parts, parts.factor)
+
+    return minimise(evaluate, problem.curve.linear, problem.loss, problem.bounds(), theta, limits)
+
+
+def minimise(
+    evaluate: Measure, linear: tuple, loss: str, bounds: tuple, theta: np.ndarray, limits: lm.Limits
+) -> Outcome:
+    def objective(bounds: Any) -> Objective:
+        curve: Any = SimpleNamespace(linear=linear, numerical=False)
+        data = Data(None, np.zeros(1), None, lower=bounds[0], upper=bounds[1])
+        return Objective(curve, data, loss, stable_factorisation(len(linear)), None)
+
+    def begin(bounds: Any, theta: Any) -> lm.State:
+        return lm.init(objective(bounds), theta)
+
+    def advance(bounds: Any, limits: lm.Limits, there: Any, moments: Any, state: lm.State) -> Any:
+        state = lm.step(objective(bounds), moments, limits, state, there)
+        return state, assess(
+            objective(bounds), state.theta, state.here, moments, state.memory.steps, state.stop
+        )
+
+    def compiled(function: Callable, *args: Any) -> Any:
+        result = call((function.__name__, linear, loss), lambda: function, args, host_devices()[0])
+        return jax.tree.map(np.asarray, result)
+
+    def as_lane(tree: Any) -> Any:
+        return jax.tree.map(lambda a: np.asarray(a, float)[..., None], tree)
+
+    state, history = compiled(begin, *as_lane((bounds, theta))), {}
+    while state.stop[0] == Stop.RUNNING:
+        arguments = as_lane((bounds, lm.Limits(*limits[:2]), *evaluate(state.trial[:, 0])))
+        state, outcome = compiled(advance, *arguments, state)
+        history[outcome.steps[0]] = outcome.cost[0]
+    outcome = jax.tree.map(np.transpose, outcome)
+    return outcome._replace(history=np.array([list(history.values())]))

@@ -1,0 +1,66 @@
+"""Spreading slabs of work over the cores, with a progress bar and a prompt Ctrl-C."""
+
+import os
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+class _Worker(threading.local):
+    cancelled: threading.Event | None = None
+
+
+_worker = _Worker()
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def stop_if_cancelled() -> None:
+    if _worker.cancelled is not None and _worker.cancelled.is_set():
+        raise CancelledError
+
+
+def in_threads(
+    function: Callable[[Item], Result], items: Iterable[Item], workers: int
+) -> Iterator[Result]:
+    """Like `map`. Only a few items are under way at once, so memory stays level."""
+    if workers <= 1 or _worker.cancelled is not None:
+        yield from map(function, items)
+        return
+    cancelled = threading.Event()
+    pool = ThreadPoolExecutor(workers, "jaxfit", setattr, (_worker, "cancelled", cancelled))
+    pending: deque[Future] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        cancelled.set()
+        pool.shutdown(cancel_futures=True)
+
+
+@contextmanager
+def progress_bar(total: int, wanted: bool | None) -> Iterator[Callable[[int], Any]]:
+    """Yields the function that advances it. By default it shows only for long, watched work."""
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    if not (watched if wanted is None else wanted):
+        yield lambda count: None
+        return
+    from tqdm import tqdm
+
+    with tqdm(
+        total=total, unit=" fits", unit_scale=True, delay=0 if wanted else 2, leave=False
+    ) as bar:
+        yield bar.update

@@ -1,0 +1,1 @@
+"""The solvers: pure JAX functions of an objective and a start."""
