@@ -5,10 +5,16 @@ from typing import Any
 import numpy as np
 
 from jaxfit.core.assess import Stop
-from jaxfit.fitting.single import Fit
+from jaxfit.fitting.single import Fit, draws_same_curve
 from jaxfit.fitting.verdict import FAILURES, Flag, at_bounds
 
-WARNED = FAILURES | int(Flag.UNIDENTIFIABLE | Flag.NO_DOF | Flag.AMBIGUOUS)
+WARNED = FAILURES | int(Flag.UNIDENTIFIABLE | Flag.NO_DOF)
+
+
+def deserves_warning(fit: Fit) -> bool:
+    if fit.rival is None or fit.flags & WARNED:
+        return bool(fit.flags & WARNED)
+    return not draws_same_curve(fit.problem, fit.outcome, fit.rival[None])[0]
 
 
 def printable(text: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.analysis.wording import WARNED, message
+from jaxfit.analysis.wording import deserves_warning, message
 from jaxfit.api.result import FitResult
 from jaxfit.errors import FitWarning
 from jaxfit.fitting import search
@@ -76,7 +76,7 @@ def fit(
     fitted = fit_one(
         task_from(model, x, y, options.checked(), data, sigma, x_sigma, p0, bounds, fixed)
     )
-    if fitted.flags & WARNED:
+    if deserves_warning(fitted):
         warnings.warn(message(fitted), FitWarning, stacklevel=2)
     return FitResult(fitted)
 

@@ -208,8 +208,9 @@ class _Hunt:
 
 
 def _best(found: Found, count: int) -> Found:
-    # Among equals, a sound one is preferred.
-    order = np.argsort(found.cost * np.where(found.sound, 1, 1 + 1e-6), 1, kind="stable")[:, :count]
+    # Among equals, prefer a sound one, and then the one with the fewest negative parameters.
+    handicap = np.where(found.sound, 1, 1 + 1e-5) + 3e-7 * (found.theta < 0).sum(-1)
+    order = np.argsort(found.cost * handicap, 1, kind="stable")[:, :count]
     lanes = np.arange(len(order))[:, None]
     return Found(*(a[lanes, order] for a in found))
 

@@ -127,10 +127,17 @@ def _equal_rival(problem: Problem, outcome: Outcome, rivals: np.ndarray) -> np.n
     others = explore(problem, rivals, 50)
     equal = others.cost <= outcome.cost + outcome.dispersion + 1e4 * outcome.rounding
     equal &= is_clean(others) & distinct(others.theta)
-    if equal.any() and is_periodic(problem.curve):  # A shift by whole periods is the same solution.
-        change = problem.residuals(others.theta) - problem.residuals(outcome.theta)
-        equal &= (change**2).sum(-1) > 1e-2 * outcome.dispersion + 1e-12 * outcome.total
-    return np.array(others.theta[equal.argmax()]) if equal.any() else None
+    if not equal.any():
+        return None
+    # The same curve is no rival if it is shifted by whole periods, or has more negative parameters.
+    alike = draws_same_curve(problem, outcome, others.theta)
+    equal &= ~alike | ((others.theta < 0).sum(1) <= (theta < 0).sum()) & (not is_periodic(problem.curve))
+    return np.array(others.theta[(equal * (2 - alike)).argmax()]) if equal.any() else None
+
+
+def draws_same_curve(problem: Problem, outcome: Outcome, theta: np.ndarray) -> np.ndarray:
+    change = problem.residuals(theta) - problem.residuals(outcome.theta)
+    return (change**2).sum(-1) < 1e-2 * outcome.dispersion + 1e-12 * outcome.total
 
 
 def require_unchanged(fit: Fit) -> None:

@@ -19,9 +19,7 @@ _MOST_PARAMETERS = 24
 
 class Symmetries(NamedTuple):
     phases: list[int]  # unchanged by a whole turn
-    flips: list[
-        tuple[int, np.ndarray, np.ndarray]
-    ]  # for a parameter: signs and shifts that negate it
+    flips: list[tuple[int, np.ndarray, np.ndarray]]  # `theta @ matrix + shifts` negates a parameter
     alike: list[np.ndarray]  # (terms, parameters) that can trade places, sorted by the first column
 
 
@@ -43,9 +41,9 @@ def conventional(problem: Problem, theta: np.ndarray, given: np.ndarray) -> np.n
         return np.where((allowed & wanted)[:, None], new, theta)
 
     with np.errstate(all="ignore"):
-        for j, signs, shifts in found.flips:
+        for j, matrix, shifts in found.flips:
             if (theta[:, j] < 0).any():
-                theta = adopt(theta * signs + shifts, theta[:, j] < 0)
+                theta = adopt(theta @ matrix + shifts, theta[:, j] < 0)
         for terms in found.alike:
             ordered = theta.copy()
             ordered[:, terms] = np.take_along_axis(
@@ -86,7 +84,11 @@ def _discover(curve: Any, k: int, n: int) -> Symmetries:
         ]
         signs = np.repeat([1 - 2 * unit[group].sum(0) for group in groups], len(shifts), 0)
         moves = np.tile(shifts, (len(groups), 1))
-        flips += [(j, signs[i], moves[i]) for i in np.flatnonzero(same(base * signs + moves))[:1]]
+        found = [(np.diag(signs[i]), moves[i]) for i in np.flatnonzero(same(base * signs + moves))]
+        if not found and not curve.linear[j] and any(curve.linear):
+            matrix = _mirror(curve, x, base, j)
+            found = [(matrix, np.zeros(p))] if same((base @ matrix)[None])[0] else []
+        flips += [(j, *move) for move in found[:1]]
 
     alike = []
     for terms in _like_terms(curve):
@@ -95,6 +97,16 @@ def _discover(curve: Any, k: int, n: int) -> Symmetries:
         if same(swapped[None])[0]:
             alike.append(terms)
     return Symmetries(phases, flips, alike)
+
+
+def _mirror(curve: Any, x: np.ndarray, base: np.ndarray, j: int) -> np.ndarray:
+    """Negate parameter j, and mix the linear ones to make up for it, as for a sigmoid and offset."""
+    linear, matrix = np.array(curve.linear), np.eye(len(base))
+    each = np.where(linear, matrix[linear], base)
+    matrix[j, j] = -1
+    before, after = (np.nan_to_num(curve.values(x, t), posinf=0, neginf=0) for t in (each, each @ matrix))
+    matrix[np.ix_(linear, linear)] = np.linalg.lstsq(after.T, before.T)[0].T.round().clip(-2, 2)
+    return matrix
 
 
 def terms_of(curve: Any) -> list[Node]:

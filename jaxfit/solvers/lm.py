@@ -1,7 +1,7 @@
 """Levenberg-Marquardt on lanes: the one loop behind fits, batches, searches and resamples.
 
-Each iteration evaluates one trial point. Steps are undamped (Gauss-Newton) for as long as that
-works. Damping is scaled by the Jacobian's columns, so units don't matter.
+Each iteration evaluates one trial point. Near the optimum, steps are undamped (Gauss-Newton) for
+as long as that works. Damping is scaled by the Jacobian's columns, so units don't matter.
 """
 
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ class Memory(NamedTuple):
     steps: Any
 
 
-FRESH = Memory(scale=0.0, damping=1e-3, undamped=1.0, nearest=np.inf, idle=0.0, steps=0.0)
+FRESH = Memory(scale=0.0, damping=1e-3, undamped=0.0, nearest=np.inf, idle=0.0, steps=0.0)
 
 
 class State(NamedTuple):
@@ -64,6 +64,9 @@ def init(objective: Objective, theta: Array, memory: Memory | None = None) -> St
     here = Linearisation(factor, zero + np.inf, () if objective.loss == "squared" else (zero,) * 4)
     memory = memory or Memory(jnp.zeros_like(theta), *(zero + value for value in FRESH[1:]))
     no = jnp.zeros(theta.shape, bool)
+    # An undamped first step is exact for linear parameters, but can throw others across a pole.
+    curved = (no | (objective.free & ~np.array(objective.curve.linear)[:, None])).any(0)
+    memory = memory._replace(undamped=jnp.where((memory.steps == 0) & ~curved, 1, memory.undamped))
     return State(theta, here, theta, zero, no, no[0], memory, zero)
 
 
