@@ -6,10 +6,13 @@ Each is as accurate as its argument allows, or else NaN, which sends a fit to th
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.xla_metadata import set_xla_metadata
 
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
 _LARGEST_ANGLE = 2.0**26  # its quadrant count times a 26-bit piece of pi/2 is exact
@@ -73,3 +76,20 @@ def power(x: Array, y: Array) -> Array:
 
 
 BY_PRIMITIVE = {"sin": sin, "cos": cos, "log": log, "log1p": log1p, "pow": power}
+
+
+def computed_once(values: Any) -> Any:
+    """Keep XLA from fusing the work behind `values` into each of their users."""
+    if jax.__version_info__ >= (0, 11):
+        return lax.optimization_barrier(values)
+    return lax.platform_dependent(values, cpu=_through_a_call, default=lax.optimization_barrier)
+
+
+def _through_a_call(values: Any) -> Any:
+    # Older releases drop barriers before they fuse, but respect a call that can't be inlined.
+    return jax.tree.map(lambda a: set_xla_metadata(_identity(a), inlineable="false"), values)
+
+
+@jax.jit
+def _identity(value: Array) -> Array:
+    return lax.optimization_barrier(value)

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.core.fastmath import computed_once
+
 Columns = Sequence[Array] | Array  # p arrays that broadcast to (rows, lanes), or their stack
 WIDE = 32  # with more parameters than this, matrix routines beat column-by-column work
 
@@ -64,7 +66,7 @@ class Gram(Factorisation):
 
     def add(self, partial: Any, columns: Columns, residual: Array) -> Any:
         # Without the barrier, XLA evaluates the model again inside every product.
-        every = lax.optimization_barrier([*columns, residual])
+        every = computed_once([*columns, residual])
         return [
             [total + (every[i] * every[j]).sum(0) for j, total in enumerate(row)]
             for i, row in enumerate(partial)
@@ -95,7 +97,7 @@ class Gram(Factorisation):
             pivot = _at(row, k) + _at(damping, k)
             inverse = jnp.where(pivot > _at(floor, k), 1 / pivot, 0)
             row = jnp.where(index == k, -1, row)
-            row, scaled = lax.optimization_barrier((row, row * inverse))
+            row, scaled = computed_once((row, row * inverse))
             rest = jnp.where((index == k) | (index == k)[:, None], 0, matrix)
             return rest - row[:, None] * scaled, gain + row[-1] * scaled[-1]
 

@@ -99,7 +99,7 @@ class DeviceGraph:
                 *(number(a) if isinstance(a, float) else a for a in args)
             )
             # XLA would compute an expensive value again for each of its users.
-            return value if node.op in CHEAP or not self.fast else lax.optimization_barrier(value)
+            return value if node.op in CHEAP or not self.fast else fastmath.computed_once(value)
 
         # What doesn't depend on x is computed here, outside the loop over rows.
         by_parameter = [lax.slice_in_dim(theta, j, j + 1) for j in range(len(theta))]

@@ -1,5 +1,6 @@
 """The one owner of precision and compilation."""
 
+import re
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -13,10 +14,10 @@ from jax.extend.core import jaxprs_in_params
 
 KERNELS_KEPT = 96
 # XLA's CPU runtime runs these itself, so a program that holds one can't be a single function.
-_RUNTIME_CALLS = (
-    "callback", "print", "random", "threefry", "sort", "top_k", "scatter", "fft", "conv_",
-    "dot_general", "qr", "svd", "eig", "lu", "cholesky", "solve", "ffi", "schur",
-)  # fmt: skip
+_RUNTIME_CALLS = re.compile(
+    "callback|print|random|threefry|sort|top_k|scatter|fft|conv_|dot_general|solve|ffi"
+    "|^(qr|geqrf|svd|eig|lu|cholesky|schur)"
+)
 
 
 class _Tally(threading.local):
@@ -87,9 +88,7 @@ def _compile(function: Callable, args: Sequence, placement: Any) -> Any:
 def _as_one_function(function: Callable, args: Sequence) -> Callable:
     """Have LLVM compile the loops too. Otherwise XLA schedules each operation in them as a task."""
     jitted = jax.jit(function)
-    if any(
-        word in name for name in primitives(jitted.trace(*args).jaxpr) for word in _RUNTIME_CALLS
-    ):
+    if any(map(_RUNTIME_CALLS.search, primitives(jitted.trace(*args).jaxpr))):
         return jitted
     return lambda *args: set_xla_metadata(
         jitted(*args), xla_cpu_small_call="true", inlineable="false"
