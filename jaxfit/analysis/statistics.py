@@ -11,7 +11,7 @@ from jaxfit.errors import InputError, unknown
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.single import Fit
 from jaxfit.fitting.survey import Survey
-from jaxfit.fitting.verdict import Flag, free_parameters, precision
+from jaxfit.fitting.verdict import SINGULAR, Flag, free_parameters, precision
 
 
 class Spread(NamedTuple):
@@ -59,10 +59,10 @@ def standard_errors(outcome: Outcome, flags: Any, options: Options) -> np.ndarra
     variance = outcome.variance
     if variance_is_known(options):
         return np.sqrt(variance)
-    with np.errstate(invalid="ignore"):
+    if not np.count_nonzero(flags):
+        return np.sqrt(variance * outcome.dispersion[:, None])
+    with np.errstate(all="ignore"):
         errors = np.sqrt(variance * outcome.dispersion[:, None])
-    if isinstance(flags, int) and not flags:
-        return errors
     unknowable = (np.asarray(flags & int(Flag.NO_DOF))[..., None] > 0) & (variance > 0)
     return np.where(unknowable | (variance == np.inf), np.inf, errors)
 
@@ -71,7 +71,7 @@ def unit_spread(fit: Fit) -> Spread:
     """For residuals of variance 1. Its `dof` is that of the residuals."""
     problem, outcome = fit.problem, fit.outcome
     free, p = free_parameters(problem), len(fit.theta)
-    if p > 200 and free.all() and outcome.inflation[0] < 1e18:  # an SVD would take too long
+    if p > 200 and free.all() and outcome.inflation[0] < SINGULAR:  # an SVD would take too long
         from scipy.linalg import solve_triangular
 
         root = solve_triangular(outcome.factor[0, :p, :p], np.eye(p))

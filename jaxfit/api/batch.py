@@ -69,6 +69,9 @@ def fit_curves(
     _require_memory(8 * math.prod(shape), math.prod(lead))
     table, size = np.empty(shape), slab_size(n, setup.bound.parameters.size, setup.options.device)
 
+    if setup.options.solver == "lstsq":  # so little work for each curve that a slab's overhead shows
+        size *= 4
+
     def fit_one_slab(index: tuple) -> int:
         problem, start, invalid = read_slab(setup, curves, index)
         target = table[(slice(None), *index)]
@@ -79,7 +82,7 @@ def fit_curves(
         return len(start)
 
     # On an accelerator, the threads overlap one slab's transfers with another's compute.
-    workers = workers or min(cores(), -(-math.prod(lead) // size), 4 if size > 1 << 14 else 32)
+    workers = workers or min(cores(), -(-math.prod(lead) // size), 4 if size > 1 << 15 else 32)
     with progress_bar(math.prod(lead), progress) as advance:
         for count in in_threads(
             fit_one_slab, slabs(lead, size), 1 if setup.bound.curve.numerical else workers

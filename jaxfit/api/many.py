@@ -47,7 +47,7 @@ def fit_slab(
         table[STEPS, where], table[FLAGS, where] = outcome.steps, found
         if solved.data.scale is not None:
             table[SCALE, where] = solved.data.scale
-    table[:STEPS, table[FLAGS].astype(int) & _UNFITTED > 0] = np.nan
+    table[:STEPS, np.flatnonzero(table[FLAGS].astype(int) & _UNFITTED)] = np.nan
     return table
 
 

@@ -86,7 +86,7 @@ def assess(
         correction = 1 + (1 - dof / moments.used) * (1 - mean) / mean
         dispersion = correction * influence / dof * (weight / moments.used) / mean**2
     inflation = jnp.where(errors.variance > 0, errors.variance * norms[:-1], np.inf)
-    faint = (theta != 0) & ~np.array(objective.curve.linear)[:, None]
+    faint = (theta != 0) & ~objective.linear
     inflation = jnp.where(faint & (theta * theta * norms[:-1] < 1e6 * rounding), np.inf, inflation)
     return Outcome(
         theta=theta,

@@ -93,9 +93,9 @@ class Gram(Factorisation):
 
         def sweep(k: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
             matrix, gain = carry
-            row = _at(matrix, k)
-            pivot = _at(row, k) + _at(damping, k)
-            inverse = jnp.where(pivot > _at(floor, k), 1 / pivot, 0)
+            row = at_index(matrix, k)
+            pivot = at_index(row, k) + at_index(damping, k)
+            inverse = jnp.where(pivot > at_index(floor, k), 1 / pivot, 0)
             row = jnp.where(index == k, -1, row)
             row, scaled = computed_once((row, row * inverse))
             rest = jnp.where((index == k) | (index == k)[:, None], 0, matrix)
@@ -167,7 +167,7 @@ def _stack(columns: Columns, residual: Array) -> Array:
     return jnp.concatenate([columns, residual[None]])
 
 
-def _at(array: Array, k: Array) -> Array:
+def at_index(array: Array, k: Array) -> Array:
     return lax.dynamic_index_in_dim(array, k, keepdims=False, allow_negative_indices=False)
 
 
@@ -196,16 +196,16 @@ def _orthogonalise(columns: Array, floor: Array) -> tuple[Array, Array, Array, A
 
     def remove(k: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
         columns, triangle, mix, inverses, gain = carry
-        column = _at(columns, k)
+        column = at_index(columns, k)
         dots = (columns * column).sum(1)
-        pivot = _at(dots, k)
-        inverse = jnp.where(pivot <= _at(floor, k), 0, 1 / pivot)
+        pivot = at_index(dots, k)
+        inverse = jnp.where(pivot <= at_index(floor, k), 0, 1 / pivot)
         share = jnp.where(index > k, dots * inverse, 0)[:, None]
         row = jnp.where(index >= k, dots * jnp.sqrt(inverse), 0)
         return (
             columns - share * column,
             jnp.where(index == k, row[:, None], triangle),
-            mix - share * _at(mix, k),
+            mix - share * at_index(mix, k),
             jnp.where(index[: len(floor)] == k, inverse, inverses),
             gain + row[-1] ** 2,
         )

@@ -82,6 +82,11 @@ class Objective:
     def free(self) -> Any:
         return True if self.data.lower is None else self.data.lower < self.data.upper
 
+    @property
+    def linear(self) -> Any:
+        linear = self.curve.linear
+        return (np.array(linear) if isinstance(linear, tuple) else linear)[:, None]
+
     def clip(self, theta: Array) -> Array:
         if self.data.lower is None:
             return theta

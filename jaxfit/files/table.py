@@ -138,7 +138,7 @@ def _parquet_cells(raw: bytes) -> pd.DataFrame:
         frame = pd.read_parquet(io.BytesIO(raw))
         frame = frame.reset_index(drop=not any(frame.index.names)).rename(columns=str)
     except ImportError as error:
-        raise InputError("Reading Parquet needs pyarrow. Install 'jaxfit[parquet]'.") from error
+        raise InputError("Reading Parquet needs pyarrow. Run: pip install pyarrow") from error
     except Exception as error:  # So does a damaged Parquet file.
         raise InputError(f"Can't open the Parquet file ({error}). Export it again.") from error
     frame.index = pd.RangeIndex(1, len(frame) + 1, name="Row")

@@ -26,7 +26,7 @@ def constraints(
     given = start = _vector(parameters, p0, "p0", np.nan, lead)
     if defaults:
         start = np.where(np.isnan(given), _vector(parameters, defaults, "p0", np.nan, ()), given)
-    if np.isinf(start).any():
+    if np.count_nonzero(np.isinf(start)):
         raise InputError(
             f"p0 for {_first(parameters, np.isinf(start))} is infinite. Give a finite start."
         )
@@ -85,6 +85,8 @@ def _vector(
         return np.full(p, blank, float)
     if not hasattr(given, "keys"):
         if isinstance(given, list | tuple) and len(given) == len(parameters.names):
+            if parameters.all_scalar and {float, int}.issuperset(map(type, given)):
+                return np.array(given, float)
             given = dict(zip(parameters.names, given, strict=True))
         else:
             array = _numbers(given, role)

@@ -149,7 +149,7 @@ def observations(
     layout = Layout(form, tuple(axes), y_label)
     kept = ~reduce(np.logical_or, masks) if masks else None
     for label, column, valid, wanted in rules(layout, data, deviations, options, sigma_label):
-        if not valid.all():
+        if np.count_nonzero(valid) < n:
             wrong = ~valid if kept is None else ~valid & kept
             if options.nan_policy == "omit":
                 missing = np.isnan(column)
@@ -176,7 +176,8 @@ def rules(
 ) -> Any:
     """Each column's name and values, which of those are valid, and what they must be."""
     for i, axis in enumerate(layout.x):
-        yield axis.label, data.x[..., i, :], np.isfinite(data.x[..., i, :]), "finite"
+        column = data.x[..., i, :]
+        yield axis.label, column, np.isfinite(column), "finite"
         if data.x_sigma is not None:
             spread = data.x_sigma[..., i, :]
             yield "x_sigma", spread, (spread >= 0) & (spread < np.inf), "zero or more"

@@ -1,6 +1,7 @@
 """The course of a fit, for one curve or a slab of them: start, solve, judge, and try again."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,9 +11,18 @@ from jaxfit.errors import InputError, ModelError
 from jaxfit.fitting.candidates import is_periodic
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.search import guess, search
-from jaxfit.fitting.solving import solve_exactly, solve_quickly, with_robust_scale
+from jaxfit.fitting.solving import shares_factor, solve_exactly, solve_quickly, with_robust_scale
 from jaxfit.fitting.survey import Survey
-from jaxfit.fitting.verdict import FAILURES, Flag, basic_flags, examine, free_parameters, is_clean
+from jaxfit.fitting.verdict import (
+    FAILURES,
+    SINGULAR,
+    Flag,
+    basic_flags,
+    examine,
+    free_parameters,
+    is_clean,
+    is_plain,
+)
 from jaxfit.model.graph import Graph
 from jaxfit.model.model import Bound
 from jaxfit.runtime.lanes import explore
@@ -20,7 +30,9 @@ from jaxfit.runtime.outcomes import put, take
 from jaxfit.runtime.problem import Problem
 from jaxfit.solvers.descent import Descent
 
-_LITTLE = 0.25  # a fit with a lower R-squared explains next to nothing
+_MOST_LEFT = 0.75  # of the variance; a fit that leaves more explains next to nothing
+_DOUBTS = FAILURES | int(Flag.UNIDENTIFIABLE)
+_NO_FLAGS = np.zeros(1, int)
 
 
 class Fitted(NamedTuple):
@@ -41,6 +53,8 @@ def with_solver(options: Options, bound: Bound, problem: Problem) -> Options:
         raise InputError("batch_size needs a traced, row-by-row model and no covariance matrix.")
     if options.solver not in ("auto", "lstsq"):
         return options
+    if options.solver == "auto" and data.lower is None and not all(curve.linear):
+        return options._replace(solver="lm")
     curved = nonlinear_parameters(problem)
     obstacle = None
     if problem.loss != "squared" or data.x_sigma is not None:
@@ -75,19 +89,16 @@ def nonlinear_parameters(problem: Problem) -> np.ndarray:
 
 def fit_lanes(problem: Problem, start: np.ndarray, options: Options) -> Fitted:
     """`start` is (lanes, p), and NaN where no value is given."""
-    whole_start = not np.isnan(start).any()
-    theta, rivals = (
-        (start, None)
-        if whole_start and options.solver != "lstsq"
-        else first_start(problem, start, options)
-    )
-    fitted = _solve(problem, theta, options)._replace(rivals=rivals)
-    if options.search is False or (
-        options.search == "auto" and isinstance(options.solver, Descent)
-    ):
+    theta, rivals = start, None
+    if options.solver == "lstsq" or math.isnan(start.sum()):
+        theta, rivals = first_start(problem, start, options)
+    fitted = _solve(problem, theta, options, rivals)
+    outcome, descends = fitted.outcome, isinstance(options.solver, Descent)
+    if options.search is False or (options.search == "auto" and descends):
         return fitted
-    outcome = fitted.outcome
-    doubtful = (fitted.flags & _DOUBTS > 0) | ~(outcome.rss <= (1 - _LITTLE) * outcome.total)
+    if fitted.flags is _NO_FLAGS and options.search == "auto" and outcome.rss[0] <= _MOST_LEFT * outcome.total[0]:
+        return fitted
+    doubtful = (fitted.flags & _DOUBTS > 0) | ~(outcome.rss <= _MOST_LEFT * outcome.total)
     if options.search is True:
         doubtful[:] = True
     elif options.max_steps is not None:  # The user has asked it to stop there.
@@ -109,15 +120,12 @@ def fit_lanes(problem: Problem, start: np.ndarray, options: Options) -> Fitted:
     return _restart(problem, fitted, lanes, options) if len(lanes) else fitted
 
 
-_DOUBTS = FAILURES | int(Flag.UNIDENTIFIABLE)
-
-
 def first_start(
     problem: Problem, start: np.ndarray, options: Options
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Fill in what is missing from `start`. A search's runners-up come too."""
     lower, upper = problem.bounds()
-    zeros = np.clip(np.zeros_like(start), lower, upper)
+    zeros = np.broadcast_to(np.clip(0, lower, upper), start.shape)
     if options.solver == "lstsq":
         return zeros, None
     if not nonlinear_parameters(problem).any() and problem.loss != "poisson":
@@ -142,24 +150,18 @@ def _feasible(problem: Problem, theta: np.ndarray) -> np.ndarray:
     return np.clip(np.where(negative & problem.curve.linear, abs(theta), theta), *problem.bounds())
 
 
-def _solve(problem: Problem, theta: np.ndarray, options: Options) -> Fitted:
+def _solve(problem: Problem, theta: np.ndarray, options: Options, rivals: Any = None) -> Fitted:
     if problem.data.scale is None and LOSSES[problem.loss].tuning:
         problem, settled = with_robust_scale(problem, theta)
         theta = theta if isinstance(options.solver, Descent) else settled
-    alone = problem.is_shared
-    outcome = (solve_exactly if alone else solve_quickly)(problem, theta, options)
-    flags = basic_flags(problem, outcome)
-    quick = outcome.factor is None
-    clean = is_clean(
-        outcome,
-        1e8
-        if quick and options.solver != "lstsq"
-        else 1e8
-        if quick and problem.data.x.ndim > 2
-        else 1e18,
-    )
+    outcome = (solve_exactly if problem.is_shared else solve_quickly)(problem, theta, options)
+    if is_plain(problem, outcome):
+        return Fitted(problem, outcome, _NO_FLAGS, rivals)
+    flags, quick = basic_flags(problem, outcome), outcome.factor is None
+    # The normal equations of a tile lose twice the digits that QR does.
+    clean = is_clean(outcome, 1e8 if quick and not shares_factor(problem, options) else SINGULAR)
     if clean.all():
-        return Fitted(problem, outcome, flags)
+        return Fitted(problem, outcome, flags, rivals)
 
     lanes = np.flatnonzero(~clean)
     flags[lanes] |= np.where(
@@ -172,7 +174,7 @@ def _solve(problem: Problem, theta: np.ndarray, options: Options) -> Fitted:
         careful = solve_exactly(part, theta[lanes], options) if quick else take(outcome, lanes)
         careful, flags[lanes] = examine(part, careful)
         outcome = put(outcome, lanes, careful)
-    return Fitted(problem, outcome, flags)
+    return Fitted(problem, outcome, flags, rivals)
 
 
 def _promising(problem: Problem, outcome: Outcome, lanes: np.ndarray) -> np.ndarray:
@@ -181,7 +183,7 @@ def _promising(problem: Problem, outcome: Outcome, lanes: np.ndarray) -> np.ndar
         return lanes
     part = problem.take(lanes).on_host()
     survey = Survey(part, part.data.y)
-    signal = (survey.correlation > 2.5) | (survey.spike > 7) | (survey.n[:, 0] < 12)
+    signal = (survey.correlation > np.minimum(4, 0.5 * survey.n[:, 0] ** 0.5)) | (survey.spike > 8) | (survey.n[:, 0] < 12)
     signal |= outcome.rss[lanes] <= 0.3 * outcome.total[lanes]
     if is_periodic(problem.curve) and isinstance(problem.curve, Graph):
         signal |= survey.has_wave

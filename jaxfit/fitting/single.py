@@ -86,7 +86,7 @@ def fit_one(task: Task) -> Fit:
                 "Add data, or hold some parameters with fixed=."
             )
     fit = conclude(task, fit_lanes(problem, task.start[None], task.options))
-    if fit.flags & Flag.NOT_FINITE:
+    if fit.flags and fit.flags & Flag.NOT_FINITE:
         raise _not_finite(fit)
     return fit
 

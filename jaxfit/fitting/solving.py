@@ -1,13 +1,15 @@
 """Running the chosen solver from given starts, on one lane or on many."""
 
+
 import numpy as np
 
 from jaxfit.core.assess import STATIONARY, Outcome
-from jaxfit.core.linalg import HOUSEHOLDER, stable_factorisation
+from jaxfit.core.linalg import stable_factorisation
 from jaxfit.core.losses import LOSSES
 from jaxfit.fitting.options import Options
+from jaxfit.fitting.projection import project
 from jaxfit.fitting.survey import median
-from jaxfit.fitting.verdict import free_parameters, precision, settle_kinks
+from jaxfit.fitting.verdict import SINGULAR, free_parameters, precision, settle_kinks
 from jaxfit.runtime.lanes import explore, run, run_exact, run_tiled
 from jaxfit.runtime.outcomes import joined, put
 from jaxfit.runtime.plans import can_tile, ceiling, exact_plan, tiled_plan
@@ -35,20 +37,16 @@ def solve_exactly(problem: Problem, theta: np.ndarray, options: Options) -> Outc
         return descend(problem, theta, options)
     if options.solver == "lstsq":
         return closed_form(problem, theta)
-    outcome = run_exact(problem, theta, limits_of(options, 1000, 1e-11))
-    return outcome if (outcome.distance <= STATIONARY).all() else settle_kinks(problem, outcome)
+    outcome = run_exact(problem, theta, limits_of(options, 1000, 5e-10))
+    return outcome if max(outcome.distance.tolist()) <= STATIONARY else settle_kinks(problem, outcome)
 
 
 def solve_quickly(problem: Problem, theta: np.ndarray, options: Options) -> Outcome:
     """Many curves. Lanes that aren't clean afterwards are for `solve_exactly`."""
-    data = problem.data
     if isinstance(options.solver, Descent) or not can_tile(problem):
         return solve_exactly(problem, theta, options)
-    if options.solver == "lstsq" and problem.with_data(y=data.y[0]).is_shared and _alike(problem):
-        plan = tiled_plan(problem)
-        width = plan.lanes // len(plan.devices)
-        plan = plan._replace(factorisation=HOUSEHOLDER, width=width, block=None, fast=False)
-        return run(lstsq.solve_sharing_x, problem.bounded(), theta, Limits(1, 0), plan)
+    if shares_factor(problem, options):
+        return project(problem, theta[0]) or closed_form(problem, theta)
     limits = limits_of(options, _TILED_STEPS, STATIONARY)
     outcome = run_tiled(problem, theta, limits)
     if problem.dtype == "float32":
@@ -65,14 +63,12 @@ def solve_quickly(problem: Problem, theta: np.ndarray, options: Options) -> Outc
     return outcome
 
 
-def _alike(problem: Problem) -> bool:
+def shares_factor(problem: Problem, options: Options) -> bool:
+    """Whether these are linear fits that differ only in y."""
     data = problem.data
-    return (
-        np.ndim(data.count) == 0
-        and np.ndim(data.lower) < 2
-        and data.whiten is None
-        and not problem.curve.numerical
-    )
+    if options.solver != "lstsq" or problem.curve.numerical or data.whiten is not None:
+        return False
+    return problem.with_data(y=None).is_shared and np.ndim(data.count) == 0 and np.ndim(data.lower) < 2
 
 
 def closed_form(problem: Problem, theta: np.ndarray) -> Outcome:
@@ -89,7 +85,7 @@ def closed_form(problem: Problem, theta: np.ndarray) -> Outcome:
         outcome = run(
             lstsq.solve, problem, theta, Limits(1, 0), exact_plan(problem, 1, 0, reference=True)
         )
-    if (outcome.inflation < 1e18).all():
+    if (outcome.inflation < SINGULAR).all():
         return outcome
     null = precision(outcome.factor, free_parameters(problem), problem.curve.numerical).null
     lengths = np.linalg.norm(null, axis=1, keepdims=True)
@@ -108,7 +104,7 @@ def descend(
         lanes = ceiling(len(theta))
         record = min(ceiling(limits.max_steps + 1, 1 << 12), MOST_RECORDED)
         plan = exact_plan(problem, lanes, record)._replace(
-            lanes=lanes, logged=lanes, width=lanes, mapped=True
+            lanes=lanes, logged=lanes, width=lanes, mapped=True, portable=False
         )
     else:
         plan, exact = tiled_plan(problem), exact_plan(problem)

@@ -14,6 +14,7 @@ from jaxfit.runtime.outcomes import put, take
 from jaxfit.runtime.problem import Problem
 from jaxfit.solvers.lm import Limits
 
+SINGULAR = 1e18  # a variance inflation that calls for a look at the singular values
 _KINKS = {"abs", "max", "min", "select_n", "sign", "floor", "ceil", "rem"}
 
 
@@ -56,7 +57,8 @@ class Precision(NamedTuple):
 
     @property
     def variance(self) -> np.ndarray:
-        return np.where(self.lost, np.inf, (self.root**2).sum(-1))
+        with np.errstate(over="ignore"):
+            return np.where(self.lost, np.inf, (self.root**2).sum(-1))
 
 
 def precision(
@@ -80,8 +82,15 @@ def precision(
     return Precision(root, directions * ~kept[:, None], involved & free, kept.sum(-1))
 
 
-def is_clean(outcome: Outcome, worst: float = 1e18) -> np.ndarray:
+def is_clean(outcome: Outcome, worst: float = SINGULAR) -> np.ndarray:
     return (outcome.distance <= STATIONARY) & (outcome.inflation < worst)
+
+
+def is_plain(problem: Problem, outcome: Outcome) -> bool:
+    """Whether it is one fit with no flags: the usual case, which array operations would slow."""
+    lanes, p = outcome.theta.shape
+    simple = lanes == 1 and problem.data.lower is None and not problem.curve.numerical
+    return simple and outcome.distance[0] <= STATIONARY and outcome.inflation[0] < 1e8 and outcome.used[0] > p
 
 
 def basic_flags(problem: Problem, outcome: Outcome) -> np.ndarray:

@@ -6,16 +6,19 @@ in NumPy with no compiling, and shows the start search how each parameter is use
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.core import fastmath, special
+from jaxfit.core import fastmath
 from jaxfit.model.builder import Builder, entries
+from jaxfit.model.bytecode import Bytecode
 from jaxfit.model.jaxprs import Linearity, Marked, walk
 from jaxfit.model.nodes import CHEAP, Node, evaluate, in_numpy, needed
+from jaxfit.model.operations import in_jax
 
 
 class Graph:
@@ -66,6 +69,11 @@ class Graph:
             known = evaluate(nodes, x.swapaxes(0, -2), theta.T[..., None], in_numpy, {})
         zeros = np.zeros(np.broadcast_shapes(x[..., 0, :].shape, theta[..., :1].shape))
         return [zeros + known.get(output, output) for output in outputs]
+
+    @cached_property
+    def portable(self) -> Bytecode:
+        outputs = [self.value, *self.columns, *self.slopes]
+        return Bytecode(outputs, 1 + len(self.columns), len(self.slopes), self.linear)
 
     def on_device(self, consts: Any, fast: bool) -> "DeviceGraph":
         return DeviceGraph(self, fast)
@@ -120,21 +128,4 @@ class DeviceGraph:
     def _operation(self, op: str) -> Callable:
         if self.fast and op in fastmath.BY_PRIMITIVE:
             return fastmath.BY_PRIMITIVE[op]
-        return _IN_JAX.get(op) or getattr(lax, op)
-
-
-def strong_mul(a: Any, b: Any) -> Array:
-    # Testing the product too keeps this differentiable where one factor is zero.
-    product = lax.mul(a, b)
-    return jnp.where(lax.ne(product, product) & ((a == 0) | (b == 0)), 0, product)
-
-
-_IN_JAX: dict[str, Callable] = {
-    "and": jnp.logical_and,
-    "or": jnp.logical_or,
-    "not": jnp.logical_not,
-    "select_n": lambda which, if_false, if_true: jnp.where(which, if_true, if_false),
-    "strong_mul": strong_mul,
-    "faddeeva_real_part": special.faddeeva_real_part,
-    "faddeeva_imag_part": special.faddeeva_imag_part,
-}
+        return in_jax(op)

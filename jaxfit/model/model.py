@@ -144,6 +144,8 @@ class Model:
         if len(form.names) == 1 and "x" in self._names:
             return {"x": 0}
         predictors = {name: i for i, name in enumerate(form.names)}
+        if predictors.keys().isdisjoint(self._names) and f"x{len(predictors)}" in self._names:
+            predictors = {f"x{i + 1}": i for i in predictors.values()}
         unnamed = "x" in self._names and "x" not in predictors
         if unnamed or (predictors.keys().isdisjoint(self._names) and len(self._names) > 1):
             called = "x" if len(predictors) == 1 else ", ".join(form.names[:8])
@@ -160,9 +162,7 @@ class Model:
                 names += tuple(n for n in given if n not in names and n.startswith(self.variadic))
             shapes = {n: np.shape(given[n]) if n in given else () for n in names}
             return {n: s[len(lead) :] if s[: len(lead)] == lead else s for n, s in shapes.items()}
-        length = np.shape(p0)[-1] if isinstance(p0, np.ndarray) and p0.ndim else np.size(p0)
-        if isinstance(p0, list | tuple):
-            length = len(p0)
+        length = len(p0) if isinstance(p0, list | tuple) else (1, *np.shape(p0))[-1]
         if self.variadic:
             names += tuple(f"{self.variadic}{i}" for i in range(length - len(names)))
         elif len(names) == 1 and length > 1 and not self.formula and (length,) != lead:

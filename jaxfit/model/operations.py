@@ -1,10 +1,14 @@
-"""The JAX primitives that a scalar graph can hold, and how NumPy carries each out."""
+"""The JAX primitives that a scalar graph can hold, and how to carry each out."""
 
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
+
+from jaxfit.core import special
 
 
 def _special(name: str) -> Callable:
@@ -85,3 +89,24 @@ REARRANGEMENTS: dict[str, Callable] = {
     "unstack": lambda a, axis: list(np.moveaxis(a, axis, 0)),
     "split": lambda a, sizes, axis: np.split(a, np.cumsum(sizes)[:-1], axis),
 }
+
+
+def _strong_mul(a: Any, b: Any) -> Array:
+    # Testing the product too keeps this differentiable where one factor is zero.
+    product = lax.mul(a, b)
+    return jnp.where(lax.ne(product, product) & ((a == 0) | (b == 0)), 0, product)
+
+
+_IN_JAX: dict[str, Callable] = {
+    "and": jnp.logical_and,
+    "or": jnp.logical_or,
+    "not": jnp.logical_not,
+    "select_n": lambda which, if_false, if_true: jnp.where(which, if_true, if_false),
+    "strong_mul": _strong_mul,
+    "faddeeva_real_part": special.faddeeva_real_part,
+    "faddeeva_imag_part": special.faddeeva_imag_part,
+}
+
+
+def in_jax(op: str) -> Callable:
+    return _IN_JAX.get(op) or getattr(lax, op)

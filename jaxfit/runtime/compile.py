@@ -13,6 +13,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import jaxprs_in_params
 
 KERNELS_KEPT = 96
+_HASTE = {"xla_backend_optimization_level": 1, "xla_llvm_disable_expensive_passes": True}
 # XLA's CPU runtime runs these itself, so a program that holds one can't be a single function.
 _RUNTIME_CALLS = re.compile(
     "callback|print|random|threefry|sort|top_k|scatter|fft|conv_|dot_general|solve|ffi"
@@ -56,30 +57,30 @@ def tracing() -> Iterator[None]:
         yield
 
 
-def call(key: Hashable, build: Callable[[], Callable], args: Sequence, placement: Any) -> Any:
+def call(key: Hashable, build: Callable[[], Callable], args: Sequence, placement: Any, hasty: bool = False) -> Any:
     """Run the function that `build` returns, compiling it unless `key` has been seen.
 
     `key` must determine the function, its arguments' shapes and their `placement`, which is a
-    device or else a sharding for each argument.
+    device or else a sharding for each argument. If `hasty`, compile time matters more than speed.
     """
     slot = _slot(key)
     if slot.kernel is None:
         with slot.lock, tracing():
             if slot.kernel is None:
                 start = time.perf_counter()
-                slot.kernel = _compile(build(), args, placement)
+                slot.kernel = _compile(build(), args, placement, hasty)
                 compile_time.seconds += time.perf_counter() - start
     with float64():
         return slot.kernel(*args)
 
 
-def _compile(function: Callable, args: Sequence, placement: Any) -> Any:
+def _compile(function: Callable, args: Sequence, placement: Any, hasty: bool) -> Any:
     if isinstance(placement, tuple):
         return jax.jit(function, in_shardings=placement).lower(*args).compile()
     sharding = jax.sharding.SingleDeviceSharding(placement)
     options = {}
     if placement.platform == "cpu":
-        options = _cpu_options()
+        options = _cpu_options() | (_HASTE if hasty else {})
         function = _as_one_function(function, args)
     jitted = jax.jit(function, in_shardings=sharding, out_shardings=sharding)
     return jitted.lower(*args).compile(options)

@@ -38,6 +38,7 @@ class Plan(NamedTuple):
     block: int | None  # rows at a time
     dtype: str = "float64"
     fast: bool = False
+    portable: bool = False  # the model is an argument, where it can be
     record: int = 0  # steps of history
     logged: int = 1  # lanes whose history is kept
     mapped: bool = False  # the solver takes one lane, so a tile needs vmap
@@ -86,7 +87,7 @@ def launch(
     """Solve from each row of `theta`. The outcome has the lanes first, and `factor` is R."""
     stop_if_cancelled()
     key, build, args, placement = prepare(solver, problem, theta, limits, plan, memory)
-    packed = call(key, build, args, placement)
+    packed = call(key, build, args, placement, hasty=plan.portable)
     outcome = packed.layout.split(np.asarray(packed.values)[:, : len(theta)], lanes_first=True)
     if problem.curve.numerical:
         problem.curve.raise_interrupt()  # type: ignore[attr-defined]
@@ -99,6 +100,7 @@ def prepare(
 ) -> tuple[Any, Callable[[], Callable], tuple, Any]:
     """A launch's cache key, a builder of its function, its arguments and where they go."""
     data, curve = problem.data, problem.curve
+    curve = getattr(curve, "portable", curve) if plan.portable else curve
     lanes, p = theta.shape
     scalars = (data.count, data.scale, limits, memory and memory[1:])
     vectors = (theta, data.lower, data.upper, memory and memory.scale)

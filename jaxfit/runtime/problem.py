@@ -1,6 +1,7 @@
 """A curve, data and a loss on the host: one fit, or many that differ in their data."""
 
 from collections.abc import Hashable
+from functools import lru_cache
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -40,7 +41,7 @@ class Problem(NamedTuple):
     devices: tuple | None = None
 
     def with_data(self, **changes: Any) -> "Problem":
-        return self._replace(data=self.data._replace(**changes))
+        return Problem(self.curve, self.data._replace(**changes), *self[2:])
 
     def take(self, lanes: Any) -> "Problem":
         """Some of the lanes, or with an integer, that one alone."""
@@ -81,14 +82,13 @@ class Problem(NamedTuple):
     @property
     def is_shared(self) -> bool:
         """Whether all lanes have the same rows."""
-        data = self.data
-        per_row = ((data.x, 2), (data.y, 1), (data.weight, 1), (data.x_sigma, 2))
-        return all(a is None or a.ndim == rank for a, rank in per_row)
+        x, y, _, weight, x_sigma = self.data[:5]
+        shared_y = (y is None or y.ndim == 1) and (weight is None or weight.ndim == 1)
+        return shared_y and x.ndim == 2 and (x_sigma is None or x_sigma.ndim == 2)
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
         if self.data.lower is None:
-            limit = np.full(len(self.curve.linear), np.inf)
-            return -limit, limit
+            return _no_bounds(len(self.curve.linear))
         return self.data.lower, self.data.upper
 
     def live(self) -> np.ndarray:
@@ -109,6 +109,11 @@ class Problem(NamedTuple):
             if self.loss == "poisson":
                 residuals = residuals / np.sqrt(np.maximum(fitted, 0.1))
         return np.where(self.live(), residuals, 0)
+
+
+@lru_cache
+def _no_bounds(p: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.broadcast_to(-np.inf, p), np.broadcast_to(np.inf, p)
 
 
 def _take(array: Any, lanes: Any) -> Any:

@@ -53,7 +53,7 @@ def minimise_large(
         data = map_rows(lambda a: a[..., start : start + LARGE], problem.data)
         return problem._replace(data=data._replace(count=min(LARGE, n - start)))
 
-    plan = exact_plan(slab(0), lanes=1, record=0, reference=reference)
+    plan = exact_plan(slab(0), lanes=1, record=0, reference=reference)._replace(portable=False)
     slabs = [slab(start) for start in range(0, n, LARGE)]
 
     def evaluate(theta: np.ndarray) -> tuple[Linearisation, Moments]:

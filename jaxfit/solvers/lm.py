@@ -65,7 +65,7 @@ def init(objective: Objective, theta: Array, memory: Memory | None = None) -> St
     memory = memory or Memory(jnp.zeros_like(theta), *(zero + value for value in FRESH[1:]))
     no = jnp.zeros(theta.shape, bool)
     # An undamped first step is exact for linear parameters, but can throw others across a pole.
-    curved = (no | (objective.free & ~np.array(objective.curve.linear)[:, None])).any(0)
+    curved = (no | (objective.free & ~objective.linear)).any(0)
     memory = memory._replace(undamped=jnp.where((memory.steps == 0) & ~curved, 1, memory.undamped))
     return State(theta, here, theta, zero, no, no[0], memory, zero)
 
@@ -75,7 +75,7 @@ def step(
 ) -> State:
     """Judge the trial, whose linearisation is `there`, and propose the next."""
     algebra, memory = objective.factorisation, state.memory
-    linear = np.array(objective.curve.linear)[:, None]
+    linear = objective.linear
     running = state.stop == Stop.RUNNING
     first = state.here.cost == np.inf
     norms = algebra.squared_norms(there.factor)

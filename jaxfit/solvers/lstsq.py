@@ -1,12 +1,11 @@
 """The closed form, by Householder QR. It is the reference, so it shares no algebra with LM."""
 
-from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.core.assess import Outcome, Stop, assess, degrees_of_freedom, rank_noise, rounding_error
+from jaxfit.core.assess import Outcome, Stop, assess, rank_noise
 from jaxfit.core.objective import Objective, select
 
 _HALVINGS = 40
@@ -31,42 +30,6 @@ def solve(objective: Objective, theta: Array, *_: Any) -> Outcome:
     here = here._replace(factor=here.factor.at[-1].set(reach.at[-1].add(rest)), cost=cost)
     one = jnp.ones_like(cost)
     return assess(objective, theta, here, objective.moments(1), one, one * int(Stop.TOLERANCE))
-
-
-def solve_sharing_x(objective: Objective, theta: Array, *_: Any) -> Outcome:
-    """Solve lanes that differ only in y, with one factorisation."""
-    data, zeros = objective.data, theta[:, :1]
-    first = {name: getattr(data, name)[..., :1] for name in ("count", "lower", "upper")}
-    one = replace(objective, data=data._replace(y=jnp.zeros_like(data.y[:, :1]), **first))
-    here = one.linearise(zeros)
-    root = one.factorisation.solve(here.factor, 0 * zeros, one.free, rank_noise(one)).root[..., 0]
-    shared = assess(one, zeros, here, one.moments(1), 1.0, float(Stop.TOLERANCE))
-
-    live = jnp.arange(len(data.y))[:, None] < first["count"]
-    weight = jnp.where(live, 1 if data.weight is None else data.weight, 0)
-    offset, columns = objective.curve.linearised(zeros, one.free)(data.x)
-    jacobian = jnp.concatenate([jnp.where(weight != 0, c * weight, 0) for c in columns], axis=1)
-    basis = jnp.where(one.free.T, jacobian, 0) @ root.T
-    residual = jnp.where(weight != 0, (data.y - offset) * weight, 0)
-    # The basis is orthogonal only as far as the condition number allows, so project twice.
-    along = basis.T @ residual
-    residual -= basis @ along
-    again = basis.T @ residual
-    rss = jnp.maximum((residual**2).sum(0) - (again**2).sum(0), 0)
-
-    theta, moments = zeros + root.T @ (along + again), objective.moments(len(rss))
-    return shared._replace(
-        theta=theta,
-        cost=rss,
-        rss=rss,
-        total=moments.total,
-        dispersion=rss / degrees_of_freedom(one, zeros, moments),
-        distance=jnp.where(jnp.isfinite(rss), 0, jnp.inf).astype(rss.dtype),
-        rounding=rounding_error(theta, one.factorisation.squared_norms(here.factor), moments),
-        steps=jnp.ones_like(rss),
-        stop=jnp.where(jnp.isfinite(rss), 1, int(Stop.NOT_FINITE)).astype(rss.dtype),
-        factor=None,
-    )
 
 
 def gauss_newton(objective: Objective, theta: Array, limits: Any, *_: Any) -> Outcome:
