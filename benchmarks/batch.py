@@ -53,7 +53,11 @@ def cases(xp):
     }
     untuned = {
         "12-point Hill": (hill, np.geomspace(0.01, 100, 12), [1, 5, 1, 1.2]),
-        "200-point two Lorentzians": (two_lines, np.linspace(0, 10, 200), [4, 3, 0.6, 3, 7, 0.8, 1]),
+        "200-point two Lorentzians": (
+            two_lines,
+            np.linspace(0, 10, 200),
+            [4, 3, 0.6, 3, 7, 0.8, 1],
+        ),
         "30-point tanh and log": (edge, np.linspace(1, 10, 30), [2, 5, 1, 1]),
     }
     return {"tuned": tuned, "untuned": untuned}
@@ -93,7 +97,9 @@ def compare(name, group, count, quick):
     result, few = ours(), 300 if quick else 2000
     theta, errors = (np.array(list(d.values())).T for d in (result.params, result.stderr))
     theirs = []
-    scipy_rate = few / once(lambda: theirs.extend(curve_fit(model, x, y[i], starts[i]) for i in range(few)))
+    scipy_rate = few / once(
+        lambda: theirs.extend(curve_fit(model, x, y[i], starts[i]) for i in range(few))
+    )
     agree = (abs([p for p, _ in theirs] - theta[:few]) < 0.02 * errors[:few]).all(1)
     agree &= np.isclose([np.sqrt(np.diag(cov)) for _, cov in theirs], errors[:few], 1e-2, 0).all(1)
     assert agree.mean() > 0.995 and result.success.mean() > 0.999, (agree.mean(), result)
@@ -137,7 +143,9 @@ def special_cases(count):
     y = random.normal(size=(10 * count, 3)) @ np.vander(x, 3).T
     y += 0.01 * random.normal(size=y.shape)
     assert np.allclose(jf.fit_batch("quadratic", x, y).params["a"], np.polyfit(x, y.T, 2)[0])
-    ratio = seconds(lambda: np.polyfit(x, y.T, 2)) / seconds(lambda: jf.fit_batch("quadratic", x, y))
+    ratio = seconds(lambda: np.polyfit(x, y.T, 2)) / seconds(
+        lambda: jf.fit_batch("quadratic", x, y)
+    )
     print(f"{len(y):,} quadratics that share x: {ratio:.1f}x numpy.polyfit")
 
 

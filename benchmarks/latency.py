@@ -58,8 +58,12 @@ def warm_case(function, formula, truth, n):
         "curve_fit": lambda: jf.curve_fit(function, x, y, p0),
     }
     ratios = ", ".join(f"{name} {seconds(call, 500) / scipy:.2f}" for name, call in calls.items())
-    search = seconds(lambda: jf.fit(function, x, y), 20) / seconds(lambda: peer.fit(y, params, x=x), 50)
-    print(f"{function.__name__}, {n} points, over SciPy's {scipy * 1e6:.0f} us: {ratios}; no start, over lmfit: {search:.1f}")
+    search = seconds(lambda: jf.fit(function, x, y), 20) / seconds(
+        lambda: peer.fit(y, params, x=x), 50
+    )
+    print(
+        f"{function.__name__}, {n} points, over SciPy's {scipy * 1e6:.0f} us: {ratios}; no start, over lmfit: {search:.1f}"
+    )
 
 
 def warm():
@@ -84,7 +88,9 @@ def warm():
 
     with warnings.catch_warnings(action="ignore", category=jf.FitWarning):
         assert np.allclose(list(ours().params.values()), by_hand())
-        print(f"2,000 Optax steps: {seconds(by_hand, 20) / seconds(ours, 100):.0f}x a NumPy loop's speed")
+        print(
+            f"2,000 Optax steps: {seconds(by_hand, 20) / seconds(ours, 100):.0f}x a NumPy loop's speed"
+        )
 
 
 PRELUDE = """
@@ -102,7 +108,9 @@ eight = "linear quadratic power_law exponential_decay logistic hill logarithmic 
 
 
 def in_fresh_process(statement):
-    code = f"{PRELUDE}\nstart = time.perf_counter()\n{statement}\nprint(time.perf_counter() - start)"
+    code = (
+        f"{PRELUDE}\nstart = time.perf_counter()\n{statement}\nprint(time.perf_counter() - start)"
+    )
     runs = [subprocess.check_output([sys.executable, "-c", code]) for _ in range(3)]
     return float(np.median([float(run) for run in runs]))
 
@@ -113,10 +121,18 @@ def process_seconds(*arguments):
 
 def first():
     peer = in_fresh_process("peer()")
-    for statement in ("jf.fit(f, x, y, p0=[2, 1, 1])", "jf.fit(f, x, y)", "jf.compare_models(eight, x, y)"):
-        print(f"first {statement}, over Optimistix's {peer:.2f} s: {in_fresh_process(statement) / peer:.2f}")
+    for statement in (
+        "jf.fit(f, x, y, p0=[2, 1, 1])",
+        "jf.fit(f, x, y)",
+        "jf.compare_models(eight, x, y)",
+    ):
+        print(
+            f"first {statement}, over Optimistix's {peer:.2f} s: {in_fresh_process(statement) / peer:.2f}"
+        )
     for statement in ("import jaxfit", "from jaxfit import fit"):
-        print(f"{statement}, over import jax: {process_seconds('-c', statement) / process_seconds('-c', 'import jax'):.2f}")
+        print(
+            f"{statement}, over import jax: {process_seconds('-c', statement) / process_seconds('-c', 'import jax'):.2f}"
+        )
 
 
 def memory():
@@ -134,12 +150,20 @@ def command():
         times = []
         for n in (30, 1_000_000):
             path = f"{folder}/{n}.csv"
-            pd.DataFrame(dict(zip("xy", simulate(decay, [3, 0.5, 1], n), strict=True))).to_csv(path, index=False)
-            times.append(process_seconds("-m", "jaxfit", "fit", path, "--model", "exponential_decay"))
+            pd.DataFrame(dict(zip("xy", simulate(decay, [3, 0.5, 1], n), strict=True))).to_csv(
+                path, index=False
+            )
+            times.append(
+                process_seconds("-m", "jaxfit", "fit", path, "--model", "exponential_decay")
+            )
         imports = process_seconds("-c", "import jax, pandas, scipy.optimize")
         peer = once(lambda: curve_fit(decay, *pd.read_csv(path).to_numpy().T))
-    print(f"second jaxfit fit, over importing JAX, pandas and SciPy ({imports:.2f} s): {times[0] / imports:.2f}")
-    print(f"a million rows add, over read_csv and curve_fit ({peer:.2f} s): {(times[1] - times[0]) / peer:.2f}")
+    print(
+        f"second jaxfit fit, over importing JAX, pandas and SciPy ({imports:.2f} s): {times[0] / imports:.2f}"
+    )
+    print(
+        f"a million rows add, over read_csv and curve_fit ({peer:.2f} s): {(times[1] - times[0]) / peer:.2f}"
+    )
 
 
 if __name__ == "__main__":

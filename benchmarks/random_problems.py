@@ -106,4 +106,6 @@ if __name__ == "__main__":
     options = parser.parse_args()
     chosen = HELD_ASIDE if options.forms == "held-aside" else DEVELOPMENT
     total, solved, silent = score(chosen, options.per_form, options.seed, verbose=True)
-    print(f"{total} problems: {solved / total:.1%} solved, {silent / total:.1%} missed with success")
+    print(
+        f"{total} problems: {solved / total:.1%} solved, {silent / total:.1%} missed with success"
+    )

@@ -24,3 +24,8 @@ def unknown(kind: str, name: object, choices: Iterable[object]) -> InputError:
     hint = f" Did you mean {' or '.join(near)}?" if near else ""
     listed = ", ".join(map(repr, known[:30])) + (", ..." if len(known) > 30 else "")
     return InputError(f"Unknown {kind} {name!r}.{hint} Choose from: {listed}.")
+
+
+def printable(text: object) -> str:
+    """A user's text, with no control characters for a terminal to act on."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))

@@ -1,6 +1,5 @@
 """A fit in words: its verdict, its equation and its summary."""
 
-from typing import Any
 
 import numpy as np
 
@@ -15,11 +14,6 @@ def deserves_warning(fit: Fit) -> bool:
     if fit.rival is None or fit.flags & WARNED:
         return bool(fit.flags & WARNED)
     return not draws_same_curve(fit.problem, fit.outcome, fit.rival[None])[0]
-
-
-def printable(text: Any) -> str:
-    """A user's text, with no control characters for a terminal to act on."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
 def message(fit: Fit) -> str:
@@ -39,11 +33,11 @@ def message(fit: Fit) -> str:
         ]
     elif Flag.NOT_CONVERGED in flags:
         remedy = (
-            "Raise max_steps" if outcome.stop[0] == Stop.MAX_STEPS else "Try another p0, bounds"
+            "Raise max_steps," if outcome.stop[0] == Stop.MAX_STEPS else "Give another p0 or bounds,"
         )
         parts = [
             f"Not converged: stopped after {steps}, about {outcome.distance[0]:.2g} standard errors "
-            f"from a stationary point. {remedy} or another solver."
+            f"from a stationary point. {remedy} or try another solver."
         ]
     elif flags & FAILURES:
         parts = [

@@ -69,7 +69,9 @@ def fit_curves(
     _require_memory(8 * math.prod(shape), math.prod(lead))
     table, size = np.empty(shape), slab_size(n, setup.bound.parameters.size, setup.options.device)
 
-    if setup.options.solver == "lstsq":  # so little work for each curve that a slab's overhead shows
+    if (
+        setup.options.solver == "lstsq"
+    ):  # so little work for each curve that a slab's overhead shows
         size *= 4
 
     def fit_one_slab(index: tuple) -> int:

@@ -9,9 +9,8 @@ import numpy as np
 
 from jaxfit.analysis import comparison
 from jaxfit.analysis.statistics import variance_is_known
-from jaxfit.analysis.wording import printable
 from jaxfit.api.result import FitResult, Immutable
-from jaxfit.errors import FitWarning, InputError, ModelError, unknown
+from jaxfit.errors import FitWarning, InputError, ModelError, printable, unknown
 from jaxfit.fitting.inputs import observations
 from jaxfit.fitting.options import options_from, require_count
 from jaxfit.fitting.single import fit_one, make_task

@@ -135,6 +135,10 @@ class GroupResult(ManyResults):
         return self._groups.keys
 
     @property
+    def n_omitted(self) -> int:
+        return self._groups.n_omitted
+
+    @property
     def total_rss(self) -> float:
         return float(np.nansum(self.rss))
 
@@ -186,8 +190,8 @@ class GroupResult(ManyResults):
 
     def _notes(self) -> list[str]:
         notes = [self._verdict()]
-        if omitted := self._groups.n_omitted:
-            notes.append(f"{omitted} rows were omitted.")
+        if self.n_omitted:
+            notes.append(f"{self.n_omitted} rows were omitted.")
         if self._sharing:
             notes += [
                 f"Shared: {name} = {row.value:.6g} +/- {row.stderr:.3g}."

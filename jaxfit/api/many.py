@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxfit.analysis.statistics import Spread, standard_errors
-from jaxfit.analysis.wording import WARNED, printable
+from jaxfit.analysis.wording import WARNED
 from jaxfit.api.result import FitResult, Immutable
 from jaxfit.core.objective import map_rows
-from jaxfit.errors import FitWarning, InputError
+from jaxfit.errors import FitWarning, InputError, printable, unknown
 from jaxfit.fitting.curves import Setup
 from jaxfit.fitting.inputs import Observations
 from jaxfit.fitting.many import fit_usable
@@ -74,6 +74,10 @@ class ManyResults(Immutable):
         return self._table[FLAGS].astype(np.int16)
 
     @property
+    def equation(self) -> str:
+        return self._setup.bound.model.equation
+
+    @property
     def shape(self) -> tuple[int, ...]:
         return self._table.shape[1:]
 
@@ -100,8 +104,6 @@ class ManyResults(Immutable):
 
     def flagged(self, flag: str) -> Any:
         """Which fits have a flag, such as "at_bound"."""
-        from jaxfit.errors import unknown
-
         if flag.upper() not in Flag.__members__:
             raise unknown("flag", flag, flag_names(~Flag(0)))
         return self._shaped(self._flags & int(Flag[flag.upper()]) > 0)
@@ -211,7 +213,7 @@ class ManyResults(Immutable):
         )
         return "\n".join(
             [
-                printable(self._setup.bound.model.equation),
+                printable(self.equation),
                 "",
                 text,
                 "",
@@ -221,4 +223,4 @@ class ManyResults(Immutable):
 
     def _repr_html_(self) -> str:
         notes = "<br>".join(map(html.escape, self._notes()))
-        return f"<p><b>{html.escape(self._setup.bound.model.equation)}</b></p>{self._preview().to_html(max_rows=30)}<p>{notes}</p>"
+        return f"<p><b>{html.escape(self.equation)}</b></p>{self._preview().to_html(max_rows=30)}<p>{notes}</p>"

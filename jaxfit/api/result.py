@@ -10,7 +10,7 @@ import numpy as np
 from jaxfit.analysis import intervals, prediction, reference, statistics, wording
 from jaxfit.analysis.prediction import Estimate
 from jaxfit.analysis.statistics import Spread
-from jaxfit.errors import InputError, unknown
+from jaxfit.errors import InputError, printable, unknown
 from jaxfit.fitting.columns import Axis, as_numbers
 from jaxfit.fitting.inputs import cluster_codes, new_points
 from jaxfit.fitting.options import require_count
@@ -349,7 +349,7 @@ class FitResult(Immutable):
             )
         more = [f"... and {len(labels) - 40} more: see table()"] if len(labels) > 40 else []
         lines = [self._heading(), "", *wording.aligned_rows(rows), *more, "", *self._notes()]
-        return "\n".join(map(wording.printable, lines))
+        return "\n".join(map(printable, lines))
 
     def _repr_html_(self) -> str:
         notes = "<br>".join(map(html.escape, self._notes()))

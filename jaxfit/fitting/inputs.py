@@ -316,7 +316,11 @@ def _bad_value(
 ) -> InputError:
     row, count = int(wrong.argmax()), int(wrong.sum())
     where = f"row {row}"
-    if index is not None and len(index) == len(wrong) and str(index[row]) != str(row):
+    if (
+        index is not None
+        and len(index) == len(wrong)
+        and (index.name or str(index[row]) != str(row))
+    ):
         where = f"{index.name} {index[row]}" if index.name else f"{where} (index {index[row]})"
     more = f" and {count - 1} more" if count > 1 else ""
     if np.isnan(column[row]):

@@ -96,7 +96,11 @@ def fit_lanes(problem: Problem, start: np.ndarray, options: Options) -> Fitted:
     outcome, descends = fitted.outcome, isinstance(options.solver, Descent)
     if options.search is False or (options.search == "auto" and descends):
         return fitted
-    if fitted.flags is _NO_FLAGS and options.search == "auto" and outcome.rss[0] <= _MOST_LEFT * outcome.total[0]:
+    if (
+        fitted.flags is _NO_FLAGS
+        and options.search == "auto"
+        and outcome.rss[0] <= _MOST_LEFT * outcome.total[0]
+    ):
         return fitted
     doubtful = (fitted.flags & _DOUBTS > 0) | ~(outcome.rss <= _MOST_LEFT * outcome.total)
     if options.search is True:
@@ -183,7 +187,11 @@ def _promising(problem: Problem, outcome: Outcome, lanes: np.ndarray) -> np.ndar
         return lanes
     part = problem.take(lanes).on_host()
     survey = Survey(part, part.data.y)
-    signal = (survey.correlation > np.minimum(4, 0.5 * survey.n[:, 0] ** 0.5)) | (survey.spike > 8) | (survey.n[:, 0] < 12)
+    signal = (
+        (survey.correlation > np.minimum(4, 0.5 * survey.n[:, 0] ** 0.5))
+        | (survey.spike > 8)
+        | (survey.n[:, 0] < 12)
+    )
     signal |= outcome.rss[lanes] <= 0.3 * outcome.total[lanes]
     if is_periodic(problem.curve) and isinstance(problem.curve, Graph):
         signal |= survey.has_wave

@@ -21,7 +21,9 @@ def project(problem: Problem, origin: np.ndarray) -> Outcome | None:
     # With a constant and the model's offset in the basis, one pass over y gives every sum.
     with np.errstate(all="ignore"):
         columns = problem.curve.gradients(data.x, origin)[0][free]
-        q, r = np.linalg.qr((np.vstack([columns, np.ones(n), problem.curve.values(data.x, origin)]) * weight).T)
+        q, r = np.linalg.qr(
+            (np.vstack([columns, np.ones(n), problem.curve.values(data.x, origin)]) * weight).T
+        )
         if not (abs(np.diag(r)[:k]) > 0).all() or not np.isfinite(r).all():
             return None
         inverse = np.zeros((len(free), k))
@@ -64,5 +66,8 @@ def _coordinates(y: Any, weight: Any, basis: np.ndarray) -> tuple[np.ndarray, np
             inside = part @ basis
             rest = inside @ np.ascontiguousarray(basis.T)
             rest -= part
-            along[:, lanes], outside[lanes] = inside.T, rest.__array_namespace__().vecdot(rest, rest)
+            along[:, lanes], outside[lanes] = (
+                inside.T,
+                rest.__array_namespace__().vecdot(rest, rest),
+            )
     return along, outside

@@ -131,7 +131,9 @@ def _equal_rival(problem: Problem, outcome: Outcome, rivals: np.ndarray) -> np.n
         return None
     # The same curve is no rival if it is shifted by whole periods, or has more negative parameters.
     alike = draws_same_curve(problem, outcome, others.theta)
-    equal &= ~alike | ((others.theta < 0).sum(1) <= (theta < 0).sum()) & (not is_periodic(problem.curve))
+    equal &= ~alike | ((others.theta < 0).sum(1) <= (theta < 0).sum()) & (
+        not is_periodic(problem.curve)
+    )
     return np.array(others.theta[(equal * (2 - alike)).argmax()]) if equal.any() else None
 
 

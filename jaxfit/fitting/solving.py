@@ -1,6 +1,5 @@
 """Running the chosen solver from given starts, on one lane or on many."""
 
-
 import numpy as np
 
 from jaxfit.core.assess import STATIONARY, Outcome
@@ -38,7 +37,9 @@ def solve_exactly(problem: Problem, theta: np.ndarray, options: Options) -> Outc
     if options.solver == "lstsq":
         return closed_form(problem, theta)
     outcome = run_exact(problem, theta, limits_of(options, 1000, 5e-10))
-    return outcome if max(outcome.distance.tolist()) <= STATIONARY else settle_kinks(problem, outcome)
+    return (
+        outcome if max(outcome.distance.tolist()) <= STATIONARY else settle_kinks(problem, outcome)
+    )
 
 
 def solve_quickly(problem: Problem, theta: np.ndarray, options: Options) -> Outcome:
@@ -68,7 +69,9 @@ def shares_factor(problem: Problem, options: Options) -> bool:
     data = problem.data
     if options.solver != "lstsq" or problem.curve.numerical or data.whiten is not None:
         return False
-    return problem.with_data(y=None).is_shared and np.ndim(data.count) == 0 and np.ndim(data.lower) < 2
+    return (
+        problem.with_data(y=None).is_shared and np.ndim(data.count) == 0 and np.ndim(data.lower) < 2
+    )
 
 
 def closed_form(problem: Problem, theta: np.ndarray) -> Outcome:
@@ -100,19 +103,15 @@ def descend(
     """Optax, on each lane. With `rates`, the lanes are a sweep of learning rates."""
     limits = limits_of(options, 20_000, 1e-5)._replace(seed=options.seed, rate=rates)
     problem = problem._replace(dtype="float64")
+    plan = exact_plan(problem)._replace(portable=False)
     if problem.is_shared:
-        lanes = ceiling(len(theta))
-        record = min(ceiling(limits.max_steps + 1, 1 << 12), MOST_RECORDED)
-        plan = exact_plan(problem, lanes, record)._replace(
-            lanes=lanes, logged=lanes, width=lanes, mapped=True, portable=False
-        )
-    else:
-        plan, exact = tiled_plan(problem), exact_plan(problem)
-        width = min(plan.width, 16) if plan.fast else plan.width
-        plan = plan._replace(
-            factorisation=stable_factorisation(theta.shape[1]), width=width, mapped=True, fast=False
-        )
-        plan = plan._replace(block=plan.block and min(plan.rows, exact.block or 32))
+        record, lanes = min(ceiling(limits.max_steps + 1, 1 << 12), MOST_RECORDED), ceiling(len(theta))
+        plan = plan._replace(lanes=lanes, logged=lanes, record=record)
+    elif can_tile(problem):
+        tiled = tiled_plan(problem)
+        # Lanes stop at very different steps, so side by side they pay only on an accelerator.
+        width = 1 if tiled.devices[0].platform == "cpu" else tiled.width
+        plan = plan._replace(devices=tiled.devices, lanes=tiled.lanes, width=width, mapped=True)
     return run(options.solver, problem, theta, limits, plan)
 
 

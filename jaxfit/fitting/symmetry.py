@@ -104,7 +104,9 @@ def _mirror(curve: Any, x: np.ndarray, base: np.ndarray, j: int) -> np.ndarray:
     linear, matrix = np.array(curve.linear), np.eye(len(base))
     each = np.where(linear, matrix[linear], base)
     matrix[j, j] = -1
-    before, after = (np.nan_to_num(curve.values(x, t), posinf=0, neginf=0) for t in (each, each @ matrix))
+    before, after = (
+        np.nan_to_num(curve.values(x, t), posinf=0, neginf=0) for t in (each, each @ matrix)
+    )
     matrix[np.ix_(linear, linear)] = np.linalg.lstsq(after.T, before.T)[0].T.round().clip(-2, 2)
     return matrix
 

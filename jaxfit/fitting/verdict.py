@@ -90,7 +90,12 @@ def is_plain(problem: Problem, outcome: Outcome) -> bool:
     """Whether it is one fit with no flags: the usual case, which array operations would slow."""
     lanes, p = outcome.theta.shape
     simple = lanes == 1 and problem.data.lower is None and not problem.curve.numerical
-    return simple and outcome.distance[0] <= STATIONARY and outcome.inflation[0] < 1e8 and outcome.used[0] > p
+    return (
+        simple
+        and outcome.distance[0] <= STATIONARY
+        and outcome.inflation[0] < 1e8
+        and outcome.used[0] > p
+    )
 
 
 def basic_flags(problem: Problem, outcome: Outcome) -> np.ndarray:

@@ -17,21 +17,41 @@ from jaxfit.model.nodes import Node, needed
 from jaxfit.model.operations import in_jax
 
 # Every kernel has these. A model that needs others gets a kernel with them too.
-_USUAL = ("add", "sub", "mul", "strong_mul", "div", "exp", "log", "sqrt", "pow", "sin", "cos", "eq", "select_n")
+_USUAL = (
+    "add",
+    "sub",
+    "mul",
+    "strong_mul",
+    "div",
+    "exp",
+    "log",
+    "sqrt",
+    "pow",
+    "sin",
+    "cos",
+    "eq",
+    "select_n",
+)
 _ARITY = {"select_n": 3} | dict.fromkeys(("exp", "log", "sqrt", "sin", "cos"), 1)
 
 
 class Bytecode:
     """An instruction is an operation, the register that it writes, and three that it may read."""
 
-    def __init__(self, outputs: Sequence[Any], n_first: int, k: int, linear: tuple[bool, ...]) -> None:
+    def __init__(
+        self, outputs: Sequence[Any], n_first: int, k: int, linear: tuple[bool, ...]
+    ) -> None:
         """The first `n_first` outputs, the value and Jacobian, are computed before the rest."""
         first = _steps(outputs[:n_first], set())
         steps = first + _steps(outputs[n_first:], {target for target, _, _ in first})
         self.arity = {op: _ARITY.get(op, 2) for op in _USUAL}
-        self.arity |= sorted({(op, len(args)) for _, op, args in steps if op not in ("x", "scalar", *_USUAL)})
+        self.arity |= sorted(
+            {(op, len(args)) for _, op, args in steps if op not in ("x", "scalar", *_USUAL)}
+        )
         operations = ["x", "scalar", *self.arity]
-        last_use = {arg: i for i, (_, _, args) in enumerate(steps) for arg in args} | dict.fromkeys(outputs, len(steps))
+        last_use = {arg: i for i, (_, _, args) in enumerate(steps) for arg in args} | dict.fromkeys(
+            outputs, len(steps)
+        )
 
         register: dict[Any, int] = {}
         code, numbers, spare, used = [], [], [], 0
@@ -50,7 +70,9 @@ class Bytecode:
         self.registers, self.length = _capacity(used, 16), _capacity(len(steps), 96)
         header = [len(first), len(steps), *linear, *(register[output] for output in outputs)]
         padded = np.pad(code, [(0, self.length - len(code)), (0, 0)])
-        self.consts = (np.concatenate([header, padded.ravel(), numbers, np.zeros(self.length - len(numbers))]),)
+        self.consts = (
+            np.concatenate([header, padded.ravel(), numbers, np.zeros(self.length - len(numbers))]),
+        )
         self.p, self.k = p, k
         self.key = ("bytecode", p, k, self.registers, self.length, *self.arity)
 
@@ -102,7 +124,9 @@ class _Interpreter:
     def __init__(self, program: Bytecode, packed: Array) -> None:
         ends = np.cumsum([2, program.p, program.n_first + program.k, 5 * program.length])
         self.program, self.numbers = program, packed[ends[-1] :, None]
-        self.lengths, linear, self.outputs, self.code = jnp.split(packed[: ends[-1]].astype(np.int32), ends[:-1])
+        self.lengths, linear, self.outputs, self.code = jnp.split(
+            packed[: ends[-1]].astype(np.int32), ends[:-1]
+        )
         self.linear: Any = linear != 0
 
     def _run(self, x: Array, scalars: Array, length: Array, wanted: Sequence[int]) -> Array:
@@ -121,13 +145,21 @@ class _Interpreter:
 
         def execute(i: Array, registers: Array) -> Array:
             value = lax.switch(at_index(self.code, 5 * i), branches, registers, 5 * i)
-            return lax.dynamic_update_index_in_dim(registers, value, at_index(self.code, 5 * i + 1), 0, allow_negative_indices=False)
+            return lax.dynamic_update_index_in_dim(
+                registers, value, at_index(self.code, 5 * i + 1), 0, allow_negative_indices=False
+            )
 
-        registers = lax.fori_loop(np.int32(0), length, execute, jnp.zeros((self.program.registers, *shape), x.dtype))
-        return registers.at[self.outputs[np.array(wanted)]].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        registers = lax.fori_loop(
+            np.int32(0), length, execute, jnp.zeros((self.program.registers, *shape), x.dtype)
+        )
+        return registers.at[self.outputs[np.array(wanted)]].get(
+            mode="promise_in_bounds", wrap_negative_indices=False
+        )
 
     def _scalars(self, theta: Array) -> Array:
-        return jnp.concatenate([theta, jnp.broadcast_to(self.numbers, (len(self.numbers), theta.shape[1]))])
+        return jnp.concatenate(
+            [theta, jnp.broadcast_to(self.numbers, (len(self.numbers), theta.shape[1]))]
+        )
 
     def linearised(self, theta: Array, free: Any) -> Callable[[Array], tuple[Array, Array]]:
         scalars = self._scalars(theta)

@@ -57,7 +57,13 @@ def tracing() -> Iterator[None]:
         yield
 
 
-def call(key: Hashable, build: Callable[[], Callable], args: Sequence, placement: Any, hasty: bool = False) -> Any:
+def call(
+    key: Hashable,
+    build: Callable[[], Callable],
+    args: Sequence,
+    placement: Any,
+    hasty: bool = False,
+) -> Any:
     """Run the function that `build` returns, compiling it unless `key` has been seen.
 
     `key` must determine the function, its arguments' shapes and their `placement`, which is a

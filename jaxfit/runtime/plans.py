@@ -86,7 +86,16 @@ def exact_plan(
             0,
         )
     factorisation = HOUSEHOLDER if reference else stable_factorisation(p)
-    return Plan(factorisation, devices, lanes, rows, 1, block_or_all, portable=on_cpu and n <= LARGE, record=record)
+    return Plan(
+        factorisation,
+        devices,
+        lanes,
+        rows,
+        1,
+        block_or_all,
+        portable=on_cpu and n <= LARGE,
+        record=record,
+    )
 
 
 def can_tile(problem: Problem) -> bool:

@@ -1,0 +1,3 @@
+from jaxfit.cli.commands import main
+
+main()

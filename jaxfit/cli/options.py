@@ -1,0 +1,133 @@
+"""The options of the fitting commands, declared once."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+
+def option(panel: str, text: str, *flags: str, metavar: str | None = None) -> Any:
+    return typer.Option(
+        *flags, help=text, metavar=metavar, rich_help_panel=panel, show_default=False
+    )
+
+
+Text, Texts = str | None, list[str] | None
+
+
+@dataclass
+class Request:
+    file: Annotated[
+        str,
+        typer.Argument(
+            help="A text, Excel or Parquet table, or - for standard input.", metavar="FILE"
+        ),
+    ]
+    x: Annotated[
+        Texts,
+        option(
+            "Data",
+            "A predictor's column, by name or position. NAME=COL names it for the formula. Repeat for more.",
+            "-x",
+            metavar="COL",
+        ),
+    ] = None
+    y: Annotated[Text, option("Data", "The column to fit.", "-y", metavar="COL")] = None
+    sigma: Annotated[
+        Text,
+        option(
+            "Data",
+            "The standard deviations of y: a column, or a number with a decimal point.",
+            metavar="COL",
+        ),
+    ] = None
+    x_sigma: Annotated[Text, option("Data", "The same for x.", metavar="COL")] = None
+    rows: Annotated[
+        Text, option("Data", "The data rows to use, from 0, without the last: 0:19.", metavar="A:B")
+    ] = None
+
+    p0: Annotated[
+        Texts,
+        option(
+            "Fit",
+            "A start: a=1. Repeat, or separate with commas.",
+            "--p0",
+            "--start",
+            metavar="NAME=V",
+        ),
+    ] = None
+    bounds: Annotated[
+        Texts,
+        option(
+            "Fit",
+            "Limits: b=0:5, or b=0: for one side.",
+            "--bounds",
+            "--bound",
+            metavar="NAME=LO:HI",
+        ),
+    ] = None
+    fixed: Annotated[
+        Texts, option("Fit", "Hold a parameter: c=0.", "--fixed", "--fix", metavar="NAME=V")
+    ] = None
+    absolute_sigma: Annotated[
+        bool, option("Fit", "Don't scale the errors by the residuals.", "--absolute-sigma")
+    ] = False
+    loss: Annotated[
+        str, option("Fit", "squared (the default), huber, soft_l1, cauchy, arctan or poisson.")
+    ] = "squared"
+    max_steps: Annotated[int | None, option("Fit", "The most steps for a solver.")] = None
+    seed: Annotated[int, option("Fit", "For the start search.")] = 0
+
+    json: Annotated[
+        bool, option("Output", "Print one JSON document and nothing else.", "--json")
+    ] = False
+    plot: Annotated[
+        Text, option("Output", "Write a figure: .png, .svg or .pdf.", metavar="PATH")
+    ] = None
+    logx: Annotated[bool, option("Output", "Draw x on a log axis.", "--logx")] = False
+    logy: Annotated[bool, option("Output", "Draw y on a log axis.", "--logy")] = False
+    report: Annotated[
+        Text, option("Output", "Write a self-contained HTML page.", metavar="PATH")
+    ] = None
+    save: Annotated[
+        Text, option("Output", "Save the (best) fit as JSON, for predict.", metavar="PATH")
+    ] = None
+    out: Annotated[
+        Text, option("Output", "Write the table: .csv, .tsv or .xlsx.", metavar="PATH")
+    ] = None
+
+    decimal: Annotated[
+        Text, option("Reading", "The decimal mark, . or , where the file is ambiguous.")
+    ] = None
+    dayfirst: Annotated[
+        bool | None,
+        option("Reading", "The order of dates such as 03/04/2024.", "--dayfirst/--monthfirst"),
+    ] = None
+    na: Annotated[Texts, option("Reading", "A value that means missing. Repeat for more.")] = None
+    encoding: Annotated[Text, option("Reading", "The text encoding, if it is unusual.")] = None
+    sep: Annotated[Text, option("Reading", "The separator: a character, tab or space.")] = None
+    sheet: Annotated[Text, option("Reading", "The worksheet, by name or position.")] = None
+    header_line: Annotated[
+        int | None, option("Reading", "The header's line, from 1, or 0 for none.")
+    ] = None
+    skip_footer: Annotated[
+        int | None, option("Reading", "How many rows to leave out at the end.")
+    ] = None
+
+
+def with_request(command: Callable) -> Callable:
+    """Give a command all the options of `Request`, which it receives as its first argument."""
+    common = inspect.signature(Request).parameters
+    _, *own = inspect.signature(command).parameters.values()
+
+    @wraps(command)
+    def spread(**arguments: Any) -> Any:
+        return command(Request(**{name: arguments.pop(name) for name in common}), **arguments)
+
+    every = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *common.values())]
+    spread.__signature__ = inspect.Signature(every)  # type: ignore[attr-defined]
+    spread.__annotations__ = {p.name: p.annotation for p in every}
+    return spread
