@@ -17,7 +17,9 @@ def load():
         [[0.00066, 0.0012, 0.0019], [0.6, 0.9, 1.2], np.linspace(0, 72, 19)],
         names=["d", "depth", "rate"],
     )
-    table = grid.to_frame(index=False).assign(v=lambda t: t.rate / 3600, L=lambda t: t.depth, p=0.45)
+    table = grid.to_frame(index=False).assign(
+        v=lambda t: t.rate / 3600, L=lambda t: t.depth, p=0.45
+    )
     ergun = table.eval(ERGUN.replace("k1", "150").replace("k2", "1.75"))
     table["loss"] = ergun + np.random.default_rng(0).normal(0, 0.01, len(table))
     return table, "Simulated head loss (Ergun's equation with noise)"

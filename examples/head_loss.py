@@ -13,7 +13,10 @@ import optax
 import jaxfit as jf
 
 table, title = filter_data.load()
-x, y = table["rate"][:19].rename("Filtration rate (m/h)"), table["loss"][:19].rename("Head loss (m)")
+x, y = (
+    table["rate"][:19].rename("Filtration rate (m/h)"),
+    table["loss"][:19].rename("Head loss (m)"),
+)
 print(title, end="\n\n")
 
 # The textbook descent: each column scaled by its range, from zeros, at a fixed learning rate.
@@ -41,7 +44,9 @@ figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.5), layout="constraine
 equation = "{:.3e} x² {:+.3e} x {:+.3e}".format
 a, b, c = descent.params.values()
 exact.plot(left, bands=None, label=f"closed form: {equation(*exact.params.values())}")
-descent.plot(left, data=False, linestyle="--", label=f"descent: {equation(a / square_range, b / x_range, c)}")
+descent.plot(
+    left, data=False, linestyle="--", label=f"descent: {equation(a / square_range, b / x_range, c)}"
+)
 descent.plot_history(right).axhline(exact.history[-1], label="optimum")
 right.legend(frameon=False)
 figure.suptitle(title)

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import jax
 import pandas as pd
 import pytest
 
@@ -28,3 +29,17 @@ def crf(shared_data):
 @pytest.fixture(scope="session")
 def run1(crf):
     return crf["rate"].to_numpy()[:19], crf["loss"].to_numpy()[:19]
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains an entry whenever XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **_):
+        if event.endswith("backend_compile_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -1,6 +1,5 @@
 """A fit in words: its verdict, its equation and its summary."""
 
-
 import numpy as np
 
 from jaxfit.core.assess import Stop
@@ -33,7 +32,9 @@ def message(fit: Fit) -> str:
         ]
     elif Flag.NOT_CONVERGED in flags:
         remedy = (
-            "Raise max_steps," if outcome.stop[0] == Stop.MAX_STEPS else "Give another p0 or bounds,"
+            "Raise max_steps,"
+            if outcome.stop[0] == Stop.MAX_STEPS
+            else "Give another p0 or bounds,"
         )
         parts = [
             f"Not converged: stopped after {steps}, about {outcome.distance[0]:.2g} standard errors "

@@ -212,24 +212,27 @@ def _deliver_comparison(outputs: Any, request: Request, comparison: Any, name: s
     return int(best is None)
 
 
-def main() -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs harmless notes on cached kernels.
-    gc.set_threshold(
-        200_000
-    )  # Collecting garbage during the imports would take a fifth of the run.
-    warnings.simplefilter("ignore")  # The verdict is in the output.
-    if hasattr(sys.stdout, "reconfigure"):
-        sys.stdout.reconfigure(errors="backslashreplace")
+def run(arguments: list[str]) -> int:
+    """The exit status. An error is one line, and never a traceback."""
     try:
-        status = app(prog_name="jaxfit", standalone_mode=False)
+        return app(arguments, prog_name="jaxfit", standalone_mode=False) or 0
     except (typer.Abort, KeyboardInterrupt):
-        status = 130
+        return 130
     except Exception as error:
         expected = isinstance(error, jf.InputError | jf.ModelError)
         text = str(error) if expected else f"{type(error).__name__}: {error}"
         if hasattr(error, "format_message"):
             text = f"{error.format_message()} See --help."
         print(f"jaxfit: {printable(text)}", file=sys.stderr)
-        status = 2
-    gc.freeze()  # The same goes for collecting it at exit.
+        return 2
+
+
+def main() -> None:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs harmless notes on cached kernels.
+    gc.set_threshold(200_000)  # Collecting garbage slows the imports, and the exit too.
+    warnings.simplefilter("ignore")  # The verdict is in the output.
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status = run(sys.argv[1:])
+    gc.freeze()
     sys.exit(status)

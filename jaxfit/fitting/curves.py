@@ -24,6 +24,7 @@ from jaxfit.fitting.options import Options
 from jaxfit.fitting.procedure import with_solver
 from jaxfit.model.model import Bound
 from jaxfit.models import as_model
+from jaxfit.runtime.plans import is_cpu
 from jaxfit.runtime.problem import Problem
 
 
@@ -114,7 +115,7 @@ def batch_from(
 
 def _stored(value: Any, axis: Axis, times: bool = False) -> tuple[Any, Axis]:
     """An array of numbers, left where it is."""
-    if isinstance(value, jax.Array) and all(d.platform == "cpu" for d in value.devices()):
+    if isinstance(value, jax.Array) and all(map(is_cpu, value.devices())):
         value = np.asarray(value)
     if (
         not is_pandas(value)

@@ -3,7 +3,6 @@
 import numpy as np
 
 from jaxfit.core.assess import STATIONARY, Outcome
-from jaxfit.core.linalg import stable_factorisation
 from jaxfit.core.losses import LOSSES
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.projection import project
@@ -105,12 +104,15 @@ def descend(
     problem = problem._replace(dtype="float64")
     plan = exact_plan(problem)._replace(portable=False)
     if problem.is_shared:
-        record, lanes = min(ceiling(limits.max_steps + 1, 1 << 12), MOST_RECORDED), ceiling(len(theta))
+        record, lanes = (
+            min(ceiling(limits.max_steps + 1, 1 << 12), MOST_RECORDED),
+            ceiling(len(theta)),
+        )
         plan = plan._replace(lanes=lanes, logged=lanes, record=record)
     elif can_tile(problem):
         tiled = tiled_plan(problem)
         # Lanes stop at very different steps, so side by side they pay only on an accelerator.
-        width = 1 if tiled.devices[0].platform == "cpu" else tiled.width
+        width = 1 if tiled.fast else tiled.width
         plan = plan._replace(devices=tiled.devices, lanes=tiled.lanes, width=width, mapped=True)
     return run(options.solver, problem, theta, limits, plan)
 

@@ -73,7 +73,9 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]] = ()) -> None:
         if max((len(np.atleast_1d(line.get_xdata())) for line in ax.lines), default=0) < 50_000
         else "upper right"
     )
-    for text in ax.legend(framealpha=0.85, edgecolor="none", fontsize="small", loc=place).get_texts():
+    for text in ax.legend(
+        framealpha=0.85, edgecolor="none", fontsize="small", loc=place
+    ).get_texts():
         text.set_parse_math(False)
 
 

@@ -76,7 +76,9 @@ def observations(result: "FitResult", ax: Axes, **style: Any) -> None:
     if len(data.x) > 1:
         raise InputError("This plot needs a model with one predictor.")
     if ax.get_xscale() == "log" and data.x.min() == 0 < data.x.max():  # Keep a zero dose in view.
-        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(data.x[data.x > 0].min())), linscale=0.6)
+        ax.set_xscale(
+            "symlog", linthresh=10 ** np.floor(np.log10(data.x[data.x > 0].min())), linscale=0.6
+        )
     points(
         ax,
         data.x[0],

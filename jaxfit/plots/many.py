@@ -53,7 +53,14 @@ def groups(
             each.legend([], []).remove()
         title += "" if result.success[number] else f" ({result.status[number].replace('_', ' ')})"
         each.set(xlabel="", ylabel="")
-        each.set_title("\n".join(wrapped(part, 38) for part in (title.split(", ") if len(title) > 38 else [title])), parse_math=False, fontsize="small", loc="left")
+        each.set_title(
+            "\n".join(
+                wrapped(part, 38) for part in (title.split(", ") if len(title) > 38 else [title])
+            ),
+            parse_math=False,
+            fontsize="small",
+            loc="left",
+        )
     figure = axes[0].figure
     figure.supxlabel(
         printable(layout.x[0].label if len(layout.x) == 1 else f"Fitted {layout.y}"),

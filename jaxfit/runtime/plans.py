@@ -18,6 +18,10 @@ def ceiling(size: float, least: int = 1) -> int:
     return max(least, 1 << (max(int(size), 1) - 1).bit_length())
 
 
+def is_cpu(device: Any) -> bool:
+    return device.platform == "cpu"
+
+
 def chosen_devices(device: Any) -> tuple | None:
     """A `device=` argument: a device, several of them, or a platform's name for all of its own."""
     if device is None:
@@ -72,7 +76,7 @@ def exact_plan(
     n, p = problem.data.y.shape[-1], len(problem.curve.linear)
     # A small fit is all latency, which is the CPU's strength.
     devices = (problem.devices or (host_devices() if n * p < 1 << 20 else default_devices()))[:1]
-    on_cpu = devices[0].platform == "cpu"
+    on_cpu = is_cpu(devices[0])
     block = 32 if n <= 1024 and not reference else 512
     if p > WIDE:
         block, lanes = ceiling(4 * p, 512), 1
@@ -105,7 +109,7 @@ def can_tile(problem: Problem) -> bool:
 def tiled_plan(problem: Problem) -> Plan:
     """The normal equations, with lanes side by side in vector registers or GPU threads."""
     devices = problem.devices or default_devices()
-    on_cpu, p = devices[0].platform == "cpu", len(problem.curve.linear)
+    on_cpu, p = is_cpu(devices[0]), len(problem.curve.linear)
     rows, block = _rows(problem, 16, 4 if on_cpu else 64)
     lanes = slab_size(rows, p, devices) // len(devices)
     width = min(lanes, 128 if p <= 8 else 32) if on_cpu else lanes
@@ -117,7 +121,7 @@ def slab_size(rows: int, p: int, devices: tuple | None) -> int:
     """How many curves one kernel call takes."""
     devices = devices or default_devices()
     values, most = _SLAB_VALUES["cpu"], 1 << 13
-    if devices[0].platform != "cpu":
+    if not is_cpu(devices[0]):
         memory = (devices[0].memory_stats() or {}).get("bytes_limit", 1 << 33)
         values, most = min(_SLAB_VALUES["gpu"], memory // (256 * (p + 2))), 1 << 18
     return len(devices) * min(ceiling(values / max(ceiling(rows, 16), p * p), 16), most)

@@ -1,0 +1,90 @@
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import DECAY, assert_matches, decay, scipy_fit
+from pytest import approx
+from scipy import stats
+
+import jaxfit as jf
+
+
+def uneven(sizes, seed=0):
+    random = np.random.default_rng(seed)
+    group = random.permutation(np.repeat(np.arange(len(sizes)), sizes))
+    x = random.uniform(0, 10, len(group))
+    y = decay(x, 3 + group % 3, 0.5, 1) + 0.03 * random.normal(size=len(x))
+    return pd.DataFrame({"g": group, "x": x, "y": y})
+
+
+def test_uneven_groups_match_separate_fits():
+    table = uneven([*range(15, 115), 3000])
+    groups = jf.fit_groups(DECAY, "x", "y", data=table, by="g")
+    frame = groups.to_frame()
+    assert list(frame.columns[:3]) == ["g", "a", "a_stderr"] and frame["success"].all()
+    for key in (0, 60, 100):
+        rows = table[table["g"] == key]
+        expected = scipy_fit(decay, rows["x"], rows["y"], [3, 0.5, 1])
+        assert (frame.loc[key, "k"], frame.loc[key, "k_stderr"]) == approx(
+            (expected[0][1], expected[1][1]), rel=1e-3
+        )
+        assert_matches(groups[key], expected, 1e-4)
+
+
+def test_small_groups_are_marked_and_missing_keys_kept():
+    table = uneven([20, 2, 20, 20])
+    table["g"] = table["g"].map({0: "a", 1: "b", 2: None, 3: "d"})
+    table.loc[table["g"] == "d", "y"] = np.nan
+    with pytest.warns(jf.FitWarning, match="2 too_few_points"):
+        groups = jf.fit_groups(DECAY, "x", "y", data=table, by="g", nan_policy="omit")
+    frame = groups.to_frame()
+    assert list(frame["success"]) == [True, False, False, True] and pd.isna(frame["g"][3])
+    assert list(frame["n_points"]) == [20, 2, 0, 20] and "20 rows were omitted" in str(groups)
+
+
+@pytest.mark.parametrize("count", [3, 40])
+def test_shared_parameters_match_one_big_fit(count):
+    table = uneven([2, *range(12, 11 + count)])
+    g = table["g"].to_numpy()
+
+    def joint(x, k, c, *a):
+        return decay(x, np.array(a)[g], k, c)
+
+    params, errors = scipy_fit(joint, table["x"], table["y"], [0.5, 1, *[3] * count])
+    groups = jf.fit_groups(DECAY, "x", "y", data=table, by="g", shared=["k", "c"])
+    assert list(groups.shared["value"]) == approx(params[:2])
+    assert list(groups.shared["stderr"]) == approx(errors[:2], rel=1e-5)
+    assert groups.params["a"] == approx(params[2:]) and groups.stderr["a"] == approx(
+        errors[2:], rel=1e-5
+    )
+    assert groups[1].stderr["a"] == approx(errors[3], rel=1e-5)
+
+
+def test_the_sharing_test_is_an_f_test():
+    table = uneven([20, 25, 30])
+    apart = jf.fit_groups(DECAY, "x", "y", data=table, by="g").total_rss
+    same = jf.fit_groups(DECAY, "x", "y", data=table, by="g", shared="k")
+    statistic = (same.total_rss - apart) / 2 / (apart / 66)
+    assert same.sharing_test()[:2] == approx((statistic, stats.f.sf(statistic, 2, 66)))
+    assert "groups differ" in str(jf.fit_groups(DECAY, "x", "y", data=table, by="g", shared="a"))
+
+
+def test_a_shared_parameter_that_the_groups_absorb_is_flagged():
+    with pytest.warns(jf.FitWarning, match="unidentifiable"):
+        groups = jf.fit_groups("a*x + b + c", "x", "y", data=uneven([9, 9]), by="g", shared="c")
+    assert np.isinf(groups.stderr["b"]).all() and np.isfinite(groups.stderr["a"]).all()
+
+
+def test_labels_as_an_array_and_a_key_named_like_a_parameter():
+    table = uneven([9, 9]).rename(columns={"g": "a"})
+    by_name = jf.fit_groups("linear", "x", "y", data=table, by="a").to_frame()
+    by_array = jf.fit_groups("linear", table["x"], table["y"], by=table["a"].to_numpy()).to_frame()
+    assert list(by_name["a"]) == [0, 1] and list(by_name["fit_a"]) == list(by_array["a"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [({"by": "gg"}, "Did you mean 'g'"), ({"shared": ["q"]}, "shared parameter 'q'")],
+)
+def test_mistakes_get_a_message(changes, words):
+    with pytest.raises(jf.InputError, match=words):
+        jf.fit_groups(DECAY, "x", "y", **{"data": uneven([9, 9]), "by": "g", **changes})
