@@ -86,6 +86,11 @@ def test_global_settings_and_captured_arrays_are_untouched(x64):
         assert jnp.ones(1).dtype == (np.float64 if x64 else np.float32)
 
 
+def test_a_model_may_ignore_x():
+    batch = jf.fit_batch(lambda x, c: np.exp(c), X, np.tile(Y, (40, 1)), p0=[1], search=False)
+    assert batch.params["c"] == approx(np.log(Y.mean()), rel=1e-3)
+
+
 def test_threads_give_the_same_answers_as_in_turn():
     def work(seed):
         x, y = noisy(decay, [3, 0.5, 1], seed=seed)

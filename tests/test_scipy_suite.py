@@ -13,7 +13,7 @@ def swap(request, monkeypatch):
     monkeypatch.setattr(request.module, "curve_fit", jaxfit.curve_fit)
     monkeypatch.setattr("scipy.optimize.curve_fit", jaxfit.curve_fit)
 """
-DIFFERENCES = set()
+DIFFERENCES = {"test_gh4555b", "test_gh13670"}  # docs/migrating.md says why
 
 
 def test_scipys_tests_pass_but_for_the_listed_differences(tmp_path):

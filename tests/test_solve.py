@@ -39,7 +39,7 @@ def test_status_bounds_and_traced_starts():
 
     solution = jax.vmap(solve)(jnp.array([Y[0], Y[0] * np.nan]), jnp.ones((2, 3)))
     assert list(solution.status) == [0, 2] and list(solution.success) == [True, False]
-    assert values(solution.params)[:, 0] == approx(
+    assert [solution.params[name][0] for name in "akc"] == approx(
         values(jf.fit(DECAY, X, Y[0], fixed={"k": 0.7}).params), rel=1e-5
     )
 

@@ -57,6 +57,7 @@ class _Trial(NamedTuple):
     own: Outcome
     seen: Precision  # of each group's own parameters
     coupling: np.ndarray  # how they follow the shared ones
+    norms: np.ndarray  # of the Jacobian's columns
 
 
 def fit_jointly(parts: Parts, theta: np.ndarray, shared: np.ndarray, options: Options) -> Joint:
@@ -92,7 +93,9 @@ def fit_jointly(parts: Parts, theta: np.ndarray, shared: np.ndarray, options: Op
             here = here._replace(cost=np.nan)
         if here.cost < best[0]:
             best[:] = here.cost, np.array(own.theta)
-        trial = _Trial(own, seen, -seen.root @ along[..., :-1])
+        trial = _Trial(
+            own, seen, -seen.root @ along[..., :-1], np.linalg.norm(factor[..., :p], axis=1)
+        )
         return trial, here, moments._replace(used=moments.used - seen.rank.sum())
 
     bounds = tuple(side[shared] for side in first.bounds())
@@ -105,15 +108,16 @@ def fit_jointly(parts: Parts, theta: np.ndarray, shared: np.ndarray, options: Op
         theta[0, shared],
         limits,
     )
-    (own, seen, coupling), _, moments = refit(outer.theta[0])
+    (own, seen, coupling, norms), _, moments = refit(outer.theta[0])
 
     common = precision(outer.factor, free[0, shared], first.curve.numerical)
     coupling[:, shared] = np.eye(n_shared)
+    follows = abs(coupling) * norms[..., None] > 1e-6 * norms[:, None, shared]
     dof, known = float(moments.used - common.rank[0]), variance_is_known(options)
     roots = np.concatenate([seen.root, coupling @ common.root], axis=2) * (
         1 if known else np.sqrt(outer.dispersion[0])
     )
-    lost = seen.lost | (abs(coupling) @ common.lost[0] > 0) | (free & (dof <= 0 and not known))
+    lost = seen.lost | (follows @ common.lost[0]) | (free & (dof <= 0 and not known))
     converged = (own.distance <= STATIONARY) & (outer.distance[0] <= STATIONARY)
     flags = ~converged * int(Flag.NOT_CONVERGED) | lost.any(1) * int(
         Flag.UNIDENTIFIABLE if dof > 0 else Flag.NO_DOF

@@ -65,31 +65,18 @@ def curve_fit(
         if p0 is None
         else np.array(p0, float, ndmin=1).ravel()
     )
-    y = np.asarray(ydata, float) if not np.iscomplexobj(ydata) else np.asarray(ydata)
-    x = (
-        np.asarray(xdata, float)
-        if isinstance(xdata, list | tuple | np.ndarray) or hasattr(xdata, "dtype")
-        else xdata
-    )
-    numeric = isinstance(x, np.ndarray)
-    if (check_finite or (check_finite is None and nan_policy is None)) and not (
-        np.isfinite(y).all() and (not numeric or np.isfinite(x).all())
-    ):
-        raise InputError("array must not contain infs or NaNs")
-    if y.size == 0:
-        raise InputError("`ydata` must not be empty!")
-    if sigma is not None:
-        sigma = np.asarray(sigma, float)
-        if sigma.size != 1 and sigma.shape not in ((y.size,), (y.size, y.size)):
-            raise InputError("`sigma` has incorrect shape.")
-        sigma = sigma.item() if sigma.size == 1 else sigma
+    x, y, sigma = _arrays(xdata, ydata, sigma, check_finite, nan_policy)
+    if bounded and ((start < lower) | (start > upper)).any() and np.all(np.less(lower, upper)):
+        raise InputError(
+            "Initial guess is outside of provided bounds. Move p0, or widen the bounds."
+        )
     if len(start) > y.size and (method or ("trf" if bounded else "lm")) == "lm":
         raise TypeError(
             f"The number of func parameters={len(start)} must not exceed the number of data points={y.size}"
         )
 
     model = partial(_positional, f)
-    if not (numeric and y.ndim == 1 and x.ndim in (1, 2) and y.size in x.shape):
+    if not (isinstance(x, np.ndarray) and y.ndim == 1 and x.ndim in (1, 2) and y.size in x.shape):
         model, x = partial(_with_own_x, f, x), np.arange(y.size)
     try:
         fit = fit_one(
@@ -119,6 +106,37 @@ def curve_fit(
     return popt, pcov, infodict, message(fit), 1
 
 
+def _arrays(x: Any, y: Any, sigma: Any, check_finite: bool | None, nan_policy: str | None) -> tuple:
+    """By SciPy's rules, which pass any x that isn't like an array straight to the model."""
+    y = np.asarray(y, complex if np.iscomplexobj(y) else float)
+    numeric = isinstance(x, list | tuple) or hasattr(x, "dtype")
+    x = np.asarray(x, float) if numeric else x
+    if y.size == 0:
+        raise InputError("`ydata` must not be empty!")
+    if y.size == 1 and numeric and x.ndim:
+        y = np.full(x.shape[-1], y.item())
+    if check_finite or (check_finite is None and nan_policy is None):
+        if not (np.isfinite(y).all() and (not numeric or np.isfinite(x).all())):
+            raise InputError(
+                "array must not contain infs or NaNs. To drop NaN, set nan_policy='omit'."
+            )
+    if sigma is not None:
+        sigma = np.asarray(sigma, float)
+        if sigma.size != 1 and sigma.shape not in ((y.size,), (y.size, y.size)):
+            raise InputError(f"`sigma` has incorrect shape: {sigma.shape}, for {y.size} points.")
+        sigma = sigma.item() if sigma.size == 1 else sigma
+    if nan_policy and (np.isnan(y).any() or (numeric and np.isnan(x).any())):
+        if nan_policy == "raise":
+            raise InputError("The input contains nan values. To drop them, set nan_policy='omit'.")
+        kept = ~(np.isnan(y) | np.isnan(x).reshape(-1, y.size).any(0))
+        return (
+            x[..., kept],
+            y[kept],
+            sigma[np.ix_(*[kept] * sigma.ndim)] if np.ndim(sigma) else sigma,
+        )
+    return x, y, sigma
+
+
 def _positional(f: Callable, x: Any, *p: Any) -> Any:
     return f(x, *p)
 
@@ -146,10 +164,11 @@ def _options(
         raise InputError(
             "Method 'lm' only works for unconstrained problems. Use 'trf' or 'dogbox' instead."
         )
+    # Programs match on the start of SciPy's messages, so ours begin alike.
+    if nan_policy == "propagate":
+        raise InputError("`nan_policy='propagate'` is not supported by this function. Use 'omit'.")
     if nan_policy not in (None, "raise", "omit"):
-        raise InputError(
-            "nan_policy must be one of {None, 'raise', 'omit'}. 'propagate' is not supported."
-        )
+        raise InputError("nan_policy must be one of {None, 'raise', 'omit'}.")
     if "args" in kwargs:
         raise InputError("'args' is not a supported keyword argument.")
     loss, f_scale = kwargs.pop("loss", "linear"), kwargs.pop("f_scale", 1.0)
@@ -160,7 +179,6 @@ def _options(
         loss="squared" if loss == "linear" else loss,
         f_scale=None if loss == "linear" else f_scale,
         absolute_sigma=absolute_sigma,
-        nan_policy=nan_policy or "raise",
         max_steps=None if evaluations is None else min(int(evaluations), 1 << 20) - 1,
         solver="auto" if evaluations is None else "lm",
     ).checked()

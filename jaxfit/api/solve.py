@@ -103,12 +103,8 @@ def solve(
         outcome = minimise(
             objective(*data), jnp.concatenate(start)[:, None], Limits(max_steps, 1e-9), None, 0
         )
-        failures = [
-            outcome.stop == Stop.NOT_FINITE,
-            ~(outcome.distance <= STATIONARY),
-            outcome.inflation == np.inf,
-        ]
-        return outcome.theta[:, 0], jnp.select(failures, [2.0, 1.0, 3.0])[0]
+        status = jnp.where(outcome.distance <= STATIONARY, 3.0 * (outcome.inflation == np.inf), 1)
+        return outcome.theta[:, 0], jnp.where(outcome.stop == Stop.NOT_FINITE, 2, status)[0]
 
     def backward(data: tuple, theta: Array, cotangent: Array) -> tuple:
         def gradient(data: tuple, theta: Array) -> Array:

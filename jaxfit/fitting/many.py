@@ -4,8 +4,9 @@ import numpy as np
 
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.procedure import Fitted, fit_lanes
-from jaxfit.fitting.verdict import Flag, free_parameters
+from jaxfit.fitting.verdict import RIDGE, UNSURE, Flag, free_parameters, running_away
 from jaxfit.runtime.lanes import ALONE
+from jaxfit.runtime.outcomes import take
 from jaxfit.runtime.problem import Problem
 
 
@@ -23,10 +24,28 @@ def fit_usable(
     """Fits, each with the lanes that it is of. A few curves get all the care of a lone one."""
     lanes = np.flatnonzero(flags == 0)
     if len(lanes) <= ALONE:
-        return [
-            (slice(i, i + 1), fit_lanes(problem.take(i).on_host(), start[i : i + 1], options))
-            for i in lanes
+        parts = [(slice(i, i + 1), problem.take(i).on_host()) for i in lanes]
+    else:
+        parts = [
+            (slice(None), problem) if len(lanes) == len(flags) else (lanes, problem.take(lanes))
         ]
-    if len(lanes) == len(flags):
-        return [(slice(None), fit_lanes(problem, start, options))]
-    return [(lanes, fit_lanes(problem.take(lanes), start[lanes], options))]
+    return [
+        (where, _with_runaways(fit_lanes(part, start[where], options), options))
+        for where, part in parts
+    ]
+
+
+def _with_runaways(fitted: Fitted, options: Options) -> Fitted:
+    """Probe the lanes that seem to have converged on a ridge, worst first, while that finds any."""
+    problem, outcome, flags, _ = fitted
+    suspects = np.flatnonzero((outcome.inflation > RIDGE) & (flags & UNSURE == 0))
+    if options.solver != "lm" or not len(suspects):
+        return fitted
+    flags, cleared = flags.copy(), 0
+    for i in suspects[np.argsort(-outcome.inflation[suspects])]:
+        runs = running_away(problem.take(i).on_host(), take(outcome, slice(i, i + 1))).any()
+        flags[i] |= int(Flag.NO_FINITE_OPTIMUM) * runs
+        cleared = 0 if runs else cleared + 1
+        if cleared == 8:
+            break
+    return fitted._replace(flags=flags)

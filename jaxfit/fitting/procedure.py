@@ -13,9 +13,12 @@ from jaxfit.fitting.options import Options
 from jaxfit.fitting.search import guess, search
 from jaxfit.fitting.solving import shares_factor, solve_exactly, solve_quickly, with_robust_scale
 from jaxfit.fitting.survey import Survey
+from jaxfit.fitting.symmetry import signs_of_start
 from jaxfit.fitting.verdict import (
     FAILURES,
+    RIDGE,
     SINGULAR,
+    UNSURE,
     Flag,
     basic_flags,
     examine,
@@ -31,7 +34,6 @@ from jaxfit.runtime.problem import Problem
 from jaxfit.solvers.descent import Descent
 
 _MOST_LEFT = 0.75  # of the variance; a fit that leaves more explains next to nothing
-_DOUBTS = FAILURES | int(Flag.UNIDENTIFIABLE)
 _NO_FLAGS = np.zeros(1, int)
 
 
@@ -87,6 +89,7 @@ def nonlinear_parameters(problem: Problem) -> np.ndarray:
     )
 
 
+@np.errstate(all="ignore")
 def fit_lanes(problem: Problem, start: np.ndarray, options: Options) -> Fitted:
     """`start` is (lanes, p), and NaN where no value is given."""
     theta, rivals = start, None
@@ -94,6 +97,14 @@ def fit_lanes(problem: Problem, start: np.ndarray, options: Options) -> Fitted:
         theta, rivals = first_start(problem, start, options)
     fitted = _solve(problem, theta, options, rivals)
     outcome, descends = fitted.outcome, isinstance(options.solver, Descent)
+    if options.solver == "lm" and np.count_nonzero(np.signbit(outcome.theta) != np.signbit(theta)):
+        signs = signs_of_start(problem, outcome.theta, theta)
+        outcome = outcome._replace(theta=signs * outcome.theta)
+        if outcome.factor is not None:
+            outcome = outcome._replace(
+                factor=outcome.factor * np.c_[signs, np.ones(len(signs))][:, None]
+            )
+        fitted = fitted._replace(outcome=outcome)
     if options.search is False or (options.search == "auto" and descends):
         return fitted
     if (
@@ -102,7 +113,8 @@ def fit_lanes(problem: Problem, start: np.ndarray, options: Options) -> Fitted:
         and outcome.rss[0] <= _MOST_LEFT * outcome.total[0]
     ):
         return fitted
-    doubtful = (fitted.flags & _DOUBTS > 0) | ~(outcome.rss <= _MOST_LEFT * outcome.total)
+    doubtful = (fitted.flags & UNSURE > 0) | ~(outcome.rss <= _MOST_LEFT * outcome.total)
+    doubtful |= outcome.inflation > RIDGE
     if options.search is True:
         doubtful[:] = True
     elif options.max_steps is not None:  # The user has asked it to stop there.

@@ -40,6 +40,7 @@ class Found(NamedTuple):
     sound: np.ndarray  # it converged, with every parameter determined
 
 
+@np.errstate(all="ignore")
 def guess(problem: Problem, known: np.ndarray, seed: int) -> np.ndarray:
     """The best candidates as they are drawn, unpolished but for their linear parameters."""
     hunt = _Hunt(problem, known, np.random.default_rng(seed))
@@ -54,8 +55,8 @@ def search(problem: Problem, known: np.ndarray, seed: int) -> np.ndarray:
         if problem.is_shared
         else _search_many(problem, known, random)
     )
-    given = ~np.isnan(known).any(0)
-    return np.stack([conventional(problem, theta, given) for theta in found.swapaxes(0, 1)], 1)
+    tidied = conventional(problem, found.reshape(-1, found.shape[-1]), ~np.isnan(known).any(0))
+    return tidied.reshape(found.shape)
 
 
 def _search_one(problem: Problem, known: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -73,10 +74,11 @@ def _search_one(problem: Problem, known: np.ndarray, random: np.random.Generator
             effort, best.theta if turn % 2 == 0 and q > 1 and np.isfinite(best.cost[0]) else None
         )
         calm = 0 if found.cost[0, 0] < best.cost[0] * (1 - 1e-4) and not exact else calm + 1
-        pool = _best(
-            Found(*(np.concatenate(pair, 1) for pair in zip(pool, found, strict=True))), 12
-        )
-    return pool.theta
+        pool = _best(_together(pool, found), 48)
+    close = (
+        pool.cost[0] <= pool.cost[0, 0] * (1 + 4 / len(hunt.problem.data.y)) + 1e-20 * hunt.size[0]
+    )
+    return pool.theta[:, close | (np.arange(len(close)) == 0)]
 
 
 def _search_many(problem: Problem, known: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -145,9 +147,13 @@ class _Hunt:
         )
         if not effort.raced:
             return _best(found, 1)
-        if effort.raced > effort.finished:
-            found = self._race(self._entrants(found, effort.raced), 25)
-        return _best(self._race(_best(found, effort.finished).theta, 200), effort.finished)
+        if effort.raced == effort.finished:
+            return self._race(_best(found, effort.finished).theta, 200)
+        raced = _best(self._race(self._entrants(found, effort.raced), 25), effort.raced)
+        finished = self._race(raced.theta[:, : effort.finished], 200)
+        return _best(
+            _together(finished, Found(*(a[:, effort.finished :] for a in raced))), effort.raced
+        )
 
     def _entrants(self, found: Found, count: int) -> np.ndarray:
         """The leaders, and some from further down, since the leaders tend to share a valley."""
@@ -205,6 +211,10 @@ class _Hunt:
                 )
                 doubt = np.fmax(doubt, 8 * np.minimum(unexplained, 1))
         return np.where(best.sound, doubt, np.maximum(doubt, 5))
+
+
+def _together(*parts: Found) -> Found:
+    return Found(*(np.concatenate(arrays, 1) for arrays in zip(*parts, strict=True)))
 
 
 def _best(found: Found, count: int) -> Found:

@@ -12,7 +12,15 @@ from jaxfit.fitting.constraints import constraints
 from jaxfit.fitting.inputs import Observations, observations
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.procedure import Fitted, fit_lanes, nonlinear_parameters, with_solver
-from jaxfit.fitting.verdict import FAILURES, Flag, free_parameters, is_clean, running_away
+from jaxfit.fitting.verdict import (
+    FAILURES,
+    RIDGE,
+    UNSURE,
+    Flag,
+    free_parameters,
+    is_clean,
+    running_away,
+)
 from jaxfit.model.model import Bound
 from jaxfit.models import as_model
 from jaxfit.runtime.lanes import explore
@@ -97,13 +105,16 @@ def conclude(task: Task, fitted: Fitted) -> Fit:
     if problem is not task.problem:
         task = task._replace(problem=problem)
     runaway = rival = None
-    if flags & FAILURES and task.options.solver == "lm" and task.options.max_steps is None:
+    adrift = flags & FAILURES or (outcome.inflation[0] > RIDGE and not flags & UNSURE)
+    if adrift and task.options.solver == "lm" and task.options.max_steps is None:
         runaway = running_away(problem, outcome)
         flags |= int(Flag.NO_FINITE_OPTIMUM) * bool(runaway.any())
+        if outcome.rss[0] <= 1e4 * outcome.rounding[0]:  # Nothing could fit better.
+            flags &= ~int(Flag.DEGENERATE) if not runaway.any() else flags
     if (
         fitted.rivals is not None
         and len(fitted.rivals)
-        and not flags & _UNSURE
+        and not flags & UNSURE
         and not problem.is_large
     ):
         rival = _equal_rival(problem, outcome, fitted.rivals)
@@ -111,9 +122,7 @@ def conclude(task: Task, fitted: Fitted) -> Fit:
     return Fit(task, outcome, flags, runaway, rival)
 
 
-_UNSURE = FAILURES | int(Flag.UNIDENTIFIABLE)
-
-
+@np.errstate(all="ignore")
 def _equal_rival(problem: Problem, outcome: Outcome, rivals: np.ndarray) -> np.ndarray | None:
     """A distinct optimum whose chi-square is within 1 of the best."""
     theta, errors = outcome.theta[0], np.sqrt(outcome.variance[0] * outcome.dispersion[0])

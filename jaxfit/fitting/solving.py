@@ -88,12 +88,29 @@ def closed_form(problem: Problem, theta: np.ndarray) -> Outcome:
             lstsq.solve, problem, theta, Limits(1, 0), exact_plan(problem, 1, 0, reference=True)
         )
     if (outcome.inflation < SINGULAR).all():
-        return outcome
+        return (
+            _refined(problem, outcome)
+            if problem.is_shared and outcome.inflation[0] > 1e4
+            else outcome
+        )
     null = precision(outcome.factor, free_parameters(problem), problem.curve.numerical).null
     lengths = np.linalg.norm(null, axis=1, keepdims=True)
     null = null / np.where(lengths > 0, lengths, 1)
     along = null @ (np.linalg.pinv(null) @ np.nan_to_num(outcome.theta)[..., None])
     return outcome._replace(theta=outcome.theta - along[..., 0])
+
+
+def _refined(problem: Problem, outcome: Outcome) -> Outcome:
+    """With large residuals, rounding in J'r costs twice the digits that QR does. Sum it more finely."""
+    data, free, theta = problem.data, free_parameters(problem), outcome.theta[0]
+    if len(data.y) * len(theta) > 1 << 20 or data.whiten is not None or data.count < len(data.y):
+        return outcome
+    weight = np.longdouble(1 if data.weight is None else data.weight)
+    columns = problem.curve.gradients(data.x, theta)[0][free].astype(np.longdouble)
+    residuals = data.y - (theta[free] @ columns + problem.curve.values(data.x, theta * ~free))
+    root = precision(outcome.factor, free, problem.curve.numerical).root[0]
+    step = root @ (root[free].T @ (columns @ (residuals * weight**2)))
+    return outcome._replace(theta=(theta + step).astype(float)[None])
 
 
 def descend(

@@ -28,12 +28,7 @@ _FOUND: WeakKeyDictionary = WeakKeyDictionary()
 
 def conventional(problem: Problem, theta: np.ndarray, given: np.ndarray) -> np.ndarray:
     """Tidy each row of `theta`, where that moves no `given` parameter and breaks no bound."""
-    curve, (lower, upper) = problem.curve, problem.bounds()
-    if theta.shape[1] > _MOST_PARAMETERS or not (curve.pointwise or curve.numerical):
-        return theta
-    if curve not in _FOUND:
-        _FOUND[curve] = _discover(curve, problem.data.x.shape[-2], problem.data.x.shape[-1])
-    found = _FOUND[curve]
+    found, (lower, upper) = _symmetries(problem), problem.bounds()
 
     def adopt(new: np.ndarray, wanted: Any = True) -> np.ndarray:
         new[:, found.phases] -= 2 * np.pi * np.round(new[:, found.phases] / (2 * np.pi))
@@ -51,6 +46,28 @@ def conventional(problem: Problem, theta: np.ndarray, given: np.ndarray) -> np.n
             )
             theta = adopt(ordered)
         return adopt(theta.copy()) if found.phases else theta
+
+
+def signs_of_start(problem: Problem, theta: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Signs that undo any crossing to a mirror image, such as a peak of negative width."""
+    signs, (lower, upper) = np.ones_like(theta), problem.bounds()
+    for j, matrix, shifts in _symmetries(problem).flips:
+        if not shifts.any() and np.count_nonzero(matrix) == np.count_nonzero(np.diag(matrix)):
+            flipped = signs * np.diag(matrix)
+            inside = ((flipped * theta >= lower) & (flipped * theta <= upper)).all(1)
+            signs = np.where(
+                (inside & (signs[:, j] * theta[:, j] * start[:, j] < 0))[:, None], flipped, signs
+            )
+    return signs
+
+
+def _symmetries(problem: Problem) -> Symmetries:
+    curve = problem.curve
+    if len(curve.linear) > _MOST_PARAMETERS or not (curve.pointwise or curve.numerical):
+        return Symmetries([], [], [])
+    if curve not in _FOUND:
+        _FOUND[curve] = _discover(curve, *problem.data.x.shape[-2:])
+    return _FOUND[curve]
 
 
 def _discover(curve: Any, k: int, n: int) -> Symmetries:

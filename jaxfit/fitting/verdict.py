@@ -15,6 +15,7 @@ from jaxfit.runtime.problem import Problem
 from jaxfit.solvers.lm import Limits
 
 SINGULAR = 1e18  # a variance inflation that calls for a look at the singular values
+RIDGE = 1e10  # one at which a nonlinear fit may only have slowed down, on the way to infinity
 _KINKS = {"abs", "max", "min", "select_n", "sign", "floor", "ceil", "rem"}
 
 
@@ -37,6 +38,7 @@ class Flag(IntFlag):
 
 
 FAILURES = int(Flag.UNIDENTIFIABLE) - 1
+UNSURE = FAILURES | int(Flag.UNIDENTIFIABLE)
 
 
 def flag_names(flags: int) -> list[str]:
@@ -130,8 +132,7 @@ def examine(problem: Problem, outcome: Outcome) -> tuple[Outcome, np.ndarray]:
     flags = np.where(spare > 0, flags & ~int(Flag.NO_DOF), flags) | (deficit > 0) * int(
         Flag.UNIDENTIFIABLE
     )
-    exact = outcome.rss <= 1e4 * outcome.rounding
-    suspect = (deficit > 0) & ~exact
+    suspect = deficit > 0
     if suspect.any() and not all(np.array(problem.curve.linear) | ~np.atleast_2d(free).any(0)):
         first = int(suspect.argmax())
         suspect &= seen.rank < _usual_rank(problem.take(first), outcome.theta[first])
@@ -181,6 +182,7 @@ def refit_pinned(
     return run_exact(held, theta, Limits(steps, 1e-6))
 
 
+@np.errstate(all="ignore")
 def running_away(problem: Problem, outcome: Outcome) -> np.ndarray:
     """The parameters of one lane that fit no worse when far larger, and worse when small."""
     theta, cost = outcome.theta[0], outcome.cost[0]
@@ -191,7 +193,10 @@ def running_away(problem: Problem, outcome: Outcome) -> np.ndarray:
     trials = np.where(pinned, theta * np.repeat([4, 30, 1e-9], p)[:, None], theta)
     refits = refit_pinned(problem, trials, pinned)
     costs = np.where(refits.theta[pinned] == trials[pinned], refits.cost, np.inf).reshape(3, p)
-    no_worse = costs <= cost * (1 + 1e-6) + 1e3 * np.sqrt(cost * outcome.rounding[0])
+    blur = 1e3 * np.sqrt(cost * outcome.rounding[0]) + 1e-11 * outcome.total[0] * (
+        cost < 1e-11 * outcome.total[0]
+    )
+    no_worse = costs <= cost * (1 + 1e-6) + blur
     return no_worse[0] & no_worse[1] & ~no_worse[2]
 
 

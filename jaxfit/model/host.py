@@ -188,9 +188,9 @@ def callable_on_arrays(function: Callable, x: np.ndarray, parameters: Parameters
                 with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), float64():
                     candidate(x.copy(), *(a[()] for a in parameters.split(theta).values()))
                 return candidate
-            except ModelError:
-                raise
             except Exception as error:
+                if isinstance(error, ModelError) and candidate is function:
+                    raise
                 errors.append(error)
     if len({(type(error), str(error)) for error in errors}) > 2 or "math " in str(errors[0]):
         return function  # It depends on the values, so others may do.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.errors import ModelError
+from jaxfit.errors import InputError, ModelError
 from jaxfit.model.forms import SINGLE, Form, Parameters
 from jaxfit.model.formula import Formula
 from jaxfit.model.trace import trace
@@ -41,7 +41,7 @@ class Model:
 
     def __init__(self, source: Any, *, name: str | None = None, doc: str = "") -> None:
         if isinstance(source, Model):
-            state = {**vars(source), "name": name or source.name}
+            state = {**vars(source), "name": name or source.name, "_traces": {}}
         elif isinstance(source, str):
             formula = Formula(source)
             state = {"formula": formula, "name": name or formula.text, "_names": formula.names}
@@ -118,7 +118,16 @@ class Model:
                 raise ModelError(f"The model {self.name} has no parameters to fit.{hint}")
             parameters, function = Parameters(shapes), self.function_of(form)
             plain = bool(self.formula) and parameters.all_scalar
-            curve = trace(function, form, parameters, x if x.ndim == 2 else x[0], plain)
+            try:
+                curve = trace(function, form, parameters, x if x.ndim == 2 else x[0], plain)
+            except ModelError as error:
+                for name in (name for name, shape in shapes.items() if shape):
+                    each = f" For a start for each curve, give it the shape {lead}." if lead else ""
+                    raise InputError(
+                        f"p0 for {name} has the shape {shapes[name]}, which makes it an array, "
+                        f"and that failed: {error}{each}"
+                    ) from error
+                raise
             bound = Bound(self, parameters, curve)
             self._traces[key if curve.pointwise else (key, x.shape[-1])] = bound
         return bound

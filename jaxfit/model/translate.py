@@ -103,7 +103,11 @@ class Snapshot:
                 for name, member in vars(base).items()
                 if isinstance(member, FunctionType) and (name[:2] != "__" or name == "__call__")
             }
-            kind = type(type(value).__name__, (type(value),), methods)
+            kind = type(
+                type(value).__name__,
+                (type(value),),
+                methods | {"__module__": type(value).__module__},
+            )
             object.__setattr__(twin, "__class__", kind)
         return twin
 

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
@@ -94,12 +94,16 @@ def _compile(function: Callable, args: Sequence, placement: Any, hasty: bool) ->
 
 def _as_one_function(function: Callable, args: Sequence) -> Callable:
     """Have LLVM compile the loops too. Otherwise XLA schedules each operation in them as a task."""
-    jitted = jax.jit(function)
-    if any(map(_RUNTIME_CALLS.search, primitives(jitted.trace(*args).jaxpr))):
-        return jitted
-    return lambda *args: set_xla_metadata(
-        jitted(*args), xla_cpu_small_call="true", inlineable="false"
-    )
+
+    @jax.jit
+    def whole(*args: Any) -> Any:
+        # XLA aborts on such a function if it leaves an argument unread.
+        return function(*args), sum(leaf.ravel()[0] for leaf in jax.tree.leaves(args))
+
+    if any(map(_RUNTIME_CALLS.search, primitives(whole.trace(*args).jaxpr))):
+        return lambda *args: whole(*args)[0]
+    marked = partial(set_xla_metadata, xla_cpu_small_call="true", inlineable="false")
+    return lambda *args: jax.lax.optimization_barrier(marked(whole(*args)))[0]
 
 
 def primitives(jaxpr: Any) -> set[str]:

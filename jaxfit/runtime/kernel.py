@@ -18,7 +18,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxfit.core.assess import Outcome
 from jaxfit.core.linalg import Factorisation, stack_rows
 from jaxfit.core.objective import Data, Objective
-from jaxfit.runtime.compile import call
+from jaxfit.runtime.compile import call, float64
 from jaxfit.runtime.problem import RANKS, Problem, Traced
 from jaxfit.runtime.threads import stop_if_cancelled
 from jaxfit.solvers.lm import Limits, Memory
@@ -117,7 +117,8 @@ def prepare(
     shapes = tuple(a if a is None else a.shape for a in arrays)
     placement = plan.devices[0] if len(plan.devices) == 1 else _shardings(plan, arrays)
     if isinstance(data.y, jax.Array) or isinstance(data.x, jax.Array):
-        arrays = jax.device_put(arrays, placement[1] if len(plan.devices) > 1 else placement)
+        with float64():
+            arrays = jax.device_put(arrays, placement[1] if len(plan.devices) > 1 else placement)
 
     def build() -> Callable:
         layout = _Layout(tree, ((p,),) * n_vectors + ((),) * (len(leaves) - n_vectors))
@@ -139,7 +140,7 @@ def _padded(array: Any, name: str, plan: Plan) -> Any:
     if array.ndim > getattr(RANKS, name):
         shape = (plan.lanes, *shape[1:])
     if isinstance(array, jax.Array):
-        with jax.enable_x64(True):
+        with float64():
             padding = [(0, size - have) for size, have in zip(shape, array.shape, strict=True)]
             return jnp.pad(array.astype(plan.dtype), padding, mode="edge")
     padded = _aligned(shape, plan.dtype)

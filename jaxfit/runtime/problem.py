@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxfit.core.linalg import WIDE
 from jaxfit.core.objective import Curve, Data, map_rows
+from jaxfit.runtime.compile import float64
 
 LARGE = 1 << 16  # rows; a fit with more is read in slabs
 RANKS = Data(x=2, y=1, count=0, weight=1, x_sigma=2, whiten=2, scale=0, lower=1, upper=1)
@@ -120,5 +121,5 @@ def _take(array: Any, lanes: Any) -> Any:
     if not isinstance(array, jax.Array) or not isinstance(lanes, np.ndarray):
         return array[lanes]
     # Only these lanes leave the device. Their number is rounded up, as each would compile a gather.
-    with jax.enable_x64(True):
+    with float64():
         return np.asarray(array[np.resize(lanes, 1 << len(lanes).bit_length())])[: len(lanes)]

@@ -70,6 +70,7 @@ class Descent:
             batch_size=self.batch_size,
             key=jax.random.key(limits.seed[0].astype(np.uint32)) if self.batch_size else None,
             record=record,
+            trusted=isinstance(self.key, str) and rate is None,
         )
 
 
@@ -83,7 +84,9 @@ def descend(
     batch_size: int | None,
     key: Array | None,
     record: int,
+    trusted: bool,
 ) -> Outcome:
+    """A `trusted` optimizer is known to converge on a quadratic, so only the model can upset it."""
     algebra, moments = objective.factorisation, objective.moments(1)
     n = moments.used[0]
     dof = degrees_of_freedom(objective, theta, moments)
@@ -140,12 +143,15 @@ def descend(
         if precondition:
             # Blame the optimizer only if it also ran away on the quadratic that it was promised.
             miss = run.position - frame.position + slope / jnp.sqrt(unit)
-            diverged &= ~((miss**2).sum() < 25) & (constant | (damping == 0) | ~improved)
+            diverged &= (
+                ~((miss**2).sum() < 25) & (constant | (damping == 0) | ~improved) & (not trusted)
+            )
             poor = blown | (anchor.cost[0] - run.best.cost[0] < 0.1 * _promised(frame, run, slope))
             poor |= ~improved
             damping = jnp.where(poor, jnp.maximum(10 * damping, 1e-8), damping / 30)
             fresh = _restarted(transformation, run)
-            run = run._replace(optimizer=select(blown, fresh, run.optimizer))
+            position = jnp.where(blown | ~((miss**2).sum() < 25), frame.position, run.position)
+            run = run._replace(optimizer=select(blown, fresh, run.optimizer), position=position)
         idle = jnp.where(improved, 0, idle + 1)
         stop = jnp.zeros_like(n)
         for reason, holds in (

@@ -29,7 +29,10 @@ def solve(objective: Objective, theta: Array, *_: Any) -> Outcome:
     rest = jnp.sqrt(jnp.maximum(cost - (reach**2).sum(0), 0))
     here = here._replace(factor=here.factor.at[-1].set(reach.at[-1].add(rest)), cost=cost)
     one = jnp.ones_like(cost)
-    return assess(objective, theta, here, objective.moments(1), one, one * int(Stop.TOLERANCE))
+    stop = one * jnp.where(
+        jnp.isfinite(here.factor).all(), int(Stop.TOLERANCE), int(Stop.NOT_FINITE)
+    )
+    return assess(objective, theta, here, objective.moments(1), one, stop)
 
 
 def gauss_newton(objective: Objective, theta: Array, limits: Any, *_: Any) -> Outcome:

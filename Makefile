@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint bench gpu
+
+demo: $(VENV)/with-demo
+	$(BIN)/python examples/head_loss.py $(FILE)
+
+test: $(VENV)/with-test
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/with-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(VENV)/with-bench
+	for name in batch latency analysis large random_problems; do \
+		$(BIN)/python benchmarks/$$name.py || exit 1; done
+
+gpu: $(VENV)/with-cuda $(VENV)/with-test $(VENV)/with-bench
+	$(BIN)/python -c "import jax; print(jax.devices('gpu'))"
+	$(BIN)/python -m pytest tests/test_devices.py tests/test_batch.py tests/test_solve.py
+	$(BIN)/python benchmarks/batch.py --curves 1000000 --models tuned untuned
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".$(if $(filter demo,$*),,[$*])"
+	touch $@
