@@ -73,12 +73,12 @@ def profile(fit: Fit, spread: Spread, level: float) -> np.ndarray:
 def bootstrap(fit: Fit, spread: Spread, level: float, samples: int, seed: int) -> np.ndarray:
     """The studentised bootstrap, which unlike the percentile one holds its level on small data."""
     spread.multiplier(level)
-    problem = fit.problem.on_host()
+    problem = fit.problem.on_host()._replace(capacity=1024)
     options = fit.task.options._replace(
         solver="lstsq" if fit.task.options.solver == "lstsq" else "lm"
     )
     options = options._replace(search=False, max_steps=None, tol=None)
-    size = min(tiled_plan(problem).lanes, 1024)
+    size = tiled_plan(problem).lanes
 
     def pivots(first: int) -> np.ndarray:
         count = min(size, samples - first)

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfit.core.losses import LOSSES
-from jaxfit.core.objective import map_rows
 from jaxfit.fitting.candidates import PLAIN, candidates, is_periodic
-from jaxfit.fitting.survey import Survey
+from jaxfit.fitting.survey import Survey, sampled
 from jaxfit.fitting.symmetry import conventional, terms_of
 from jaxfit.model.graph import Graph
 from jaxfit.runtime.lanes import explore
@@ -118,9 +117,9 @@ class _Hunt:
     """A search on some lanes."""
 
     def __init__(self, problem: Problem, known: np.ndarray, random: np.random.Generator) -> None:
-        self.whole = _sampled(problem, _SURVEYED, random).on_host()
+        self.whole = sampled(problem, _SURVEYED, random).on_host()
         self.survey = Survey(self.whole, self.whole.data.y)
-        self.problem = _surrogate(_sampled(self.whole, _SAMPLE, random))
+        self.problem = _surrogate(sampled(self.whole, _SAMPLE, random))
         self.known, self.random = known, random
         lower, upper = problem.bounds()
         self.linear = np.array(problem.curve.linear)
@@ -223,32 +222,6 @@ def _best(found: Found, count: int) -> Found:
     order = np.argsort(found.cost * handicap, 1, kind="stable")[:, :count]
     lanes = np.arange(len(order))[:, None]
     return Found(*(a[lanes, order] for a in found))
-
-
-def _sampled(problem: Problem, size: int, random: np.random.Generator) -> Problem:
-    """Random rows and, so that no narrow peak is lost, the most extreme ones."""
-    data, n = problem.data, problem.data.y.shape[-1]
-    if (
-        n <= 1.024 * size
-        or not problem.curve.pointwise
-        or data.whiten is not None
-        or not problem.is_shared
-    ):
-        return problem
-    stretch = n // (size // 40)
-    blocks = data.y[: n // stretch * stretch].reshape(-1, stretch)
-    starts = np.arange(len(blocks)) * stretch
-    extremes = [
-        starts + blocks.argmax(1),
-        starts + blocks.argmin(1),
-        [data.x[0].argmin(), data.x[0].argmax()],
-    ]
-    rows = np.unique(
-        np.concatenate(
-            [random.choice(n, size - size // 20, replace=False, shuffle=False), *extremes]
-        )
-    )
-    return problem._replace(data=map_rows(lambda a: a[..., rows], data)._replace(count=len(rows)))
 
 
 def _surrogate(problem: Problem) -> Problem:

@@ -6,8 +6,8 @@ from jaxfit.core.assess import STATIONARY, Outcome
 from jaxfit.core.losses import LOSSES
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.projection import project
-from jaxfit.fitting.survey import median
-from jaxfit.fitting.verdict import SINGULAR, free_parameters, precision, settle_kinks
+from jaxfit.fitting.survey import median, sampled
+from jaxfit.fitting.verdict import SINGULAR, free_parameters, is_clean, precision, settle_kinks
 from jaxfit.runtime.lanes import explore, run, run_exact, run_tiled
 from jaxfit.runtime.outcomes import joined, put
 from jaxfit.runtime.plans import can_tile, ceiling, exact_plan, tiled_plan
@@ -35,7 +35,11 @@ def solve_exactly(problem: Problem, theta: np.ndarray, options: Options) -> Outc
         return descend(problem, theta, options)
     if options.solver == "lstsq":
         return closed_form(problem, theta)
-    outcome = run_exact(problem, theta, limits_of(options, 1000, 5e-10))
+    large = problem.is_large and problem.is_shared
+    if large and options.max_steps is None:  # A sample gets most of the way, for little.
+        rough = explore(sampled(problem, 30_000, np.random.default_rng(0)).on_host(), theta, 200)
+        theta = rough.theta if is_clean(rough).all() else theta
+    outcome = run_exact(problem, theta, limits_of(options, 1000, 1e-5 if large else 5e-10))
     return (
         outcome if max(outcome.distance.tolist()) <= STATIONARY else settle_kinks(problem, outcome)
     )

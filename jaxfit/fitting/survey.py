@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxfit.core.objective import map_rows
 from jaxfit.runtime.problem import Problem
 
 N_PROBES = 4  # an anchor, a point one width from it, and the lowest and highest x
@@ -167,3 +168,29 @@ def _draw(random: np.random.Generator, weights: np.ndarray, count: int) -> np.nd
     totals = totals / np.maximum(totals[:, -1:], 1e-300) + offset
     drawn = np.searchsorted(totals.ravel(), random.random((lanes, count)) + offset)
     return np.clip(drawn - n * offset, 0, n - 1)
+
+
+def sampled(problem: Problem, size: int, random: np.random.Generator) -> Problem:
+    """Random rows and, so that no narrow peak is lost, the most extreme ones."""
+    data, n = problem.data, problem.data.y.shape[-1]
+    if (
+        n <= 1.024 * size
+        or not problem.curve.pointwise
+        or data.whiten is not None
+        or not problem.is_shared
+    ):
+        return problem
+    stretch = n // (size // 40)
+    blocks = data.y[: n // stretch * stretch].reshape(-1, stretch)
+    starts = np.arange(len(blocks)) * stretch
+    extremes = [
+        starts + blocks.argmax(1),
+        starts + blocks.argmin(1),
+        [data.x[0].argmin(), data.x[0].argmax()],
+    ]
+    rows = np.unique(
+        np.concatenate(
+            [random.choice(n, size - size // 20, replace=False, shuffle=False), *extremes]
+        )
+    )
+    return problem._replace(data=map_rows(lambda a: a[..., rows], data)._replace(count=len(rows)))

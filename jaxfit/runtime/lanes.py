@@ -39,9 +39,8 @@ def run_tiled(problem: Problem, theta: np.ndarray, limits: Limits) -> Outcome:
     plan = tiled_plan(problem)
 
     def advance(problem: Problem, theta: np.ndarray, memory: Any) -> Outcome:
-        stragglers = (
-            plan.width // 8 if len(theta) > 4 * plan.width or plan.width > 1024 < len(theta) else 0
-        )
+        many = len(theta) > 8 * min(plan.width, 128)
+        stragglers = min(plan.width, len(theta)) // 8 if many else 0
         own = limits._replace(stragglers=stragglers)
         outcome = run(minimise, problem, theta, own, plan, memory)
         left = np.flatnonzero(outcome.stop == Stop.RUNNING)

@@ -111,7 +111,7 @@ def tiled_plan(problem: Problem) -> Plan:
     devices = problem.devices or default_devices()
     on_cpu, p = is_cpu(devices[0]), len(problem.curve.linear)
     rows, block = _rows(problem, 16, 4 if on_cpu else 64)
-    lanes = slab_size(rows, p, devices) // len(devices)
+    lanes = min(slab_size(rows, p, devices) // len(devices), problem.capacity or 1 << 30)
     width = min(lanes, 128 if p <= 8 else 32) if on_cpu else lanes
     fast = on_cpu and problem.dtype == "float64"
     return Plan(GRAM, devices, lanes * len(devices), rows, width, block, problem.dtype, fast)

@@ -40,6 +40,7 @@ class Problem(NamedTuple):
     loss: str = "squared"
     dtype: str = "float64"  # of the tiled kernel
     devices: tuple | None = None
+    capacity: int | None = None  # of the tiled kernel, if it is known to need less than usual
 
     def with_data(self, **changes: Any) -> "Problem":
         return Problem(self.curve, self.data._replace(**changes), *self[2:])

@@ -1,6 +1,7 @@
 """The LM step, driven from the host, for a sum of squares that no one kernel call can hold."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxfit.runtime.problem import LARGE, Problem
 from jaxfit.runtime.threads import cores, in_threads
 from jaxfit.solvers import lm
 
+_ABREAST, _DEPTH = 64, 16  # lanes and rows in a block of a long fit
 Measure = Callable[[np.ndarray], tuple[Linearisation, Moments]]
 
 
@@ -30,9 +32,24 @@ def measure(objective: Objective, theta: jax.Array, *_: Any) -> Outcome:
     )
 
 
+def measure_long(objective: Objective, theta: jax.Array, *_: Any) -> Outcome:
+    """The same for one lane of many rows, which are dealt out to lanes to fill vector registers."""
+    lanes = _ABREAST
+    data = map_rows(lambda a: a.reshape(*a.shape[:-2], -1, lanes), objective.data)
+    data = data._replace(count=jax.numpy.ceil((data.count - np.arange(lanes)) / lanes))
+    dealt = replace(objective, data=data, block=_DEPTH)
+    here = dealt.linearise(jax.numpy.broadcast_to(theta, (len(theta), lanes)))
+    cost, memory = jax.tree.map(
+        lambda a: a[:, None], (here.cost, (here.sums, dealt.moments(lanes)))
+    )
+    return Outcome(*[None] * 12)._replace(
+        factor=dealt.factorisation.merge(here.factor), cost=cost, memory=memory
+    )
+
+
 def totals(parts: Outcome, factors: np.ndarray) -> tuple[Linearisation, Moments]:
     """What `measure` would give for all these lanes' rows together."""
-    sums, each = parts.memory
+    sums, each = jax.tree.map(np.ravel, parts.memory)
     with np.errstate(all="ignore"):
         weight = each.weight.sum()
         mean = each.weight @ each.mean / weight
@@ -58,7 +75,7 @@ def minimise_large(
 
     def evaluate(theta: np.ndarray) -> tuple[Linearisation, Moments]:
         def one(part: Problem) -> Outcome:
-            return launch(measure, part, theta[None], limits, plan)
+            return launch(measure if reference else measure_long, part, theta[None], limits, plan)
 
         parts = joined(list(in_threads(one, slabs, cores())))
         return totals(parts, parts.factor)
