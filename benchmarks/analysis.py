@@ -61,7 +61,8 @@ def groups(random):
     )
     assert np.isclose(ours(p0=START)[["a", "k", "c"]], theirs, rtol=1e-3).all(1).mean() > 0.995
     print(
-        f"10,000 uneven groups: {loop / seconds(lambda: ours(p0=START)):.0f}x groupby with curve_fit"
+        f"10,000 uneven groups: {loop / seconds(lambda: ours(p0=START)):.0f}x groupby "
+        "with curve_fit"
     )
     print(f"  with no start: {loop / seconds(ours):.0f}x")
     shared = seconds(lambda: ours(p0=START, shared=["k"]), 1)

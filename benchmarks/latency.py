@@ -62,7 +62,8 @@ def warm_case(function, formula, truth, n):
         lambda: peer.fit(y, params, x=x), 50
     )
     print(
-        f"{function.__name__}, {n} points, over SciPy's {scipy * 1e6:.0f} us: {ratios}; no start, over lmfit: {search:.1f}"
+        f"{function.__name__}, {n} points, over SciPy's {scipy * 1e6:.0f} us: {ratios}; "
+        f"no start, over lmfit: {search:.1f}"
     )
 
 
@@ -88,9 +89,7 @@ def warm():
 
     with warnings.catch_warnings(action="ignore", category=jf.FitWarning):
         assert np.allclose(list(ours().params.values()), by_hand())
-        print(
-            f"2,000 Optax steps: {seconds(by_hand, 20) / seconds(ours, 100):.0f}x a NumPy loop's speed"
-        )
+        print(f"2,000 Optax steps: {seconds(by_hand, 20) / seconds(ours, 100):.0f}x NumPy's speed")
 
 
 PRELUDE = """
@@ -102,7 +101,8 @@ def peer():
     with jax.enable_x64(True):
         solver = optimistix.LevenbergMarquardt(1e-8, 1e-8)
         start = jnp.array([2.0, 1, 1])
-        optimistix.least_squares(lambda p, y: f(x, *p) - y, solver, start, y).value.block_until_ready()
+        solution = optimistix.least_squares(lambda p, y: f(x, *p) - y, solver, start, y)
+        solution.value.block_until_ready()
 eight = "linear quadratic power_law exponential_decay logistic hill logarithmic gompertz".split()
 """
 
@@ -127,11 +127,13 @@ def first():
         "jf.compare_models(eight, x, y)",
     ):
         print(
-            f"first {statement}, over Optimistix's {peer:.2f} s: {in_fresh_process(statement) / peer:.2f}"
+            f"first {statement}, over Optimistix's {peer:.2f} s: "
+            f"{in_fresh_process(statement) / peer:.2f}"
         )
     for statement in ("import jaxfit", "from jaxfit import fit"):
         print(
-            f"{statement}, over import jax: {process_seconds('-c', statement) / process_seconds('-c', 'import jax'):.2f}"
+            f"{statement}, over import jax: "
+            f"{process_seconds('-c', statement) / process_seconds('-c', 'import jax'):.2f}"
         )
 
 
@@ -159,10 +161,12 @@ def command():
         imports = process_seconds("-c", "import jax, pandas, scipy.optimize")
         peer = once(lambda: curve_fit(decay, *pd.read_csv(path).to_numpy().T))
     print(
-        f"second jaxfit fit, over importing JAX, pandas and SciPy ({imports:.2f} s): {times[0] / imports:.2f}"
+        f"second jaxfit fit, over importing JAX, pandas and SciPy ({imports:.2f} s): "
+        f"{times[0] / imports:.2f}"
     )
     print(
-        f"a million rows add, over read_csv and curve_fit ({peer:.2f} s): {(times[1] - times[0]) / peer:.2f}"
+        f"a million rows add, over read_csv and curve_fit ({peer:.2f} s): "
+        f"{(times[1] - times[0]) / peer:.2f}"
     )
 
 

@@ -68,6 +68,7 @@ TRACED = {
 UNTRACED = {
     "branch": branching,
     "masks": masked,
+    "vectorized": np.vectorize(lambda x, a, k, c: a * math.exp(-k * x) + c),
     "scalar": lambda x, a, k, c: a * math.exp(-k * x) + c,
     "stats": lambda x, a, k, c: a * scipy.stats.expon.sf(x, scale=1 / k) + c,
 }
@@ -212,7 +213,8 @@ def test_equation_shows_values_with_tidy_signs():
     [
         "x.real*a", "a*x[0]", "open('f')", "__import__('os').system('true')", "a*x if a else b",
         "lambda: 1", "a*exp(x, 2)", "a*exp(u=x)", "'a'*x", "y = a*x", "", "2x", "a*t + b", "x + 1",
-        "-" * 5000 + "a*x", "(" * 300 + "a*x" + ")" * 300, "a*x" + " + 1" * 5000, "gausian", "1e999*a*x",
+        "-" * 5000 + "a*x", "(" * 300 + "a*x" + ")" * 300, "a*x" + " + 1" * 5000,
+        "gausian", "1e999*a*x",
     ],
     ids=lambda text: text[:20],
 )  # fmt: skip

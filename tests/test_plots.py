@@ -28,7 +28,7 @@ def test_a_fit_is_drawn_on_the_given_axes_with_its_names_as_text():
     x, y = ax.lines[-1].get_data()
     assert y == approx(result.predict(x)) and len(ax.get_legend().get_texts()) == 3
     assert len(result.plot_diagnostics().axes) == 3
-    assert "<b>" not in jf.fit("linear", "$y^$", AWKWARD, data=table)._repr_html_()[6:]
+    assert "<b>" not in jf.fit("linear", "$y^$", AWKWARD, data=table)._repr_html_()
 
 
 def test_log_axes_keep_a_zero_and_dates_stay_dates():
@@ -68,8 +68,7 @@ def test_groups_and_batches():
         "g = c (too few points)",
     ]
     assert (
-        len(groups.plot(plt.subplots()[1]).axes[0].lines) == 4
-        and '<b>"' not in groups._repr_html_()
+        len(groups.plot(plt.subplots()[1]).axes[0].lines) == 4 and "<b>" not in groups._repr_html_()
     )
     batch = jf.fit_batch("linear", *noisy(decay, [3, 0.5, 1], curves=(8, 9)))
     assert np.array_equal(batch.plot().axes[0].images[0].get_array(), batch.params["a"])

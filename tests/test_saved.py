@@ -47,7 +47,8 @@ def test_a_result_comes_back_whole(tmp_path, kind):
 
 
 def test_format_1_opens_in_a_fresh_process():
-    code = f"import jaxfit as jf; r = jf.load({str(FIXTURE)!r}); print(*r.band(2.0), r.confint(method='profile').upper.k)"
+    code = f"import jaxfit as jf; r = jf.load({str(FIXTURE)!r});"
+    code += "print(*r.band(2.0), r.confint(method='profile').upper.k)"
     result = jf.fit(DECAY, X[::4], Y[::4])
     printed = list(map(float, subprocess.check_output([sys.executable, "-c", code]).split()))
     assert printed == approx([*result.band(2.0), result.confint(method="profile").upper.k])
@@ -57,7 +58,7 @@ def test_a_function_is_handed_back_and_checked(tmp_path):
     result, path = jf.fit(decay, X, Y), tmp_path / "fit.json"
     result.save(path)
     assert jf.load(path, model=decay).predict(3.0) == result.predict(3.0)
-    with pytest.raises(jf.InputError, match="function decay. Pass it as model="):
+    with pytest.raises(jf.InputError, match=r"function decay\. Pass it as model="):
         jf.load(path)
     for other in (lambda x, a, k, c: decay(x, a, k, c) * 1.001, lambda x, a, b: a * x + b):
         with pytest.raises(jf.ModelError):

@@ -92,6 +92,14 @@ def test_no_finite_optimum_is_no_success(model, y):
     assert not result.success and "no_finite_optimum" in result.flags
 
 
+def test_a_fit_that_float64_cannot_hold_is_no_success():
+    for model in ("quadratic", DECAY):
+        with pytest.warns(jf.FitWarning, match="Subtract an origin"):
+            assert not jf.fit(model, 1.7e9 + X, Y).success
+    with pytest.raises(jf.InputError, match="Rescale"):
+        jf.fit(DECAY, X, 1e-170 * Y)
+
+
 def test_no_degrees_of_freedom():
     with pytest.warns(jf.FitWarning, match="No degrees of freedom"):
         result = jf.fit("linear", [1, 2], [3, 5])

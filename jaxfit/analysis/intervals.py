@@ -90,7 +90,7 @@ def bootstrap(fit: Fit, spread: Spread, level: float, samples: int, seed: int) -
 
     drawn = np.concatenate(list(in_threads(pivots, range(0, samples, size), cores())))
     if len(drawn) < 0.95 * samples:
-        message = f"{samples - len(drawn)} of {samples} resamples had no sound fit. Prefer method='profile'."
+        message = f"{samples - len(drawn)} of {samples} resamples failed. Prefer method='profile'."
         warnings.warn(message, FitWarning, stacklevel=3)
     if not len(drawn):
         return np.full((2, len(fit.theta)), np.nan)

@@ -82,12 +82,14 @@ def invert(
         roots = _roots(miss, np.union1d([low, *below], [high, *(high + beyond)]))
     if len(roots) != 1:
         values = miss(grid) + y
-        found = f"Between x = {low:g} and {high:g} it runs from {np.nanmin(values):g} to {np.nanmax(values):g}."
+        found = f"For x from {low:g} to {high:g} it spans {np.nanmin(values):g} to "
+        found += f"{np.nanmax(values):g}."
         if not roots:
             raise InputError(f"There is no root: the curve never reaches y = {y:g}. {found}")
         listed = ", ".join(f"{root:.6g}" for root in roots[:8])
         raise InputError(
-            f"There are several roots: y = {y:g} at x = {listed}. Choose one with within=(low, high)."
+            f"There are several roots: y = {y:g} at x = {listed}. "
+            "Choose one with within=(low, high)."
         )
 
     (root,) = roots
@@ -103,7 +105,11 @@ def invert(
             edges = _roots(lambda x: abs(miss(x)) - width(x[None]), root + side * steps, most=1)
             ends.append(edges[0] if edges else side * np.inf if reach else root)
     return Estimate(
-        root, reach / spread.multiplier(level), *ends, not data.x.min() <= root <= data.x.max()
+        root,
+        reach / spread.multiplier(level),
+        ends[0],
+        ends[1],
+        not data.x.min() <= root <= data.x.max(),
     )
 
 
@@ -119,7 +125,7 @@ def _roots(
         ]:
             left, right, size = (
                 grid[i],
-                grid[min(i + 1, len(grid) - 1)],
+                grid[: i + 2][-1],
                 abs(values[i : i + 2]).min(),
             )
             last = 0.0

@@ -90,7 +90,7 @@ def fit_jointly(parts: Parts, theta: np.ndarray, shared: np.ndarray, options: Op
         left[..., :-1] *= ((left**2).sum((0, 1)) > 1e-24 * (rest**2).sum((0, 1)))[:-1]
         here, moments = stepwise.totals(rows, left)
         if not np.isfinite(rows.factor).all():
-            here = here._replace(cost=np.nan)
+            here = here._replace(cost=here.cost * np.nan)
         if here.cost < best[0]:
             best[:] = here.cost, np.array(own.theta)
         trial = _Trial(

@@ -15,7 +15,7 @@ from jaxfit.fitting.verdict import SINGULAR, Flag, free_parameters, precision
 
 
 class Spread(NamedTuple):
-    """The uncertainty of the parameters. As a square root, it keeps digits that a covariance loses."""
+    """The parameters' uncertainty. As a square root, it keeps digits that a covariance loses."""
 
     root: np.ndarray  # root @ root.T is the covariance
     null: np.ndarray  # its columns are moves that the data don't resist
@@ -180,4 +180,6 @@ def sandwich_spread(fit: Fit, kind: str, clusters: np.ndarray | None) -> Spread:
     elif kind != "hc0":
         spare = np.maximum(1 - (basis**2).sum(1, keepdims=True), 1e-12)
         scores /= spare if kind == "hc3" else np.sqrt(spare)
-    return unit._replace(root=unit.root @ np.linalg.qr(scores, "r").T, dof=dof, kind=kind)
+    return unit._replace(
+        root=unit.root @ np.transpose(np.linalg.qr(scores, "r")), dof=dof, kind=kind
+    )

@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxfit.core.assess import Stop
 from jaxfit.fitting.single import Fit, draws_same_curve
-from jaxfit.fitting.verdict import FAILURES, Flag, at_bounds
+from jaxfit.fitting.verdict import FAILURES, Flag, at_bounds, is_far_from_origin
 
 WARNED = FAILURES | int(Flag.UNIDENTIFIABLE | Flag.NO_DOF)
 
@@ -27,7 +27,7 @@ def message(fit: Fit) -> str:
         parts = [f"Diverged after {steps}; the best point seen is kept. Lower the learning rate."]
     elif Flag.NO_FINITE_OPTIMUM in flags and fit.runaway is not None:
         parts = [
-            f"No finite optimum: the fit is no worse as {names(fit.runaway)} grows without limit. "
+            f"No finite optimum: the fit is no worse with {names(fit.runaway)} ever larger. "
             "Try a simpler model, or bound or fix a parameter."
         ]
     elif Flag.NOT_CONVERGED in flags:
@@ -37,7 +37,7 @@ def message(fit: Fit) -> str:
             else "Give another p0 or bounds,"
         )
         parts = [
-            f"Not converged: stopped after {steps}, about {outcome.distance[0]:.2g} standard errors "
+            f"Not converged: stopped after {steps}, {outcome.distance[0]:.2g} standard errors "
             f"from a stationary point. {remedy} or try another solver."
         ]
     elif flags & FAILURES:
@@ -51,6 +51,8 @@ def message(fit: Fit) -> str:
             else f"Converged in {steps}."
         ]
 
+    if flags & FAILURES and is_far_from_origin(fit.problem):
+        parts.append("x lies far from zero, which float64 may not cope with. Subtract an origin.")
     if Flag.UNIDENTIFIABLE in flags:
         shortest = (
             " This is the minimum-norm solution." if fit.task.options.solver == "lstsq" else ""
@@ -78,7 +80,7 @@ def message(fit: Fit) -> str:
 
 
 def equation(fit: Fit, digits: int = 4) -> str:
-    """The model with its fitted values, to at least these digits, and more where the curve needs them."""
+    """The model with its fitted values, to more than these digits where the curve needs them."""
     model, parameters, _ = fit.task.bound
     y = fit.task.observed.layout.y
     if not parameters.all_scalar:

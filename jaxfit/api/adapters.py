@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -75,8 +75,8 @@ def lazy_table(fit_curves: Callable, setup: Setup, curves: Curves) -> Any:
     # Traces and devices stay behind. Each worker traces and compiles once, and keeps the kernel.
     model, parameters, _ = setup.bound
     portable = setup._replace(
-        bound=Bound(model, parameters, None), options=setup.options._replace(device=None)
-    )  # type: ignore[arg-type]
+        bound=Bound(model, parameters, cast(Any, None)), options=setup.options._replace(device=None)
+    )
     task = partial(_fit_chunk, fit_curves, portable, tree)
     rows = {-1: 2 * parameters.size + N_EXTRAS}
     meta = np.empty((0,) * y.ndim)

@@ -40,9 +40,9 @@ def fit_batch(
 ) -> "BatchResult":
     """Fit each curve along the last axis of `Y`. It takes the keyword arguments of `fit`.
 
-    `x`, `sigma`, `p0`, `bounds` and `fixed` are shared, or given for each curve. `Y` may be a memory
-    map, or an HDF5, Zarr, JAX or Dask array, or an xarray `DataArray`, which is fitted along `dim`.
-    `progress` turns the progress bar on or off.
+    `x`, `sigma`, `p0`, `bounds` and `fixed` are shared, or given for each curve. `Y` may be a
+    memory map, or an HDF5, Zarr, JAX or Dask array, or an xarray `DataArray`, which is fitted along
+    `dim`. `progress` turns the progress bar on or off.
     """
     checked, template = options_from(options), None
     given = (sigma, x_sigma, p0, bounds, fixed)
@@ -106,7 +106,7 @@ def _require_memory(needed: int, n_curves: int) -> None:
         limits.append(int(limit))
     if limits and needed > 0.8 * min(limits):
         raise InputError(
-            f"The results for {n_curves:,} curves need {needed / 1e9:,.1f} GB of memory, and there are "
+            f"The results for {n_curves:,} curves need {needed / 1e9:,.1f} GB, and the memory is "
             f"{min(limits) / 1e9:,.1f} GB. Fit the batch in parts, or pass a Dask array."
         )
 

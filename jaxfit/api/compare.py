@@ -1,6 +1,5 @@
 """`compare_models`."""
 
-import html
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from jaxfit.analysis import comparison
 from jaxfit.analysis.statistics import variance_is_known
-from jaxfit.api.result import FitResult, Immutable
+from jaxfit.api.result import FitResult, Immutable, as_html
 from jaxfit.errors import FitWarning, InputError, ModelError, printable, unknown
 from jaxfit.fitting.inputs import observations
 from jaxfit.fitting.options import options_from, require_count
@@ -80,8 +79,7 @@ class Comparison(Immutable):
         ).rstrip()
 
     def _repr_html_(self) -> str:
-        table = self._table.drop(columns="message").to_html(float_format="{:.5g}".format)
-        return f"{table}<p>{'<br>'.join(map(html.escape, self._notes()))}</p>"
+        return as_html("", self._table.drop(columns="message"), self._notes())
 
 
 class ModelComparison(Comparison):
@@ -114,7 +112,8 @@ class ModelComparison(Comparison):
         table = self._table
         leaders = list(map(str, table.index[table["success"] & ~(table["delta_aicc"] >= _CLOSE)]))
         if len(leaders) > 1:
-            verdict = f"The data can't separate {', '.join(leaders[:-1])} and {leaders[-1]}: they are within {_CLOSE:g} in AICc."
+            verdict = f"The data can't separate {', '.join(leaders[:-1])} and {leaders[-1]}: "
+            verdict += f"they are within {_CLOSE:g} in AICc."
         else:
             verdict = (
                 f"Best: {leaders[0]}, with an Akaike weight of {table['weight'].iloc[0]:.2f}."
@@ -146,8 +145,9 @@ def compare_models(
 ) -> ModelComparison:
     """Fit several models to the same rows, and rank them. It takes the keyword arguments of `fit`.
 
-    `models` is a list, a dict by label, or None for the built-ins that suit the data. A name in `p0`,
-    `bounds` or `fixed` applies to each model that has it. `folds` is for the cross-validation.
+    `models` is a list, a dict by label, or None for the built-ins that suit the data. A name in
+    `p0`, `bounds` or `fixed` applies to each model that has it. `folds` is for the cross-
+    validation.
     """
     import pandas as pd
 
@@ -165,11 +165,11 @@ def compare_models(
         try:
             model = as_model(model)
             used.update(names := model.names_for(observed.layout.form))
-            own = [
+            start, limits, held = [
                 {n: v for n, v in a.items() if n in names} or None if isinstance(a, Mapping) else a
                 for a in (p0, bounds, fixed)
             ]
-            result = FitResult(fit_one(make_task(model, observed, *own, checked)))  # type: ignore[call-arg]
+            result = FitResult(fit_one(make_task(model, observed, start, limits, held, checked)))
         except (InputError, ModelError) as error:
             return None, {"success": False, "message": str(error)}
         row = {

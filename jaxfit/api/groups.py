@@ -40,8 +40,8 @@ def fit_groups(
 ) -> "GroupResult":
     """Fit each group of rows. It takes the keyword arguments of `fit`.
 
-    `by` is a column of `data`, a list of them, or a label for each row. Rows with a missing key form
-    a group of their own. The parameters named in `shared` take one value for all groups.
+    `by` is a column of `data`, a list of them, or a label for each row. Rows with a missing key
+    form a group of their own. The parameters named in `shared` take one value for all groups.
     """
     groups = groups_from(
         model, x, y, by, options_from(options), data, sigma, x_sigma, p0, bounds, fixed
@@ -119,7 +119,7 @@ def _with_sharing(apart: "GroupResult", shared: np.ndarray) -> "GroupResult":
 
 
 class GroupResult(ManyResults):
-    """Arrays with an entry for each group, in the order of `keys`. `result[key]` is a `FitResult`."""
+    """Arrays with an entry for each of `keys`. `result[key]` is one group's `FitResult`."""
 
     _noun = "groups"
     _groups: Groups

@@ -1,6 +1,5 @@
 """What the results of batches and of groups have in common."""
 
-import html
 import os
 import warnings
 from functools import lru_cache
@@ -10,7 +9,7 @@ import numpy as np
 
 from jaxfit.analysis.statistics import Spread, standard_errors
 from jaxfit.analysis.wording import WARNED
-from jaxfit.api.result import FitResult, Immutable
+from jaxfit.api.result import FitResult, Immutable, as_html
 from jaxfit.core.objective import map_rows
 from jaxfit.errors import FitWarning, InputError, printable, unknown
 from jaxfit.fitting.curves import Setup
@@ -193,8 +192,9 @@ class ManyResults(Immutable):
         tally: dict[str, int] = {}
         for code in np.flatnonzero(counts):
             name = (flag_names(int(code)) or ["converged"])[0]
-            tally[name] = tally.get(name, 0) + counts[code]
-        return f"{counts.sum()} {self._noun}: {', '.join(f'{count} {name}' for name, count in tally.items())}."
+            tally[name] = tally.get(name, 0) + int(counts[code])
+        listed = ", ".join(f"{count} {name}" for name, count in tally.items())
+        return f"{counts.sum()} {self._noun}: {listed}."
 
     def _warn(self) -> None:
         if not hasattr(self._table, "dask") and (self._flags & WARNED).any():
@@ -222,5 +222,4 @@ class ManyResults(Immutable):
         )
 
     def _repr_html_(self) -> str:
-        notes = "<br>".join(map(html.escape, self._notes()))
-        return f"<p><b>{html.escape(self.equation)}</b></p>{self._preview().to_html(max_rows=30)}<p>{notes}</p>"
+        return as_html(self.equation, self._preview(), self._notes())

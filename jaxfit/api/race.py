@@ -41,7 +41,7 @@ class SolverComparison(Comparison):
         return self._task.bound.parameters.named(self._reference.theta[0])
 
     def plot(self, ax: "Axes | None" = None, kind: str = "steps") -> "Axes":
-        """The gap to the reference against "steps" or "time" or, for two parameters, the "paths"."""
+        """The gap to the reference by "steps" or "time" or, for two parameters, the "paths"."""
         from jaxfit.plots.comparisons import solvers
 
         return solvers(self, ax, kind)
@@ -62,7 +62,7 @@ def compare_solvers(
     fixed: Any = None,
     **options: Any,
 ) -> SolverComparison:
-    """Run each solver from the same start, with no restart. It takes the keyword arguments of `fit`.
+    """Run each solver from one start, with no restart. It takes the keyword arguments of `fit`.
 
     `solvers` is a list or a dict by label. With `learning_rates`, each named optimizer, and each
     function of a rate such as `optax.adam`, runs at all of those rates in one batched call.

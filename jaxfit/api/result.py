@@ -37,6 +37,14 @@ def read_only(array: np.ndarray) -> np.ndarray:
     return array
 
 
+def as_html(heading: str, table: "pd.DataFrame", notes: list[str]) -> str:
+    """For a notebook. MathJax is told to leave a user's dollar signs alone."""
+    cells = table.to_html(max_rows=40, float_format="{:.7g}".format)
+    text = "<br>".join(map(html.escape, notes))
+    body = f"<p><strong>{html.escape(heading)}</strong></p>{cells}<p>{text}</p>"
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
 class FitResult(Immutable):
     """The estimates, their uncertainty and the verdict of one fit. Print it for a summary."""
 
@@ -180,7 +188,7 @@ class FitResult(Immutable):
     def band(
         self, x: Any, kind: str = "confidence", level: float = 0.95, sigma: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`(lower, upper)`. After a weighted fit, a "prediction" band needs the new points' `sigma`."""
+        """`(lower, upper)`. A weighted fit's "prediction" band needs the new points' `sigma`."""
         points, shape = new_points(self._fit.task.observed.layout, x)
         half = prediction.half_width(
             self._fit, self._spread, points, kind, level, _new_sigma(sigma, shape)
@@ -310,7 +318,8 @@ class FitResult(Immutable):
         loss = "" if fit.problem.loss == "squared" else f", {fit.problem.loss} loss"
         omitted = f" ({self.n_omitted} omitted)" if self.n_omitted else ""
         notes = [
-            f"{self.n_points} points{omitted}, {self.dof} degrees of freedom, solver {self.solver}{loss}",
+            f"{self.n_points} points{omitted}, {self.dof} degrees of freedom, "
+            f"solver {self.solver}{loss}",
             f"RSS {self.rss:.6g}, RMSE {self.rmse:.4g}, R2 {self.r2:.6g}, AICc {self.aicc:.6g}",
             *(
                 f"{axis.label} is in {axis.unit}."
@@ -322,8 +331,8 @@ class FitResult(Immutable):
             notes.append(f"The standard errors are {self._spread.kind}.")
         if self.success and (pattern := statistics.residual_pattern(fit)) is not None:
             notes.append(
-                f"The residuals are strongly patterned (Durbin-Watson {pattern:.2g}): the model may be "
-                "missing something, and the errors may be too small."
+                f"The residuals are strongly patterned (Durbin-Watson {pattern:.2g}): the model "
+                "may be missing something, and the errors may be too small."
             )
         return [*notes, self.message]
 
@@ -352,8 +361,7 @@ class FitResult(Immutable):
         return "\n".join(map(printable, lines))
 
     def _repr_html_(self) -> str:
-        notes = "<br>".join(map(html.escape, self._notes()))
-        return f"<p><b>{html.escape(self._heading())}</b></p>{self.table().to_html(max_rows=40, float_format='{:.8g}'.format)}<p>{notes}</p>"
+        return as_html(self._heading(), self.table(), self._notes())
 
     def __reduce__(self) -> tuple:
         from jaxfit.files.saved import encode
@@ -368,7 +376,7 @@ def _restored(document: dict, model: Model) -> FitResult:
 
 
 def load(path: str | os.PathLike[str], model: Any = None) -> FitResult:
-    """Read a saved result. One that was fitted with a Python function needs it again, as `model`."""
+    """Read a saved result. One fitted with a Python function needs it again, as `model`."""
     from jaxfit.files.saved import read
 
     return FitResult(*read(path, model))

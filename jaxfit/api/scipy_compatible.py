@@ -32,6 +32,7 @@ _IGNORED = {
     "diff_step",
 }
 _IGNORED |= {"tr_solver", "tr_options", "jac_sparsity", "verbose", "workers"}
+_UNBOUNDED = (-np.inf, np.inf)
 _NO_OPTIMUM = int(Flag.NOT_CONVERGED | Flag.NO_FINITE_OPTIMUM)
 
 
@@ -43,7 +44,7 @@ def curve_fit(
     sigma: Any = None,
     absolute_sigma: bool = False,
     check_finite: bool | None = None,
-    bounds: Any = (-np.inf, np.inf),
+    bounds: Any = _UNBOUNDED,
     method: str | None = None,
     jac: Any = None,
     *,
@@ -56,8 +57,8 @@ def curve_fit(
     With no `p0` it searches for a start. Derivatives come from JAX, so `jac` is never called.
     """
     lower, upper = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
-    bounded = not (isinstance(lower, float) and lower == -np.inf == -upper) and (
-        np.any(np.greater(lower, -np.inf)) or np.any(np.less(upper, np.inf))
+    bounded = bounds is not _UNBOUNDED and bool(
+        np.isfinite(lower).any() or np.isfinite(upper).any()
     )
     options = _options(method, bounded, absolute_sigma and sigma is not None, nan_policy, kwargs)
     start = (
@@ -72,7 +73,8 @@ def curve_fit(
         )
     if len(start) > y.size and (method or ("trf" if bounded else "lm")) == "lm":
         raise TypeError(
-            f"The number of func parameters={len(start)} must not exceed the number of data points={y.size}"
+            f"The number of func parameters={len(start)} must not exceed the number of "
+            f"data points={y.size}"
         )
 
     model = partial(_positional, f)
@@ -115,11 +117,9 @@ def _arrays(x: Any, y: Any, sigma: Any, check_finite: bool | None, nan_policy: s
         raise InputError("`ydata` must not be empty!")
     if y.size == 1 and numeric and x.ndim:
         y = np.full(x.shape[-1], y.item())
-    if check_finite or (check_finite is None and nan_policy is None):
-        if not (np.isfinite(y).all() and (not numeric or np.isfinite(x).all())):
-            raise InputError(
-                "array must not contain infs or NaNs. To drop NaN, set nan_policy='omit'."
-            )
+    checked = nan_policy is None if check_finite is None else check_finite
+    if checked and not (np.isfinite(y).all() and (not numeric or np.isfinite(x).all())):
+        raise InputError("array must not contain infs or NaNs. To drop NaN, set nan_policy='omit'.")
     if sigma is not None:
         sigma = np.asarray(sigma, float)
         if sigma.size != 1 and sigma.shape not in ((y.size,), (y.size, y.size)):

@@ -1,4 +1,4 @@
-"""The commands, and how they end: 0 for a good fit, 1 for one not to be trusted, 2 for bad input."""
+"""The commands. They exit with 0 for a good fit, 1 for a doubtful one and 2 for bad input."""
 
 import gc
 import os

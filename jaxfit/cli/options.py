@@ -15,7 +15,8 @@ def option(panel: str, text: str, *flags: str, metavar: str | None = None) -> An
     )
 
 
-Text, Texts = str | None, list[str] | None
+Text = str | None
+Texts = list[str] | None
 
 
 @dataclass
@@ -30,7 +31,7 @@ class Request:
         Texts,
         option(
             "Data",
-            "A predictor's column, by name or position. NAME=COL names it for the formula. Repeat for more.",
+            "A predictor, by name or position; NAME=COL renames it. Repeat for more.",
             "-x",
             metavar="COL",
         ),

@@ -4,7 +4,7 @@ Each is as accurate as its argument allows, or else NaN, which sends a fit to th
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -75,7 +75,13 @@ def power(x: Array, y: Array) -> Array:
     return jnp.where(y == 0, 1, jnp.where(x < 0, sign * size, size))
 
 
-BY_PRIMITIVE = {"sin": sin, "cos": cos, "log": log, "log1p": log1p, "pow": power}
+BY_PRIMITIVE: dict[str, Callable] = {
+    "sin": sin,
+    "cos": cos,
+    "log": log,
+    "log1p": log1p,
+    "pow": power,
+}
 
 
 def computed_once(values: Any) -> Any:

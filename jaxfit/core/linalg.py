@@ -131,7 +131,8 @@ class Householder(Factorisation):
             kept = jnp.where(jnp.concatenate([keep, jnp.ones_like(keep[:1])])[:, None], factor, 0)
             return self.triangle(_damped(kept, jnp.where(keep, damping, 1)))
 
-        first = reduced(free)
+        as_it_is = free.all() & (damping == 0).all()
+        first = lax.cond(as_it_is, lambda: factor, lambda: reduced(free))
         keep = free & (_diagonal(first)[:-1] ** 2 > noise**2 * norms)
         triangle = lax.cond(jnp.all(keep == free), lambda: first, lambda: reduced(keep))
         upper, projected = triangle[:-1, :-1].T, triangle[-1, :-1]
@@ -150,7 +151,7 @@ def stable_factorisation(n_parameters: int) -> Factorisation:
 
 
 def stack_rows(arrays: Sequence[Array], lanes: int) -> Array:
-    """Join arrays as (values, lanes), by copies: XLA's CPU concatenate branches on every element."""
+    """Join arrays as (values, lanes), by copies: XLA's concatenate branches on every element."""
     parts = [lax.reshape(a, (a.size // a.shape[-1], a.shape[-1])) for a in arrays]
     stacked, at = jnp.zeros((sum(map(len, parts)), lanes), parts[0].dtype), 0
     for part in parts:

@@ -54,7 +54,7 @@ class Data(NamedTuple):
 
 
 class Linearisation(NamedTuple):
-    factor: Array  # of [J r]
+    factor: Any  # of [J r]
     cost: Array
     sums: tuple[Array, ...]  # for a loss other than the squared: r^2, w, (w r)^2 and curvature
 

@@ -3,12 +3,12 @@
 import hashlib
 import json
 import os
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from jaxfit import __version__
 from jaxfit.analysis.statistics import Spread
 from jaxfit.core.assess import Outcome
 from jaxfit.core.objective import Data
@@ -44,10 +44,10 @@ def read(path: str | os.PathLike[str], model: Any) -> Saved:
         raise InputError(f"{path} is damaged, or is not a saved result: it isn't JSON.") from error
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError(f"{path} is not a saved jaxfit result. Write one with save() or --save.")
-    version = document.get("format_version")
-    if isinstance(version, int | float) and version > FORMAT_VERSION:
+    found = document.get("format_version")
+    if isinstance(found, int | float) and found > FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {version}, which is newer than this jaxfit. Upgrade jaxfit."
+            f"{path} has format version {found}, which is newer than this jaxfit. Upgrade jaxfit."
         )
     damaged = InputError(
         f"{path} is damaged: it has changed since it was saved. Use another copy, or fit again."
@@ -75,7 +75,7 @@ def encode(fit: Fit, spread: Spread | None) -> dict[str, Any]:
         {
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
-            "jaxfit_version": __version__,
+            "jaxfit_version": version("jaxfit"),
             "model": {
                 "name": model.name,
                 "formula": model.formula and model.formula.text,
@@ -118,7 +118,8 @@ def decode(document: dict[str, Any], model: Any) -> Saved:
     problem = Problem(bound.curve, data, options.loss)
     if bound.parameters.names != tuple(params):
         raise ModelError(
-            f"The saved result has the parameters {list(params)}, but this model has {list(bound.parameters.names)}."
+            f"The saved result has the parameters {list(params)}, "
+            f"but this model has {list(bound.parameters.names)}."
         )
     probes = np.array(about["probes"], float)
     scale = np.nanmax(abs(probes), 1, keepdims=True, initial=0, where=np.isfinite(probes))
@@ -126,7 +127,7 @@ def decode(document: dict[str, Any], model: Any) -> Saved:
         _probes(problem, outcome.theta[0]), probes, 1e-6, 1e-7 * scale, equal_nan=True
     ).all():
         raise ModelError(
-            f"This model doesn't give the values that {about['name']} gave when the result was saved."
+            f"This model doesn't give the values that {about['name']} gave when it was saved."
         )
 
     omitted, kept = document["omitted_rows"], None
@@ -166,7 +167,7 @@ def _plain(value: Any) -> Any:
     if hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, np.ndarray | np.generic):
-        if np.isfinite(value).all():
+        if np.isfinite(np.asarray(value)).all():
             return value.tolist()
         value = value.tolist()
     if isinstance(value, dict):

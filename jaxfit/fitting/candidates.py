@@ -306,7 +306,7 @@ class _Drawer:
         frequency = (
             self.survey.cycles(self.random, self.count, 0) / span if self.count > PLAIN else 1.0
         )
-        pool = [
+        pool: list[Any] = [
             self.jitter(),
             self.jitter(),
             anchor,

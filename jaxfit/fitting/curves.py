@@ -64,7 +64,7 @@ def batch_from(
     y, sigma = _stored(look_up(y, data, "Y"), Axis("Y"))[0], look_up(sigma, data, "sigma")
     if y.ndim == 0 or y.shape[-1] < 2 or 0 in y.shape:
         raise InputError(
-            f"Y has the shape {y.shape}. It must hold curves of two or more points, along its last axis."
+            f"Y has the shape {y.shape}. Its last axis must hold curves of two or more points."
         )
     lead, n = tuple(y.shape[:-1]), y.shape[-1]
 
@@ -80,7 +80,7 @@ def batch_from(
         )
         if not fits or (times and shape[-1:] != (n,)):
             raise InputError(
-                f"{axis.label} has the shape {shape}, but Y has {y.shape}. It must be ({n},) or like Y."
+                f"{axis.label} has the shape {shape}, but Y has {y.shape}. Give ({n},) or Y's."
             )
         array = (
             array if hasattr(array, "dask") else np.ma.filled(np.ma.asarray(array, float), np.nan)

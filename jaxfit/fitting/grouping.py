@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.core.objective import map_rows
+from jaxfit.core.objective import Data, map_rows
 from jaxfit.errors import InputError
 from jaxfit.fitting.columns import look_up
 from jaxfit.fitting.constraints import constraints
@@ -73,7 +73,7 @@ def groups_from(
     firsts = np.minimum(np.cumsum(sizes) - sizes, len(rows) - 1)
 
     def bind(group: int) -> Any:
-        own = rows[firsts[group] : firsts[group] + max(sizes[group], 1)]
+        own = rows[firsts[group] : firsts[group] + max(int(sizes[group]), 1)]
         return model.bind(layout.form, p0, data.x[:, own], (len(keys),))
 
     model = as_model(model)
@@ -99,22 +99,14 @@ def groups_from(
         )
         for numbers in np.array_split(alike, -(-len(alike) // most)):
             width = capacity if len(alike) > 32 else max(sizes[numbers].max(), 2 * padded)
-            picked = rows[
-                firsts[numbers, None]
-                + np.minimum(np.arange(width), np.maximum(sizes[numbers, None] - 1, 0))
-            ]
-            own = map_rows(lambda a, picked=picked: np.moveaxis(a[..., picked], -2, 0), data)  # type: ignore[misc]
-            own = own._replace(
-                count=sizes[numbers],
-                **{
-                    n: a[numbers] for n, a in (("lower", lower), ("upper", upper)) if np.ndim(a) > 1
-                },
-            )  # type: ignore[index]
+            offsets = np.minimum(np.arange(width), np.maximum(sizes[numbers, None] - 1, 0))
+            own = _gathered(data, numbers, rows[firsts[numbers, None] + offsets])
+            own = own._replace(count=sizes[numbers])
             parts.append(
                 (
                     numbers,
                     whole._replace(
-                        curve=bound.curve if padded else bind(numbers[0]).curve, data=own
+                        curve=bound.curve if padded else bind(int(numbers[0])).curve, data=own
                     ),
                 )
             )
@@ -122,6 +114,13 @@ def groups_from(
     return Groups(
         Setup(bound, layout, options, None), keys, sizes, parts, start, observed.n_omitted
     )
+
+
+def _gathered(data: Data, numbers: np.ndarray, rows: np.ndarray) -> Data:
+    """As lanes, with a row of `rows` for each of these groups."""
+    if np.ndim(data.lower) > 1:
+        data = data._replace(lower=data.lower[numbers], upper=data.upper[numbers])
+    return map_rows(lambda a: np.moveaxis(a[..., rows], -2, 0), data)
 
 
 def _keys(by: Any, table: Any, observed: Any) -> tuple[Any, np.ndarray]:

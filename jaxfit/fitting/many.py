@@ -1,5 +1,7 @@
 """A slab of curves: mark those that can't be fitted, fit the rest, and keep a few numbers each."""
 
+from typing import Any
+
 import numpy as np
 
 from jaxfit.fitting.options import Options
@@ -23,6 +25,7 @@ def fit_usable(
 ) -> list[tuple[np.ndarray | slice, Fitted]]:
     """Fits, each with the lanes that it is of. A few curves get all the care of a lone one."""
     lanes = np.flatnonzero(flags == 0)
+    parts: list[tuple[Any, Problem]]
     if len(lanes) <= ALONE:
         parts = [(slice(i, i + 1), problem.take(i).on_host()) for i in lanes]
     else:

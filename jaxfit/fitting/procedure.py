@@ -73,7 +73,8 @@ def with_solver(options: Options, bound: Bound, problem: Problem) -> Options:
     if curved.any():
         names = ", ".join(np.array(bound.parameters.labels)[curved][:10])
         raise ModelError(
-            f'lstsq needs a model that is linear in its parameters, and this one is nonlinear in {names}. Use solver="lm".'
+            "lstsq needs a model that is linear in its parameters, and this one is "
+            f'nonlinear in {names}. Use solver="lm".'
         )
     if obstacle:
         raise InputError(f'lstsq can\'t honour {obstacle}. Use solver="lm".')
@@ -163,7 +164,9 @@ def _feasible(problem: Problem, theta: np.ndarray) -> np.ndarray:
     negative = (problem.curve.values(np.asarray(problem.data.x, float), theta) <= 0).any(
         -1, keepdims=True
     )
-    return np.clip(np.where(negative & problem.curve.linear, abs(theta), theta), *problem.bounds())
+    return np.clip(
+        np.where(negative & np.array(problem.curve.linear), abs(theta), theta), *problem.bounds()
+    )
 
 
 def _solve(problem: Problem, theta: np.ndarray, options: Options, rivals: Any = None) -> Fitted:

@@ -96,6 +96,8 @@ def fit_one(task: Task) -> Fit:
     fit = conclude(task, fit_lanes(problem, task.start[None], task.options))
     if fit.flags and fit.flags & Flag.NOT_FINITE:
         raise _not_finite(fit)
+    if fit.outcome.total[0] < 1e-270 and np.ptp(problem.data.y) > 0:
+        raise InputError("The squares of y, over sigma, are too small for float64. Rescale the data.")
     return fit
 
 
@@ -185,6 +187,7 @@ def _not_finite(fit: Fit) -> ModelError:
     error = getattr(problem.curve, "error", None)
     raised = f" It raised {type(error).__name__}: {error}." if error else ""
     return ModelError(
-        f"{what} {state} in row {row if kept is None else np.flatnonzero(kept)[row]} ({point}) at every "
+        f"{what} {state} in row {row if kept is None else np.flatnonzero(kept)[row]} "
+        f"({point}) at every "
         f"start tried.{raised} Check the model's domain, leave the row out, or give another p0."
     )

@@ -105,7 +105,7 @@ def closed_form(problem: Problem, theta: np.ndarray) -> Outcome:
 
 
 def _refined(problem: Problem, outcome: Outcome) -> Outcome:
-    """With large residuals, rounding in J'r costs twice the digits that QR does. Sum it more finely."""
+    """With large residuals, rounding in J'r costs twice the digits that QR does. Sum it finely."""
     data, free, theta = problem.data, free_parameters(problem), outcome.theta[0]
     if len(data.y) * len(theta) > 1 << 20 or data.whiten is not None or data.count < len(data.y):
         return outcome

@@ -69,7 +69,7 @@ class Survey:
         )
 
         anywhere = (random.random((2, lanes, count)) * self.n).astype(int)
-        choices = [peak, middle, 0, anywhere[0], anywhere[0], anywhere[0]]
+        choices: list[Any] = [peak, middle, 0, anywhere[0], anywhere[0], anywhere[0]]
         if count > plain:
             choices[3] = choices[4] = _draw(random, self.deviation**2, count)
         anchor = self._points(np.choose(style, choices))

@@ -117,7 +117,7 @@ def _discover(curve: Any, k: int, n: int) -> Symmetries:
 
 
 def _mirror(curve: Any, x: np.ndarray, base: np.ndarray, j: int) -> np.ndarray:
-    """Negate parameter j, and mix the linear ones to make up for it, as for a sigmoid and offset."""
+    """Negate parameter j, and mix the linear ones to make up for it, as a sigmoid's offset can."""
     linear, matrix = np.array(curve.linear), np.eye(len(base))
     each = np.where(linear, matrix[linear], base)
     matrix[j, j] = -1

@@ -137,9 +137,19 @@ def examine(problem: Problem, outcome: Outcome) -> tuple[Outcome, np.ndarray]:
         first = int(suspect.argmax())
         suspect &= seen.rank < _usual_rank(problem.take(first), outcome.theta[first])
         flags |= suspect * int(Flag.DEGENERATE)
+    elif suspect.any() and is_far_from_origin(first_lane := problem.take(int(suspect.argmax()))):
+        # Rounding error can hide a column, as with the square of a Unix time.
+        x = first_lane.data.x
+        nearer = first_lane.with_data(x=1 + (x - x.min()) / np.ptp(x))
+        flags |= (seen.rank < _usual_rank(nearer, outcome.theta[suspect.argmax()])) * int(Flag.DEGENERATE)
     with np.errstate(all="ignore"):
         dispersion = outcome.dispersion * np.maximum(spare - deficit, 1) / np.maximum(spare, 1)
     return outcome._replace(variance=seen.variance, dispersion=dispersion), flags
+
+
+def is_far_from_origin(problem: Problem) -> bool:
+    x = problem.data.x
+    return len(x) == 1 and bool(0 < 20 * (float(x.max()) - float(x.min())) < abs(x).min())
 
 
 def _faint(problem: Problem, outcome: Outcome) -> np.ndarray:
@@ -204,7 +214,7 @@ def settle_kinks(problem: Problem, outcome: Outcome) -> Outcome:
     """Verify minima that lie on a corner of the cost, where no gradient vanishes.
 
     Each parameter in turn is held just below, at and just above its value while the others are
-    fitted. If nothing lowers the cost it is a minimum, and if something does, that is the new point.
+    fitted. If nothing lowers the cost it is a minimum. If something does, that is the new point.
     """
     curve = problem.curve
     if isinstance(curve, Graph) and not any(

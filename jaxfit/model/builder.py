@@ -98,9 +98,9 @@ class Builder:
         if (op, first) in (("add", 0), ("mul", 1)):
             return last
         # A reciprocal is shared, or leaves the loop over rows, and a product is far cheaper.
-        if op == "div" and first != 1 and isinstance(last, Node):
-            if tangent or (getattr(first, "on_x", False) and not last.on_x):
-                return self.scalar("mul", (first, self.node("div", 1.0, last)), tangent)
+        divides = op == "div" and first != 1 and isinstance(last, Node)
+        if divides and (tangent or (getattr(first, "on_x", False) and not last.on_x)):
+            return self.scalar("mul", (first, self.node("div", 1.0, last)), tangent)
         if op == "mul" and tangent and all(isinstance(arg, Node) for arg in args):
             op = "strong_mul" if first.unbounded or last.unbounded else op
         return self.node(op, *args)

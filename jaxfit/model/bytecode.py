@@ -54,7 +54,9 @@ class Bytecode:
         )
 
         register: dict[Any, int] = {}
-        code, numbers, spare, used = [], [], [], 0
+        numbers: list[float] = []
+        spare: list[int] = []
+        code, used = [], 0
         for i, (target, op, args) in enumerate(steps):
             reads = [register[arg] for arg in args]
             if isinstance(target, Node) and not args:

@@ -49,7 +49,7 @@ def _code_key(code: CodeType) -> Hashable:
 
 
 def _key(value: Any, attributes: tuple[str, ...], seen: dict) -> Hashable:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _PLAIN:
         return repr(value)
     if kind is np.ufunc or (kind is ModuleType and in_library(value.__name__)):

@@ -5,7 +5,7 @@ in NumPy with no compiling, and shows the start search how each parameter is use
 """
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -22,12 +22,13 @@ from jaxfit.model.operations import in_jax
 
 
 class Graph:
-    consts = ()
+    key: Hashable
+    consts: tuple[np.ndarray, ...] = ()
     numerical = False
     pointwise = True
 
     def __init__(self, jvp: Any, n_predictors: int, shapes: Sequence[tuple[int, ...]]) -> None:
-        """From the jaxpr of a model's `jax.jvp` on one row: (x, *parameters), then their tangents."""
+        """From the jaxpr of `jax.jvp` on one row. It takes (x, *parameters), then the tangents."""
         builder = Builder()
         p = sum(int(np.prod(shape)) for shape in shapes)
         inputs = [builder.node("x", i) for i in range(n_predictors)]
@@ -113,7 +114,7 @@ class DeviceGraph:
         by_parameter = [lax.slice_in_dim(theta, j, j + 1) for j in range(len(theta))]
         fixed = evaluate([node for node in nodes if not node.on_x], (), by_parameter, apply, {})
 
-        def at(x: Array) -> tuple[Array, list[Array]]:
+        def at(x: Array) -> tuple[Any, list]:
             by_predictor = [lax.index_in_dim(x, i, keepdims=False) for i in range(len(x))]
             known = evaluate(
                 [node for node in nodes if node.on_x], by_predictor, (), apply, {**fixed}

@@ -3,7 +3,7 @@
 import itertools
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,8 @@ _numbers = itertools.count()
 class HostCurve:
     numerical = True
     pointwise = False
+    key: Hashable
+    consts: tuple[np.ndarray, ...]
 
     def __init__(self, function: Callable, x: np.ndarray, parameters: Parameters) -> None:
         self._function, self._parameters = function, parameters

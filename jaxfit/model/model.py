@@ -53,9 +53,15 @@ class Model:
             state["_function"] = partial(_call, Snapshot().of(source), state.pop("keywords"))
         else:
             raise ModelError(
-                f"A model is a function, a formula or a built-in's name, not {type(source).__name__}."
+                f"A model is a function, a formula or a built-in, not {type(source).__name__}."
             )
-        blank = {"formula": None, "defaults": {}, "variadic": None, "_traces": {}, "_terms": None}
+        blank: dict[str, Any] = {
+            "formula": None,
+            "defaults": {},
+            "variadic": None,
+            "_traces": {},
+            "_terms": None,
+        }
         vars(self).update(blank, doc=doc, _source=source)
         vars(self).update(state)
 
@@ -159,7 +165,7 @@ class Model:
         if unnamed or (predictors.keys().isdisjoint(self._names) and len(self._names) > 1):
             called = "x" if len(predictors) == 1 else ", ".join(form.names[:8])
             raise ModelError(
-                f"The formula {self.equation!r} must use its predictors, which are called: {called}. "
+                f"The formula {self.equation!r} must use its predictors, called: {called}. "
                 "To choose the names, pass x as a mapping."
             )
         return predictors
@@ -195,9 +201,11 @@ def _call(function: Callable, keywords: tuple[str, ...], x: Any, *arguments: Any
 
 def _signature(function: Callable) -> dict[str, Any]:
     try:
-        _, *arguments = inspect.signature(function).parameters.values()
+        first, *arguments = inspect.signature(getattr(function, "pyfunc", function)).parameters.values()
     except (TypeError, ValueError):
         raise ModelError("A model function takes x and then its parameters: f(x, a, b).") from None
+    if first.kind == first.VAR_POSITIONAL:  # a wrapper, which passes x along with the rest
+        arguments.insert(0, first)
     held = function.keywords if isinstance(function, partial) else {}
     names, keywords, defaults, variadic = [], [], {}, None
     skipped = False

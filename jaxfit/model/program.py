@@ -1,7 +1,7 @@
 """Any model that JAX can trace, kept as a program: ODEs, convolutions, wide matrix products."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,12 @@ from jaxfit.runtime.compile import call, primitives, tracing
 
 
 class Program:
+    key: Hashable
     numerical = False
 
-    def __init__(self, function: Callable, k: int, parameters: Parameters, rows: int | None):
+    def __init__(
+        self, function: Callable, k: int, parameters: Parameters, rows: int | None
+    ) -> None:
         """`function` takes x, of shape (k, rows), and the parameters. No `rows` means pointwise."""
         self.pointwise = rows is None
         self._function, self._k, self._parameters, self._rows = function, k, parameters, rows

@@ -158,7 +158,7 @@ class _Either:
     def __init__(self, original: Any, twin: Callable, translation: Translation) -> None:
         self._original, self._twin, self._translation = original, twin, translation
         if isinstance(original, type):
-            self.dtype = np.dtype(original)  # so that it still serves as `dtype=`
+            self.dtype: Any = np.dtype(original)  # so that it still serves as `dtype=`
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not any(map(_is_traced, jax.tree.leaves((args, kwargs)))):

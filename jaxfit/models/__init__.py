@@ -129,9 +129,9 @@ def _holder(key: Hashable) -> list[Model]:
 @lru_cache(maxsize=128)
 def _from_text(text: str) -> Model:
     terms = [term.strip() for term in text.split("+", 20)]
-    named = [_by_name(term) for term in terms]
-    if all(named):
-        return sum(named[1:], named[0])  # type: ignore[arg-type,return-value]
+    named = [model for term in terms if (model := _by_name(term))]
+    if len(named) == len(terms):
+        return sum(named[1:], named[0])
     if text.isidentifier() and len(text) > 3:
         raise ModelError(str(unknown("model", text, BUILT_IN)))
     return Model(text)

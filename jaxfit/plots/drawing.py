@@ -68,7 +68,7 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]] = ()) -> None:
     for artist, name in entries:
         # Matplotlib hides a label that starts with an underscore.
         artist.set_label(wrapped(f" {name}" if name.startswith("_") else name, 56))
-    place = (
+    place: Any = (
         "best"
         if max((len(np.atleast_1d(line.get_xdata())) for line in ax.lines), default=0) < 50_000
         else "upper right"
@@ -89,7 +89,7 @@ def points(
     **style: Any,
 ) -> Any:
     """Markers with error bars. Of a great many, only those that would show are drawn."""
-    restore = axis.restore if axis else np.asarray
+    restore: Any = axis.restore if axis else np.asarray
     style = {
         "color": INK,
         "marker": "o",
@@ -132,6 +132,6 @@ def grid_over(ax: Axes, x: np.ndarray) -> np.ndarray:
     size = int(np.clip(4 * len(x), 400, 4000))
     if ax.get_xscale() in ("log", "symlog") and (x > 0).any():
         least = x[x > 0].min()
-        near_zero = np.linspace(0, least, 20) if ax.get_xscale() == "symlog" else []
+        near_zero: Any = np.linspace(0, least, 20) if ax.get_xscale() == "symlog" else []
         return np.append(near_zero, np.geomspace(least, x.max(), size))
     return np.linspace(x.min(), x.max(), size)

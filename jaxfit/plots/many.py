@@ -76,7 +76,7 @@ def groups(
 def batch(
     result: "BatchResult", ax: Any, *, parameters: Any = None, kind: str | None = None
 ) -> Any:
-    """`kind` is "map" or "histogram". `ax` has an Axes for each parameter. Failed fits are left out."""
+    """`kind` is "map" or "histogram". `ax` has one for each parameter. Failures are left out."""
     labels = result._setup.bound.parameters.labels
     chosen = (
         labels[:16]
@@ -102,7 +102,9 @@ def batch(
         if kind == "histogram":
             margin = 0.3 * (high - low) + 1e-9 * abs(high) or 1
             each.hist(
-                values[good], int(np.clip(good.sum() ** 0.5, 8, 80)), (low - margin, high + margin)
+                values[good],
+                int(np.clip(good.sum() ** 0.5, 8, 80)),
+                range=(low - margin, high + margin),
             )
             label(each, name, "Curves")
             continue

@@ -84,7 +84,7 @@ def _compile(function: Callable, args: Sequence, placement: Any, hasty: bool) ->
     if isinstance(placement, tuple):
         return jax.jit(function, in_shardings=placement).lower(*args).compile()
     sharding = jax.sharding.SingleDeviceSharding(placement)
-    options = {}
+    options: dict[str, Any] = {}
     if placement.platform == "cpu":
         options = _cpu_options() | (_HASTE if hasty else {})
         function = _as_one_function(function, args)

@@ -45,7 +45,7 @@ class Plan(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """Where small arrays lie in one (values, lanes) array, since each argument costs dispatch time."""
+    """Where small arrays lie in one of (values, lanes). Each argument costs dispatch time."""
 
     tree: Any
     shapes: tuple[tuple[int, ...], ...]  # without the lanes

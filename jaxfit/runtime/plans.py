@@ -51,7 +51,8 @@ def host_devices() -> tuple:
     try:
         from jaxlib.xla_client import make_cpu_client
 
-        return (make_cpu_client(asynchronous=False, num_devices=1).devices()[0],)
+        client: Any = make_cpu_client(asynchronous=False, num_devices=1)
+        return (client.devices()[0],)
     except (ImportError, TypeError):
         return (jax.local_devices()[0],)
 

@@ -56,7 +56,7 @@ def totals(parts: Outcome, factors: np.ndarray) -> tuple[Linearisation, Moments]
         moments = Moments(
             each.used.sum(), weight, mean, each.total.sum() + each.weight @ (each.mean - mean) ** 2
         )
-        factor = np.linalg.qr(factors.reshape(-1, factors.shape[-1]), "r").T
+        factor = np.transpose(np.linalg.qr(factors.reshape(-1, factors.shape[-1]), "r"))
         return Linearisation(factor, parts.cost.sum(), tuple(s.sum() for s in sums)), moments
 
 

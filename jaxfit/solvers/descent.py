@@ -204,7 +204,9 @@ def _advance(
     key: Array | None,
 ) -> Run:
     """One step of the optimizer."""
-    sample, share, offset = objective, 1.0, 0.0
+    sample = objective
+    share: Any = 1.0
+    offset: Any = 0.0
     if batch_size:
         sample, share = _minibatch(objective, batch_size, key, run.steps)
         if frame.basis is not None:

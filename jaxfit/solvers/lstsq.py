@@ -11,7 +11,7 @@ from jaxfit.core.objective import Objective, select
 _HALVINGS = 40
 
 
-def solve(objective: Objective, theta: Array, *_: Any) -> Outcome:
+def solve(objective: Objective, theta: Array, *unused: Any) -> Outcome:
     """Solve a linear model, given zeros for its free parameters."""
     free = jnp.broadcast_to(objective.free, theta.shape)
     here = objective.linearise(theta)
@@ -35,7 +35,7 @@ def solve(objective: Objective, theta: Array, *_: Any) -> Outcome:
     return assess(objective, theta, here, objective.moments(1), one, stop)
 
 
-def gauss_newton(objective: Objective, theta: Array, limits: Any, *_: Any) -> Outcome:
+def gauss_newton(objective: Objective, theta: Array, limits: Any, *unused: Any) -> Outcome:
     """Take `lstsq` steps, halved until the cost falls, for as long as they get anywhere."""
     algebra = objective.factorisation
 
