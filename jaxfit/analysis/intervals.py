@@ -88,7 +88,8 @@ def bootstrap(fit: Fit, spread: Spread, level: float, samples: int, seed: int) -
             pivot = (outcome.theta - fit.theta) / standard_errors(outcome, flags, options)
         return np.nan_to_num(pivot[flags & FAILURES == 0])
 
-    drawn = np.concatenate(list(in_threads(pivots, range(0, samples, size), cores())))
+    workers = cores() if samples * len(problem.data.y) > 200_000 else 1
+    drawn = np.concatenate(list(in_threads(pivots, range(0, samples, size), workers)))
     if len(drawn) < 0.95 * samples:
         message = f"{samples - len(drawn)} of {samples} resamples failed. Prefer method='profile'."
         warnings.warn(message, FitWarning, stacklevel=3)

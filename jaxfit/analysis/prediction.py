@@ -123,11 +123,7 @@ def _roots(
         for i in np.flatnonzero((signs == 0) | np.append(signs[:-1] * signs[1:] < 0, False))[
             : 4 * most
         ]:
-            left, right, size = (
-                grid[i],
-                grid[: i + 2][-1],
-                abs(values[i : i + 2]).min(),
-            )
+            left, right, size = (grid[i], grid[: i + 2][-1], abs(values[i : i + 2]).min())
             last = 0.0
             for _ in range(9 if values[i] else 0):  # each narrows it 64 times
                 finer = np.linspace(left, right, 65)

@@ -211,15 +211,7 @@ class ManyResults(Immutable):
         text = frame.rename(columns=printable).to_string(
             max_rows=30, float_format="{:.6g}".format, index=bool(frame.index.name)
         )
-        return "\n".join(
-            [
-                printable(self.equation),
-                "",
-                text,
-                "",
-                *map(printable, self._notes()),
-            ]
-        )
+        return "\n".join([printable(self.equation), "", text, "", *map(printable, self._notes())])
 
     def _repr_html_(self) -> str:
         return as_html(self.equation, self._preview(), self._notes())

@@ -16,6 +16,7 @@ from jaxfit.core.fastmath import computed_once
 
 Columns = Sequence[Array] | Array  # p arrays that broadcast to (rows, lanes), or their stack
 WIDE = 32  # with more parameters than this, matrix routines beat column-by-column work
+_UNROLLED = 8  # columns; past this, a separate sum for each pair takes too long to compile
 
 
 class Step(NamedTuple):
@@ -62,9 +63,18 @@ class Gram(Factorisation):
     """The normal equations: the fastest over many lanes, but they square the condition number."""
 
     def empty(self, size: int, lanes: int, dtype: Any) -> Any:
+        if size > _UNROLLED:
+            return super().empty(size, lanes, dtype)
         return [[jnp.zeros(lanes, dtype)] * (i + 1) for i in range(size)]
 
     def add(self, partial: Any, columns: Columns, residual: Array) -> Any:
+        if len(partial) > _UNROLLED:
+            stacked = computed_once(
+                stack_rows([*columns, residual], residual.shape[1]).reshape(-1, *residual.shape)
+            )
+            if stacked.shape[1] > 8:
+                return partial + (stacked * stacked[:, None]).sum(2)
+            return partial + sum(row * row[:, None] for row in stacked.swapaxes(0, 1))
         # Without the barrier, XLA evaluates the model again inside every product.
         every = computed_once([*columns, residual])
         return [
@@ -74,6 +84,8 @@ class Gram(Factorisation):
 
     def finish(self, partial: Any) -> Array:
         size = len(partial)
+        if size > _UNROLLED:
+            return partial
         entries = [partial[max(i, j)][min(i, j)] for i in range(size) for j in range(size)]
         return stack_rows(entries, len(entries[0])).reshape(size, size, -1)
 

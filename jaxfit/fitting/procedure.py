@@ -26,7 +26,6 @@ from jaxfit.fitting.verdict import (
     is_clean,
     is_plain,
 )
-from jaxfit.model.graph import Graph
 from jaxfit.model.model import Bound
 from jaxfit.runtime.lanes import explore
 from jaxfit.runtime.outcomes import put, take
@@ -186,8 +185,9 @@ def _solve(problem: Problem, theta: np.ndarray, options: Options, rivals: Any = 
     flags[lanes] |= np.where(
         outcome.inflation[lanes] < 1e8, 0, int(Flag.DEGENERATE | Flag.UNIDENTIFIABLE)
     )
-    if quick:
-        lanes = _promising(problem, outcome, lanes)
+    lanes = (
+        _promising(problem, outcome, lanes) if quick else lanes[~(outcome.inflation[lanes] < 1e8)]
+    )
     if len(lanes):
         part = problem.take(lanes)
         careful = solve_exactly(part, theta[lanes], options) if quick else take(outcome, lanes)
@@ -201,16 +201,8 @@ def _promising(problem: Problem, outcome: Outcome, lanes: np.ndarray) -> np.ndar
     if problem.is_shared:
         return lanes
     part = problem.take(lanes).on_host()
-    survey = Survey(part, part.data.y)
-    signal = (
-        (survey.correlation > np.minimum(4, 0.5 * survey.n[:, 0] ** 0.5))
-        | (survey.spike > 8)
-        | (survey.n[:, 0] < 12)
-    )
-    signal |= outcome.rss[lanes] <= 0.3 * outcome.total[lanes]
-    if is_periodic(problem.curve) and isinstance(problem.curve, Graph):
-        signal |= survey.has_wave
-    return lanes[signal]
+    signal = Survey(part, part.data.y).has_signal(is_periodic(problem.curve))
+    return lanes[signal | (outcome.rss[lanes] <= 0.3 * outcome.total[lanes])]
 
 
 def _restart(problem: Problem, fitted: Fitted, lanes: np.ndarray, options: Options) -> Fitted:

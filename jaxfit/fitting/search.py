@@ -13,7 +13,7 @@ from jaxfit.runtime.lanes import explore
 from jaxfit.runtime.problem import Problem
 
 _SAMPLE = 1000  # rows that candidates are judged on
-_SURVEYED = 200_000  # rows that features are read from
+_SURVEYED = 60_000  # rows that features are read from
 _MOST_ROUNDS = 40
 
 
@@ -87,9 +87,11 @@ def _search_many(problem: Problem, known: np.ndarray, random: np.random.Generato
     if not hunt.nonlinear.any():
         return best.theta[:, None]
     doubt, n = hunt.doubt(best), problem.data.y.shape[-1]
+    hopeful = np.flatnonzero(hunt.survey.has_signal(is_periodic(problem.curve), leniency=1.8))
     for level, effort in enumerate((*_RISING, *_RISING[-1:] * (2 * int(hunt.nonlinear.sum())))):
         size, gained = max(4096 // effort.drawn, 1), False
-        for lanes in np.array_split(np.argsort(-doubt), range(size, len(doubt), size)):
+        order = hopeful[np.argsort(-doubt[hopeful])]
+        for lanes in (order[i : i + size] for i in range(0, len(order), size)):
             part = _Hunt(problem.take(lanes), known[lanes], random)
             redraw = level % 2 and part.nonlinear.sum() > 1
             found = Found(
@@ -108,7 +110,7 @@ def _search_many(problem: Problem, known: np.ndarray, random: np.random.Generato
             gained |= paid
             if not paid and (level or doubt[lanes[-1]] < 4):
                 break
-        if level and not gained and (level > 1 or doubt.max() < 4):
+        if level and not gained and (level > 1 or doubt[hopeful].max(initial=0) < 4):
             break
     return best.theta[:, None]
 

@@ -97,7 +97,9 @@ def fit_one(task: Task) -> Fit:
     if fit.flags and fit.flags & Flag.NOT_FINITE:
         raise _not_finite(fit)
     if fit.outcome.total[0] < 1e-270 and np.ptp(problem.data.y) > 0:
-        raise InputError("The squares of y, over sigma, are too small for float64. Rescale the data.")
+        raise InputError(
+            "The squares of y, over sigma, are too small for float64. Rescale the data."
+        )
     return fit
 
 

@@ -120,6 +120,16 @@ class Survey:
             / 4
         )
 
+    def has_signal(self, waves: bool, leniency: float = 1) -> np.ndarray:
+        """Whether each lane can be told from noise. A very short one gets the benefit of the doubt."""
+        n = self.n[:, 0]
+        signal = (
+            (leniency * self.correlation > np.minimum(4, n**0.5 / 2))
+            | (leniency * self.spike > 8)
+            | (n < 12)
+        )
+        return signal | self.has_wave if waves else signal
+
     @property
     def has_wave(self) -> np.ndarray:
         """Whether one frequency stands out more than it would in noise."""

@@ -141,7 +141,9 @@ def examine(problem: Problem, outcome: Outcome) -> tuple[Outcome, np.ndarray]:
         # Rounding error can hide a column, as with the square of a Unix time.
         x = first_lane.data.x
         nearer = first_lane.with_data(x=1 + (x - x.min()) / np.ptp(x))
-        flags |= (seen.rank < _usual_rank(nearer, outcome.theta[suspect.argmax()])) * int(Flag.DEGENERATE)
+        flags |= (seen.rank < _usual_rank(nearer, outcome.theta[suspect.argmax()])) * int(
+            Flag.DEGENERATE
+        )
     with np.errstate(all="ignore"):
         dispersion = outcome.dispersion * np.maximum(spare - deficit, 1) / np.maximum(spare, 1)
     return outcome._replace(variance=seen.variance, dispersion=dispersion), flags

@@ -30,9 +30,7 @@ def name_of(eqn: Any) -> str:
 
 
 def walk(
-    closed: Any,
-    inputs: Sequence[Marked],
-    apply: Callable[[Any, list[Marked]], Sequence[Any]],
+    closed: Any, inputs: Sequence[Marked], apply: Callable[[Any, list[Marked]], Sequence[Any]]
 ) -> list[Marked]:
     """Interpret a jaxpr with `apply`, which gives an equation's outputs. Calls are inlined."""
     jaxpr = getattr(closed, "jaxpr", closed)

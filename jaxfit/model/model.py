@@ -201,7 +201,9 @@ def _call(function: Callable, keywords: tuple[str, ...], x: Any, *arguments: Any
 
 def _signature(function: Callable) -> dict[str, Any]:
     try:
-        first, *arguments = inspect.signature(getattr(function, "pyfunc", function)).parameters.values()
+        first, *arguments = inspect.signature(
+            getattr(function, "pyfunc", function)
+        ).parameters.values()
     except (TypeError, ValueError):
         raise ModelError("A model function takes x and then its parameters: f(x, a, b).") from None
     if first.kind == first.VAR_POSITIONAL:  # a wrapper, which passes x along with the rest

@@ -11,14 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.core.assess import (
-    Outcome,
-    Stop,
-    assess,
-    degrees_of_freedom,
-    rank_noise,
-    rounding_error,
-)
+from jaxfit.core.assess import Outcome, Stop, assess, degrees_of_freedom, rank_noise, rounding_error
 from jaxfit.core.objective import Linearisation, Moments, Objective, select
 
 _PATIENCE = 24  # steps with no progress; enough to raise the damping through its whole range
