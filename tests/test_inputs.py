@@ -96,6 +96,12 @@ def test_missing_rows_are_left_out_and_counted(y, nan_policy):
     assert result.n_omitted == 1 and "1 omitted" in str(result)
 
 
+def test_a_formula_may_call_its_predictor_by_its_column():
+    result = jf.fit("a*exp(-k*t) + c", "t", "u", data={"t": X, "u": Y})
+    assert_matches(result, CLEAN)
+    assert result.predict({"t": 1.0}) == result.predict(1.0)
+
+
 def test_small_integers_do_not_overflow():
     x = np.arange(100, 250, dtype=np.uint8)
     assert values(jf.fit("quadratic", x, x.astype(np.int32) ** 2).params) == approx(

@@ -1,6 +1,7 @@
 """`fit_groups`: groups of any sizes in a table, apart or with shared parameters."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -158,6 +159,10 @@ class GroupResult(ManyResults):
             )
         cost, dof = self._groups.cost_and_dof(apart._table[: len(shared)].T, order)
         dof = max(min(dof, sizes.sum()), 0)
+        if joint.dof <= dof:
+            raise InputError(
+                "Sharing frees no degree of freedom here, so there is nothing to test."
+            )
         return f_test(joint.cost, joint.dof, cost, dof, variance_is_known(options))
 
     def _require_sharing(self) -> "tuple[Joint, np.ndarray, np.ndarray, GroupResult]":
@@ -197,16 +202,9 @@ class GroupResult(ManyResults):
                 f"Shared: {name} = {row.value:.6g} +/- {row.stderr:.3g}."
                 for name, row in self.shared.iterrows()
             ]
-            if (
-                self._setup.options.loss in ("squared", "poisson")
-                and not (self._sharing[0].flags & FAILURES).any()
-            ):
+            with suppress(InputError):  # where the test doesn't apply
                 p_value = self.sharing_test().p_value
-                finding = (
-                    "The groups differ"
-                    if p_value < 0.05
-                    else "The data are consistent with sharing"
-                )
+                finding = "The groups differ" if p_value < 0.05 else "No evidence against sharing"
                 notes.append(f"{finding} (p = {p_value:.2g} against separate fits).")
         return notes + [
             f"{axis.label} is in {axis.unit}." for axis in self._setup.layout.x if axis.unit

@@ -127,21 +127,18 @@ def _keys(by: Any, table: Any, observed: Any) -> tuple[Any, np.ndarray]:
     """The distinct keys, in order, and the number of each row's."""
     import pandas as pd
 
-    named = isinstance(by, str) or (
-        isinstance(by, list | tuple) and table is not None and len(by) < observed.data.count
-    )
-    if named:
-        names = [by] if isinstance(by, str) else list(dict.fromkeys(by))
-        if not names:
-            raise InputError("by= is empty. Name at least one column to group by.")
-        by = pd.DataFrame(
-            {
-                name: look_up(name, table, "by") if isinstance(name, str) else table[name]
-                for name in names
-            }
-        )
-    frame = row_labels(by, observed, "by")
-    if not named and list(frame.columns) == [0]:
-        frame.columns = ["group"]
+    def column(key: Any) -> pd.DataFrame:
+        labels = look_up(key, table, "by")
+        frame = row_labels(labels, observed, "by")
+        if isinstance(key, str) or list(frame.columns) == [0]:
+            frame.columns = [key if isinstance(key, str) else "group"]
+        return frame
+
+    several = isinstance(by, list | tuple) and len(by) < observed.data.count + observed.n_omitted
+    if several and not by:
+        raise InputError("by= is empty. Name at least one column to group by.")
+    frame = pd.concat(map(column, by if several else [by]), axis=1)
+    if frame.columns.has_duplicates:
+        raise InputError("The keys in by= need distinct names. Pass named columns, each once.")
     grouped = frame.groupby(list(frame.columns), dropna=False, observed=True)
     return grouped.size().index, grouped.ngroup().to_numpy()

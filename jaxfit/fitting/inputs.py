@@ -17,7 +17,7 @@ from jaxfit.fitting.columns import (
     look_up,
 )
 from jaxfit.fitting.options import Options
-from jaxfit.model.forms import SINGLE, Form
+from jaxfit.model.forms import Form
 
 
 class Layout(NamedTuple):
@@ -68,7 +68,7 @@ def split_predictors(x: Any, table: Any, shape: tuple[int, ...]) -> tuple[Form, 
             x, axis = as_numbers(x, axis, times=True)
         kind = _kind(x.shape, shape)
         if kind == "single":
-            return SINGLE, [x], [axis]
+            return Form("single", (axis.label,)), [x], [axis]
         x = x if isinstance(x, np.ndarray) or kind == "rows" else np.asarray(x)
         columns = [x[i] for i in range(len(x))] if kind == "rows" else list(np.moveaxis(x, -1, 0))
     names = tuple(f"x{i + 1}" for i in range(len(columns)))
@@ -162,7 +162,8 @@ def observations(
         data = map_rows(lambda a: a[..., kept], data)._replace(count=int(kept.sum()))
         if data.count < 2:
             raise InputError(
-                f"Only {data.count} of the {n} rows are complete. A fit needs at least two."
+                f"Only {data.count} of the {n} rows have values for all of "
+                f"{', '.join(axis.label for axis in axes)} and {y_label}. A fit needs two."
             )
     if covariance is not None:
         data = data._replace(
@@ -239,10 +240,8 @@ def new_points(layout: Layout, x: Any) -> tuple[np.ndarray, tuple[int, ...]]:
     """New values of x as (predictors, rows), and the shape that results for them should take."""
     form, k = layout.form, len(layout.x)
     if is_mapping(x):
-        keys = [
-            name if name in x else axis.label
-            for name, axis in zip(form.names, layout.x, strict=True)
-        ]
+        names = ("x",) if k == 1 and "x" in x else form.names
+        keys = [name if name in x else a.label for name, a in zip(names, layout.x, strict=True)]
         columns = [look_up(key, x, "x") for key in keys]
     elif form.kind == "single" or (k == 1 and np.ndim(x) < 2):
         columns = [x]

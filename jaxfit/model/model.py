@@ -163,7 +163,9 @@ class Model:
             predictors = {f"x{i + 1}": i for i in predictors.values()}
         unnamed = "x" in self._names and "x" not in predictors
         if unnamed or (predictors.keys().isdisjoint(self._names) and len(self._names) > 1):
-            called = "x" if len(predictors) == 1 else ", ".join(form.names[:8])
+            called = ", ".join(form.names[:8]) + " (or x)" * (
+                "x" not in predictors and len(predictors) == 1
+            )
             raise ModelError(
                 f"The formula {self.equation!r} must use its predictors, called: {called}. "
                 "To choose the names, pass x as a mapping."
