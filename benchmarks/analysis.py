@@ -44,33 +44,38 @@ def intervals(random):
     print(f"profile intervals: {ratio:.0f}x lmfit")
 
 
-def groups(random):
+def uneven_groups(random):
     group = np.repeat(np.arange(10_000), random.integers(10, 61, 10_000))
     x = random.uniform(0, 10, len(group))
     y = decay(x, random.uniform(2, 4, 10_000)[group], 0.5, 1) + 0.02 * random.normal(size=len(x))
-    table = pd.DataFrame({"g": group, "x": x, "y": y})
+    return pd.DataFrame({"g": group, "x": x, "y": y})
 
-    def ours(**options):
-        return jf.fit_groups(decay, "x", "y", data=table, by="g", **options).to_frame()
 
-    theirs = []
-    loop = once(
-        lambda: theirs.extend(
-            curve_fit(decay, g["x"], g["y"], START)[0] for _, g in table.groupby("g")
-        )
-    )
-    assert np.isclose(ours(p0=START)[["a", "k", "c"]], theirs, rtol=1e-3).all(1).mean() > 0.995
-    print(
-        f"10,000 uneven groups: {loop / seconds(lambda: ours(p0=START)):.0f}x groupby "
-        "with curve_fit"
-    )
-    print(f"  with no start: {loop / seconds(ours):.0f}x")
-    shared = seconds(lambda: ours(p0=START, shared=["k"]), 1)
+def fit_groups(table, **options):
+    return jf.fit_groups(decay, "x", "y", data=table, by="g", **options).to_frame()
+
+
+def shared(table):
+    time = seconds(lambda: fit_groups(table, p0=START, shared=["k"]), 1)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"  with a shared rate: {shared:.1f} s, and {peak:.2f} GB at most for this whole process")
+    print(f"a rate shared by 10,000 groups: {time:.1f} s, and {peak:.2f} GB for the whole process")
+
+
+def apart(table):
+    def loop():
+        return [curve_fit(decay, rows["x"], rows["y"], START)[0] for _, rows in table.groupby("g")]
+
+    ours = fit_groups(table, p0=START)[["a", "k", "c"]]
+    assert np.isclose(ours, loop(), rtol=1e-3).all(1).mean() > 0.995
+    peer = once(loop)
+    for label, p0 in ("from a start", START), ("with no start", None):
+        ratio = peer / seconds(lambda p0=p0: fit_groups(table, p0=p0))
+        print(f"10,000 uneven groups {label}: {ratio:.0f}x groupby with curve_fit")
 
 
 if __name__ == "__main__":
     print_machine()
+    groups = uneven_groups(np.random.default_rng(1))
+    shared(groups)  # first, since it reads the process's peak memory
+    apart(groups)
     intervals(np.random.default_rng(0))
-    groups(np.random.default_rng(1))

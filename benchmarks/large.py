@@ -43,12 +43,12 @@ def one_large_fit(random):
 def mapped_batches(random, folder):
     x = np.linspace(0, 10, 32)
     block = (decay(x, 3, 0.5, 1) + 0.05 * random.normal(size=(100_000, 32))).astype(np.float32)
-    jf.fit_batch(decay, x, block, p0=START)
     for count in (1_000_000, 10_000_000):
         with open(f"{folder}/y", "wb") as file:
             file.writelines([block.tobytes()] * (count // len(block)))
         y = np.memmap(f"{folder}/y", np.float32, "r", shape=(count, 32))
-        time, extra = with_extra_memory(lambda y=y: jf.fit_batch(decay, x, y, p0=START))
+        work = lambda y=y: jf.fit_batch(decay, x, y, p0=START)  # noqa: E731
+        time, extra = seconds(work, 3), with_extra_memory(work)[1]
         print(f"{count:,} curves: {time:.2f} s, {extra - count * 88e-6:.0f} MB beyond the results")
 
 

@@ -103,13 +103,17 @@ def peer():
         start = jnp.array([2.0, 1, 1])
         solution = optimistix.least_squares(lambda p, y: f(x, *p) - y, solver, start, y)
         solution.value.block_until_ready()
+def others():
+    linear = ("a/x + b", "a/x + b*x + c")
+    for model in (*linear, "a/(x + b)", "a/(x + b) + c", "a/(x + b)**c + d"):
+        jf.fit(model, x, y)
 eight = "linear quadratic power_law exponential_decay logistic hill logarithmic gompertz".split()
 """
 
 
-def in_fresh_process(statement):
+def in_fresh_process(statement, before=""):
     code = (
-        f"{PRELUDE}\nstart = time.perf_counter()\n{statement}\nprint(time.perf_counter() - start)"
+        f"{PRELUDE}\n{before}\nt = time.perf_counter()\n{statement}\nprint(time.perf_counter() - t)"
     )
     runs = [subprocess.check_output([sys.executable, "-c", code]) for _ in range(3)]
     return float(np.median([float(run) for run in runs]))
@@ -121,20 +125,16 @@ def process_seconds(*arguments):
 
 def first():
     peer = in_fresh_process("peer()")
-    for statement in (
-        "jf.fit(f, x, y, p0=[2, 1, 1])",
-        "jf.fit(f, x, y)",
-        "jf.compare_models(eight, x, y)",
-    ):
+    calls = ("jf.fit(f, x, y, p0=[2, 1, 1])", "jf.fit(f, x, y)", "jf.compare_models(eight, x, y)")
+    for call in calls:
+        fresh, later = (in_fresh_process(call, before) / peer for before in ("", "others()"))
         print(
-            f"first {statement}, over Optimistix's {peer:.2f} s: "
-            f"{in_fresh_process(statement) / peer:.2f}"
+            f"{call}, over Optimistix's first solve ({peer:.2f} s): {fresh:.2f} in a new process,"
         )
+        print(f"  {later:.2f} after other models with as many parameters")
     for statement in ("import jaxfit", "from jaxfit import fit"):
-        print(
-            f"{statement}, over import jax: "
-            f"{process_seconds('-c', statement) / process_seconds('-c', 'import jax'):.2f}"
-        )
+        ratio = process_seconds("-c", statement) / process_seconds("-c", "import jax")
+        print(f"{statement}, over import jax: {ratio:.2f}")
 
 
 def memory():

@@ -91,6 +91,7 @@ class _Drawer:
         self.open = sum(1 << int(j) for j in np.flatnonzero(np.isnan(known).any(0)))
         self.linear = sum(1 << j for j, linear in enumerate(curve.linear) if linear)
         self.height = abs(survey.signal).max(-1, keepdims=True)
+        self.periodic = is_periodic(curve)
         self.look_elsewhere()
 
     def look_elsewhere(self) -> None:
@@ -303,9 +304,9 @@ class _Drawer:
         """Values for a parameter whose part in the model is unknown."""
         anchor, beside = self.x[self.random.integers(len(self.x)), :2]
         width, span = abs(beside - anchor), (self.x[0, 3] - self.x[0, 2])
-        frequency = (
-            self.survey.cycles(self.random, self.count, 0) / span if self.count > PLAIN else 1.0
-        )
+        frequency = 1 / span
+        if self.periodic and self.count > PLAIN:
+            frequency = self.survey.cycles(self.random, self.count, 0) / span
         pool: list[Any] = [
             self.jitter(),
             self.jitter(),

@@ -183,24 +183,13 @@ def _draw(random: np.random.Generator, weights: np.ndarray, count: int) -> np.nd
 def sampled(problem: Problem, size: int, random: np.random.Generator) -> Problem:
     """Random rows and, so that no narrow peak is lost, the most extreme ones."""
     data, n = problem.data, problem.data.y.shape[-1]
-    if (
-        n <= 1.024 * size
-        or not problem.curve.pointwise
-        or data.whiten is not None
-        or not problem.is_shared
-    ):
+    separable = problem.curve.pointwise and data.whiten is None and problem.is_shared
+    if n <= 1.024 * size or not separable:
         return problem
     stretch = n // (size // 40)
     blocks = data.y[: n // stretch * stretch].reshape(-1, stretch)
     starts = np.arange(len(blocks)) * stretch
-    extremes = [
-        starts + blocks.argmax(1),
-        starts + blocks.argmin(1),
-        [data.x[0].argmin(), data.x[0].argmax()],
-    ]
-    rows = np.unique(
-        np.concatenate(
-            [random.choice(n, size - size // 20, replace=False, shuffle=False), *extremes]
-        )
-    )
+    ends = [data.x[0].argmin(), data.x[0].argmax()]
+    drawn = random.choice(n, size - size // 20, replace=False, shuffle=False)
+    rows = np.unique(np.r_[drawn, ends, starts + blocks.argmax(1), starts + blocks.argmin(1)])
     return problem._replace(data=map_rows(lambda a: a[..., rows], data)._replace(count=len(rows)))
