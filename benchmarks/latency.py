@@ -104,8 +104,7 @@ def peer():
         solution = optimistix.least_squares(lambda p, y: f(x, *p) - y, solver, start, y)
         solution.value.block_until_ready()
 def others():
-    linear = ("a/x + b", "a/x + b*x + c")
-    for model in (*linear, "a/(x + b)", "a/(x + b) + c", "a/(x + b)**c + d"):
+    for model in "a/x+b a/x+b*x+c a/(x+b) a/(x+b)+c a*exp(-x/b)+c+d*x".split():
         jf.fit(model, x, y)
 eight = "linear quadratic power_law exponential_decay logistic hill logarithmic gompertz".split()
 """
@@ -128,9 +127,7 @@ def first():
     calls = ("jf.fit(f, x, y, p0=[2, 1, 1])", "jf.fit(f, x, y)", "jf.compare_models(eight, x, y)")
     for call in calls:
         fresh, later = (in_fresh_process(call, before) / peer for before in ("", "others()"))
-        print(
-            f"{call}, over Optimistix's first solve ({peer:.2f} s): {fresh:.2f} in a new process,"
-        )
+        print(f"{call}, over Optimistix ({peer:.2f} s): {fresh:.2f} in a new process,")
         print(f"  {later:.2f} after other models with as many parameters")
     for statement in ("import jaxfit", "from jaxfit import fit"):
         ratio = process_seconds("-c", statement) / process_seconds("-c", "import jax")

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+_SLABS_MAPPED = 16  # at once; releasing a memory map's pages takes time in its whole size
+
 
 def fit_batch(
     model: Any,
@@ -80,16 +82,17 @@ def fit_curves(
         target[:] = fit_slab(problem, start, unusable(problem, invalid), setup.options).reshape(
             target.shape
         )
-        release(curves)
         return len(start)
 
     # On an accelerator, the threads overlap one slab's transfers with another's compute.
     workers = workers or min(cores(), -(-math.prod(lead) // size), 4 if size > 1 << 15 else 32)
+    workers = 1 if setup.bound.curve.numerical else workers  # It would only contend for the GIL.
     with progress_bar(math.prod(lead), progress) as advance:
-        for count in in_threads(
-            fit_one_slab, slabs(lead, size), 1 if setup.bound.curve.numerical else workers
-        ):
+        counts = in_threads(fit_one_slab, slabs(lead, size), workers)
+        for done, count in enumerate(counts, 1):
             advance(count)
+            if done % _SLABS_MAPPED == 0:
+                release(curves)
     return table
 
 

@@ -121,7 +121,7 @@ class Survey:
         )
 
     def has_signal(self, waves: bool, leniency: float = 1) -> np.ndarray:
-        """Whether each lane can be told from noise. A very short one gets the benefit of the doubt."""
+        """Whether each lane can be told from noise. A very short one is taken on trust."""
         n = self.n[:, 0]
         signal = (
             (leniency * self.correlation > np.minimum(4, n**0.5 / 2))

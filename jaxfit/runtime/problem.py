@@ -15,7 +15,7 @@ LARGE = 1 << 16  # rows; a fit with more is read in slabs
 RANKS = Data(x=2, y=1, count=0, weight=1, x_sigma=2, whiten=2, scale=0, lower=1, upper=1)
 
 
-class Traced(Protocol):
+class Traced(Hashable, Protocol):
     """A model in a form that can be compiled."""
 
     key: Hashable  # equal keys share kernels
