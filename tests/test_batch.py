@@ -127,6 +127,12 @@ def test_an_ill_conditioned_curve_gets_the_same_answer_as_alone():
     )
 
 
+def test_ill_conditioned_lines_with_no_trend_are_sound():
+    random = np.random.default_rng(0)
+    x, y = 1.7e9 + X * random.uniform(1, 2, (50, 1)), random.normal(size=(50, len(X)))
+    assert_like_alone(jf.fit_batch("linear", x, y), jf.fit("linear", x[9], y[9]), 9)
+
+
 def test_widely_different_peaks_need_no_start():
     random, x = np.random.default_rng(0), np.linspace(0, 100, 128)
     truth = random.uniform([1, 3, 0.7, -5], [10, 97, 10, 5], (3000, 4))

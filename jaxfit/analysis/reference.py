@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfit.core.assess import Outcome
-from jaxfit.fitting.procedure import with_solver
 from jaxfit.fitting.single import Fit
 from jaxfit.fitting.solving import closed_form
+from jaxfit.fitting.starts import with_solver
 from jaxfit.runtime.lanes import run
 from jaxfit.runtime.plans import exact_plan
 from jaxfit.solvers.lm import Limits

@@ -13,9 +13,10 @@ from jaxfit.core.assess import Outcome
 from jaxfit.core.losses import LOSSES
 from jaxfit.errors import InputError, ModelError
 from jaxfit.fitting.options import OPTIMIZERS, Optax, options_from
-from jaxfit.fitting.procedure import first_start, fit_lanes, with_solver
+from jaxfit.fitting.procedure import fit_lanes
 from jaxfit.fitting.single import Fit, Task, conclude, fit_one, task_from
 from jaxfit.fitting.solving import descend
+from jaxfit.fitting.starts import first_start, with_solver
 from jaxfit.fitting.verdict import basic_flags
 from jaxfit.model.fingerprint import fingerprint
 from jaxfit.runtime.compile import compile_time
@@ -24,6 +25,9 @@ from jaxfit.solvers.descent import Descent
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_COLUMNS = ["rss", "rss_ratio", "n_steps", "compile_seconds", "run_seconds"]
+_COLUMNS += ["success", "status", "message"]
 
 
 class SolverComparison(Comparison):
@@ -73,12 +77,10 @@ def compare_solvers(
     task = task_from(
         model, x, y, checked._replace(solver="auto"), data, sigma, x_sigma, p0, bounds, fixed
     )
-    if solvers is None:
-        solvers = (
-            ["sgd", "adam"]
-            if learning_rates is not None
-            else [*OPTIMIZERS, "lm", *{task.options.solver} - {"lm"}]
-        )
+    if solvers is None and learning_rates is not None:
+        solvers = ["sgd", "adam"]
+    elif solvers is None:
+        solvers = dict.fromkeys([*OPTIMIZERS, "lm", task.options.solver]).keys()
     rates = None if learning_rates is None else np.atleast_1d(np.asarray(learning_rates, float))
     if rates is not None and not (rates.ndim == 1 and len(rates) and (rates > 0).all()):
         raise InputError("learning_rates must be a list of positive numbers.")
@@ -99,9 +101,8 @@ def compare_solvers(
     results, rows = {}, {}
     for label, (solver, swept) in entrants.items():
         try:
-            own = task._replace(
-                options=with_solver(task.options._replace(solver=solver), task.bound, problem)
-            )
+            settled = with_solver(task.options._replace(solver=solver), task.bound, problem)
+            own = task._replace(options=settled)
             fits, compiling, running = _timed(lambda: _run(own, rates if swept else None))  # noqa: B023
         except (InputError, ModelError) as error:
             rows[label] = {"success": False, "status": "not_applicable", "message": str(error)}
@@ -109,26 +110,12 @@ def compare_solvers(
         names = [f"{label} {rate:g}" for rate in rates] if swept and rates is not None else [label]
         for name, fit in zip(names, fits, strict=True):
             results[name] = result = FitResult(fit)
-            rows[name] = {
-                key: getattr(result, key)
-                for key in ("rss", "n_steps", "success", "status", "message")
-            }
-            rows[name] |= {
+            rows[name] = {key: getattr(result, key, None) for key in _COLUMNS} | {
                 "rss_ratio": cost_ratio(fit.outcome.cost[0], best),
                 "compile_seconds": compiling / len(fits),
                 "run_seconds": running / len(fits),
             }
-    columns = [
-        "rss",
-        "rss_ratio",
-        "n_steps",
-        "compile_seconds",
-        "run_seconds",
-        "success",
-        "status",
-        "message",
-    ]
-    table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="solver"), columns)
+    table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="solver"), _COLUMNS)
     return SolverComparison(table, results, _reference=best, _task=task)
 
 

@@ -1,6 +1,7 @@
 """A batch's arrays, in memory or not, and how they are read a slab at a time."""
 
 import math
+import mmap
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from jaxfit.fitting.inputs import (
     whitening,
 )
 from jaxfit.fitting.options import Options
-from jaxfit.fitting.procedure import with_solver
+from jaxfit.fitting.starts import with_solver
 from jaxfit.model.model import Bound
 from jaxfit.models import as_model
 from jaxfit.runtime.plans import is_cpu
@@ -68,60 +69,52 @@ def batch_from(
         )
     lead, n = tuple(y.shape[:-1]), y.shape[-1]
 
-    def column(value: Any, axis: Axis, times: bool = False) -> tuple[Any, Axis]:
-        array, axis = _stored(value, axis, times)
-        shape = tuple(array.shape)
-        if not times and shape == lead and shape not in ((), (n,)):  # one value for each curve
-            array, shape = array[..., None], (*shape, 1)
-        if shape == y.shape:
-            return array, axis
-        fits = len(shape) <= y.ndim and all(
-            a in (1, b) for a, b in zip(shape[::-1], y.shape[::-1], strict=False)
-        )
-        if not fits or (times and shape[-1:] != (n,)):
-            raise InputError(
-                f"{axis.label} has the shape {shape}, but Y has {y.shape}. Give ({n},) or Y's."
-            )
-        array = (
-            array if hasattr(array, "dask") else np.ma.filled(np.ma.asarray(array, float), np.nan)
-        )
-        return np.broadcast_to(array.reshape(-1), n) if math.prod(
-            shape[:-1]
-        ) == 1 else np.broadcast_to(array, y.shape), axis
-
-    form, columns, axes = split_predictors(x, data, y.shape)
-    columns, axes = map(
-        list,
-        zip(*(column(c, axis, True) for c, axis in zip(columns, axes, strict=True)), strict=True),
-    )
+    form, given, axes = split_predictors(x, data, y.shape)
+    read = [_column(column, axis, y.shape, True) for column, axis in zip(given, axes, strict=True)]
+    columns, layout = [column for column, _ in read], Layout(form, tuple(a for _, a in read), "y")
     whiten = whitening(np.asarray(sigma, float)) if np.shape(sigma) == (n, n) != y.shape else None
     check_combination(options, sigma, x_sigma, whiten)
-    sigma = None if sigma is None or whiten is not None else column(sigma, Axis("sigma"))[0]
+    if sigma is not None:
+        sigma = _column(sigma, Axis("sigma"), y.shape)[0] if whiten is None else None
     if x_sigma is not None:
-        x_sigma = [column(each, Axis("x_sigma"))[0] for each in per_predictor(x_sigma, form)]
+        x_sigma = [_column(s, Axis("x_sigma"), y.shape)[0] for s in per_predictor(x_sigma, form)]
 
     first = np.array([c[(0,) * (c.ndim - 1)] for c in columns], float)
     bound = as_model(model).bind(form, p0, np.nan_to_num(first), lead)
-    limits = constraints(bound, p0, bounds, fixed, lead)
-    data = Data(
-        first, None, n, x_sigma=x_sigma, whiten=whiten, lower=limits.lower, upper=limits.upper
-    )
-    options = with_solver(options, bound, Problem(bound.curve, data, options.loss))
+    _, lower, upper = limits = constraints(bound, p0, bounds, fixed, lead)
+    outline = Data(first, None, n, x_sigma=x_sigma, whiten=whiten, lower=lower, upper=upper)
+    options = with_solver(options, bound, Problem(bound.curve, outline, options.loss))
     vectors = (a if a is None or a.ndim == 1 else a.reshape(*lead, -1) for a in limits)
-    return Setup(bound, Layout(form, tuple(axes), "y"), options, whiten), Curves(
-        y, columns, sigma, x_sigma, *vectors
-    )
+    return Setup(bound, layout, options, whiten), Curves(y, columns, sigma, x_sigma, *vectors)
+
+
+def _column(value: Any, axis: Axis, like: tuple, is_x: bool = False) -> tuple[Any, Axis]:
+    """Of the shape (n,), if all curves share it, or else `like` Y."""
+    array, axis = _stored(value, axis, is_x)
+    shape, n = tuple(array.shape), like[-1]
+    if not is_x and shape == like[:-1] and shape not in ((), (n,)):  # one value for each curve
+        array, shape = array[..., None], (*shape, 1)
+    if shape == like:
+        return array, axis
+    pairs = zip(shape[::-1], like[::-1], strict=False)
+    fits = len(shape) <= len(like) and all(size in (1, wanted) for size, wanted in pairs)
+    if not fits or (is_x and shape[-1:] != (n,)):
+        raise InputError(
+            f"{axis.label} has the shape {shape}. It must be ({n},), or {like} like Y."
+        )
+    if not hasattr(array, "dask"):
+        array = np.ma.filled(np.ma.asarray(array, float), np.nan)
+    if math.prod(shape[:-1]) == 1:
+        return np.broadcast_to(array.reshape(-1), n), axis
+    return np.broadcast_to(array, like), axis
 
 
 def _stored(value: Any, axis: Axis, times: bool = False) -> tuple[Any, Axis]:
     """An array of numbers, left where it is."""
     if isinstance(value, jax.Array) and all(map(is_cpu, value.devices())):
         value = np.asarray(value)
-    if (
-        not is_pandas(value)
-        and getattr(getattr(value, "dtype", None), "kind", "?") in "fiub"
-        and value.shape
-    ):
+    numeric = getattr(getattr(value, "dtype", None), "kind", "?") in "fiub"
+    if numeric and value.shape and not is_pandas(value):
         return value, axis
     return as_numbers(value, axis, times)
 
@@ -151,33 +144,19 @@ def read_slab(setup: Setup, curves: Curves, index: tuple) -> tuple[Problem, np.n
 
     def stacked(columns: list) -> Any:
         columns = [np.asarray(c, float) for c in columns]
-        return (
-            columns[0][..., None, :]
-            if len(columns) == 1
-            else np.stack(np.broadcast_arrays(*columns), -2)
-        )
+        if len(columns) == 1:
+            return columns[0][..., None, :]
+        return np.stack(np.broadcast_arrays(*columns), -2)
 
     slab = jax.tree.map(read, curves)
     y, n = slab.y.reshape(-1, slab.y.shape[-1]), slab.y.shape[-1]
-    data = Data(
-        stacked(slab.x),
-        y,
-        n,
-        None,
-        slab.x_sigma and stacked(slab.x_sigma),
-        setup.whiten,
-        options.f_scale,
-        slab.lower,
-        slab.upper,
-    )
+    data = Data(stacked(slab.x), y, n, None, slab.x_sigma and stacked(slab.x_sigma), setup.whiten)
+    data = data._replace(scale=options.f_scale, lower=slab.lower, upper=slab.upper)
     dropped = np.logical_or.reduce(np.broadcast_arrays(*masks)) if masks else np.False_
     wrong: Any = np.False_
     # On an accelerator, y stays there, and the kernel finds what is wrong with it.
-    seen = (
-        data._replace(y=np.zeros(n))
-        if isinstance(y, jax.Array) and options.nan_policy == "raise"
-        else data
-    )
+    stays = isinstance(y, jax.Array) and options.nan_policy == "raise"
+    seen = data._replace(y=np.zeros(n)) if stays else data
     for _, values, valid, _ in rules(setup.layout, seen, slab.sigma, options):
         if not valid.all():
             wrong = wrong | ~valid
@@ -197,8 +176,6 @@ def read_slab(setup: Setup, curves: Curves, index: tuple) -> tuple[Problem, np.n
 
 def release(curves: Curves) -> None:
     """Let go of the pages that a memory map has read, or they count as the process's memory."""
-    import mmap
-
     for array in jax.tree.leaves(curves):
         mapped = getattr(array, "_mmap", None)
         if mapped is not None and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):

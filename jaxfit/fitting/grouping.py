@@ -11,7 +11,7 @@ from jaxfit.fitting.constraints import constraints
 from jaxfit.fitting.curves import Setup
 from jaxfit.fitting.inputs import observations, row_labels
 from jaxfit.fitting.options import Options
-from jaxfit.fitting.procedure import first_start, with_solver
+from jaxfit.fitting.starts import first_start, with_solver
 from jaxfit.fitting.verdict import free_parameters
 from jaxfit.models import as_model
 from jaxfit.runtime.lanes import explore

@@ -11,7 +11,8 @@ from jaxfit.fitting.columns import COPY_LIMIT
 from jaxfit.fitting.constraints import constraints
 from jaxfit.fitting.inputs import Observations, observations
 from jaxfit.fitting.options import Options
-from jaxfit.fitting.procedure import Fitted, fit_lanes, nonlinear_parameters, with_solver
+from jaxfit.fitting.procedure import Fitted, fit_lanes
+from jaxfit.fitting.starts import nonlinear_parameters, with_solver
 from jaxfit.fitting.verdict import (
     FAILURES,
     RIDGE,

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from jaxfit.core.assess import Outcome
 from jaxfit.fitting.candidates import is_periodic
 from jaxfit.model.graph import Graph
 from jaxfit.model.nodes import Node
@@ -48,8 +49,11 @@ def conventional(problem: Problem, theta: np.ndarray, given: np.ndarray) -> np.n
         return adopt(theta.copy()) if found.phases else theta
 
 
-def signs_of_start(problem: Problem, theta: np.ndarray, start: np.ndarray) -> np.ndarray:
-    """Signs that undo any crossing to a mirror image, such as a peak of negative width."""
+def with_signs_of_start(problem: Problem, outcome: Outcome, start: np.ndarray) -> Outcome:
+    """Undo any crossing to a mirror image, such as a peak of negative width."""
+    theta = outcome.theta
+    if not np.count_nonzero(np.signbit(theta) != np.signbit(start)):
+        return outcome
     signs, (lower, upper) = np.ones_like(theta), problem.bounds()
     for j, matrix, shifts in _symmetries(problem).flips:
         if not shifts.any() and np.count_nonzero(matrix) == np.count_nonzero(np.diag(matrix)):
@@ -58,7 +62,10 @@ def signs_of_start(problem: Problem, theta: np.ndarray, start: np.ndarray) -> np
             signs = np.where(
                 (inside & (signs[:, j] * theta[:, j] * start[:, j] < 0))[:, None], flipped, signs
             )
-    return signs
+    if outcome.factor is not None:
+        by_column = np.c_[signs, np.ones(len(signs))][:, None]
+        outcome = outcome._replace(factor=outcome.factor * by_column)
+    return outcome._replace(theta=signs * theta)
 
 
 def _symmetries(problem: Problem) -> Symmetries:

@@ -14,8 +14,10 @@ from jaxfit.runtime.outcomes import put, take
 from jaxfit.runtime.problem import Problem
 from jaxfit.solvers.lm import Limits
 
-SINGULAR = 1e18  # a variance inflation that calls for a look at the singular values
-RIDGE = 1e10  # one at which a nonlinear fit may only have slowed down, on the way to infinity
+# Variance inflation factors.
+ILL_CONDITIONED = 1e8  # the normal equations of a tile have lost half their digits
+RIDGE = 1e10  # a nonlinear fit may only have slowed down, on its way to infinity
+SINGULAR = 1e18  # only the singular values can tell
 _KINKS = {"abs", "max", "min", "select_n", "sign", "floor", "ceil", "rem"}
 
 
@@ -95,7 +97,7 @@ def is_plain(problem: Problem, outcome: Outcome) -> bool:
     return (
         simple
         and outcome.distance[0] <= STATIONARY
-        and outcome.inflation[0] < 1e8
+        and outcome.inflation[0] < ILL_CONDITIONED
         and outcome.used[0] > p
     )
 
