@@ -69,10 +69,8 @@ def cross_validated_rmse(fit: Fit, folds: int) -> float:
     for held in (fold == k for k in range(min(folds, n))):
         theta = fit_lanes(_without(problem, held), fit.theta[None], options).outcome.theta[0]
         with np.errstate(all="ignore"):
-            misses = (
-                problem.data.y - problem.curve.values(np.asarray(problem.data.x, float), theta)
-            ) * weight
-            total += (misses[held] ** 2).sum()
+            fitted = problem.curve.values(np.asarray(problem.data.x, float), theta)
+            total += (((problem.data.y - fitted) * weight)[held] ** 2).sum()
     return float(np.sqrt(total / n))
 
 

@@ -40,7 +40,14 @@ def models(
                 result, ax, linestyle=LINE_STYLES[i % 4], linewidth=1.8 if i == 0 else 1.2
             )
         else:
-            artist = points(ax, result.fitted, result.residuals, color=f"C{i}")
+            artist = points(
+                ax,
+                result.fitted,
+                result.residuals,
+                color=f"C{i}",
+                marker="osx+^"[i % 5],
+                zorder=9 - i,
+            )
         entries.append((artist, f"{name} (ΔAICc {gap:.1f})"))
     if entries:
         legend(ax, entries)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from scipy.special import ndtri
 
 from jaxfit.errors import InputError
-from jaxfit.plots.drawing import INK, axes_for, grid_over, label, legend, panels, points
+from jaxfit.plots.drawing import INK, axes_for, grid_over, label, legend, panels, points, wrapped
 
 if TYPE_CHECKING:
     from jaxfit.api.result import FitResult
@@ -42,6 +42,9 @@ def curve(
     if data:
         observations(result, ax)
     line, x = model_line(result, ax, **style)
+    if label is None and data and len(name) > 56:  # In the legend, it would cover the data.
+        ax.set_title(wrapped(name, 84), parse_math=False, fontsize="small", loc="left")
+        name = "fit"
     entries = [(line, name)]
     axis = result._fit.task.observed.layout.x[0]
     kinds = [bands] if isinstance(bands, str) else bands or ()
