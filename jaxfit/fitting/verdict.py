@@ -134,18 +134,10 @@ def examine(problem: Problem, outcome: Outcome) -> tuple[Outcome, np.ndarray]:
     flags = np.where(spare > 0, flags & ~int(Flag.NO_DOF), flags) | (deficit > 0) * int(
         Flag.UNIDENTIFIABLE
     )
-    suspect = deficit > 0
-    if suspect.any() and not all(np.array(problem.curve.linear) | ~np.atleast_2d(free).any(0)):
-        first = int(suspect.argmax())
-        suspect &= seen.rank < _usual_rank(problem.take(first), outcome.theta[first])
-        flags |= suspect * int(Flag.DEGENERATE)
-    elif suspect.any() and is_far_from_origin(first_lane := problem.take(int(suspect.argmax()))):
-        # Rounding error can hide a column, as with the square of a Unix time.
-        x = first_lane.data.x
-        nearer = first_lane.with_data(x=1 + (x - x.min()) / np.ptp(x))
-        flags |= (seen.rank < _usual_rank(nearer, outcome.theta[suspect.argmax()])) * int(
-            Flag.DEGENERATE
-        )
+    if (deficit > 0).any():
+        first = int((deficit > 0).argmax())
+        usual = _usual_rank(problem.take(first), outcome.theta[first])
+        flags |= (seen.rank < usual) * int(Flag.DEGENERATE)
     with np.errstate(all="ignore"):
         dispersion = outcome.dispersion * np.maximum(spare - deficit, 1) / np.maximum(spare, 1)
     return outcome._replace(variance=seen.variance, dispersion=dispersion), flags
@@ -174,7 +166,11 @@ def _faint(problem: Problem, outcome: Outcome) -> np.ndarray:
 def _usual_rank(problem: Problem, theta: np.ndarray) -> int:
     """The Jacobian's rank at typical parameters. It is below full only in a redundant model."""
     random, problem = np.random.default_rng(0), problem.on_host()
-    free = free_parameters(problem)
+    free, x = free_parameters(problem), problem.data.x
+    if is_far_from_origin(problem):  # There, rounding or overflow can hide a column everywhere.
+        problem = problem.with_data(x=1 + (x - x.min()) / np.ptp(x))
+    elif np.array(problem.curve.linear)[free].all():
+        return 0  # A linear model's rank is the same everywhere.
     known = np.where(free, np.nan, theta)[None]
     trials = candidates(
         problem.curve, Survey(problem, problem.data.y), known, problem.bounds(), random, 16, 3
