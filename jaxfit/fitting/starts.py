@@ -43,7 +43,8 @@ def _beyond_lstsq(problem: Problem) -> str | None:
         return f"the {problem.loss} loss"
     if problem.data.x_sigma is not None:
         return "x_sigma"
-    return "bounds" if (free_parameters(problem) & np.isfinite(problem.bounds())).any() else None
+    limited = free_parameters(problem) & np.isfinite(np.array(problem.bounds()))
+    return "bounds" if limited.any() else None
 
 
 def nonlinear_parameters(problem: Problem) -> np.ndarray:
