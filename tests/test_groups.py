@@ -88,3 +88,13 @@ def test_labels_as_an_array_and_a_key_named_like_a_parameter():
 def test_mistakes_get_a_message(changes, words):
     with pytest.raises(jf.InputError, match=words):
         jf.fit_groups(DECAY, "x", "y", **{"data": uneven([9, 9]), "by": "g", **changes})
+
+
+def test_padding_does_not_count_in_groups_that_are_read_in_slabs():
+    table = uneven([70_000, 100_000])
+    rows = table[table["g"] == 0]
+    groups, alone = (
+        jf.fit_groups(DECAY, "x", "y", data=table, by="g"),
+        jf.fit(DECAY, rows.x, rows.y),
+    )
+    assert (groups.rss[0], groups.params["k"][0]) == approx((alone.rss, alone.params["k"]))

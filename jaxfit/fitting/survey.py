@@ -182,7 +182,7 @@ def _draw(random: np.random.Generator, weights: np.ndarray, count: int) -> np.nd
 
 def sampled(problem: Problem, size: int, random: np.random.Generator) -> Problem:
     """Random rows and, so that no narrow peak is lost, the most extreme ones."""
-    data, n = problem.data, problem.data.y.shape[-1]
+    data, n = problem.data, int(np.max(problem.data.count))
     separable = problem.curve.pointwise and data.whiten is None and problem.is_shared
     if n <= 1.024 * size or not separable:
         return problem

@@ -64,7 +64,7 @@ def minimise_large(
     problem: Problem, theta: np.ndarray, limits: lm.Limits, reference: bool
 ) -> Outcome:
     """One lane, whose rows are read a slab at a time on every core."""
-    n = problem.data.y.shape[-1]
+    n = int(problem.data.count)  # A group may be padded beyond this.
 
     def slab(start: int) -> Problem:
         data = map_rows(lambda a: a[..., start : start + LARGE], problem.data)
