@@ -74,7 +74,7 @@ def fit_jointly(parts: Parts, theta: np.ndarray, shared: np.ndarray, options: Op
         start[:, shared] = values
         fits, measured, pressed = [], [], []
         for lanes, (_, part) in zip(pieces, parts, strict=True):
-            fits.append(refit_pinned(part, start[lanes], shared)._replace(history=None, path=None))
+            fits.append(refit_pinned(part, start[lanes], shared))
             plan = exact_plan(part, record=0)
             measured.append(
                 run(stepwise.measure, part.bounded(), fits[-1].theta, Limits(0, 0), plan)

@@ -82,10 +82,7 @@ def closed_form(problem: Problem, theta: np.ndarray) -> Outcome:
     problem = problem.bounded()
     if problem.is_large:
         outcome = joined(
-            [
-                minimise_large(problem.take(i), t, Limits(5, 1e-6), True)._replace(history=None)
-                for i, t in enumerate(theta)
-            ]
+            [minimise_large(problem.take(i), t, Limits(5, 1e-6), True) for i, t in enumerate(theta)]
         )
     else:
         outcome = run(

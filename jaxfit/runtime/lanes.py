@@ -30,7 +30,7 @@ def run(
         lanes = slice(start, start + plan.lanes)
         own_limits, own_memory = take((limits, memory), lanes)
         part = launch(solver, problem.take(lanes), theta[lanes], own_limits, plan, own_memory)
-        parts.append(part._replace(history=None, path=None))
+        parts.append(part)
     return joined(parts)
 
 
@@ -56,15 +56,13 @@ def run_exact(problem: Problem, theta: np.ndarray, limits: Limits) -> Outcome:
     """LM by QR in float64, with the same digits for a lane among others as for one alone."""
     if not problem.is_shared and len(theta) <= ALONE:  # too few to be worth another kernel
         parts = [run_exact(problem.take(i), theta[i : i + 1], limits) for i in range(len(theta))]
-        return joined([part._replace(history=None, path=None) for part in parts])
+        return joined(parts)
     problem = problem.bounded()
     if problem.is_large:
         parts = [
             minimise_large(problem.take(i), theta[i], limits, False) for i in range(len(theta))
         ]
-        return (
-            parts[0] if len(parts) == 1 else joined([part._replace(history=None) for part in parts])
-        )
+        return parts[0] if len(parts) == 1 else joined(parts)
     return run(
         minimise,
         problem,

@@ -13,6 +13,8 @@ def take(tree: Any, lanes: Any) -> Any:
 
 
 def joined(parts: list[Outcome]) -> Outcome:
+    """All their lanes, without the logs, whose lengths differ."""
+    parts = [part._replace(history=None, path=None) for part in parts]
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
 
