@@ -15,12 +15,12 @@ if TYPE_CHECKING:
     from jaxfit.api.fit import fit, guess
     from jaxfit.api.groups import GroupResult, fit_groups
     from jaxfit.api.race import SolverComparison, compare_solvers
-    from jaxfit.api.result import FitResult, load
     from jaxfit.api.scipy_compatible import curve_fit
     from jaxfit.api.solve import Solution, solve
     from jaxfit.files.table import read_table
     from jaxfit.fitting.options import Optax
-    from jaxfit.model.model import Model
+    from jaxfit.models.model import Model
+    from jaxfit.results.fit import FitResult, load
 
 # Each loads on first use, so that the command line's help doesn't wait for JAX.
 _HOMES = {
@@ -30,12 +30,12 @@ _HOMES = {
     "api.fit": ("fit", "guess"),
     "api.groups": ("GroupResult", "fit_groups"),
     "api.race": ("SolverComparison", "compare_solvers"),
-    "api.result": ("FitResult", "load"),
+    "results.fit": ("FitResult", "load"),
     "api.scipy_compatible": ("curve_fit",),
     "api.solve": ("Solution", "solve"),
     "files.table": ("read_table",),
     "fitting.options": ("Optax",),
-    "model.model": ("Model",),
+    "models.model": ("Model",),
 }
 __all__ = [
     "BatchResult", "Estimate", "FitResult", "FitWarning", "GroupResult", "InputError", "Model",

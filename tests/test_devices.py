@@ -47,8 +47,8 @@ def test_every_kernel_lowers_for_cuda(monkeypatch):
         return compile_here(function, args, *rest)
 
     # Plan as for an accelerator, and run those plans on the CPU.
-    monkeypatch.setattr("jaxfit.runtime.plans.is_cpu", lambda device: False)
-    monkeypatch.setattr("jaxfit.runtime.plans._SLAB_VALUES", {"cpu": 1 << 20, "gpu": 1 << 16})
+    monkeypatch.setattr("jaxfit.backends.xla.plans.is_cpu", lambda device: False)
+    monkeypatch.setattr("jaxfit.backends.xla.plans._SLAB_VALUES", {"cpu": 1 << 20, "gpu": 1 << 16})
     monkeypatch.setattr(compiler, "_compile", lower_too)
     result = every_kind_of_fit()
     assert len(lowered) >= 7 and result[:3] == approx(
@@ -71,7 +71,7 @@ assert every.success.all() and np.allclose(one.params["k"], every.params["k"], 1
 
 
 def test_an_array_on_a_device_is_fitted_there(monkeypatch):
-    monkeypatch.setattr("jaxfit.fitting.curves.is_cpu", lambda device: False)
+    monkeypatch.setattr("jaxfit.data.curves.is_cpu", lambda device: False)
     y = np.tile(Y, (3, 1)).astype(np.float32)
     y[5, 5] = np.nan
     for model, p0 in (DECAY, START), (DECAY, None), ("quadratic", None):

@@ -4,15 +4,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.core.objective import map_rows
+from jaxfit.data.inputs import Observations
 from jaxfit.errors import InputError, ModelError
-from jaxfit.fitting.inputs import Observations
-from jaxfit.fitting.procedure import fit_lanes
+from jaxfit.fitting.pipeline import fit_lanes
 from jaxfit.fitting.single import Fit, fit_one
-from jaxfit.fitting.survey import Survey
-from jaxfit.model.model import Model
 from jaxfit.models import BUILT_IN, SUITS
-from jaxfit.runtime.problem import Problem
+from jaxfit.models.model import Model
+from jaxfit.problem.problem import Problem
+from jaxfit.search.survey import Survey
+from jaxfit.solvers.objective import map_rows
 
 
 class FTest(NamedTuple):

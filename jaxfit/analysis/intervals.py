@@ -5,11 +5,11 @@ import warnings
 import numpy as np
 
 from jaxfit.analysis.statistics import Spread, rank_of, standard_errors, variance_is_known
+from jaxfit.backends.xla.plans import tiled_plan
 from jaxfit.errors import FitWarning
-from jaxfit.fitting.procedure import fit_lanes
+from jaxfit.fitting.pipeline import fit_lanes
 from jaxfit.fitting.single import Fit
 from jaxfit.fitting.verdict import FAILURES, free_parameters, refit_pinned
-from jaxfit.runtime.plans import tiled_plan
 from jaxfit.runtime.threads import cores, in_threads
 
 _FARTHEST = 1e7  # standard errors; a profile still low there has no limit

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxfit.analysis.statistics import Spread, variance_is_known
-from jaxfit.core.losses import LOSSES
 from jaxfit.errors import InputError, unknown
 from jaxfit.fitting.single import Fit
-from jaxfit.model.forms import SINGLE
-from jaxfit.model.formula import Formula
-from jaxfit.model.trace import trace
-from jaxfit.model.translate import Snapshot
+from jaxfit.models.formula import Formula
+from jaxfit.problem.losses import LOSSES
+from jaxfit.tracing.forms import SINGLE
+from jaxfit.tracing.trace import trace
+from jaxfit.tracing.translate import Snapshot
 
 _GRID = 2001
 

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.core.assess import Outcome
+from jaxfit.backends.xla.lanes import run
+from jaxfit.backends.xla.plans import exact_plan
 from jaxfit.fitting.single import Fit
 from jaxfit.fitting.solving import closed_form
 from jaxfit.fitting.starts import with_solver
-from jaxfit.runtime.lanes import run
-from jaxfit.runtime.plans import exact_plan
+from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.lm import Limits
 from jaxfit.solvers.lstsq import gauss_newton
 

@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.core.assess import Outcome
-from jaxfit.core.losses import LOSSES
 from jaxfit.errors import InputError, unknown
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.single import Fit
-from jaxfit.fitting.survey import Survey
 from jaxfit.fitting.verdict import SINGULAR, Flag, free_parameters, precision
+from jaxfit.problem.losses import LOSSES
+from jaxfit.search.survey import Survey
+from jaxfit.solvers.assess import Outcome
 
 
 class Spread(NamedTuple):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxfit.core.assess import Stop
 from jaxfit.fitting.single import Fit, draws_same_curve
 from jaxfit.fitting.verdict import FAILURES, Flag, at_bounds, is_far_from_origin
+from jaxfit.solvers.assess import Stop
 
 WARNED = FAILURES | int(Flag.UNIDENTIFIABLE | Flag.NO_DOF)
 

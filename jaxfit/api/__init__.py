@@ -1,1 +1,1 @@
-"""The public calls and their results: thin, with names and tables."""
+"""The public calls: their signatures and docstrings."""

@@ -7,11 +7,11 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from jaxfit.api.many import N_EXTRAS
+from jaxfit.data.curves import Curves, Setup
 from jaxfit.errors import InputError, unknown
-from jaxfit.fitting.curves import Curves, Setup
-from jaxfit.model.model import Bound
 from jaxfit.models import shared_copy
+from jaxfit.models.model import Bound
+from jaxfit.results.many import N_EXTRAS
 
 
 def is_xarray(value: Any) -> bool:

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxfit.api.adapters import from_xarray, is_xarray, lazy_table
-from jaxfit.api.many import N_EXTRAS, ManyResults, fit_slab
-from jaxfit.api.result import FitResult, read_only
+from jaxfit.backends.xla.plans import slab_size
+from jaxfit.data.curves import Curves, Setup, batch_from, read_slab, release, slabs
 from jaxfit.errors import InputError
-from jaxfit.fitting.curves import Curves, Setup, batch_from, read_slab, release, slabs
 from jaxfit.fitting.many import unusable
 from jaxfit.fitting.options import options_from
 from jaxfit.fitting.verdict import FAILURES
-from jaxfit.runtime.plans import slab_size
+from jaxfit.results.fit import FitResult, read_only
+from jaxfit.results.many import N_EXTRAS, ManyResults, fit_slab
 from jaxfit.runtime.threads import cores, in_threads, progress_bar
 
 if TYPE_CHECKING:

@@ -8,12 +8,12 @@ import numpy as np
 
 from jaxfit.analysis import comparison
 from jaxfit.analysis.statistics import variance_is_known
-from jaxfit.api.result import FitResult, Immutable, as_html
+from jaxfit.data.inputs import observations
 from jaxfit.errors import FitWarning, InputError, ModelError, printable, unknown
-from jaxfit.fitting.inputs import observations
 from jaxfit.fitting.options import options_from, require_count
 from jaxfit.fitting.single import fit_one, make_task
 from jaxfit.models import as_model
+from jaxfit.results.fit import FitResult, Immutable, as_html
 from jaxfit.runtime.threads import cores, in_threads
 
 if TYPE_CHECKING:

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from jaxfit.analysis.wording import deserves_warning, message
-from jaxfit.api.result import FitResult
 from jaxfit.errors import FitWarning
 from jaxfit.fitting import search
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.single import fit_one, task_from
+from jaxfit.results.fit import FitResult
 
 
 def fit(

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxfit.analysis.comparison import FTest, f_test
-from jaxfit.analysis.sharing import Joint, fit_jointly
 from jaxfit.analysis.statistics import variance_is_known
-from jaxfit.api.many import FLAGS, N_EXTRAS, RSS, SCALE, STEPS, TOTAL, ManyResults, fit_slab
-from jaxfit.api.result import FitResult, read_only
+from jaxfit.data.grouping import Groups, groups_from
 from jaxfit.errors import InputError, unknown
-from jaxfit.fitting.grouping import Groups, groups_from
+from jaxfit.fitting.joint import Joint, fit_jointly
 from jaxfit.fitting.many import unusable
 from jaxfit.fitting.options import options_from
 from jaxfit.fitting.verdict import FAILURES, Flag, free_parameters
+from jaxfit.results.fit import FitResult, read_only
+from jaxfit.results.many import FLAGS, N_EXTRAS, RSS, SCALE, STEPS, TOTAL, ManyResults, fit_slab
 from jaxfit.runtime.threads import cores, in_threads
 from jaxfit.solvers.descent import Descent
 

@@ -8,20 +8,20 @@ import numpy as np
 
 from jaxfit.analysis.reference import cost_ratio, reference
 from jaxfit.api.compare import Comparison, labelled
-from jaxfit.api.result import FitResult
-from jaxfit.core.assess import Outcome
-from jaxfit.core.losses import LOSSES
 from jaxfit.errors import InputError, ModelError
 from jaxfit.fitting.options import OPTIMIZERS, Optax, options_from
-from jaxfit.fitting.procedure import fit_lanes
+from jaxfit.fitting.pipeline import fit_lanes
 from jaxfit.fitting.single import Fit, Task, conclude, fit_one, task_from
 from jaxfit.fitting.solving import descend
 from jaxfit.fitting.starts import first_start, with_solver
 from jaxfit.fitting.verdict import basic_flags
-from jaxfit.model.fingerprint import fingerprint
+from jaxfit.problem.losses import LOSSES
+from jaxfit.results.fit import FitResult
 from jaxfit.runtime.compile import compile_time
 from jaxfit.runtime.outcomes import take
+from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.descent import Descent
+from jaxfit.tracing.fingerprint import fingerprint
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -11,11 +11,11 @@ import numpy as np
 
 from jaxfit.analysis.statistics import spread_of
 from jaxfit.analysis.wording import message
-from jaxfit.core.losses import LOSSES
 from jaxfit.errors import InputError, ModelError
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.single import Fit, fit_one, task_from
 from jaxfit.fitting.verdict import Flag
+from jaxfit.problem.losses import LOSSES
 from jaxfit.runtime.compile import float64
 
 # These tune SciPy's own solvers, and have nothing to act on here.

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.backends.xla.implicit import differentiable_fit
+from jaxfit.data.constraints import constraints
+from jaxfit.data.inputs import split_predictors
 from jaxfit.errors import InputError, ModelError
-from jaxfit.fitting.constraints import constraints
-from jaxfit.fitting.inputs import split_predictors
-from jaxfit.model.forms import Parameters
 from jaxfit.models import as_model
-from jaxfit.runtime.implicit import differentiable_fit
+from jaxfit.tracing.parameters import Parameters
 
 
 class Solution(NamedTuple):

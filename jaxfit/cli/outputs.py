@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxfit.api.result import FitResult
 from jaxfit.cli.options import Request
 from jaxfit.errors import InputError
 from jaxfit.files.output import write_atomically, write_table
+from jaxfit.results.fit import FitResult
 
 _SUFFIXES = {"--plot": (".png", ".svg", ".pdf"), "--out": (".csv", ".tsv", ".xlsx")}
 

@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxfit.api.result import FitResult
 from jaxfit.cli.outputs import print_json
 from jaxfit.errors import InputError, printable
 from jaxfit.files.output import write_table
+from jaxfit.results.fit import FitResult
 
 
 def print_predictions(

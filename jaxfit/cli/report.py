@@ -17,9 +17,9 @@ import pandas as pd
 
 from jaxfit import __version__
 from jaxfit.api.race import SolverComparison
-from jaxfit.api.result import FitResult
 from jaxfit.cli.options import Request
 from jaxfit.plots.drawing import panels
+from jaxfit.results.fit import FitResult
 
 matplotlib.use("Agg")
 

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 
 from jaxfit.analysis.statistics import Spread
-from jaxfit.core.assess import Outcome
-from jaxfit.core.objective import Data
+from jaxfit.data.columns import Axis
+from jaxfit.data.inputs import Layout, Observations
 from jaxfit.errors import InputError, ModelError
 from jaxfit.files.output import write_atomically
-from jaxfit.fitting.columns import Axis
-from jaxfit.fitting.inputs import Layout, Observations
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.single import Fit, Task, require_unchanged
 from jaxfit.fitting.verdict import Flag, flag_names
-from jaxfit.model.forms import Form
-from jaxfit.model.model import Model
 from jaxfit.models import as_model
-from jaxfit.runtime.problem import Problem
+from jaxfit.models.model import Model
+from jaxfit.problem.problem import Problem
+from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.descent import Descent
+from jaxfit.solvers.objective import Data
+from jaxfit.tracing.forms import Form
 
 FORMAT, FORMAT_VERSION = "jaxfit result", 1
 Saved = tuple[Fit, Spread | None]

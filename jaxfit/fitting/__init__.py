@@ -1,1 +1,1 @@
-"""From checked input to a judged fit: starts, solvers and verdicts."""
+"""The course of every fit: start, solve, judge and check."""

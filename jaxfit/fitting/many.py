@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxfit.backends.xla.lanes import ALONE
 from jaxfit.fitting.options import Options
-from jaxfit.fitting.procedure import Fitted, fit_lanes
+from jaxfit.fitting.pipeline import Fitted, fit_lanes
 from jaxfit.fitting.verdict import RIDGE, UNSURE, Flag, free_parameters, running_away
-from jaxfit.runtime.lanes import ALONE
+from jaxfit.problem.problem import Problem
 from jaxfit.runtime.outcomes import take
-from jaxfit.runtime.problem import Problem
 
 
 def unusable(problem: Problem, invalid: np.ndarray, fewest: int = 0) -> np.ndarray:

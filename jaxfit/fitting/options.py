@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.core.losses import LOSSES
+from jaxfit.backends.xla.plans import chosen_devices
 from jaxfit.errors import InputError, unknown
-from jaxfit.model.fingerprint import fingerprint
-from jaxfit.runtime.plans import chosen_devices
+from jaxfit.problem.losses import LOSSES
 from jaxfit.solvers.descent import Descent
+from jaxfit.tracing.fingerprint import fingerprint
 
 # The rates suit the preconditioned problem, whose optimum is always about one unit away.
 OPTIMIZERS: dict[str, Callable[[Any, Any], Any]] = {

@@ -4,14 +4,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.core.assess import Outcome
+from jaxfit.backends.xla.lanes import explore
+from jaxfit.data.columns import COPY_LIMIT
+from jaxfit.data.constraints import constraints
+from jaxfit.data.inputs import Observations, observations
 from jaxfit.errors import InputError, ModelError
-from jaxfit.fitting.candidates import is_periodic
-from jaxfit.fitting.columns import COPY_LIMIT
-from jaxfit.fitting.constraints import constraints
-from jaxfit.fitting.inputs import Observations, observations
 from jaxfit.fitting.options import Options
-from jaxfit.fitting.procedure import Fitted, fit_lanes
+from jaxfit.fitting.pipeline import Fitted, fit_lanes
 from jaxfit.fitting.starts import nonlinear_parameters, with_solver
 from jaxfit.fitting.verdict import (
     FAILURES,
@@ -22,10 +21,11 @@ from jaxfit.fitting.verdict import (
     is_clean,
     running_away,
 )
-from jaxfit.model.model import Bound
 from jaxfit.models import as_model
-from jaxfit.runtime.lanes import explore
-from jaxfit.runtime.problem import Problem
+from jaxfit.models.model import Bound
+from jaxfit.problem.problem import Problem
+from jaxfit.search.candidates import is_periodic
+from jaxfit.solvers.assess import Outcome
 
 
 class Task(NamedTuple):

@@ -2,18 +2,18 @@
 
 import numpy as np
 
-from jaxfit.core.assess import STATIONARY, Outcome
-from jaxfit.core.losses import LOSSES
+from jaxfit.backends.projection import project
+from jaxfit.backends.streamed import minimise_large
+from jaxfit.backends.xla.lanes import explore, run, run_exact, run_tiled
+from jaxfit.backends.xla.plans import can_tile, ceiling, exact_plan, tiled_plan
 from jaxfit.fitting.options import Options
-from jaxfit.fitting.projection import project
-from jaxfit.fitting.survey import median, sampled
 from jaxfit.fitting.verdict import SINGULAR, free_parameters, is_clean, precision, settle_kinks
-from jaxfit.runtime.lanes import explore, run, run_exact, run_tiled
+from jaxfit.problem.losses import LOSSES
+from jaxfit.problem.problem import Problem
 from jaxfit.runtime.outcomes import joined, put
-from jaxfit.runtime.plans import can_tile, ceiling, exact_plan, tiled_plan
-from jaxfit.runtime.problem import Problem
-from jaxfit.runtime.stepwise import minimise_large
+from jaxfit.search.survey import median, sampled
 from jaxfit.solvers import lstsq
+from jaxfit.solvers.assess import STATIONARY, Outcome
 from jaxfit.solvers.descent import Descent
 from jaxfit.solvers.lm import Limits
 

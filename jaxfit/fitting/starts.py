@@ -4,10 +4,10 @@ import numpy as np
 
 from jaxfit.errors import InputError, ModelError
 from jaxfit.fitting.options import Options
-from jaxfit.fitting.search import guess, search
 from jaxfit.fitting.verdict import free_parameters
-from jaxfit.model.model import Bound
-from jaxfit.runtime.problem import Problem
+from jaxfit.models.model import Bound
+from jaxfit.problem.problem import Problem
+from jaxfit.search.search import guess, search
 from jaxfit.solvers.descent import Descent
 
 

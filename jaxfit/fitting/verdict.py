@@ -5,14 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.core.assess import STATIONARY, Outcome, Stop
-from jaxfit.fitting.candidates import candidates
-from jaxfit.fitting.survey import Survey
-from jaxfit.model.graph import Graph
-from jaxfit.runtime.lanes import run_exact
+from jaxfit.backends.xla.lanes import run_exact
+from jaxfit.problem.problem import Problem
 from jaxfit.runtime.outcomes import put, take
-from jaxfit.runtime.problem import Problem
+from jaxfit.search.candidates import candidates
+from jaxfit.search.survey import Survey
+from jaxfit.solvers.assess import STATIONARY, Outcome, Stop
 from jaxfit.solvers.lm import Limits
+from jaxfit.tracing.graph import Graph
 
 # Variance inflation factors.
 ILL_CONDITIONED = 1e8  # the normal equations of a tile have lost half their digits

@@ -8,9 +8,9 @@ from functools import lru_cache
 from typing import Any
 
 from jaxfit.errors import InputError, ModelError, unknown
-from jaxfit.model.fingerprint import fingerprint
-from jaxfit.model.forms import SINGLE
-from jaxfit.model.model import Model
+from jaxfit.models.model import Model
+from jaxfit.tracing.fingerprint import fingerprint
+from jaxfit.tracing.forms import SINGLE
 
 BUILT_IN: dict[str, Model] = {}
 MAX_DEGREE = 60

@@ -6,10 +6,10 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from jaxfit.analysis.reference import cost_ratio
+from jaxfit.backends.xla.lanes import explore
 from jaxfit.errors import InputError, unknown
 from jaxfit.plots.drawing import INK, LINE_STYLES, axes_for, label, legend, points
 from jaxfit.plots.fit import model_line, observations
-from jaxfit.runtime.lanes import explore
 
 if TYPE_CHECKING:
     from jaxfit.api.compare import ModelComparison

@@ -10,8 +10,8 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
 
+from jaxfit.data.columns import Axis
 from jaxfit.errors import printable
-from jaxfit.fitting.columns import Axis
 
 INK = "0.2"
 MANY_POINTS = 2000

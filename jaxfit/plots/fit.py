@@ -11,7 +11,7 @@ from jaxfit.errors import InputError
 from jaxfit.plots.drawing import INK, axes_for, grid_over, label, legend, panels, points, wrapped
 
 if TYPE_CHECKING:
-    from jaxfit.api.result import FitResult
+    from jaxfit.results.fit import FitResult
 
 
 def curve(

@@ -1,1 +1,1 @@
-"""Precision, compilation, tiles, threads and devices."""
+"""JAX's settings, compilation and threads."""

@@ -14,10 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.core.assess import Outcome, Stop, assess, degrees_of_freedom, rank_noise, rounding_error
-from jaxfit.core.linalg import WIDE
-from jaxfit.core.objective import Objective, map_rows, select
+from jaxfit.solvers.assess import (
+    Outcome,
+    Stop,
+    assess,
+    degrees_of_freedom,
+    rank_noise,
+    rounding_error,
+)
 from jaxfit.solvers.lm import Limits, empty_log, write_log
+from jaxfit.solvers.objective import Objective, map_rows, select
+from jaxfit.tolerances import WIDE
 
 _STAGE = 50  # steps
 _BLOW_UP = 1e12  # times the first cost

@@ -11,18 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.core.assess import Outcome, Stop, assess, degrees_of_freedom, rank_noise, rounding_error
-from jaxfit.core.objective import Linearisation, Moments, Objective, select
+from jaxfit.solvers.assess import Outcome, Stop, assess, degrees_of_freedom, rounding_error
+from jaxfit.solvers.objective import Linearisation, Moments, Objective, Space, Sums, select
+from jaxfit.solvers.solver import Limits
 
 _PATIENCE = 24  # steps with no progress; enough to raise the damping through its whole range
-
-
-class Limits(NamedTuple):
-    max_steps: Any
-    tol: Any  # in standard errors
-    stragglers: Any = 0  # return once no more lanes than this are running
-    seed: Any = None  # of minibatches
-    rate: Any = None  # the learning rate, in a sweep
 
 
 class Memory(NamedTuple):
@@ -50,25 +43,25 @@ class State(NamedTuple):
     stop: Array
 
 
-def init(objective: Objective, theta: Array, memory: Memory | None = None) -> State:
+def init(space: Space, theta: Array, robust: bool) -> State:
     """The state before the first evaluation, which is of `theta` itself."""
-    theta, zero = objective.clip(theta), jnp.zeros_like(theta[0])
+    theta, zero = space.clip(theta), jnp.zeros_like(theta[0])
     factor = jnp.zeros((len(theta) + 1, len(theta) + 1, len(zero)), theta.dtype)
-    here = Linearisation(factor, zero + np.inf, () if objective.loss == "squared" else (zero,) * 4)
-    memory = memory or Memory(jnp.zeros_like(theta), *(zero + value for value in FRESH[1:]))
+    here = Linearisation(factor, zero + np.inf, Sums(*[zero] * (5 if robust else 2)))
+    memory = Memory(jnp.zeros_like(theta), *(zero + value for value in FRESH[1:]))
     no = jnp.zeros(theta.shape, bool)
     # An undamped first step is exact for linear parameters, but can throw others across a pole.
-    curved = (no | (objective.free & ~objective.linear)).any(0)
+    curved = (no | (space.free & ~space.linear)).any(0)
     memory = memory._replace(undamped=jnp.where((memory.steps == 0) & ~curved, 1, memory.undamped))
     return State(theta, here, theta, zero, no, no[0], memory, zero)
 
 
 def step(
-    objective: Objective, moments: Moments, limits: Limits, state: State, there: Linearisation
+    space: Space, moments: Moments, limits: Limits, state: State, there: Linearisation
 ) -> State:
     """Judge the trial, whose linearisation is `there`, and propose the next."""
-    algebra, memory = objective.factorisation, state.memory
-    linear = objective.linear
+    algebra, memory = space.algebra, state.memory
+    linear = space.linear
     running = state.stop == Stop.RUNNING
     first = state.here.cost == np.inf
     norms = algebra.squared_norms(there.factor)
@@ -89,7 +82,7 @@ def step(
     at_bound = state.clipped.any(0)
     correct = running & finite & ~accept & ~state.correcting & (at_bound | linear.any())
     quality = jnp.where(unresolved, 1, jnp.where(at_bound, 0.5, fall / state.predicted))
-    dof = degrees_of_freedom(objective, state.theta, moments)
+    dof = degrees_of_freedom(space, moments)
     close = unresolved | (state.predicted * dof < 1e-4 * state.here.cost)
     adapted = _adapt(memory, state.predicted, accept, quality, close, fall > blur)
     memory = select(running & ~first & ~correct, adapted, memory)
@@ -98,13 +91,13 @@ def step(
     theta, here = select(accept, (state.trial, there), (state.theta, state.here))
 
     origin, factor = select(correct, (state.trial, there.factor), (theta, here.factor))
-    movable = objective.movable(origin, algebra.gradient(factor))
+    movable = space.movable(origin, algebra.gradient(factor))
     movable &= ~correct | jnp.where(at_bound, ~state.clipped, linear)
     damping = memory.damping * (1 - memory.undamped)
     damping *= jnp.where(linear, jnp.where(correct, 0, jnp.minimum(damping, 1)), 1) * memory.scale
-    solution = algebra.solve(factor, damping, movable, rank_noise(objective))
+    solution = algebra.solve(factor, damping, movable, space.rank_noise)
     predicted = solution.gain + (damping * solution.step**2).sum(0)
-    trial = objective.clip(origin + solution.step)
+    trial = space.clip(origin + solution.step)
 
     newton = ~correct & (memory.undamped == 1)
     enough = limits.tol**2 * algebra.squared_norms(here.factor)[-1] / dof
@@ -139,9 +132,7 @@ def _adapt(
     )
 
 
-def minimise(
-    objective: Objective, theta: Array, limits: Limits, memory: Memory | None, record: int
-) -> Outcome:
+def minimise(objective: Objective, theta: Array, limits: Limits, record: int) -> Outcome:
     """Run the loop. With `record` above zero, keep that many steps of one lane's history."""
     moments = objective.moments(theta.shape[1])
 
@@ -149,18 +140,21 @@ def minimise(
         state, log = carry
         # NaN tells a curve on the host to skip a lane that has finished.
         trial = jnp.where(state.stop == Stop.RUNNING, state.trial, np.nan)
-        state = step(objective, moments, limits, state, objective.linearise(trial))
+        state = step(objective.space, moments, limits, state, objective.linearise(trial))
         return state, write_log(log, state.memory.steps[0], state.here.cost, state.theta)
 
     def unfinished(carry: tuple[State, Any]) -> Array:
-        running = carry[0].stop == Stop.RUNNING
-        unseen = running & (carry[0].here.cost == np.inf)
-        return (running.sum() > jnp.max(limits.stragglers)) | unseen.any()
+        return (carry[0].stop == Stop.RUNNING).any()
 
-    start = init(objective, theta, memory), empty_log(theta, record)
+    start = (
+        init(objective.space, theta, objective.measured.likelihood.loss is not None),
+        empty_log(theta, record),
+    )
     state, (history, path) = lax.while_loop(unfinished, iterate, start)
-    outcome = assess(objective, state.theta, state.here, moments, state.memory.steps, state.stop)
-    return outcome._replace(history=history, path=path, memory=memory and state.memory)
+    outcome = assess(
+        objective.space, state.theta, state.here, moments, state.memory.steps, state.stop
+    )
+    return outcome.but(history=history, path=path)
 
 
 def empty_log(theta: Array, length: int) -> tuple[Array | None, Array | None]:

@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxfit.core.assess import Outcome, Stop, assess, rank_noise
-from jaxfit.core.objective import Objective, select
+from jaxfit.solvers.assess import Outcome, Stop, assess, rank_noise
+from jaxfit.solvers.objective import Objective, select
 
 _HALVINGS = 40
 

@@ -1,0 +1,1 @@
+"""The CPU backend: the solver's and the model's jaxprs, compiled to vector code by LLVM."""

@@ -1,0 +1,1 @@
+"""The XLA backend: for GPUs, Optax, and models that only JAX can run."""

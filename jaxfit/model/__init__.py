@@ -1,1 +1,0 @@
-"""From a function or formula to a traced curve."""

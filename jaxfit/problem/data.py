@@ -1,0 +1,40 @@
+"""The measurements of one block of residuals."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, Self
+
+import jax
+import numpy as np
+
+from jaxfit.records import A, Lanes
+
+PER_ROW = ("x", "y", "weight", "x_sigma")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Data(Lanes, Generic[A]):
+    """The lanes are each array's first axis on the host, and its last inside a kernel.
+
+    That axis has length 1 where all lanes share the array. On the host, y may be of any real dtype,
+    and may be a JAX array on an accelerator.
+    """
+
+    x: A  # (predictors, rows)
+    y: A  # (rows,), as the likelihood has encoded it
+    count: A  # rows past this number are padding, which the model doesn't see
+    weight: A | None = None  # 1 / sigma; zero leaves out the residual, but the model sees the row
+    x_sigma: A | None = None  # like x
+    whiten: A | None = None  # (rows, rows): the inverse Cholesky factor of a covariance
+    scale: A | None = None  # of the likelihood, if it has one
+
+    def map_rows(self, function: Callable[[A], A]) -> Self:
+        """Apply `function` to each array that has a value for every row."""
+        arrays = ((name, getattr(self, name)) for name in PER_ROW)
+        return self.but(**{name: function(a) for name, a in arrays if a is not None})
+
+    def live(self) -> np.ndarray:
+        """Which rows count, on the host."""
+        live = np.arange(self.y.shape[-1]) < np.asarray(self.count)[:, None]
+        return live if self.weight is None else live & np.asarray(self.weight != 0)

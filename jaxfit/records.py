@@ -1,0 +1,72 @@
+"""Frozen dataclasses, and those whose arrays have an entry for each lane.
+
+A lane is one minimisation: a curve of a batch, a group, a candidate start or a resample.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Self, TypeVar
+
+import jax
+import numpy as np
+from jax import Array
+
+A = TypeVar("A", np.ndarray, Array)  # on the host, or inside a kernel
+LaneIndex = np.ndarray | slice
+
+
+class Record:
+    """The base of a frozen dataclass."""
+
+    def but(self, **changes: object) -> Self:
+        """`dataclasses.replace` at a fifth of its cost, which a small fit would feel."""
+        copy = object.__new__(type(self))
+        copy.__dict__.update(self.__dict__, **changes)
+        return copy
+
+
+class Lanes(Record):
+    """Each field is None, or has the lanes as its first axis: one entry, if they all share it."""
+
+    def map(self, function: Callable) -> Self:
+        return self.but(**{name: function(a) for name, a in vars(self).items() if a is not None})
+
+    def take(self, lanes: LaneIndex) -> Self:
+        return self.map(lambda array: take(array, lanes))
+
+    def put(self, lanes: np.ndarray, part: Self) -> Self:
+        """With these lanes replaced. A field is kept only if both have it, in the same shape."""
+
+        def merged(whole: np.ndarray | None, some: np.ndarray | None) -> np.ndarray | None:
+            if whole is not None and len(whole) == len(lanes) == 1:
+                return some
+            if whole is None or some is None or whole.shape[1:] != some.shape[1:]:
+                return None
+            whole = whole.astype(np.result_type(whole, some))
+            whole[lanes] = some
+            return whole
+
+        return self.but(**{name: merged(a, vars(part)[name]) for name, a in vars(self).items()})
+
+    @classmethod
+    def joined(cls, parts: Sequence[Self]) -> Self:
+        """All their lanes, in order. A field is kept only if all have it, in the same shape."""
+
+        def together(arrays: list[np.ndarray]) -> np.ndarray | None:
+            alike = all(a is not None and a.shape[1:] == arrays[0].shape[1:] for a in arrays)
+            return np.concatenate(arrays) if alike else None
+
+        if len(parts) == 1:
+            return parts[0]
+        fields = {name: together([vars(part)[name] for part in parts]) for name in vars(parts[0])}
+        return parts[0].but(**fields)
+
+
+def take(array: np.ndarray, lanes: LaneIndex) -> np.ndarray:
+    """Some lanes of an array, which stays as it is if they all share it."""
+    if len(array) == 1:
+        return array
+    if isinstance(array, np.ndarray) or isinstance(lanes, slice):
+        return array[lanes]
+    # Only these lanes leave a device. Their number is rounded up, as each would compile a gather.
+    with jax.enable_x64(True):
+        return np.asarray(array[np.resize(lanes, 1 << len(lanes).bit_length())])[: len(lanes)]

@@ -1,0 +1,1 @@
+"""Starts for a problem, read from its data and its model."""

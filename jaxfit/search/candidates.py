@@ -1,0 +1,355 @@
+"""Candidate starts, from the data's own scales and from how the model uses each parameter.
+
+A model is read from the top down. Each function asks for an argument that suits it: `exp` for one
+that changes by about 1 across a feature of the data, `sin` for one that turns at a frequency seen
+in it, a sum for terms of like size. The request travels down until a parameter can meet it. So
+candidates have the right units, whatever the parameters are called or however they are combined.
+"""
+
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from jaxfit.search.survey import N_PROBES, Survey
+from jaxfit.tracing.graph import Graph
+from jaxfit.tracing.nodes import Node, in_numpy
+
+PLAIN = 6  # the first candidates come straight from the data's main features
+WAVES = {"sin", "cos", "tan"}
+_STEPS = {
+    "exp",
+    "exp2",
+    "expm1",
+    "tanh",
+    "sinh",
+    "cosh",
+    "logistic",
+    "erf",
+    "erfc",
+    "atan",
+    "asinh",
+}
+_STEPS |= {"faddeeva_real_part", "faddeeva_imag_part"}
+_SUMS = {"add", "sub", "max", "min", "lt", "le", "gt", "ge", "eq", "ne", "atan2"}
+_POWERS = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3, "abs": 1.0}
+_INVERSES = {"exp": np.log, "log": np.exp, "neg": np.negative, "expm1": np.log1p, "log1p": np.expm1}
+
+
+class Need(Enum):
+    """What an expression is wanted for."""
+
+    LEVEL = auto()  # to have a given size
+    POSITIVE = auto()  # the same, and to keep one sign: a denominator or a logarithm's argument
+    CHANGE = auto()  # to change by a given amount, near a point where it is about zero
+    WAVE = auto()  # to change by a given amount across the whole range
+
+
+def candidates(
+    curve: Any,
+    survey: Survey,
+    known: np.ndarray,
+    bounds: tuple,
+    random: np.random.Generator,
+    count: int,
+    plain: int,
+) -> np.ndarray:
+    """Starts of shape (lanes, count, p). `known` is (lanes, p), and NaN where a value is wanted."""
+    with np.errstate(all="ignore"):
+        drawer = _Drawer(curve, survey, known, bounds, random, count, min(plain, count))
+        if isinstance(curve, Graph):
+            drawer.settle(curve.value, drawer.height, Need.LEVEL, top=True)
+        for j in range(known.shape[1]):
+            if drawer.open >> j & 1:
+                drawer.assign(j, drawer.anything())
+    return np.moveaxis(np.array(np.broadcast_arrays(drawer.ones, *drawer.theta)[1:]), 0, -1)
+
+
+def is_periodic(curve: Any) -> bool:
+    """Whether a parameter may be a frequency. It is assumed so of a model that can't be read."""
+    return not isinstance(curve, Graph) or any(
+        n.op in WAVES and n.on_x and n.parameters for n in curve.nodes
+    )
+
+
+class _Drawer:
+    def __init__(
+        self,
+        curve: Any,
+        survey: Survey,
+        known: np.ndarray,
+        bounds: tuple,
+        random: Any,
+        count: int,
+        plain: int,
+    ) -> None:
+        self.survey, self.random, self.count, self.plain = survey, random, count, plain
+        self.ones = np.ones((len(known), count))
+        self.varied = np.arange(count) >= plain
+        self.theta = list(known.T[..., None])
+        self.lower, self.upper = (np.atleast_2d(side).T[..., None] for side in bounds)
+        self.open = sum(1 << int(j) for j in np.flatnonzero(np.isnan(known).any(0)))
+        self.linear = sum(1 << j for j, linear in enumerate(curve.linear) if linear)
+        self.height = abs(survey.signal).max(-1, keepdims=True)
+        self.periodic = is_periodic(curve)
+        self.look_elsewhere()
+
+    def look_elsewhere(self) -> None:
+        self.x = self.survey.probes(self.random, self.count, self.plain)
+        self.values: dict[Node, np.ndarray] = {}
+
+    def value(self, node: Any) -> Any:
+        """At each probe. All its parameters must have been assigned."""
+        if not isinstance(node, Node):
+            return np.float64(node)
+        if node.op in ("x", "theta"):
+            return (self.x if node.op == "x" else self.theta)[node.args[0]]
+        if node not in self.values:
+            self.values[node] = in_numpy(node, *map(self.value, node.args))
+        return self.values[node]
+
+    def size(self, node: Any, need: Need) -> np.ndarray:
+        if not _on_x(node):
+            return abs(self.value(node))
+        anchor, beside, low, high = np.broadcast_to(self.value(node), (N_PROBES, *self.ones.shape))
+        if need is Need.WAVE:
+            return abs(high - low)
+        level = np.where(abs(anchor) > 1e-3 * abs(beside), abs(anchor), abs(beside))
+        change = np.where(np.isfinite(beside - anchor), abs(beside - anchor), abs(beside))
+        return np.where(self.chance(0.2) == (need is Need.CHANGE), level, change)
+
+    def is_open(self, node: Any) -> bool:
+        return isinstance(node, Node) and bool(node.parameters & self.open)
+
+    def settle(self, node: Any, size: Any, need: Need, top: bool = False, level: Any = 0.0) -> None:
+        """Assign the open parameters under `node`. With no `size`, any will do."""
+        if not self.is_open(node):
+            return
+        op, args = node.op, node.args
+        if not node.on_x:
+            self.aim(node, self.anything() if size is None else size * self.jitter(), signed=False)
+        elif op in _SUMS:
+            self._settle_sum(node, size, need, top, level)
+        elif op in ("mul", "div"):
+            self._settle_product(node, size, need, top)
+        elif op in WAVES:
+            turns = 2 * np.pi * self.survey.cycles(self.random, self.count, self.plain)
+            phase = np.where(
+                self.varied, self.uniform(-np.pi, np.pi), np.pi / 4 + np.arange(self.count)
+            )
+            self.settle(args[0], turns, Need.WAVE, level=phase)
+        elif op in _STEPS:
+            level = np.log(size) if op == "exp" and top and size is not None else 0.0
+            for arg in args:
+                self.settle(arg, 1.0, Need.CHANGE, level=level)
+        elif op in ("pow", "integer_pow", *_POWERS):
+            self._settle_power(node, size, need)
+        elif op in ("neg", "select_n"):
+            for arg in args:
+                self.settle(arg, size, need, top, -level)
+        else:
+            for arg in args:
+                self.settle(arg, 1.0, Need.POSITIVE)
+
+    def _settle_sum(self, node: Node, size: Any, need: Need, top: bool, level: Any) -> None:
+        first, second = sorted(node.args, key=lambda arg: (not _on_x(arg), self.is_open(arg)))
+        if not _on_x(second) and not self.is_open(second):
+            first, second = second, first
+        adds = node.op in ("add", "sub")
+        if not adds and not _on_x(first):  # max(u, 0) bends where u crosses that number
+            return self.settle(second, size, Need.CHANGE)
+        if top and adds:
+            self.settle(first, size, need, top)
+            if (
+                _on_x(first)
+                and _on_x(second)
+                and self.is_open(second)
+                and first.parameters & ~self.linear
+            ):
+                self.plain = min(self.plain, 1)
+                self.look_elsewhere()
+            return self.settle(second, size, need, top)
+        self.settle(first, size, need)
+        if not self.is_open(second):
+            return None
+        if _on_x(second):
+            like = (
+                size
+                if need in (Need.CHANGE, Need.WAVE) and size is not None
+                else self.size(first, need)
+            )
+            return self.settle(second, np.where(like > 0, like, 1), need, level=level)
+
+        anchor, _, low, high = np.broadcast_to(self.value(first), (N_PROBES, *self.ones.shape))
+        sign = 1 if node.op == "add" else -1
+        crossing = level - anchor if node.args[0] is first or sign > 0 else -level - anchor
+        alike = self.size(first, Need.LEVEL) * self.jitter() * np.where(low + high < 0, -1, 1)
+        reach = abs(high - low) * 10 ** self.uniform(-2.5, 0.7)
+        outside = np.where(
+            self.chance(0.4), -np.maximum(low, high) - reach, reach - np.minimum(low, high)
+        )
+        crosses = (need in (Need.CHANGE, Need.WAVE) or not adds) ^ self.chance(0.1)
+        crosses = crosses & ((anchor != 0) | (need is not Need.POSITIVE))
+        shift = np.where(crosses, crossing, np.where(self.chance(0.4) | (sign < 0), outside, alike))
+        return self.aim(second, sign * shift, signed=True)
+
+    def _settle_product(self, node: Node, size: Any, need: Need, top: bool) -> None:
+        # The factor that is best able to set the size goes last.
+        first, last = sorted(
+            range(2), key=lambda i: (self._reach(node.args[i]), not _on_x(node.args[i]))
+        )
+        needs = [need, Need.POSITIVE if node.op == "div" and _on_x(node.args[1]) else need]
+        self.settle(node.args[first], None, needs[first])
+        if size is not None:
+            other = self.size(node.args[first], needs[first])
+            size = size / other if node.op == "mul" else size * other if last == 0 else other / size
+            size = np.where(np.isfinite(size) & (size > 0), size, 1)
+        if (
+            need is Need.WAVE
+            and size is not None
+            and self.is_open(node.args[last])
+            and not _on_x(node.args[last])
+        ):
+            return self.aim(node.args[last], size, signed=False)
+        return self.settle(
+            node.args[last], size, needs[last], top and not (node.op == "div" and last == 1)
+        )
+
+    def _settle_power(self, node: Node, size: Any, need: Need) -> None:
+        base, exponent = node.args if len(node.args) == 2 else (node.args[0], _POWERS[node.op])
+        if not _on_x(base):
+            if self.is_open(base):
+                self.settle(exponent, 1.0, Need.CHANGE)
+                self.aim(
+                    base,
+                    np.exp(self.sign() * self.jitter() / self.size(exponent, Need.CHANGE)),
+                    signed=True,
+                )
+            return self.settle(exponent, 1 / abs(np.log(abs(self.value(base)))), Need.CHANGE)
+        if isinstance(exponent, Node):
+            self.settle(base, 1.0, Need.POSITIVE)
+            return self.settle(exponent, 1.0, Need.LEVEL)
+        folds = node.op == "abs" or exponent % 2 == 0
+        need = (
+            Need.CHANGE if folds and base.op != "div" else need if exponent >= 1 else Need.POSITIVE
+        )
+        return self.settle(base, None if size is None else size ** (1 / exponent), need)
+
+    def _reach(self, node: Any) -> int:
+        """How freely open parameters can scale `node`: 0 if not at all, and 3 if linearly."""
+        if not self.is_open(node):
+            return 0
+        if not node.on_x:
+            return 3 if node.parameters & self.open & self.linear else 2
+        reaches = [self._reach(arg) for arg in node.args]
+        if node.op in ("mul", "div", "neg", "integer_pow", *_POWERS):
+            return max(reaches)
+        return min(reaches) if node.op in ("add", "sub") else int(node.op == "exp")
+
+    def aim(self, node: Node, target: Any, signed: bool) -> None:
+        """Make an expression of parameters equal `target` or, if not `signed`, be of that size."""
+        op, args = node.op, node.args
+        if op == "theta":
+            return self.assign(args[0], target if signed else abs(target) * self.sign())
+        if op in ("add", "sub", "mul", "div", "pow", "integer_pow"):
+            other, last = sorted(
+                range(2), key=lambda i: (self.is_open(args[i]), self._reach(args[i]))
+            )
+            if self.is_open(args[other]):
+                self.aim(
+                    args[other],
+                    target * self.jitter() if op in ("add", "sub") else self.jitter(),
+                    False,
+                )
+            if self.is_open(args[last]):
+                exact = signed or op in ("add", "sub") or (op == "pow" and last == 1)
+                self.aim(args[last], _operand(op, last, target, self.value(args[other])), exact)
+        elif op in _POWERS:
+            self.aim(args[0], abs(target) ** (1 / _POWERS[op]), signed=True)
+        elif op in _INVERSES:
+            self.aim(
+                args[0],
+                _INVERSES[op](abs(target) if op == "exp" else target),
+                signed or op != "neg",
+            )
+        else:
+            for arg in args:
+                if self.is_open(arg):
+                    self.aim(arg, self.jitter(), signed=False)
+        return None
+
+    def assign(self, j: int, value: Any) -> None:
+        lower, upper, value = self.lower[j], self.upper[j], value * self.ones
+        value = np.where(np.isfinite(value), value, self.jitter())
+        if not self.linear >> j & 1 and self.plain < self.count:
+            value = np.where(self.chance(0.04), self.anything(), value)
+        outside = (value < lower) | (value > upper)
+        if outside.any():
+            mirrored = np.where(value < lower, 2 * lower - value, 2 * upper - value)
+            share = self.uniform(0.01, 0.99)
+            between = np.where(
+                (lower > 0) & self.chance(0.5),
+                lower * (upper / lower) ** share,
+                lower + share * (upper - lower),
+            )
+            value = np.where(
+                outside,
+                np.where((mirrored >= lower) & (mirrored <= upper), mirrored, between),
+                value,
+            )
+        self.theta[j] = np.where(np.isnan(self.theta[j]), value, self.theta[j])
+        self.open &= ~(1 << j)
+
+    def anything(self) -> np.ndarray:
+        """Values for a parameter whose part in the model is unknown."""
+        anchor, beside = self.x[self.random.integers(len(self.x)), :2]
+        width, span = abs(beside - anchor), (self.x[0, 3] - self.x[0, 2])
+        frequency = 1 / span
+        if self.periodic and self.count > PLAIN:
+            frequency = self.survey.cycles(self.random, self.count, 0) / span
+        pool: list[Any] = [
+            self.jitter(),
+            self.jitter(),
+            anchor,
+            anchor,
+            width,
+            width,
+            1 / width,
+            1 / width,
+            frequency,
+        ]
+        pool += [2 * np.pi * frequency, self.height * self.jitter(), 10 ** self.uniform(-4, 4)]
+        value = np.choose(self.random.integers(0, len(pool), self.ones.shape), pool)
+        value = np.where(np.isfinite(value), value, 1) * np.where(self.chance(0.15), -1, 1)
+        return np.where(self.varied, value, 1.0)
+
+    def uniform(self, low: float, high: float) -> np.ndarray:
+        return (
+            np.where(self.varied, self.random.uniform(low, high, self.count), (low + high) / 2)
+            * self.ones
+        )
+
+    def chance(self, probability: float) -> np.ndarray:
+        return self.varied & (self.random.random(self.count) < probability)
+
+    def jitter(self) -> np.ndarray:
+        spread = self.random.choice([0.4, 1.0, 2.0], self.count) * self.varied
+        return np.exp(spread * self.random.standard_normal(self.count))
+
+    def sign(self) -> np.ndarray:
+        return np.where(self.chance(0.3) | (~self.varied & (np.arange(self.count) >= 3)), -1, 1)
+
+
+def _on_x(node: Any) -> bool:
+    return isinstance(node, Node) and node.on_x
+
+
+def _operand(op: str, position: int, result: Any, other: Any) -> Any:
+    """The operand at `position` that gives `result`."""
+    if op in ("add", "mul"):
+        return result - other if op == "add" else result / other
+    if op == "sub":
+        return other - result if position else result + other
+    if op == "div":
+        return other / result if position else result * other
+    return np.log(abs(result)) / np.log(abs(other)) if position else abs(result) ** (1 / other)

@@ -1,0 +1,105 @@
+"""The evidence for a verdict, measured where a solver stopped and in the same way for all."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Generic
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxfit.records import A, Lanes
+from jaxfit.solvers.objective import Linearisation, Moments, Space, Sums
+from jaxfit.tolerances import FAINT, NUMERICAL_RANK_NOISE, RANK_NOISE, UNRESOLVED
+
+
+class Stop(IntEnum):
+    """Why a solver stopped. Whether it succeeded is judged apart."""
+
+    RUNNING = 0
+    TOLERANCE = 1
+    STALLED = 2
+    MAX_STEPS = 3
+    NOT_FINITE = 4
+    DIVERGED = 5
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Outcome(Lanes, Generic[A]):
+    """As in `Data`, the lanes are the first axis on the host and the last in a kernel."""
+
+    theta: A
+    variance: A  # the diagonal of inv(J'J)
+    cost: A
+    rss: A
+    total: A  # the rss of a constant
+    used: A  # rows
+    dispersion: A  # inv(J'J) times this estimates the covariance
+    distance: A  # to the optimum, in standard errors; zero within rounding error
+    rounding: A  # the rss that rounding error alone would give
+    inflation: A  # the worst variance inflation factor; infinite if a column is lost
+    pattern: A  # the correlation of adjacent residuals
+    steps: A
+    stop: A
+    factor: A | None = None  # on the host, the upper triangle R of [J r] = QR
+    history: A | None = None  # the cost at each step; entries past `steps` mean nothing
+    path: A | None = None  # theta at each step, where there are two parameters
+
+
+def rank_noise(numerical: bool, dtype: np.dtype | str = "float64") -> float:
+    return NUMERICAL_RANK_NOISE if numerical else RANK_NOISE * float(np.finfo(dtype).eps)
+
+
+def rounding_error(theta: Array, squared_norms: Array, moments: Moments) -> Array:
+    """The sum of squares that comes of rounding the data and the parameters."""
+    size = moments.size + (theta * theta * squared_norms[:-1]).sum(0)
+    return (2 * float(jnp.finfo(theta.dtype).eps)) ** 2 * size
+
+
+def degrees_of_freedom(space: Space, moments: Moments) -> Array:
+    """At least 1, so that it can divide."""
+    return jnp.maximum(moments.used - space.free.astype(moments.used.dtype).sum(0), 1)
+
+
+def assess(
+    space: Space, theta: Array, here: Linearisation, moments: Moments, steps: Array, stop: Array
+) -> Outcome[Array]:
+    algebra, undamped = space.algebra, jnp.zeros_like(theta)
+    free = jnp.broadcast_to(space.free, theta.shape)
+    norms = algebra.squared_norms(here.factor)
+    variance = algebra.solve(here.factor, undamped, free, space.rank_noise).variance
+    movable = space.movable(theta, algebra.gradient(here.factor))
+    gain = algebra.solve(here.factor, undamped, movable, space.rank_noise).gain
+
+    dof = degrees_of_freedom(space, moments)
+    rounding = rounding_error(theta, norms, moments)
+    distance = jnp.where(gain <= UNRESOLVED * rounding, 0, jnp.sqrt(gain * dof / norms[-1]))
+    inflation = jnp.where(variance > 0, variance * norms[:-1], np.inf)
+    faint = (theta != 0) & ~space.linear & (theta * theta * norms[:-1] < FAINT * rounding)
+    return Outcome(
+        theta=theta,
+        variance=variance,
+        cost=here.cost,
+        rss=here.sums.rss,
+        total=moments.total,
+        used=moments.used,
+        dispersion=_dispersion(here.sums, moments.used, dof),
+        distance=jnp.where(jnp.isfinite(here.cost + norms.sum(0)), distance, np.inf),
+        rounding=rounding,
+        inflation=jnp.where(free, jnp.where(faint, np.inf, inflation), 1).max(0),
+        pattern=here.sums.neighbours / norms[-1],
+        steps=steps,
+        stop=stop,
+        factor=here.factor,
+    )
+
+
+def _dispersion(sums: Sums, used: Array, dof: Array) -> Array:
+    if sums.weight is None or sums.influence is None or sums.curvature is None:
+        return sums.rss / dof
+    # Huber's sandwich, for a Hessian that already holds the weights.
+    curvature = sums.curvature / used
+    correction = 1 + (1 - dof / used) * (1 - curvature) / curvature
+    return correction * sums.influence / dof * (sums.weight / used) / curvature**2

@@ -1,0 +1,1 @@
+"""From a Python function to a curve that can be evaluated, differentiated and compiled."""

@@ -1,0 +1,47 @@
+"""What the rest of the package asks of a traced model."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol
+
+import numpy as np
+from jax import Array
+
+Columns = Sequence[Array] | Array  # p arrays that broadcast to (rows, lanes), or their stack
+
+
+class KernelCurve(Protocol):
+    """A model inside a kernel: x is (predictors, rows, lanes) and theta is (p, lanes)."""
+
+    linear: tuple[bool, ...]
+    numerical: bool  # it is called on the host, which skips rows and lanes that are NaN
+
+    def linearised(
+        self, theta: Array, lower: Array, upper: Array
+    ) -> Callable[[Array], tuple[Array, Columns]]:
+        """The map from x to the values and their derivatives, found within the bounds."""
+
+    def slopes(self, x: Array, theta: Array) -> tuple[Array, Array]:
+        """The values, and their derivatives by each predictor."""
+
+    def pullback(
+        self, x: Array, theta: Array, lower: Array, upper: Array
+    ) -> tuple[Array, Callable[[Array], Array]]:
+        """The values, and the map from r to J'r."""
+
+
+class Curve(Hashable, Protocol):
+    """A model on the host, with one real value for each row of x."""
+
+    key: Hashable  # equal keys share kernels
+    consts: tuple[np.ndarray, ...]  # passed to a kernel as arguments
+    linear: tuple[bool, ...]  # the parameters in which it is jointly linear
+    numerical: bool  # JAX couldn't trace it
+    pointwise: bool  # its trace shows that each value depends on its own row of x alone
+
+    def in_kernel(self, consts: Sequence[Array]) -> KernelCurve: ...
+
+    def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """(..., predictors, rows) and (..., p) give (..., rows)."""
+
+    def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
