@@ -1,6 +1,7 @@
 """Any model that JAX can trace, kept as a program: ODEs, convolutions, wide matrix products."""
 
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -13,7 +14,6 @@ from jax import Array, lax
 from jaxfit.runtime.compile import call, primitives, tracing
 from jaxfit.tolerances import WIDE
 from jaxfit.tracing.jaxprs import Linearity, Marked, name_of, walk
-from jaxfit.tracing.parameters import Parameters
 
 
 class Program:
@@ -21,29 +21,30 @@ class Program:
     numerical = False
 
     def __init__(
-        self, function: Callable, k: int, parameters: Parameters, rows: int | None
+        self, function: Callable, k: int, parameters: Sequence[tuple[int, ...]], rows: int | None
     ) -> None:
         """`function` takes x, of shape (k, rows), and the parameters. No `rows` means pointwise."""
         self.pointwise = rows is None
         self._function, self._k, self._parameters, self._rows = function, k, parameters, rows
-        shapes = [(k, rows or 1), *parameters.shapes.values()]
+        shapes, self._sizes = [(k, rows or 1), *parameters], [*map(math.prod, parameters)]
         closed = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(s, float) for s in shapes))
         self._jaxpr = closed.jaxpr
         self.consts = tuple(np.array(const) for const in closed.consts)
-        self.linear = _linear_entries(closed, parameters)
+        self.linear = _linear_entries(closed, self._sizes)
 
         used = primitives(closed)
-        wide = self.pointwise and parameters.size > WIDE
+        wide = self.pointwise and sum(self._sizes) > WIDE
         self.reverse = wide or any("custom_vjp" in name for name in used)
         # Unlike a jaxpr's text, this one holds nested constants and custom derivative rules.
-        example = (self.consts, np.ones(shapes[0]), np.ones(parameters.size))
+        example = (self.consts, np.ones(shapes[0]), np.ones(sum(self._sizes)))
         text = jax.jit(self.jacobian).lower(*example).as_text()
         calls_python = any("callback" in name for name in used)
         self.key = self if calls_python else (rows, hashlib.sha256(text.encode()).hexdigest())
 
     def evaluate(self, consts: Any, x: Array, theta: Array) -> Array:
         """One lane, on the traced number of rows."""
-        arguments = self._parameters.split(theta.astype(float)).values()
+        parts = jnp.split(theta.astype(float), np.cumsum(self._sizes)[:-1])
+        arguments = map(jnp.reshape, parts, self._parameters)
         (values,) = jax.core.eval_jaxpr(self._jaxpr, consts, x.astype(float), *arguments)
         return values.astype(theta.dtype)
 
@@ -77,8 +78,12 @@ class Program:
         return np.reshape(each, (*lead, x.shape[-1]))
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        by_theta, by_x = self._on_host("_gradients", x, theta)
-        return by_theta.T, by_x.T
+        lead = np.broadcast_shapes(x.shape[:-2], theta.shape[:-1])
+        x = np.broadcast_to(x, lead + x.shape[-2:])
+        theta = np.broadcast_to(theta, (*lead, theta.shape[-1]))
+        each = [self._on_host("_gradients", x[i], theta[i]) for i in np.ndindex(lead)]
+        by_theta, by_x = (np.reshape(a, lead + a[0].shape).mT for a in zip(*each, strict=True))
+        return by_theta, by_x
 
     def _gradients(self, consts: Any, x: Array, theta: Array) -> tuple[Array, Array]:
         return self.mended_jacobian(consts, x, theta)[1], self.slopes(consts, x, theta)[1]
@@ -155,8 +160,8 @@ class DeviceProgram:
         return values, lambda r: pull(lax.broadcast_in_dim(r, values.shape, (0, 1)))[0]
 
 
-def _linear_entries(closed: Any, parameters: Parameters) -> tuple[bool, ...]:
-    linearity = Linearity(len(parameters.names))
+def _linear_entries(closed: Any, sizes: Sequence[int]) -> tuple[bool, ...]:
+    linearity = Linearity(len(sizes))
 
     def note(eqn: Any, args: list[Marked]) -> Sequence[None]:
         name = name_of(eqn)
@@ -165,7 +170,6 @@ def _linear_entries(closed: Any, parameters: Parameters) -> tuple[bool, ...]:
         linearity.note(name, [arg.marks for arg in args])
         return [None] * len(eqn.outvars)
 
-    inputs = [Marked(None, 1 << j) for j in range(len(parameters.names))]
+    inputs = [Marked(None, 1 << j) for j in range(len(sizes))]
     walk(closed, [Marked(None, 0), *inputs], note)
-    sizes = [part.stop - part.start for part in parameters.slices.values()]
     return tuple(np.repeat(linearity.largest_linear_set(), sizes).tolist())

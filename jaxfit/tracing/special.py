@@ -1,6 +1,7 @@
 """Special functions that SciPy's users expect and JAX lacks."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,3 +41,12 @@ def voigt_profile(x: ArrayLike, sigma: ArrayLike, gamma: ArrayLike) -> Array:
     width = jnp.abs(sigma) * math.sqrt(2)
     real, _ = _faddeeva(x / width, jnp.abs(gamma) / width)
     return real / (width * math.sqrt(math.pi))
+
+
+# By SciPy's name. None: JAX's function of that name is wrong somewhere, so never use it.
+TWINS: dict[str, Callable | None] = {
+    "voigt_profile": voigt_profile,
+    "erfinv": lax.erf_inv,
+    "hyp1f1": None,
+    "hyp2f1": None,
+}

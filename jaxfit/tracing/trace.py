@@ -1,8 +1,8 @@
-"""Choosing the best form that a function allows: a graph, a program, or calls to the host."""
+"""Choosing the best form that a traceable function allows: a graph, or else a program."""
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -15,60 +15,57 @@ from jaxfit.errors import ModelError
 from jaxfit.runtime.compile import tracing
 from jaxfit.tracing.builder import NotAGraphError
 from jaxfit.tracing.curve import Curve
-from jaxfit.tracing.forms import Form
+from jaxfit.tracing.forms import Form, Outputs
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.host import HostCurve, callable_on_arrays
 from jaxfit.tracing.jaxprs import is_pointwise
-from jaxfit.tracing.parameters import Parameters
 from jaxfit.tracing.program import Program
-from jaxfit.tracing.translate import Translation
 
 _MOST_GRAPH_INPUTS = 64
 
 
 def trace(
-    function: Callable, form: Form, parameters: Parameters, x: np.ndarray, plain: bool
+    function: Callable,
+    form: Form,
+    shapes: Sequence[tuple[int, ...]],
+    x: np.ndarray,
+    outputs: Outputs,
+    plain: bool = False,
 ) -> Curve:
-    """`function` takes x and then the parameters. If `plain`, it is pointwise and pure JAX."""
-    translation = Translation()
-    traceable = _on_matrix(function if plain else translation.of(function), form, jnp)
-    original = _on_matrix(function, form, np)
+    """`function` takes x in its `form`, then arrays of these shapes. If `plain`, it is pointwise."""
     k, n = x.shape
-    with tracing(), warnings.catch_warnings(action="ignore"):
-        if plain:
-            return _pointwise(traceable, k, parameters)
-        # Whatever stops the trace, the plain call below either works or shows the real error.
-        with suppress(Exception):
-            if _keeps_rows_apart(traceable, k, parameters):
-                curve, x_probe = _pointwise(traceable, k, parameters), x[:, :: -(-n // 64)]
-            else:
-                curve, x_probe = Program(traceable, k, parameters, n), x
-            if not translation.used or _agrees(
-                curve, original, np.array(x_probe, float), parameters
-            ):
-                return curve
-    x = np.array(x, float)
-    return HostCurve(callable_on_arrays(original, x, parameters), x, parameters)
-
-
-def _on_matrix(function: Callable, form: Form, xp: Any) -> Callable:
-    """As a function of (predictors, rows), with one real value for each row."""
 
     def flat(x: Any, *arguments: Any) -> Any:
-        returned = function(form.arrange(x), *arguments)
-        if returned is None:
-            raise ModelError("The model returned None. It must return the fitted values.")
-        values, rows = xp.asarray(returned), x.shape[1:]
-        if values.dtype.kind == "c":
-            raise ModelError("The model returns complex values. Return .real, .imag or abs().")
-        if values.shape and math.prod(values.shape) != math.prod(rows):
-            raise ModelError(
-                f"The model returned the shape {values.shape}, but y has the shape {rows}."
-            )
-        values = values.reshape(rows) if values.shape else xp.broadcast_to(values, rows)
-        return values.astype(float)
+        x = outputs.points(x)
+        return outputs.flattened(
+            checked(function(form.arrange(x), *arguments), x.shape[1], outputs)
+        )
 
-    return flat
+    with tracing(), warnings.catch_warnings(action="ignore"):
+        if outputs.count == 1 and (plain or _keeps_rows_apart(flat, k, shapes)):
+            return _pointwise(flat, k, shapes)
+        return Program(flat, k, shapes, n)
+
+
+def checked(returned: Any, points: int, outputs: Outputs) -> Any:
+    if returned is None:
+        raise ModelError("The model returned None. It must return the fitted values.")
+    values, shape = jnp.asarray(returned), (points, *outputs.shape)
+    if values.dtype.kind == "c" and not outputs.is_complex:
+        raise ModelError(
+            "The model returns complex values, but y is real. Return .real, .imag or abs()."
+        )
+    if values.shape not in ((), outputs.shape) and values.squeeze().shape != tuple(
+        s for s in shape if s != 1
+    ):
+        raise ModelError(
+            f"The model returned the shape {values.shape}, but y has the shape {shape}."
+        )
+    values = values.astype(complex if outputs.is_complex else float)
+    return (
+        jnp.broadcast_to(values, shape)
+        if values.shape in ((), outputs.shape)
+        else values.reshape(shape)
+    )
 
 
 @lru_cache
@@ -76,36 +73,21 @@ def _any_number() -> Any:
     return jax.export.symbolic_shape("n")[0]
 
 
-def _shapes(k: int, rows: Any, parameters: Parameters) -> list:
-    return [jax.ShapeDtypeStruct(s, float) for s in ((k, rows), *parameters.shapes.values())]
+def _shapes(k: int, rows: Any, shapes: Sequence[tuple[int, ...]]) -> list:
+    return [jax.ShapeDtypeStruct(s, float) for s in ((k, rows), *shapes)]
 
 
-def _keeps_rows_apart(function: Callable, k: int, parameters: Parameters) -> bool:
+def _keeps_rows_apart(function: Callable, k: int, shapes: Sequence[tuple[int, ...]]) -> bool:
     try:
-        return is_pointwise(jax.make_jaxpr(function)(*_shapes(k, _any_number(), parameters)))
+        return is_pointwise(jax.make_jaxpr(function)(*_shapes(k, _any_number(), shapes)))
     except Exception:
         return False
 
 
-def _pointwise(function: Callable, k: int, parameters: Parameters) -> Curve:
-    if k + parameters.size <= _MOST_GRAPH_INPUTS:
-        shapes = tuple(_shapes(k, 1, parameters))
+def _pointwise(function: Callable, k: int, shapes: Sequence[tuple[int, ...]]) -> Curve:
+    if k + sum(map(math.prod, shapes)) <= _MOST_GRAPH_INPUTS:
+        inputs = tuple(_shapes(k, 1, shapes))
         with suppress(NotAGraphError, TypeError):  # TypeError: it has only a reverse derivative
-            jvp = jax.make_jaxpr(lambda point, step: jax.jvp(function, point, step))(shapes, shapes)
-            return Graph(jvp, k, list(parameters.shapes.values()))
-    return Program(function, k, parameters, None)
-
-
-def _agrees(curve: Curve, original: Callable, x: np.ndarray, parameters: Parameters) -> bool:
-    random, typical = np.random.default_rng(0), float(np.abs(x).mean()) or 1.0
-    for size in (1.0, -1.0, typical, 1 / typical):
-        theta = size * random.uniform(0.5, 1.5, parameters.size)
-        with np.errstate(all="ignore"):
-            wanted = original(x.copy(), *(a[()] for a in parameters.split(theta).values()))
-            got = curve.values(x, theta)
-            both = np.isfinite(wanted) & np.isfinite(got)
-            if abs(got - wanted)[both].max(initial=0) > 1e-6 * abs(wanted)[both].max(
-                initial=1e-290
-            ):
-                return False
-    return True
+            jvp = jax.make_jaxpr(lambda point, step: jax.jvp(function, point, step))(inputs, inputs)
+            return Graph(jvp, k, shapes)
+    return Program(function, k, shapes, None)
