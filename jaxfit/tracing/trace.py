@@ -54,18 +54,14 @@ def checked(returned: Any, points: int, outputs: Outputs) -> Any:
         raise ModelError(
             "The model returns complex values, but y is real. Return .real, .imag or abs()."
         )
-    if values.shape not in ((), outputs.shape) and values.squeeze().shape != tuple(
-        s for s in shape if s != 1
-    ):
+    values = values.astype(complex if outputs.is_complex else float)
+    if values.shape in (shape, (), outputs.shape):
+        return jnp.broadcast_to(values, shape)
+    if math.prod(values.shape) != math.prod(shape) or (outputs.shape and values.ndim > 1):
         raise ModelError(
             f"The model returned the shape {values.shape}, but y has the shape {shape}."
         )
-    values = values.astype(complex if outputs.is_complex else float)
-    return (
-        jnp.broadcast_to(values, shape)
-        if values.shape in ((), outputs.shape)
-        else values.reshape(shape)
-    )
+    return values.reshape(shape)
 
 
 @lru_cache
