@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxfit.problem.problem import Problem
 from jaxfit.search.survey import N_PROBES, Survey
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import Node, in_numpy
@@ -63,6 +64,14 @@ def candidates(
             if drawer.open >> j & 1:
                 drawer.assign(j, drawer.anything())
     return np.moveaxis(np.array(np.broadcast_arrays(drawer.ones, *drawer.theta)[1:]), 0, -1)
+
+
+def typical(problem: Problem, theta: np.ndarray) -> np.ndarray:
+    """Some parameter vectors, (count, p), that suit one lane's data. `theta` has the fixed ones."""
+    problem = problem.on_host()
+    survey = Survey(problem, problem.likelihood.decode(problem.data.y))
+    known, bounds = np.where(problem.free, np.nan, theta), (problem.lower, problem.upper)
+    return candidates(problem.curve, survey, known, bounds, np.random.default_rng(0), 16, 3)[0]
 
 
 def is_periodic(curve: Any) -> bool:

@@ -4,13 +4,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.backends.xla.lanes import explore
-from jaxfit.problem.losses import LOSSES
-from jaxfit.problem.problem import Problem
+from jaxfit.backends.backend import Run
+from jaxfit.backends.choice import solve
+from jaxfit.problem.likelihoods import Likelihood
+from jaxfit.problem.problem import Block, Problem
 from jaxfit.search.candidates import PLAIN, candidates, is_periodic
-from jaxfit.search.survey import Survey, sampled
+from jaxfit.search.evidence import leaves_signal, no_signal
+from jaxfit.search.survey import Survey, binned
 from jaxfit.search.symmetry import conventional, terms_of
 from jaxfit.tracing.graph import Graph
+
+__all__ = ["Found", "guess", "leaves_signal", "no_signal", "search"]
 
 _SAMPLE = 1000  # rows that candidates are judged on
 _SURVEYED = 60_000  # rows that features are read from
@@ -34,6 +38,13 @@ _RISING = (
 
 
 class Found(NamedTuple):
+    """Each is (lanes, p)."""
+
+    theta: np.ndarray
+    rival: np.ndarray  # NaN, or a distinct optimum that fits about as well
+
+
+class Pool(NamedTuple):
     theta: np.ndarray  # (lanes, candidates, p), best first
     cost: np.ndarray
     sound: np.ndarray  # it converged, with every parameter determined
@@ -46,16 +57,19 @@ def guess(problem: Problem, known: np.ndarray, seed: int) -> np.ndarray:
     return hunt.round(Effort(_THOROUGH.drawn if len(known) == 1 else 32, 0, 0)).theta[:, 0]
 
 
-def search(problem: Problem, known: np.ndarray, seed: int) -> np.ndarray:
-    """Starts of shape (lanes, rivals, p), best first. `known` is NaN where a value is wanted."""
+@np.errstate(all="ignore")
+def search(
+    problem: Problem, known: np.ndarray, seed: int, incumbent: np.ndarray | None = None
+) -> Found:
+    """Starts for each lane. `known` is (lanes, p), and NaN where a value is wanted."""
     random = np.random.default_rng(seed)
-    found = (
-        _search_one(problem, known, random)
-        if problem.is_shared
-        else _search_many(problem, known, random)
-    )
-    tidied = conventional(problem, found.reshape(-1, found.shape[-1]), ~np.isnan(known).any(0))
-    return tidied.reshape(found.shape)
+    found = (_search_one if len(known) == 1 else _search_many)(problem, known, random)
+    theta = conventional(problem, found[:, 0], ~np.isnan(known).any(0))
+    if problem.likelihood.is_discrete:
+        means = problem.curve.values(np.asarray(problem.data.x, float), theta)
+        raised = (means <= 0).any(-1, keepdims=True) & np.array(problem.curve.linear)
+        theta = np.clip(np.where(raised, abs(theta), theta), problem.lower, problem.upper)
+    return Found(theta, np.full_like(theta, np.nan))
 
 
 def _search_one(problem: Problem, known: np.ndarray, random: np.random.Generator) -> np.ndarray:
@@ -64,7 +78,7 @@ def _search_one(problem: Problem, known: np.ndarray, random: np.random.Generator
     effort = _THOROUGH if isinstance(problem.curve, Graph) else Effort(min(64 * 3**q, 1024), 16, 3)
     pool, calm = hunt.round(effort), 0
     for turn in range(_MOST_ROUNDS if q else 0):
-        best = Found(*(a[:, 0] for a in pool))
+        best = Pool(*(a[:, 0] for a in pool))
         exact = best.cost[0] <= 1e-24 * hunt.size[0]
         doubt = not exact and hunt.doubt(best)[0] > 2.5
         if calm >= (2 + 2 * q if doubt else 0 if exact and best.sound[0] else max(1, 2 * q - 4)):
@@ -75,7 +89,8 @@ def _search_one(problem: Problem, known: np.ndarray, random: np.random.Generator
         calm = 0 if found.cost[0, 0] < best.cost[0] * (1 - 1e-4) and not exact else calm + 1
         pool = _best(_together(pool, found), 48)
     close = (
-        pool.cost[0] <= pool.cost[0, 0] * (1 + 4 / len(hunt.problem.data.y)) + 1e-20 * hunt.size[0]
+        pool.cost[0]
+        <= pool.cost[0, 0] * (1 + 4 / hunt.problem.data.y.shape[-1]) + 1e-20 * hunt.size[0]
     )
     return pool.theta[:, close | (np.arange(len(close)) == 0)]
 
@@ -83,7 +98,7 @@ def _search_one(problem: Problem, known: np.ndarray, random: np.random.Generator
 def _search_many(problem: Problem, known: np.ndarray, random: np.random.Generator) -> np.ndarray:
     """Little work for each curve, and then more for the most doubtful, for as long as it pays."""
     hunt = _Hunt(problem, known, random)
-    best = Found(*(a[:, 0] for a in hunt.round(Effort(PLAIN, 1, 1))))
+    best = Pool(*(a[:, 0] for a in hunt.round(Effort(PLAIN, 1, 1))))
     if not hunt.nonlinear.any():
         return best.theta[:, None]
     doubt, n = hunt.doubt(best), problem.data.y.shape[-1]
@@ -94,7 +109,7 @@ def _search_many(problem: Problem, known: np.ndarray, random: np.random.Generato
         for lanes in (order[i : i + size] for i in range(0, len(order), size)):
             part = _Hunt(problem.take(lanes), known[lanes], random)
             redraw = level % 2 and part.nonlinear.sum() > 1
-            found = Found(
+            found = Pool(
                 *(a[:, 0] for a in part.round(effort, best.theta[lanes] if redraw else None))
             )
             gain = np.nan_to_num(
@@ -119,11 +134,11 @@ class _Hunt:
     """A search on some lanes."""
 
     def __init__(self, problem: Problem, known: np.ndarray, random: np.random.Generator) -> None:
-        self.whole = sampled(problem, _SURVEYED, random).on_host()
+        self.whole = binned(_surrogate(problem), _SURVEYED)
         self.survey = Survey(self.whole, self.whole.data.y)
-        self.problem = _surrogate(sampled(self.whole, _SAMPLE, random))
+        self.problem = binned(self.whole, _SAMPLE)
         self.known, self.random = known, random
-        lower, upper = problem.bounds()
+        lower, upper = (problem.lower, problem.upper)
         self.linear = np.array(problem.curve.linear)
         self.nonlinear = ~self.linear & np.atleast_2d(lower < upper).any(0)
         weight = self.problem.data.weight
@@ -131,7 +146,7 @@ class _Hunt:
             1 if weight is None else (weight**2).mean(-1)
         )
 
-    def round(self, effort: Effort, incumbent: np.ndarray | None = None) -> Found:
+    def round(self, effort: Effort, incumbent: np.ndarray | None = None) -> Pool:
         """With an incumbent, candidates keep part of it and aim the rest at its residuals."""
         survey, problem = self.survey, self.problem
         if incumbent is not None:
@@ -139,7 +154,13 @@ class _Hunt:
                 self.whole, np.nan_to_num(self.whole.residuals(incumbent), posinf=0, neginf=0)
             )
         theta = candidates(
-            problem.curve, survey, self.known, problem.bounds(), self.random, effort.drawn, PLAIN
+            problem.curve,
+            survey,
+            self.known,
+            (problem.lower, problem.upper),
+            self.random,
+            effort.drawn,
+            PLAIN,
         )
         if incumbent is not None:
             theta = np.where(self._kept(effort.drawn), incumbent[:, None], theta)
@@ -153,10 +174,10 @@ class _Hunt:
         raced = _best(self._race(self._entrants(found, effort.raced), 25), effort.raced)
         finished = self._race(raced.theta[:, : effort.finished], 200)
         return _best(
-            _together(finished, Found(*(a[:, effort.finished :] for a in raced))), effort.raced
+            _together(finished, Pool(*(a[:, effort.finished :] for a in raced))), effort.raced
         )
 
-    def _entrants(self, found: Found, count: int) -> np.ndarray:
+    def _entrants(self, found: Pool, count: int) -> np.ndarray:
         """The leaders, and some from further down, since the leaders tend to share a valley."""
         ranked = _best(found, found.cost.shape[1]).theta
         spread = np.linspace(count // 2, ranked.shape[1] * 0.5, count - count // 2).astype(int)
@@ -179,30 +200,34 @@ class _Hunt:
         ].all(1)
         return kept
 
-    def _race(self, theta: np.ndarray, steps: int, pinned: Any = False) -> Found:
+    def _race(self, theta: np.ndarray, steps: int, pinned: Any = False) -> Pool:
         lanes, count, p = theta.shape
-        problem = self.problem.repeated(count) if count > 1 else self.problem
-        theta, (lower, upper) = theta.reshape(-1, p), problem.bounds()
+        problem = (
+            self.problem.take(np.repeat(np.arange(lanes), count)) if count > 1 else self.problem
+        )
+        theta, (lower, upper) = theta.reshape(-1, p), (problem.lower, problem.upper)
         theta = np.clip(theta, lower, upper)
-        problem = problem.with_data(
+        problem = problem.but(
             lower=np.where(pinned, theta, lower), upper=np.where(pinned, theta, upper)
         )
-        outcome = explore(problem, theta, steps)
+        outcome = solve(problem, theta, Run(steps, 1e-4, rough=True))
         cost = np.where(np.isfinite(outcome.cost), outcome.cost, np.inf)
         sound = (outcome.distance < 1e-2) & (outcome.inflation < np.inf)
-        return Found(
+        return Pool(
             np.array(outcome.theta, float).reshape(lanes, count, p),
             cost.reshape(lanes, count),
             sound.reshape(lanes, count),
         )
 
-    def doubt(self, best: Found) -> np.ndarray:
+    def doubt(self, best: Pool) -> np.ndarray:
         """Above about 3 where a better fit seems likely."""
         with np.errstate(all="ignore"):
             residuals = np.nan_to_num(self.problem.residuals(best.theta), posinf=0, neginf=0)
             left = Survey(self.problem, residuals)
             spike = abs(residuals).max(-1) / np.sqrt((residuals**2).sum(-1) / left.n[:, 0])
-            doubt = np.fmax(left.correlation, spike - 1.5 if self.problem.loss == "squared" else 0)
+            doubt = np.fmax(
+                left.correlation, spike - 1.5 if self.problem.likelihood.loss is None else 0
+            )
             if is_periodic(self.problem.curve):  # A missed wave can look like noise.
                 unexplained = (
                     best.cost
@@ -214,26 +239,25 @@ class _Hunt:
         return np.where(best.sound, doubt, np.maximum(doubt, 5))
 
 
-def _together(*parts: Found) -> Found:
-    return Found(*(np.concatenate(arrays, 1) for arrays in zip(*parts, strict=True)))
+def _together(*parts: Pool) -> Pool:
+    return Pool(*(np.concatenate(arrays, 1) for arrays in zip(*parts, strict=True)))
 
 
-def _best(found: Found, count: int) -> Found:
+def _best(found: Pool, count: int) -> Pool:
     # Among equals, prefer a sound one, and then the one with the fewest negative parameters.
     handicap = np.where(found.sound, 1, 1 + 1e-5) + 3e-7 * (found.theta < 0).sum(-1)
     order = np.argsort(found.cost * handicap, 1, kind="stable")[:, :count]
     lanes = np.arange(len(order))[:, None]
-    return Found(*(a[lanes, order] for a in found))
+    return Pool(*(a[lanes, order] for a in found))
 
 
 def _surrogate(problem: Problem) -> Problem:
     """A problem with nearly the same optimum, and a cost that is finite almost everywhere."""
-    data = problem.data
-    if problem.loss == "poisson":
-        weight = (1 if data.weight is None else data.weight) / np.sqrt(np.fmax(data.y, 0) + 1)
-        return problem._replace(loss="squared").with_data(y=data.y + 0.5, weight=weight)
-    if LOSSES[problem.loss].tuning and data.scale is None:
+    problem, loss = problem.on_host(), problem.likelihood.loss
+    data = problem.likelihood.surrogate(problem.data)
+    problem = problem.but(measured=Block(problem.curve, data, Likelihood(loss)), priors=None)
+    if loss and data.scale is None:
         survey = Survey(problem, data.y if data.weight is None else data.y * data.weight)
         scale = 3 * np.maximum(survey.noise, 1e-3 * survey.deviation.mean(-1)) + 1e-150
-        return problem.with_data(scale=scale[0] if problem.is_shared else scale)
+        return problem.with_data(scale=scale)
     return problem

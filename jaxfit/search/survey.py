@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from jaxfit.problem.problem import Problem
-from jaxfit.solvers.objective import map_rows
 
 N_PROBES = 4  # an anchor, a point one width from it, and the lowest and highest x
 _MOST_FREQUENCIES = 1 << 19
@@ -18,6 +17,7 @@ class Survey:
     def __init__(self, problem: Problem, signal: np.ndarray) -> None:
         x, live = problem.data.x, np.atleast_2d(problem.live())
         x, signal = np.asarray(x if x.ndim == 3 else x[None], float), np.atleast_2d(signal)
+        live = np.broadcast_to(live, signal.shape) if len(live) > 1 else live
         self.n = live.sum(-1, keepdims=True)
         if not live.all():  # rows that don't count go to the end
             x = np.where(live[:, None], x, np.inf)
@@ -180,16 +180,21 @@ def _draw(random: np.random.Generator, weights: np.ndarray, count: int) -> np.nd
     return np.clip(drawn - n * offset, 0, n - 1)
 
 
-def sampled(problem: Problem, size: int, random: np.random.Generator) -> Problem:
-    """Random rows and, so that no narrow peak is lost, the most extreme ones."""
-    data, n = problem.data, int(np.max(problem.data.count))
-    separable = problem.curve.pointwise and data.whiten is None and problem.is_shared
-    if n <= 1.024 * size or not separable:
+def binned(problem: Problem, rows: int) -> Problem:
+    """On the host, with neighbouring rows averaged so that about `rows` are left."""
+    problem = problem.on_host()
+    data = problem.data
+    if data.y.shape[-1] <= rows or not problem.curve.pointwise or data.whiten is not None:
         return problem
-    stretch = n // (size // 40)
-    blocks = data.y[: n // stretch * stretch].reshape(-1, stretch)
-    starts = np.arange(len(blocks)) * stretch
-    ends = [data.x[0].argmin(), data.x[0].argmax()]
-    drawn = random.choice(n, size - size // 20, replace=False, shuffle=False)
-    rows = np.unique(np.r_[drawn, ends, starts + blocks.argmax(1), starts + blocks.argmin(1)])
-    return problem._replace(data=map_rows(lambda a: a[..., rows], data)._replace(count=len(rows)))
+    order = np.lexsort(data.x[0])
+    starts = np.arange(rows) * len(order) // rows
+    mass = data.live() * (1.0 if data.weight is None else data.weight**2)
+    total = np.add.reduceat(mass[:, order], starts, -1)
+
+    def mean(values: np.ndarray) -> np.ndarray:
+        sums = np.add.reduceat(np.where(mass > 0, values * mass, 0)[:, order], starts, -1)
+        return sums / np.where(total > 0, total, 1)
+
+    x = np.stack([mean(predictor) for predictor in data.x.swapaxes(0, 1)], 1)
+    count = np.array([rows])
+    return problem.with_data(x=x, y=mean(data.y), weight=total**0.5, count=count, x_sigma=None)

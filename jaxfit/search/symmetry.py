@@ -29,7 +29,7 @@ _FOUND: WeakKeyDictionary = WeakKeyDictionary()
 
 def conventional(problem: Problem, theta: np.ndarray, given: np.ndarray) -> np.ndarray:
     """Tidy each row of `theta`, where that moves no `given` parameter and breaks no bound."""
-    found, (lower, upper) = _symmetries(problem), problem.bounds()
+    found, (lower, upper) = _symmetries(problem), (problem.lower, problem.upper)
 
     def adopt(new: np.ndarray, wanted: Any = True) -> np.ndarray:
         new[:, found.phases] -= 2 * np.pi * np.round(new[:, found.phases] / (2 * np.pi))
@@ -54,7 +54,7 @@ def with_signs_of_start(problem: Problem, outcome: Outcome, start: np.ndarray) -
     theta = outcome.theta
     if not np.count_nonzero(np.signbit(theta) != np.signbit(start)):
         return outcome
-    signs, (lower, upper) = np.ones_like(theta), problem.bounds()
+    signs, (lower, upper) = np.ones_like(theta), (problem.lower, problem.upper)
     for j, matrix, shifts in _symmetries(problem).flips:
         if not shifts.any() and np.count_nonzero(matrix) == np.count_nonzero(np.diag(matrix)):
             flipped = signs * np.diag(matrix)
@@ -64,13 +64,13 @@ def with_signs_of_start(problem: Problem, outcome: Outcome, start: np.ndarray) -
             )
     if outcome.factor is not None:
         by_column = np.c_[signs, np.ones(len(signs))][:, None]
-        outcome = outcome._replace(factor=outcome.factor * by_column)
-    return outcome._replace(theta=signs * theta)
+        outcome = outcome.but(factor=outcome.factor * by_column)
+    return outcome.but(theta=signs * theta)
 
 
 def _symmetries(problem: Problem) -> Symmetries:
     curve = problem.curve
-    if len(curve.linear) > _MOST_PARAMETERS or not (curve.pointwise or curve.numerical):
+    if len(curve.linear) > _MOST_PARAMETERS or not curve.pointwise:
         return Symmetries([], [], [])
     if curve not in _FOUND:
         _FOUND[curve] = _discover(curve, *problem.data.x.shape[-2:])
