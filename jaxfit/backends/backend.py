@@ -23,6 +23,7 @@ class Run(Record):
     rough: bool = False  # for a search: an ill-conditioned lane isn't worth solving again
     stable: bool = False  # by QR in float64, and not by the normal equations
     seed: int = 0
+    rates: np.ndarray | None = None  # a learning rate for each lane, in a sweep
 
 
 class Backend(Protocol):

@@ -1,0 +1,32 @@
+"""Which devices a fit runs on."""
+
+import jax
+
+from jaxfit.errors import InputError
+
+Devices = tuple[jax.Device, ...]
+
+
+def chosen_devices(device: object) -> Devices | None:
+    """A `device=` argument: a device, several of them, or a platform's name for all of its own."""
+    if device is None:
+        return None
+    try:
+        given = jax.devices(device) if isinstance(device, str) else device
+    except RuntimeError:
+        raise InputError(f"There is no {device!r} device. JAX sees: {jax.devices()}.") from None
+    devices = tuple(given) if isinstance(given, list | tuple) else (given,)
+    if not devices or not all(isinstance(each, jax.Device) for each in devices):
+        raise InputError(f"device= takes 'cpu', 'gpu' or items of jax.devices(), not {device!r}.")
+    return devices
+
+
+def default_device() -> jax.Device:
+    """Where JAX would put a new array, in this thread."""
+    default = jax.default_device.value
+    return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
+def is_cpu(device: jax.Device) -> bool:
+    """Whether it shares the host's cores and memory."""
+    return device.platform == "cpu"
