@@ -1,121 +1,153 @@
 """One column of a user's data as numbers: arrays, Series, masks, dates and durations."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
+import jax
 import numpy as np
 
+from jaxfit.data.times import Axis, from_times, is_zoned, like_masked
 from jaxfit.errors import InputError, unknown
 
-_DAY, _SECOND = np.timedelta64(1, "D"), np.timedelta64(1, "s")
+Given: TypeAlias = Any  # whatever a user has passed, before it is checked
 COPY_LIMIT = 1 << 22  # values; a larger array is read in place
 
 
-class Axis(NamedTuple):
-    """What a column is called and, if it holds times, how they became numbers."""
+@dataclass(frozen=True)
+class Column:
+    """A column that has been found, and not yet read."""
 
+    values: Given
     label: str
-    origin: str | None = None  # dates are days since this moment, in UTC if they have a zone
-    seconds: bool = False  # durations are seconds
-
-    @property
-    def unit(self) -> str:
-        return f"days since {self.origin}" if self.origin else "seconds" if self.seconds else ""
-
-    def restore(self, values: Any) -> Any:
-        """Numbers as dates, if this is an axis of dates."""
-        if self.origin is None:
-            return values
-        return np.datetime64(self.origin) + (np.asarray(values) * 86400e6).astype("m8[us]")
 
 
-def is_pandas(value: Any) -> bool:
+def is_pandas(value: object) -> bool:
     return hasattr(value, "iloc")
 
 
-def is_mapping(value: Any) -> bool:
+def is_mapping(value: object) -> bool:
     return hasattr(value, "keys") and not hasattr(value, "dtype")
 
 
-def look_up(value: Any, table: Any, role: str) -> Any:
-    """The column of `table` that `value` names, or else `value` itself."""
-    if not isinstance(value, str):
+def is_arrow(value: object) -> bool:
+    """Whether it is a Polars or Arrow table or column."""
+    return hasattr(value, "__arrow_c_stream__") and not is_pandas(value)
+
+
+def from_arrow(value: Given) -> Given:
+    """A Polars or Arrow column as a pandas Index, which has no row labels, and a table as a dict."""
+    if not is_arrow(value):
         return value
+    import narwhals
+
+    value = narwhals.from_native(value, eager_only=True, allow_series=True)
+    if isinstance(value, narwhals.DataFrame):
+        return {name: _from_narwhals(value[name]) for name in value.columns}
+    return _from_narwhals(value)
+
+
+def _from_narwhals(series: Given) -> Given:
+    import pandas as pd
+
+    zone = getattr(series.dtype, "time_zone", None)
+    if zone:
+        series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
+    index = pd.Index(series.to_numpy(), name=series.name or None)
+    return index.tz_localize("UTC").tz_convert(zone) if zone else index
+
+
+def look_up(value: Given, table: Given, role: str) -> Column:
+    """The column of `table` that `value` names, or else `value` itself."""
+    if type(value) is np.ndarray or value is None:
+        return Column(value, role)
+    if not isinstance(value, str):
+        value = from_arrow(value)
+        name = None if hasattr(value, "chunks") or is_mapping(value) else getattr(value, "name", None)
+        return Column(value, name if isinstance(name, str) else role)
     if table is None:
         raise InputError(
             f"{role} is the text {value!r}. To name a column, pass its table as data=."
         )
-    names = getattr(getattr(table, "dtype", None), "names", None) or getattr(
-        table, "columns", table
-    )
+    fields = getattr(getattr(table, "dtype", None), "names", None)
+    names = fields or getattr(table, "column_names", None) or getattr(table, "columns", table)
     if value not in names:
         raise unknown("column", value, names)
-    column = table[value]
+    column = from_arrow(table[value])
     if is_mapping(column):
         raise InputError(f"The table has several columns called {value!r}. Rename all but one.")
-    return column
+    return Column(column, value)
 
 
-def label_of(value: Any, default: str) -> str:
-    name = value if isinstance(value, str) else getattr(value, "name", None)
-    return name if isinstance(name, str) and not hasattr(value, "chunks") else default
+def are_names(value: Given, table: object) -> bool:
+    """Whether it is a list of columns of `table`."""
+    listed = isinstance(value, list | tuple) and table is not None
+    return listed and bool(value) and all(isinstance(name, str) for name in value)
 
 
-def aligned(value: Any, index: Any, label: str) -> Any:
-    """A Series in the order of `index`."""
-    if (
-        index is None
-        or not is_pandas(value)
-        or value.index.equals(index)
-        or len(value) != len(index)
-    ):
-        return value
-    if not (index.is_unique and value.index.is_unique and value.index.isin(index).all()):
-        raise InputError(
-            f"The index of {label} has other labels than that of y, or repeats some, so rows can't "
-            "be matched. To match them by position, pass .to_numpy()."
-        )
-    return value.reindex(index)
+def as_numbers(value: Given, label: str, complex_too: bool = False) -> np.ndarray:
+    """With NaN for missing values, and any mask kept. A large array is not copied."""
+    return _numeric(as_array(value, label), label, complex_too)
 
 
-def as_numbers(value: Any, axis: Axis, times: bool = False) -> tuple[np.ndarray, Axis]:
-    """A real array, with NaN for missing values. A large one keeps its dtype and isn't copied."""
-    label = axis.label
-    array = _as_array(value, label)
+def as_predictor(value: Given, axis: Axis, fitted: bool = False) -> tuple[np.ndarray, Axis]:
+    """The same, for x, which may hold times. If `fitted`, it must suit the axis as it is."""
+    if not is_zoned(value):
+        value = as_array(value, axis.label)
+        if value.dtype.kind not in "MmO" and not (value.dtype.kind == "U" and axis.origin):
+            return _numeric(value, axis.label, False), axis
+    return from_times(value, axis, fitted)
+
+
+def left_in_place(value: Given) -> Given | None:
+    """An array of numbers that can be read a part at a time, or else None."""
+    if isinstance(value, jax.Array) and all(each.platform == "cpu" for each in value.devices()):
+        value = np.asarray(value)
+    numeric = getattr(getattr(value, "dtype", None), "kind", "?") in "fiubc"
+    return value if numeric and value.shape and not hasattr(value, "to_numpy") else None
+
+
+def as_array(value: Given, label: str) -> np.ndarray:
+    """Of any dtype. Only dates and durations stay objects."""
+    if not isinstance(value, np.ndarray) or type(value) is np.matrix:
+        try:
+            value = _with_masks(value)
+        except ValueError:
+            raise InputError(
+                f"{label} has rows of different lengths. For such data, use fit_groups."
+            ) from None
+    return _from_objects(value, label) if value.dtype == object else value
+
+
+def _with_masks(value: Given) -> np.ndarray:
+    """NumPy would drop the masks of a list's items."""
+    if not _holds_mask(value):
+        return np.asarray(value)
+    return value if np.ma.isMaskedArray(value) else np.ma.stack([_with_masks(v) for v in value])
+
+
+def _holds_mask(value: object) -> bool:
+    if not isinstance(value, list | tuple):
+        return np.ma.isMaskedArray(value)
+    return not {float, int}.issuperset(map(type, value)) and any(map(_holds_mask, value))
+
+
+def _numeric(array: np.ndarray, label: str, complex_too: bool) -> np.ndarray:
     kind = array.dtype.kind
-    if kind in "Mm" and times:
-        return _from_times(array, axis)
-    if kind == "c":
-        raise InputError(f"{label} is complex. Fit its real part, imaginary part or magnitude.")
-    if kind not in "fiub":
-        what = "dates or durations" if kind in "Mm" else "text"
+    if kind == "c" and not complex_too:
+        raise InputError(f"{label} is complex. Only y and sigma may be.")
+    if kind not in "fiubc":
+        what = "dates or durations" if kind in "MmO" else "text"
         example = f", such as {array.flat[0]!r}" if array.size else ""
         raise InputError(f"{label} holds {what}{example}. Convert it to numbers.")
-    return (array if array.size > COPY_LIMIT else array.astype(float)), axis
-
-
-def _as_array(value: Any, label: str) -> np.ndarray:
-    if type(value) is np.ndarray and value.dtype != object:
-        return value
-    if getattr(getattr(value, "dtype", None), "tz", None) is not None:
-        return np.asarray(value, "M8[us]")
-    try:
-        array = np.asarray(value)
-    except ValueError:
-        raise InputError(
-            f"{label} has rows of different lengths. For such data, use fit_groups."
-        ) from None
-    return _from_objects(array, label) if array.dtype == object else array
+    return array if array.size > COPY_LIMIT else array.astype(complex if kind == "c" else float)
 
 
 def _from_objects(array: np.ndarray, label: str) -> np.ndarray:
     import pandas as pd
 
-    cells = pd.Series(array.ravel(), dtype=object)
-    kind = pd.api.types.infer_dtype(cells)
-    if kind.startswith("date"):
-        return np.asarray(pd.to_datetime(cells, utc=True), "M8[us]").reshape(array.shape)
-    if kind.startswith("timedelta"):
-        return pd.to_timedelta(cells).to_numpy().reshape(array.shape)
+    cells = pd.Series(np.ma.filled(array.ravel(), np.nan), dtype=object)
+    if pd.api.types.infer_dtype(cells).startswith(("date", "timedelta")):
+        return array
     numbers = pd.to_numeric(cells, errors="coerce")
     wrong = cells.notna() & (numbers.isna() | cells.map(lambda cell: isinstance(cell, str)))
     if wrong.any():
@@ -123,15 +155,4 @@ def _from_objects(array: np.ndarray, label: str) -> np.ndarray:
         raise InputError(
             f"{label} holds text or objects: {cells[row]!r} in row {row}. Convert it to numbers."
         )
-    return numbers.to_numpy(na_value=np.nan).reshape(array.shape)
-
-
-def _from_times(array: np.ndarray, axis: Axis) -> tuple[np.ndarray, Axis]:
-    if array.dtype.kind == "m":
-        return array / _SECOND, axis._replace(seconds=True)
-    array = array.astype(np.promote_types(array.dtype, "M8[s]"))
-    known = array[~np.isnat(array)]
-    origin = axis.origin or (
-        str(known.min().astype("M8[us]")).removesuffix(".000000") if known.size else "1970"
-    )
-    return (array - np.datetime64(origin)) / _DAY, axis._replace(origin=origin)
+    return like_masked(numbers.to_numpy(na_value=np.nan).reshape(array.shape), array)

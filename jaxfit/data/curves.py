@@ -1,182 +1,249 @@
-"""A batch's arrays, in memory or not, and how they are read a slab at a time."""
+"""The one way in for data: a user's arguments, matched by label and shape, but not yet read."""
 
 import math
-import mmap
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 
-from jaxfit.backends.xla.plans import is_cpu
-from jaxfit.data.columns import Axis, as_numbers, is_pandas, look_up
-from jaxfit.data.constraints import constraints
-from jaxfit.data.inputs import (
-    Layout,
-    check_combination,
-    per_predictor,
-    rules,
-    split_predictors,
-    weights,
-    whitening,
+from jaxfit.data import labels
+from jaxfit.data.columns import (
+    Column,
+    Given,
+    are_names,
+    as_numbers,
+    as_predictor,
+    is_mapping,
+    is_pandas,
+    left_in_place,
+    look_up,
 )
+from jaxfit.data.predictors import Layout, Shape, common_shape, split_predictors
+from jaxfit.data.times import Axis
 from jaxfit.errors import InputError
-from jaxfit.fitting.options import Options
-from jaxfit.fitting.starts import with_solver
-from jaxfit.models import as_model
-from jaxfit.models.model import Bound
-from jaxfit.problem.problem import Problem
-from jaxfit.solvers.objective import Data
+from jaxfit.records import Record
+from jaxfit.tracing.forms import Form, Outputs
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
-class Curves(NamedTuple):
-    """Each array has one axis, if all curves share it, or else the batch's axes before that."""
+@dataclass(frozen=True)
+class Measurements(Record):
+    """The arguments that hold data, as they were given."""
 
-    y: Any
-    x: list
-    sigma: Any
-    x_sigma: list | None
-    start: Any
-    lower: Any
-    upper: Any
+    x: Given
+    y: Given
+    data: Given = None
+    sigma: Given = None
+    x_sigma: Given = None
+    trials: Given = None
 
 
-class Setup(NamedTuple):
-    """What all the curves have in common."""
+@dataclass(frozen=True)
+class Curves(Record):
+    """One curve, or a batch of them, in arrays that may be on disk or on a device.
 
-    bound: Bound
+    y has the shape (*lead, *points, *outputs). Each other array has the shape of one curve, if all
+    curves share it, or else has the `lead` axes too. Those of x have no axis of outputs.
+    """
+
     layout: Layout
-    options: Options
-    whiten: np.ndarray | None
+    lead: Shape
+    points: Shape
+    y: Given
+    x: tuple[Given, ...]
+    sigma: Given = None
+    x_sigma: tuple[Given, ...] | None = None
+    trials: Given = None
+    covariance: np.ndarray | None = None
+    sigma_label: str = "sigma"
+    row_labels: "pd.Index | None" = None
+    curve_labels: "pd.Index | None" = None
 
 
-def batch_from(
-    model: Any,
-    x: Any,
-    y: Any,
-    options: Options,
-    data: Any,
-    sigma: Any,
-    x_sigma: Any,
-    p0: Any,
-    bounds: Any,
-    fixed: Any,
-) -> tuple[Setup, Curves]:
-    y, sigma = _stored(look_up(y, data, "Y"), Axis("Y"))[0], look_up(sigma, data, "sigma")
-    if y.ndim == 0 or y.shape[-1] < 2 or 0 in y.shape:
+def curves_from(given: Measurements, batch: bool = False) -> Curves:
+    """A batch's arrays are left where they are. One curve's are copied, unless they are large."""
+    y, output_labels = _response(given.y, given.data, "Y" if batch else "y")
+    values = _stored(y, batch, complex_too=True)
+    shape = tuple(values.shape)
+    _require_points(y.label, shape, batch)
+    form, x = split_predictors(given.x, given.data, shape)
+    lead, points, outputs = _split_shape(shape, [np.shape(c.values) for c in x], batch)
+    match = _Matcher(y, lead, points, outputs, batch)
+
+    predictors, axes = zip(*map(match.predictor, x), strict=True)
+    kind = Outputs(outputs, values.dtype.kind == "c")
+    layout = Layout(form, axes, "y" if batch else y.label, kind, output_labels if outputs else ())
+    curves = Curves(layout, lead, points, values, predictors)
+    if given.sigma is not None:
+        curves = _with_sigma(curves, look_up(given.sigma, given.data, "sigma"), match)
+    if given.trials is not None:
+        curves = curves.but(trials=match.like_y(look_up(given.trials, given.data, "trials")))
+    if given.x_sigma is not None:
+        each = (look_up(s, given.data, "x_sigma") for s in _per_predictor(given.x_sigma, form))
+        curves = curves.but(x_sigma=tuple(map(match.like_x, each)))
+    if match.rows is None:
+        return curves
+    return curves.but(row_labels=match.rows, curve_labels=match.curves)
+
+
+def _response(y: Given, table: Given, role: str) -> tuple[Column, tuple[str, ...]]:
+    """y, and the names of its columns if it has several."""
+    if are_names(y, table):
+        y = {name: name for name in y}
+    column = look_up(y, table, role)
+    if not is_mapping(y := column.values):
+        return column, ()
+    names = tuple(map(str, y.keys()))
+    if not is_pandas(y):
+        import pandas as pd
+
+        parts = {key: look_up(y[key], table, str(key)).values for key in y}
+        frame = pd.DataFrame(parts)
+        y = frame if any(map(is_pandas, parts.values())) else frame.to_numpy()
+    return Column(y, names[0] if len(names) == 1 else role), names
+
+
+def _stored(column: Column, batch: bool, complex_too: bool = False) -> Given:
+    array = left_in_place(column.values) if batch else None
+    if array is None or (array.dtype.kind == "c" and not complex_too):
+        return as_numbers(column.values, column.label, complex_too)
+    return array
+
+
+def _require_points(label: str, shape: Shape, batch: bool) -> None:
+    if batch and (not shape or shape[-1] < 2 or 0 in shape):
         raise InputError(
-            f"Y has the shape {y.shape}. Its last axis must hold curves of two or more points."
+            f"Y has the shape {shape}. Its last axis must hold curves of two or more points."
         )
-    lead, n = tuple(y.shape[:-1]), y.shape[-1]
-
-    form, given, axes = split_predictors(x, data, y.shape)
-    read = [_column(column, axis, y.shape, True) for column, axis in zip(given, axes, strict=True)]
-    columns, layout = [column for column, _ in read], Layout(form, tuple(a for _, a in read), "y")
-    whiten = whitening(np.asarray(sigma, float)) if np.shape(sigma) == (n, n) != y.shape else None
-    check_combination(options, sigma, x_sigma, whiten)
-    if sigma is not None:
-        sigma = _column(sigma, Axis("sigma"), y.shape)[0] if whiten is None else None
-    if x_sigma is not None:
-        x_sigma = [_column(s, Axis("x_sigma"), y.shape)[0] for s in per_predictor(x_sigma, form)]
-
-    first = np.array([c[(0,) * (c.ndim - 1)] for c in columns], float)
-    bound = as_model(model).bind(form, p0, np.nan_to_num(first), lead)
-    _, lower, upper = limits = constraints(bound, p0, bounds, fixed, lead)
-    outline = Data(first, None, n, x_sigma=x_sigma, whiten=whiten, lower=lower, upper=upper)
-    options = with_solver(options, bound, Problem(bound.curve, outline, options.loss))
-    vectors = (a if a is None or a.ndim == 1 else a.reshape(*lead, -1) for a in limits)
-    return Setup(bound, layout, options, whiten), Curves(y, columns, sigma, x_sigma, *vectors)
-
-
-def _column(value: Any, axis: Axis, like: tuple, is_x: bool = False) -> tuple[Any, Axis]:
-    """Of the shape (n,), if all curves share it, or else `like` Y."""
-    array, axis = _stored(value, axis, is_x)
-    shape, n = tuple(array.shape), like[-1]
-    if not is_x and shape == like[:-1] and shape not in ((), (n,)):  # one value for each curve
-        array, shape = array[..., None], (*shape, 1)
-    if shape == like:
-        return array, axis
-    pairs = zip(shape[::-1], like[::-1], strict=False)
-    fits = len(shape) <= len(like) and all(size in (1, wanted) for size, wanted in pairs)
-    if not fits or (is_x and shape[-1:] != (n,)):
+    if (n := math.prod(shape)) < 2:
         raise InputError(
-            f"{axis.label} has the shape {shape}. It must be ({n},), or {like} like Y."
+            f"{label} {'has only one value' if n else 'is empty'}. A fit needs at least two."
         )
-    if not hasattr(array, "dask"):
-        array = np.ma.filled(np.ma.asarray(array, float), np.nan)
-    if math.prod(shape[:-1]) == 1:
-        return np.broadcast_to(array.reshape(-1), n), axis
-    return np.broadcast_to(array, like), axis
 
 
-def _stored(value: Any, axis: Axis, times: bool = False) -> tuple[Any, Axis]:
-    """An array of numbers, left where it is."""
-    if isinstance(value, jax.Array) and all(map(is_cpu, value.devices())):
-        value = np.asarray(value)
-    numeric = getattr(getattr(value, "dtype", None), "kind", "?") in "fiub"
-    if numeric and value.shape and not is_pandas(value):
-        return value, axis
-    return as_numbers(value, axis, times)
+def _split_shape(y: Shape, x: list[Shape], batch: bool) -> tuple[Shape, Shape, Shape]:
+    """The axes of y: those of the batch, of one curve's points, and of each point's outputs."""
+    if len(y) == 1:
+        return (), y, ()
+    grid = common_shape(*x) or x[0]
+    if not batch:
+        has_outputs = grid == y[:-1] and y[-1] > 1
+        return ((), grid, y[-1:]) if has_outputs else ((), y, ())
+    if len(x) > 1 and 1 < len(grid) < len(y) and grid == y[-len(grid) :]:  # a stack of images
+        return y[: -len(grid)], grid, ()
+    if len(y) > 2 and grid[-1:] != y[-1:] and grid[-1:] == y[-2:-1]:
+        return y[:-2], y[-2:-1], y[-1:]
+    return y[:-1], y[-1:], ()
 
 
-def slabs(lead: tuple[int, ...], size: int) -> Iterator[tuple]:
-    """Indexes that cover a batch, each of at most `size` curves, by plain slicing."""
-    if not lead:
-        yield ()
-        return
-    axis = next(i for i in range(len(lead)) if math.prod(lead[i + 1 :]) <= size)
-    step = size // math.prod(lead[axis + 1 :])
-    for outer in np.ndindex(lead[:axis]):
-        for start in range(0, lead[axis], step):
-            yield (*outer, slice(start, start + step))
+class _Matcher:
+    """Gives each other argument the order of y's labels, and y's shape."""
 
+    def __init__(self, y: Column, lead: Shape, points: Shape, outputs: Shape, batch: bool) -> None:
+        self.y, self.lead, self.points, self.outputs, self.batch = y, lead, points, outputs, batch
+        self.rows = self.curves = self.columns = None
+        if is_pandas(y.values):
+            axes = y.values.axes
+            self.curves = axes[0] if lead else None
+            self.rows, self.columns = (*axes[len(lead) :], None)[:2]
 
-def read_slab(setup: Setup, curves: Curves, index: tuple) -> tuple[Problem, np.ndarray, np.ndarray]:
-    """The problem, each lane's start, and which lanes hold bad values."""
-    options, masks = setup.options, []
+    def predictor(self, column: Column) -> tuple[Given, Axis]:
+        values, axis = self._in_order(column), Axis(column.label)
+        stored = left_in_place(values) if self.batch else None
+        if stored is None or stored.dtype.kind == "c":
+            stored, axis = as_predictor(values, axis)
+        shape = tuple(stored.shape)
+        if not shape or (len(self.points) == 1 and self.batch and shape[-1:] != self.points):
+            raise self._mismatch(column.label, shape)
+        return self._shaped(stored, column.label, self.points), axis
 
-    def read(array: Any) -> Any:
-        part = array[:] if array.ndim == 1 else array[index]
-        if np.ma.is_masked(part):
-            masks.append(part.mask.reshape(-1, part.shape[-1]))
-        part = part if isinstance(part, jax.Array) else np.asarray(part)
-        return part if array.ndim == 1 else part.reshape(-1, part.shape[-1])
+    def like_x(self, column: Column) -> Given:
+        return self._spread(column, self.points)
 
-    def stacked(columns: list) -> Any:
-        columns = [np.asarray(c, float) for c in columns]
-        if len(columns) == 1:
-            return columns[0][..., None, :]
-        return np.stack(np.broadcast_arrays(*columns), -2)
+    def like_y(self, column: Column, complex_too: bool = False) -> Given:
+        return self._spread(column, self.points + self.outputs, complex_too)
 
-    slab = jax.tree.map(read, curves)
-    y, n = slab.y.reshape(-1, slab.y.shape[-1]), slab.y.shape[-1]
-    data = Data(stacked(slab.x), y, n, None, slab.x_sigma and stacked(slab.x_sigma), setup.whiten)
-    data = data._replace(scale=options.f_scale, lower=slab.lower, upper=slab.upper)
-    dropped = np.logical_or.reduce(np.broadcast_arrays(*masks)) if masks else np.False_
-    wrong: Any = np.False_
-    # On an accelerator, y stays there, and the kernel finds what is wrong with it.
-    stays = isinstance(y, jax.Array) and options.nan_policy == "raise"
-    seen = data._replace(y=np.zeros(n)) if stays else data
-    for _, values, valid, _ in rules(setup.layout, seen, slab.sigma, options):
-        if not valid.all():
-            wrong = wrong | ~valid
-            if options.nan_policy == "omit":
-                dropped = dropped | np.isnan(values)
-    if slab.sigma is not None:
-        data = data._replace(weight=weights(slab.sigma))
-    if dropped.any() and setup.whiten is None:
-        data = data._replace(
-            weight=np.where(dropped, 0, 1.0 if data.weight is None else data.weight)
+    def _spread(self, column: Column, one: Shape, complex_too: bool = False) -> Given:
+        array = _stored(Column(self._in_order(column), column.label), self.batch, complex_too)
+        shape = tuple(array.shape)
+        if shape and shape == self.lead and shape != one:  # a value for each curve
+            array = array[(..., *[None] * len(one))]
+        elif len(one) > len(self.points) and shape in (self.points, self.lead + self.points):
+            array = array if shape == self.outputs else array[..., None]  # one for each point
+        return self._shaped(array, column.label, one)
+
+    def _shaped(self, array: Given, label: str, one: Shape) -> Given:
+        shape, whole = tuple(array.shape), self.lead + one
+        if shape == whole:
+            return array
+        is_flat = min(sum(size > 1 for size in each) for each in (shape, one)) < 2
+        if not self.batch and is_flat and array.size == math.prod(one):
+            return array.reshape(one)
+        partial_row = not self.batch and 0 < len(shape) < len(self.points) and array.size > 1
+        if partial_row or common_shape(shape, whole) != whole:
+            raise self._mismatch(label, shape)
+        shared = math.prod(shape[: -len(one)]) == 1
+        if shared or not hasattr(array, "dask"):
+            array = np.asanyarray(array.compute() if hasattr(array, "dask") else array[...])
+        return _broadcast(array.reshape(shape[-len(one) :]), one) if shared else _broadcast(array, whole)
+
+    def _in_order(self, column: Column) -> Given:
+        values, label = column.values, column.label
+        if not is_pandas(values):
+            return values
+        if not self.lead:
+            if values.ndim == 1 and self.outputs and len(values) != self.points[0]:
+                return labels.along(values, self.columns, label)
+            if self.rows is None and len(values) == self.points[0]:
+                self.rows = values.index
+            values = labels.by_row(values, self.rows, label)
+            return values if values.ndim == 1 else labels.along(values, self.columns, label, 1)
+        if values.ndim == 2:
+            return labels.along(labels.along(values, self.curves, label), self.rows, label, 1)
+        square = self.lead == self.points and self.curves is not None
+        of_curves = square and values.index.isin(self.curves).all()
+        if of_curves and not values.index.isin(self.rows).all():
+            return labels.along(values, self.curves, label).to_frame()
+        return labels.along(values, self.rows if len(values) == self.points[0] else self.curves, label)
+
+    def _mismatch(self, label: str, shape: Shape) -> InputError:
+        def size(shape: Shape) -> str:
+            return f"length {shape[0]}" if len(shape) == 1 else f"the shape {shape}"
+
+        y = self.lead + self.points + self.outputs
+        if self.batch:
+            return InputError(f"{label} has the shape {shape}. It must be {self.points}, or {y} like Y.")
+        hint = " For many curves, use fit_batch." if len(y) > 1 else ""
+        return InputError(
+            f"{label} has {size(shape)}, but {self.y.label} has {size(y)}. They must match.{hint}"
         )
-    wrong = wrong & ~dropped if setup.whiten is None else wrong | dropped
-    invalid = np.broadcast_to(wrong.any(-1) if wrong.ndim else False, len(y))
-    problem = Problem(setup.bound.curve, data, options.loss, options.dtype, options.device)
-    return problem, np.broadcast_to(slab.start, (len(y), slab.start.shape[-1])), invalid
 
 
-def release(curves: Curves) -> None:
-    """Let go of the pages that a memory map has read, or they count as the process's memory."""
-    for array in jax.tree.leaves(curves):
-        mapped = getattr(array, "_mmap", None)
-        if mapped is not None and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
-            mapped.madvise(mmap.MADV_DONTNEED)
+def _broadcast(array: Given, shape: Shape) -> Given:
+    if not np.ma.isMaskedArray(array):
+        return np.broadcast_to(array, shape)
+    mask = np.broadcast_to(np.ma.getmaskarray(array), shape)
+    return np.ma.array(np.broadcast_to(array.data, shape), mask=mask)
+
+
+def _with_sigma(curves: Curves, sigma: Column, match: _Matcher) -> Curves:
+    n = math.prod(curves.points + match.outputs)
+    if np.shape(sigma.values) != (n, n) or tuple(curves.y.shape) == (n, n):
+        values = match.like_y(sigma, curves.layout.outputs.is_complex)
+        return curves.but(sigma=values, sigma_label=sigma.label)
+    if curves.layout.outputs.count > 1:
+        raise InputError("A covariance matrix needs one real output. Give standard deviations.")
+    matrix = labels.along(labels.along(sigma.values, match.rows, "sigma"), match.rows, "sigma", 1)
+    return curves.but(covariance=as_numbers(matrix, sigma.label))
+
+
+def _per_predictor(x_sigma: Given, form: Form) -> list[Given]:
+    if is_mapping(x_sigma) and set(x_sigma.keys()) <= set(form.names):
+        return [x_sigma.get(name, 0.0) for name in form.names]
+    if len(form.names) == 1 and not (is_mapping(x_sigma) and not is_pandas(x_sigma)):
+        return [x_sigma]
+    if is_mapping(x_sigma) or not hasattr(x_sigma, "__len__") or len(x_sigma) != len(form.names):
+        raise InputError(f"x_sigma needs an entry for each predictor: {', '.join(form.names)}.")
+    return list(x_sigma)

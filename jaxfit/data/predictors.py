@@ -1,0 +1,105 @@
+"""The forms that x may take, in a fit and afterwards."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxfit.data.columns import (
+    Column,
+    Given,
+    are_names,
+    as_array,
+    as_predictor,
+    from_arrow,
+    is_mapping,
+    look_up,
+)
+from jaxfit.data.times import Axis
+from jaxfit.errors import InputError
+from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE, Form, Outputs
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How the columns were given, and what they are called."""
+
+    form: Form
+    x: tuple[Axis, ...]
+    y: str
+    outputs: Outputs = ONE_OUTPUT
+    output_labels: tuple[str, ...] = ()  # where y is a table
+
+
+def split_predictors(x: Given, table: Given, y_shape: Shape) -> tuple[Form, list[Column]]:
+    """The form of x, and its columns."""
+    if type(x) is np.ndarray and x.ndim == 1:
+        return SINGLE, [Column(x, "x")]
+    x = {name: name for name in x} if are_names(x, table) else from_arrow(x)
+    if is_mapping(x):
+        columns = [look_up(x[key], table, str(key)) for key in x.keys()]  # noqa: SIM118
+        if not columns:
+            raise InputError("x holds no predictors.")
+        return Form("named", tuple(map(str, x.keys()))), columns
+
+    listed = isinstance(x, tuple | list) and len(x) > 0 and np.ndim(x[0]) > 0
+    if listed and (isinstance(x, tuple) or np.shape(x[0]) == y_shape):
+        return _numbered("tuple" if isinstance(x, tuple) else "rows", list(x))
+    column = look_up(x, table, "x")
+    x = column.values if hasattr(column.values, "shape") else as_array(column.values, "x")
+    if _is_one_predictor(x.shape, y_shape):
+        return Form("single", (column.label,)), [Column(x, column.label)]
+    if _is_of_points(x.shape[1:], y_shape):
+        return _numbered("rows", [x[i] for i in range(len(x))])
+    return _numbered("columns", list(np.moveaxis(as_array(x, "x"), -1, 0)))
+
+
+def _numbered(kind: str, columns: list[Given]) -> tuple[Form, list[Column]]:
+    names = tuple(f"x{i + 1}" for i in range(len(columns)))
+    found = [look_up(column, None, name) for column, name in zip(columns, names, strict=True)]
+    return Form(kind, names), found  # type: ignore[arg-type]
+
+
+def _is_one_predictor(x: Shape, y: Shape) -> bool:
+    like_y = len(x) == len(y) and all(a in (1, b) for a, b in zip(x, y, strict=True))
+    return len(x) < 2 or like_y or not (_is_of_points(x[1:], y) or _is_of_points(x[:-1], y))
+
+
+def _is_of_points(shape: Shape, y: Shape) -> bool:
+    """Whether it has a value for each of y's, or each point of a batch, image or outputs."""
+    of_outputs = len(y) > 1 and shape == y[-2:-1]
+    return math.prod(shape) in (math.prod(y), y[-1]) or shape == y[-len(shape) :] or of_outputs
+
+
+def new_points(layout: Layout, x: Given) -> tuple[np.ndarray, Shape]:
+    """New values of x as (predictors, points), and the shape that results for them should take."""
+    form, k, x = layout.form, len(layout.x), from_arrow(x)
+    if is_mapping(x):
+        names = ("x",) if k == 1 and "x" in x else form.names
+        keys = [name if name in x else a.label for name, a in zip(names, layout.x, strict=True)]
+        columns = [look_up(key, x, "x").values for key in keys]
+    elif form.kind == "single" or (k == 1 and np.ndim(x) < 2):
+        columns = [x]
+    elif np.iterable(x):
+        columns = list(np.moveaxis(np.asarray(x), -1, 0) if form.kind == "columns" else x)
+    else:
+        columns = []
+    if len(columns) != k:
+        raise InputError(f"The model has {k} predictors. Give them as in the fit, or as a mapping.")
+    pairs = zip(columns, layout.x, strict=True)
+    arrays = [np.ma.filled(as_predictor(c, axis, fitted=True)[0], np.nan) for c, axis in pairs]
+    if common_shape(*(a.shape for a in arrays)) is None:
+        raise InputError(f"The predictors have different shapes: {[a.shape for a in arrays]}.")
+    stacked = np.array(np.broadcast_arrays(*arrays), float)
+    return stacked.reshape(k, -1), stacked.shape[1:]
+
+
+def common_shape(*shapes: Shape) -> Shape | None:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        return None
+
+

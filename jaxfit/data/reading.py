@@ -1,0 +1,182 @@
+"""Reading curves as lanes: which rows count, which values are wrong, and the weights."""
+
+import math
+import mmap
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+
+import jax
+import numpy as np
+
+from jaxfit.data.columns import Given
+from jaxfit.data.curves import Curves
+from jaxfit.data.predictors import Shape
+from jaxfit.errors import InputError
+from jaxfit.problem.data import Data
+from jaxfit.problem.likelihoods import Likelihood
+
+SlabIndex = tuple[int | slice, ...]
+
+
+@dataclass(frozen=True)
+class Fault:
+    """Values that can't be fitted."""
+
+    label: str
+    values: np.ndarray  # (lanes, rows)
+    wrong: np.ndarray
+    wanted: str
+
+    def error(self, curves: Curves) -> InputError:
+        """For one curve."""
+        flat, count = int(self.wrong.argmax()), int(self.wrong.sum())
+        value = np.broadcast_to(self.values, self.wrong.shape)[0, flat]
+        row, index = flat % math.prod(curves.points), curves.row_labels
+        where = f"row {row}"
+        if index is not None and len(index) == math.prod(curves.points):
+            if index.name:
+                where = f"{index.name} {index[row]}"
+            elif str(index[row]) != str(row):
+                where += f" (index {index[row]})"
+        where += f" and {count - 1} more" if count > 1 else ""
+        if np.isnan(value):
+            return InputError(
+                f'{self.label} is NaN in {where}. To leave such rows out, set nan_policy="omit".'
+            )
+        return InputError(f"{self.label} is {value:g} in {where}. It must be {self.wanted}.")
+
+
+def read(
+    curves: Curves, index: SlabIndex, likelihood: Likelihood, omit_nan: bool
+) -> tuple[Data[np.ndarray], list[Fault]]:
+    """Rows that are masked, that are NaN under `omit_nan` or whose sigma is infinite get no weight."""
+    reader = _Reader(curves, index)
+    x, y = reader.predictors(curves.x), reader.like_y(curves.y)
+    x_sigma = None if curves.x_sigma is None else reader.predictors(curves.x_sigma, numbered=False)
+    sigma, trials = reader.like_y(curves.sigma), reader.like_y(curves.trials)
+    # On an accelerator y stays there, and the kernel finds what is wrong with it.
+    stays = not isinstance(y, np.ndarray) and likelihood.is_least_squares and not omit_nan
+    y = y if stays else np.asarray(y)
+
+    left_out = reader.masks if sigma is None else [*reader.masks, sigma == np.inf]
+    faults = list(_faults(curves, x, None if stays else y, sigma, x_sigma, trials, likelihood))
+    if omit_nan:
+        left_out += [np.isnan(fault.values) for fault in faults]
+    weight = None
+    if sigma is not None or trials is not None or likelihood.encodes:
+        with np.errstate(all="ignore"):
+            y, weight = likelihood.encoded(y, sigma, trials)
+    if left_out and (out := reduce(np.logical_or, left_out)).any():
+        weight = np.where(out, 0.0, 1.0 if weight is None else weight)
+        faults = [Fault(f.label, f.values, f.wrong & ~out, f.wanted) for f in faults]
+        faults = [fault for fault in faults if fault.wrong.any()]
+    return Data(x, y, np.array([y.shape[-1]]), weight, x_sigma), faults
+
+
+def _faults(
+    curves: Curves,
+    x: np.ndarray,
+    y: np.ndarray | None,
+    sigma: np.ndarray | None,
+    x_sigma: np.ndarray | None,
+    trials: np.ndarray | None,
+    likelihood: Likelihood,
+) -> Iterator[Fault]:
+    layout = curves.layout
+    if not _all_finite(x):
+        for i, axis in enumerate(layout.x):
+            yield from _fault(axis.label, x[:, i], ~np.isfinite(x[:, i]), "finite")
+    if y is not None and not _all_finite(y):
+        yield from _fault(layout.y, y, ~np.isfinite(y), "finite")
+    if sigma is not None:
+        yield from _fault(curves.sigma_label, sigma, ~(sigma > 0), "positive")
+    for spread in () if x_sigma is None else x_sigma.swapaxes(0, 1):
+        yield from _fault("x_sigma", spread, ~((spread >= 0) & (spread < np.inf)), "zero or more")
+    if trials is not None:
+        yield from _fault("trials", trials, ~((trials >= 0) & (trials < np.inf)), "zero or more")
+    for wrong, wanted in () if y is None else likelihood.rules(y, trials):
+        yield from _fault(layout.y, y, wrong, wanted)
+
+
+def _fault(label: str, values: np.ndarray, wrong: np.ndarray, wanted: str) -> Iterator[Fault]:
+    if wrong.any():
+        yield Fault(label, values, wrong, wanted)
+
+
+def _all_finite(values: np.ndarray) -> bool:
+    return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
+
+
+class _Reader:
+    """Reads one slab of each array as (lanes, rows), and collects their masks."""
+
+    def __init__(self, curves: Curves, index: SlabIndex) -> None:
+        self.points, self.outputs, self.index = curves.points, curves.layout.outputs, index
+        self.masks: list[np.ndarray] = []
+
+    def predictors(self, columns: tuple[Given, ...], numbered: bool = True) -> np.ndarray:
+        parts = [np.asarray(self._slab(column, ()), float) for column in columns]
+        x = parts[0][:, None] if len(parts) == 1 else np.stack(np.broadcast_arrays(*parts), 1)
+        x = self.outputs.repeated(x)
+        if not numbered and self.outputs.count > 1:
+            x[:, -1] = 0
+        return x
+
+    def like_y(self, array: Given) -> Given:
+        if array is None:
+            return None
+        part = self._slab(array, self.outputs.shape)
+        return part if self.outputs.count == 1 else self.outputs.flattened(np.asarray(part))
+
+    def _slab(self, array: Given, outputs: Shape) -> Given:
+        shared = array.ndim == len(self.points) + len(outputs)
+        part = array[...] if shared else array[self.index]
+        shape = (-1, math.prod(self.points), *outputs)
+        if type(part) is not np.ndarray and not isinstance(part, jax.Array):
+            part = np.asanyarray(part.compute() if hasattr(part, "dask") else part)
+            if np.ma.is_masked(part):
+                mask = part.mask.reshape(shape)
+                by_output = self.outputs.flattened(mask) if outputs else np.tile(mask, self.outputs.count)
+                self.masks.append(by_output)
+            part = np.asarray(part)
+        return part.reshape(shape)
+
+
+def slabs(lead: Shape, size: int, chunks: Shape = ()) -> Iterator[SlabIndex]:
+    """Indexes that cover a batch, each of about `size` curves at most, in whole `chunks`."""
+    steps = list(chunks[: len(lead)] or [1] * len(lead))
+    for axis in reversed(range(len(lead))):
+        steps[axis] = min(lead[axis], steps[axis] * max(size // math.prod(steps), 1))
+    counts = [-(-length // step) for length, step in zip(lead, steps, strict=True)]
+    for corner in np.ndindex(*counts):
+        yield tuple(slice(i * step, (i + 1) * step) for i, step in zip(corner, steps, strict=True))
+
+
+def release(curves: Curves) -> None:
+    """Let go of the pages that a memory map has read, or they count as the process's memory."""
+    for array in (curves.y, curves.sigma, *curves.x):
+        mapped = getattr(array, "_mmap", None)
+        if mapped is not None and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
+            mapped.madvise(mmap.MADV_DONTNEED)
+
+
+def whitening(covariance: np.ndarray, live: np.ndarray) -> np.ndarray:
+    """The inverse Cholesky factor among the `live` rows, and zero for the others."""
+    from scipy.linalg import solve_triangular
+
+    whiten, among = np.zeros(covariance.shape), np.ix_(live, live)
+    covariance = covariance[among]
+    with np.errstate(all="ignore"):
+        scale = np.sqrt(np.diag(covariance))
+        symmetric = (abs(covariance - covariance.T) <= 1e-6 * np.outer(scale, scale)).all()
+    try:
+        if symmetric:
+            factor = np.linalg.cholesky(covariance)
+            whiten[among] = solve_triangular(factor, np.eye(len(scale)), lower=True)
+            return whiten
+    except np.linalg.LinAlgError:
+        pass
+    raise InputError(
+        "As a covariance matrix, sigma must be finite, symmetric and positive definite."
+    )
