@@ -1,5 +1,6 @@
 """What a backend is."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -11,6 +12,8 @@ from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.solver import Solver
 
+ClosedForm = Callable[[Problem, np.ndarray, bool], Outcome[np.ndarray]]  # `lstsq.solve`
+
 
 @dataclass(frozen=True)
 class Run(Record):
@@ -18,7 +21,7 @@ class Run(Record):
 
     max_steps: int
     tol: float  # in standard errors
-    solver: Solver = lm.minimise
+    solver: Solver | ClosedForm = lm.minimise
     detail: bool = False  # the outcome must have its factor, history and path
     rough: bool = False  # for a search: an ill-conditioned lane isn't worth solving again
     stable: bool = False  # by QR in float64, and not by the normal equations

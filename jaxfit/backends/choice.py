@@ -6,7 +6,7 @@ from jaxfit.backends.backend import Backend, Run
 from jaxfit.backends.xla.backend import XLA, ceiling
 from jaxfit.problem.problem import Problem
 from jaxfit.runtime.devices import Devices, chosen_devices, default_device, is_cpu
-from jaxfit.solvers import lm
+from jaxfit.solvers import lm, lstsq
 from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.tolerances import ILL_CONDITIONED, STATIONARY, WIDE
 
@@ -20,6 +20,8 @@ _SINGLE_BLUR = 1e-5  # of a variance: the most that float32's rounding may add t
 
 def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
     """Minimise from each row of `starts`, as quickly as gives the right answer."""
+    if run.solver is lstsq.solve:
+        return lstsq.solve(problem, starts, run.detail)
     backend = next(backend for backend in BACKENDS if backend.supports(problem, run))
     if backend is XLA and (run.detail or starts.shape[1] > WIDE or run.solver is not lm.minimise):
         run = run.but(stable=True)

@@ -1,4 +1,4 @@
-"""Gradient descent by any Optax transformation, on one lane.
+"""Gradient descent by any Optax transformation, for each lane by itself.
 
 The run is cut into stages, and convergence is tested between them. With preconditioning, each stage
 starts from the best point so far, in coordinates where the Gauss-Newton Hessian is the identity
@@ -6,7 +6,7 @@ and the optimum is one unit away, so that one learning rate suits all models and
 """
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -19,11 +19,11 @@ from jaxfit.solvers.assess import (
     Stop,
     assess,
     degrees_of_freedom,
-    rank_noise,
     rounding_error,
 )
-from jaxfit.solvers.lm import Limits, empty_log, write_log
-from jaxfit.solvers.objective import Objective, map_rows, select
+from jaxfit.solvers.lm import empty_log, write_log
+from jaxfit.solvers.objective import Objective, select
+from jaxfit.solvers.solver import Limits
 from jaxfit.tolerances import WIDE
 
 _STAGE = 50  # steps
@@ -55,9 +55,26 @@ class Descent:
     precondition: bool
     batch_size: int | None
 
-    def __call__(
-        self, objective: Objective, theta: Array, limits: Limits, _: Any, record: int
-    ) -> Outcome:
+    def __call__(self, objective: Objective, theta: Array, limits: Limits, record: int) -> Outcome:
+        if theta.shape[1] == 1:
+            return self._alone(objective, theta, limits, record)
+
+        def solve(lane: Array) -> Outcome:
+            def own(array: Array) -> Array:
+                return array if array.shape[-1] == 1 else array[..., lane, None]
+
+            space, measured, priors = objective.space, objective.measured, objective.priors
+            one = Objective(
+                space.but(lower=own(space.lower), upper=own(space.upper)),
+                measured.but(data=measured.data.map(own)),
+                priors and priors.but(data=priors.data.map(own)),
+            )
+            outcome = self._alone(one, own(theta), jax.tree.map(own, limits), record)
+            return outcome.map(lambda array: array[..., 0])
+
+        return jax.vmap(solve, out_axes=-1)(jnp.arange(theta.shape[1]))
+
+    def _alone(self, objective: Objective, theta: Array, limits: Limits, record: int) -> Outcome:
         import optax
 
         rate = None if limits.rate is None else limits.rate[0]
@@ -87,30 +104,36 @@ def descend(
     trusted: bool,
 ) -> Outcome:
     """A `trusted` optimizer is known to converge on a quadratic, so only the model can upset it."""
-    algebra, moments = objective.factorisation, objective.moments(1)
+    space, measured, moments = objective.space, objective.measured, objective.moments(1)
+    algebra = space.algebra
     n = moments.used[0]
-    dof = degrees_of_freedom(objective, theta, moments)
-    theta = objective.clip(theta)
+    dof = degrees_of_freedom(space, moments)
+    theta = objective.space.clip(theta)
     first = _evaluate(objective, theta)
-    constant = all(objective.curve.linear) and objective.loss == "squared"
-    constant &= objective.data.x_sigma is None
+    constant = bool(space.linear.all()) and measured.likelihood.is_least_squares
+    constant &= measured.data.x_sigma is None
     initial = objective.linearise(theta) if constant else None
     stage_length = jnp.maximum(_STAGE, jnp.ceil(n / batch_size)) if batch_size else _STAGE
 
     def whitening(factor: Array, point: Point, damping: Array) -> Array:
-        movable = objective.movable(point.theta, point.gradient)
+        movable = objective.space.movable(point.theta, point.gradient)
         damping = damping * algebra.squared_norms(factor)[:-1]
-        return algebra.solve(factor, damping, movable, rank_noise(objective)).root[..., 0]
+        return algebra.solve(factor, damping, movable, space.rank_noise).root[..., 0]
 
     # A linear model has one Hessian, and for a wide one its factor is most of the work.
-    reuse = initial is not None and objective.data.lower is None
-    fixed_root = whitening(initial.factor, first, 0 * n) if initial and reuse else None
+    first_root = whitening(initial.factor, first, 0 * n) if initial else None
 
     def stage(carry: tuple) -> tuple:
         run, damping, idle, _ = carry
         anchor = run.best
         factor = (initial or objective.linearise(anchor.theta)).factor
-        root = whitening(factor, anchor, 0 * n) if fixed_root is None else fixed_root
+        if first_root is None:
+            root = whitening(factor, anchor, 0 * n)
+        else:
+            same = space.movable(anchor.theta, anchor.gradient) == space.movable(*first[::2])
+            root = lax.cond(
+                same.all(), lambda: first_root, lambda: whitening(factor, anchor, 0 * n)
+            )
         gain = (_apply(root, anchor.gradient[:, 0]) ** 2).sum()
         rounding = rounding_error(anchor.theta, algebra.squared_norms(factor), moments)[0]
         arrived = gain <= jnp.maximum(limits.tol**2 * anchor.cost / dof, rounding)[0]
@@ -171,9 +194,9 @@ def descend(
     run, _, _, stop = lax.while_loop(lambda c: c[3] == Stop.RUNNING, stage, (run, zero, zero, zero))
     best = run.best.theta
     outcome = assess(
-        objective, best, objective.linearise(best), moments, run.steps[None], stop[None]
+        space, best, objective.linearise(best), moments, run.steps[None], stop[None]
     )
-    return outcome._replace(history=run.log[0], path=run.log[1])
+    return outcome.but(history=run.log[0], path=run.log[1])
 
 
 class _Frame(NamedTuple):
@@ -215,11 +238,11 @@ def _advance(
 
     def visit(position: Array) -> Point:
         wanted = frame.theta(position)
-        theta, cost, gradient = _evaluate(sample, objective.clip(wanted))
+        theta, cost, gradient = _evaluate(sample, objective.space.clip(wanted))
         return Point(theta, cost * share, gradient * share + offset)
 
     def seen(point: Point) -> tuple[Array, Array]:
-        inside = objective.movable(point.theta, point.gradient)
+        inside = objective.space.movable(point.theta, point.gradient)
         cost = point.cost[0] / 2 + (offset * (point.theta - anchor.theta)).sum()
         return cost / frame.unit, frame.slope(jnp.where(inside, point.gradient, 0))
 
@@ -239,9 +262,9 @@ def _advance(
     )
     position = run.position + update.astype(run.position.dtype)
     if frame.basis is None:
-        position = objective.clip(position[:, None])[:, 0]
+        position = objective.space.clip(position[:, None])[:, 0]
     if batch_size:
-        now, best = here._replace(theta=objective.clip(frame.theta(position))), run.best
+        now, best = here._replace(theta=objective.space.clip(frame.theta(position))), run.best
     else:
         now = visit(position)
         # Among costs that differ only by rounding, the later point is the nearer.
@@ -259,14 +282,18 @@ def _evaluate(objective: Objective, theta: Array) -> Point:
 
 
 def _minibatch(objective: Objective, size: int, key: Any, step: Array) -> tuple[Objective, Array]:
-    count = objective.data.count
+    count = objective.measured.data.count
     key = jax.random.fold_in(key, step.astype(np.uint32))
     chosen = jax.random.randint(key, (size,), 0, count[0].astype(np.int32))
-    rows = map_rows(
-        lambda array: jnp.take(array, chosen, array.ndim - 2, mode="clip"), objective.data
+    rows = objective.measured.data.map_rows(
+        lambda array: jnp.take(array, chosen, array.ndim - 2, mode="clip")
     )
-    rows = rows._replace(count=jnp.full_like(count, size))
-    return replace(objective, data=rows, block=None), (count[0] / size).astype(step.dtype)
+    measured = objective.measured.but(data=rows.but(count=jnp.full_like(count, size)), stride=None)
+    share, priors = (count[0] / size).astype(step.dtype), objective.priors
+    if priors is not None:  # The sample's cost is multiplied by `share`, and theirs must not be.
+        weight = jnp.ones_like(priors.data.y) if priors.data.weight is None else priors.data.weight
+        priors = priors.but(data=priors.data.but(weight=weight / jnp.sqrt(share)))
+    return objective.but(measured=measured, priors=priors), share
 
 
 def _promised(frame: _Frame, run: Run, slope: Array) -> Array:

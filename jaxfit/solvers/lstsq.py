@@ -1,61 +1,239 @@
-"""The closed form, by Householder QR. It is the reference, so it shares no algebra with LM."""
+"""The reference solvers, by LAPACK's Householder QR. They share no algebra with LM."""
 
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from jaxfit.problem.problem import Problem
 from jaxfit.solvers.assess import Outcome, Stop, assess, rank_noise
-from jaxfit.solvers.objective import Objective, select
+from jaxfit.solvers.design import Design, times
+from jaxfit.solvers.linalg import HOUSEHOLDER
+from jaxfit.solvers.objective import Linearisation, Objective, select
+from jaxfit.solvers.solver import Limits
+from jaxfit.tolerances import EXACT, REFITTED, SINGULAR, UNRESOLVED
 
+_VALUES = 1 << 18  # of y, in the lanes that are solved together; more would leave the cache
+_ROUNDING = (2 * np.finfo(float).eps) ** 2  # of a square, as in `assess`
+_WORTH_REFINING = 1e4  # variance inflation; below it, QR alone keeps twelve digits
+# Rounding the coefficients is harmless if it adds no more than this part of the cost, or of the
+# total sum of squares. The second is for data that a model fits exactly.
+_HARMLESS_IN_COST, _HARMLESS_IN_TOTAL = 1e-4, 1e-14
+_HARMLESS_DISTANCE = 0.1  # standard errors
 _HALVINGS = 40
 
 
-def solve(objective: Objective, theta: Array, *unused: Any) -> Outcome:
-    """Solve a linear model, given zeros for its free parameters."""
-    free = jnp.broadcast_to(objective.free, theta.shape)
-    here = objective.linearise(theta)
-    newton = objective.factorisation.solve(here.factor, 0 * theta, free, rank_noise(objective))
-    theta += newton.step
+def solve(problem: Problem, starts: np.ndarray, detail: bool) -> Outcome[np.ndarray]:
+    """The closed form, of a model that is linear in its free parameters. It compiles nothing.
 
-    # One round of refinement recovers what cancelled in the residuals of zeros.
-    _, gradient = objective.cost_and_gradient(theta)
-    theta -= (newton.root * (newton.root * gradient).sum(1, keepdims=True)).sum(0)
-    cost, gradient = objective.cost_and_gradient(theta)
-    projected = (newton.root * gradient).sum(1)
+    Of many solutions it gives the shortest. `starts` only counts the lanes.
+    """
+    step = max(_VALUES // problem.data.y.shape[-1], 1)
+    with np.errstate(all="ignore"):
+        if len(starts) == 1:
+            return _closed_form(problem, detail)
+        parts = []
+        for first in range(0, len(starts), step):
+            lanes = len(starts[first : first + step])
+            part = _closed_form(problem.take(slice(first, first + lanes)), detail)
+            parts.append(part.map(lambda a, n=lanes: a if len(a) == n else a.repeat(n, 0)))
+    return Outcome.joined(parts)
 
-    # J hasn't changed, so its factor serves again, with the new residual's column.
-    reach = (here.factor[:-1] * (newton.root * projected[:, None]).sum(0)[:, None]).sum(0)
-    rest = jnp.sqrt(jnp.maximum(cost - (reach**2).sum(0), 0))
-    here = here._replace(factor=here.factor.at[-1].set(reach.at[-1].add(rest)), cost=cost)
-    one = jnp.ones_like(cost)
-    stop = one * jnp.where(
-        jnp.isfinite(here.factor).all(), int(Stop.TOLERANCE), int(Stop.NOT_FINITE)
+
+class _Inverse(NamedTuple):
+    root: np.ndarray  # (lanes, p, p): inv(J'J) is root root'
+    variance: np.ndarray
+    inflation: np.ndarray
+
+
+def _closed_form(problem: Problem, detail: bool) -> Outcome[np.ndarray]:
+    design = Design(problem)
+    triangle, projected, used, weight, mean = _factorised(design)
+    squared_norms = np.vecdot(triangle.mT, triangle.mT) * design.free
+    root, variance, inflation = _inverted(triangle, squared_norms, design.free, problem)
+    change = times(root, projected)
+    rough = inflation > _WORTH_REFINING
+    if detail and rough.any():
+        change = np.where(rough[:, None], _refined(design, root, change), change)
+
+    rss = total = neighbours = penalty = np.zeros(1)
+    for rows in design.measured():
+        residuals = times(rows.columns.mT, change)
+        residuals -= rows.aim
+        rss = rss + np.vecdot(residuals, residuals)
+        neighbours = neighbours + np.vecdot(residuals[:, 1:], residuals[:, :-1])
+        deviations = rows.y - mean[:, None] * rows.unit
+        total = total + np.vecdot(deviations, deviations)
+    for rows in design.priors:
+        penalty = ((times(rows.columns.mT, change) - rows.aim) ** 2).sum(1)
+
+    size, cost = total + weight * mean**2, rss + penalty
+    dof = np.maximum(used - design.free.sum(1), 1)
+    finite = np.isfinite(cost)
+    outcome = Outcome(
+        theta=design.origin + change,
+        variance=variance,
+        cost=cost,
+        rss=rss,
+        total=total,
+        used=used.astype(float),
+        dispersion=rss / dof,
+        distance=np.where(finite, 0, np.inf),
+        rounding=_ROUNDING * (size + times(squared_norms[:, None], change**2)[:, 0]),
+        inflation=inflation,
+        pattern=neighbours / cost,
+        steps=np.ones(1),
+        stop=np.where(finite, float(Stop.TOLERANCE), float(Stop.NOT_FINITE)),
     )
-    return assess(objective, theta, here, objective.moments(1), one, stop)
+    # Mostly the model's own arithmetic can't differ from the above by enough to matter.
+    blurred = (outcome.rounding + _ROUNDING * inflation * size) * dof > REFITTED**2 * cost
+    if blurred.any():
+        if not detail and rough.any():
+            change = np.where((blurred & rough)[:, None], _refined(design, root, change), change)
+        outcome = _as_evaluated(design, root, outcome.but(theta=design.origin + change), size, dof)
+    if not detail:
+        return outcome
+    factor = np.zeros((len(cost), *np.add(triangle.shape[1:], 1)))
+    factor[:, :-1, :-1], factor[:, -1, -1] = triangle * design.free[:, None], outcome.cost**0.5
+    return outcome.but(factor=factor, history=outcome.cost[:, None].repeat(2, 1))
 
 
-def gauss_newton(objective: Objective, theta: Array, limits: Any, *unused: Any) -> Outcome:
-    """Take `lstsq` steps, halved until the cost falls, for as long as they get anywhere."""
-    algebra = objective.factorisation
+class _Factors(NamedTuple):
+    triangle: np.ndarray  # R, of J = QR
+    projected: np.ndarray  # Q'y
+    used: np.ndarray  # rows
+    weight: np.ndarray  # the sum of the squared weights
+    mean: np.ndarray  # of y
 
-    def iterate(carry: tuple) -> tuple:
-        theta, here, stride, gain, steps = carry
-        movable = objective.movable(theta, algebra.gradient(here.factor))
-        newton = algebra.solve(here.factor, 0 * theta, movable, rank_noise(objective))
-        trial = objective.clip(theta + stride * newton.step)
+
+def _factorised(design: Design) -> _Factors:
+    parts, used, weight, level = [], np.zeros(1, int), np.zeros(1), np.zeros(1)
+    for rows in design.measured():
+        parts.append(_reduced(rows.columns, rows.aim))
+        used, weight = used + rows.used, weight + np.vecdot(rows.unit, rows.unit)
+        level = level + times(rows.unit[:, None], rows.y)[:, 0]
+    parts += [(rows.columns, rows.aim) for rows in design.priors]
+    p = design.free.shape[1]
+    if not design.free.all() or parts[0][1].shape[1] < p:
+        # A row for each fixed parameter holds it at the origin, and R comes out square.
+        parts.append((np.eye(p) * ~design.free[:, None], np.zeros((1, p))))
+    columns, aim = parts[0]
+    if len(parts) > 1:
+        columns, aim = _reduced(*map(_side_by_side, zip(*parts, strict=True)))
+    return _Factors(columns.mT, aim, used, weight, np.where(weight > 0, level / weight, 0))
+
+
+def _reduced(columns: np.ndarray, aim: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """At most p rows with the same solution: R' and Q'y. Lanes that share J share its QR."""
+    p = columns.shape[1]
+    if len(columns) == 1 < len(aim):
+        basis, triangle = np.linalg.qr(columns.mT)
+        return triangle.mT, aim @ basis[0]
+    both = np.empty((len(columns), p + 1, aim.shape[1]))
+    both[:, :p], both[:, p] = columns, aim
+    factor = np.linalg.qr(both.mT, "r").mT
+    return factor[:, :p, :p], factor[:, p, :p]
+
+
+def _side_by_side(arrays: tuple[np.ndarray, ...]) -> np.ndarray:
+    lanes = max(map(len, arrays))
+    return np.concatenate([np.broadcast_to(a, (lanes, *a.shape[1:])) for a in arrays], -1)
+
+
+def _inverted(
+    triangle: np.ndarray, squared_norms: np.ndarray, free: np.ndarray, problem: Problem
+) -> _Inverse:
+    """R's inverse or, where its columns depend on each other, its pseudo-inverse."""
+    regular = (triangle.diagonal(0, 1, 2) != 0).all(1)
+    safe = triangle if regular.all() else np.where(regular[:, None, None], triangle, np.nan)
+    root = np.linalg.inv(safe) * free[..., None]
+    inflation = (np.vecdot(root, root) * squared_norms).max(1, initial=1)
+    noise = rank_noise(problem.curve.numerical)
+    sound = inflation < min(SINGULAR, 1e-4 / noise**2)
+    if not sound.all():
+        lanes = np.flatnonzero(~sound & np.isfinite(triangle).all((1, 2)))
+        shortest, deficient = _pseudo_inverse(triangle[lanes], noise)
+        root[lanes[deficient]], inflation[lanes[deficient]] = shortest[deficient], np.inf
+        root *= free[..., None]
+    return _Inverse(root, np.vecdot(root, root), inflation)
+
+
+def _pseudo_inverse(triangle: np.ndarray, noise: float) -> tuple[np.ndarray, np.ndarray]:
+    """It, and whether any direction is lost. Columns are scaled, so units don't set the rank."""
+    norms = np.linalg.norm(triangle, axis=1, keepdims=True)
+    norms[norms == 0] = 1
+    left, singular, right = np.linalg.svd(triangle / norms)
+    kept = singular[:, None] > noise
+    inverse = (right / norms).mT * np.where(kept, 1 / singular[:, None], 0) @ left.mT
+    # Rounding in a lost direction would be blown up by a small column's scale.
+    null = (right * (abs(right) > noise) / norms).mT
+    null *= ~kept / np.linalg.norm(null, axis=1, keepdims=True)
+    return inverse - null @ (np.linalg.pinv(null) @ inverse), ~kept.all((1, 2))
+
+
+def _refined(design: Design, root: np.ndarray, change: np.ndarray) -> np.ndarray:
+    """With large residuals, rounding in J'r costs twice the digits that QR does. Sum it finely."""
+    gradient = np.zeros(change.shape, np.longdouble)
+    for rows in design.every():
+        columns = rows.columns.astype(np.longdouble)
+        gradient += times(columns, rows.aim - times(columns.mT, change))
+    return change + times(root, times(root.mT, gradient)).astype(float)
+
+
+def _as_evaluated(
+    design: Design, root: np.ndarray, outcome: Outcome, size: np.ndarray, dof: np.ndarray
+) -> Outcome[np.ndarray]:
+    """Measured again as the model evaluates it: float64 may not hold the coefficients."""
+    squares, gradient = [], np.zeros_like(outcome.theta)
+    for rows in design.every():
+        residuals = rows.residuals(outcome.theta)
+        squares.append(np.vecdot(residuals, residuals))
+        gradient += times(rows.columns, residuals)
+    cost, rss = np.sum(squares, 0), np.sum(squares[: len(squares) - len(design.priors)], 0)
+    gain = (times(root.mT, gradient) ** 2).sum(1)
+    distance = np.sqrt(gain * dof / cost)
+
+    rounding = outcome.rounding
+    slight = (rounding <= _HARMLESS_IN_COST * cost) & (distance <= _HARMLESS_DISTANCE)
+    exact = rounding <= np.maximum(_HARMLESS_IN_TOTAL * outcome.total, EXACT * _ROUNDING * size)
+    distance[(gain <= UNRESOLVED * rounding) & (slight | exact)] = 0
+    distance[~np.isfinite(cost)] = np.inf
+    return outcome.but(cost=cost, rss=rss, dispersion=rss / dof, distance=distance)
+
+
+class _Search(NamedTuple):
+    theta: Array
+    here: Linearisation
+    stride: Array  # the part of the next step to take
+    gain: Array  # what the last good step promised
+    steps: Array
+
+
+def gauss_newton(objective: Objective, theta: Array, limits: Limits, record: int) -> Outcome[Array]:
+    """Take least-squares steps, halved until the cost falls, for as long as they get anywhere."""
+    space = objective.space.but(algebra=HOUSEHOLDER)
+    objective = objective.but(space=space)
+
+    def going(search: _Search) -> Array:
+        return (search.stride > 2.0**-_HALVINGS) & (search.steps < limits.max_steps)
+
+    def iterate(search: _Search) -> _Search:
+        theta, here, stride, gain, steps = search
+        movable = space.movable(theta, HOUSEHOLDER.gradient(here.factor))
+        newton = HOUSEHOLDER.solve(here.factor, 0 * theta, movable, space.rank_noise)
+        trial = space.clip(theta + stride * newton.step)
         there = objective.linearise(trial)
+        # At the end the cost no longer resolves progress, but the promised gain still does.
         polishing = (newton.gain < 1e-12 * here.cost) & (there.cost < here.cost * (1 + 1e-12))
         better = jnp.where(polishing, newton.gain < gain, there.cost < here.cost)
         better &= jnp.isfinite(there.factor).all((0, 1))
-        theta, here, gain = select(better, (trial, there, newton.gain), (theta, here, gain))
-        stride = jnp.where(better, jnp.minimum(2 * stride, 1), jnp.where(polishing, 0, stride / 2))
-        return theta, here, stride, gain, steps + 1
-
-    def unfinished(carry: tuple) -> Array:
-        return ((carry[2] > 2.0**-_HALVINGS) & (carry[4] < limits.max_steps)).any()
+        moved = _Search(trial, there, jnp.minimum(2 * stride, 1), newton.gain, steps + 1)
+        stayed = search._replace(stride=jnp.where(polishing, 0, stride / 2), steps=steps + 1)
+        return select(going(search), select(better, moved, stayed), search)
 
     one = jnp.ones_like(theta[0])
-    start = (theta, objective.linearise(theta), one, one * jnp.inf, 0 * one)
-    theta, here, _, _, steps = lax.while_loop(unfinished, iterate, start)
-    return assess(objective, theta, here, objective.moments(1), steps, one * int(Stop.STALLED))
+    start = _Search(theta, objective.linearise(theta), one, one * np.inf, 0 * one)
+    end = lax.while_loop(lambda search: going(search).any(), iterate, start)
+    stop = one * jnp.where(end.steps < limits.max_steps, int(Stop.STALLED), int(Stop.MAX_STEPS))
+    return assess(space, end.theta, end.here, objective.moments(len(one)), end.steps, stop)

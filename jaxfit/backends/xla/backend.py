@@ -1,5 +1,7 @@
 """How XLA's kernels are shaped, and how lanes are dealt to them."""
 
+from typing import cast
+
 import jax
 import numpy as np
 
@@ -12,7 +14,7 @@ from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.linalg import GRAM, stable_factorisation
-from jaxfit.solvers.solver import Limits
+from jaxfit.solvers.solver import Limits, Solver
 from jaxfit.tolerances import LONG
 
 _FEW = 32  # lanes; on a CPU, so few go one by one through the kernel that a lone fit compiles
@@ -59,13 +61,15 @@ def planned(problem: Problem, lanes: int, run: Run, on_cpu: bool) -> Plan:
             rows = -(-problem.data.y.shape[-1] // (rows // 8)) * (rows // 8)
             stride = LONG // 8 if on_cpu else None
     if on_cpu:
-        width = 1 if lanes <= _FEW else min(ceiling(_CPU_TILE // (rows * p)), _CPU_LANES)
+        # Other solvers' lanes stop at very different steps, so they gain nothing side by side.
+        alone = lanes <= _FEW or run.solver is not lm.minimise
+        width = 1 if alone else min(ceiling(_CPU_TILE // (rows * p)), _CPU_LANES)
     else:
         width = min(ceiling(lanes), ceiling(_GPU_TILE // (max(rows, p) * (p + 1))))
     stable = run.stable or run.detail
     history = _LM_HISTORY if run.solver is lm.minimise else _DESCENT_HISTORY
     return Plan(
-        solver=run.solver,
+        solver=cast(Solver, run.solver),
         algebra=stable_factorisation(p) if stable else GRAM,
         lanes=width,
         rows=rows,

@@ -1,0 +1,89 @@
+"""A linear model's weighted design matrix, on the host, a slab of rows at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jaxfit.problem.problem import Block, Problem
+from jaxfit.tolerances import LONG
+
+_SLAB = 1 << 14  # rows of a long curve that are held at once
+
+
+class Rows:
+    """Some rows of a block. As in `Data`, an array has one lane if they all share it."""
+
+    def __init__(self, block: Block, origin: np.ndarray, free: np.ndarray, span: slice) -> None:
+        data = block.data.map_rows(lambda array: np.asarray(array[..., span], float))
+        self._curve, self._data = block.curve, data.but(count=data.count - span.start)
+        live = self._data.live()
+        self._live = None if live.all() else live
+        self.used = live.sum(-1)
+        columns = block.curve.gradients(data.x, origin)[0]
+        if not free.all():
+            columns = np.where(free[..., None], columns, 0)
+        self.columns = self._weighted(columns)  # (lanes, p, rows)
+        self.y = self._weighted(data.y[:, None])[:, 0]
+        self.unit = self._weighted(np.ones((1, 1, live.shape[1])))[:, 0]  # the column of a constant
+        offset = self._weighted(block.curve.values(data.x, origin)[:, None])[:, 0]
+        self.aim = self.y - offset if offset.any() else self.y  # what the columns have to explain
+
+    def _weighted(self, values: np.ndarray) -> np.ndarray:
+        if self._data.weight is not None:
+            values = values * self._data.weight[:, None]
+        if self._live is not None:
+            values = np.where(self._live[:, None], values, 0)
+        return values if self._data.whiten is None else values @ self._data.whiten.mT
+
+    def residuals(self, theta: np.ndarray) -> np.ndarray:
+        """y less the curve, as the model's own arithmetic gives it."""
+        misses = self._data.y - self._curve.values(self._data.x, theta)
+        return self._weighted(misses[:, None])[:, 0]
+
+
+@dataclass(frozen=True)
+class Design:
+    """The rows of a problem whose model is linear in its free parameters."""
+
+    problem: Problem
+
+    @cached_property
+    def free(self) -> np.ndarray:
+        return self.problem.free
+
+    @cached_property
+    def origin(self) -> np.ndarray:
+        """Zeros, and the fixed values."""
+        return np.where(self.free, 0.0, self.problem.lower)
+
+    @cached_property
+    def priors(self) -> list[Rows]:
+        blocks = self.problem.blocks[1:]
+        return [Rows(block, self.origin, self.free, slice(0, None)) for block in blocks]
+
+    @cached_property
+    def _whole(self) -> Rows:
+        return Rows(self.problem.measured, self.origin, self.free, slice(0, None))
+
+    def measured(self) -> Iterator[Rows]:
+        """Slabs of a long curve are made anew for each pass, so that memory stays level."""
+        data = self.problem.data
+        if data.y.shape[-1] <= LONG or not self.problem.curve.pointwise or data.whiten is not None:
+            yield self._whole
+            return
+        for start in range(0, int(data.count.max()), _SLAB):
+            yield Rows(self.problem.measured, self.origin, self.free, slice(start, start + _SLAB))
+
+    def every(self) -> Iterator[Rows]:
+        """The measured rows, and then the priors'."""
+        yield from self.measured()
+        yield from self.priors
+
+
+def times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """Each lane's matrix times its vector: one matrix product, if they share the matrix."""
+    if len(matrices) == 1:
+        return vectors @ np.ascontiguousarray(matrices[0].T)
+    return (matrices @ vectors[..., None])[..., 0]
