@@ -14,13 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.solvers.assess import (
-    Outcome,
-    Stop,
-    assess,
-    degrees_of_freedom,
-    rounding_error,
-)
+from jaxfit.solvers.assess import Outcome, Stop, assess, degrees_of_freedom, rounding_error
 from jaxfit.solvers.lm import empty_log, write_log
 from jaxfit.solvers.objective import Objective, select
 from jaxfit.solvers.solver import Limits
@@ -193,9 +187,7 @@ def descend(
     run = Run(first, first, position, _strong(transformation.init(position)), zero, log)
     run, _, _, stop = lax.while_loop(lambda c: c[3] == Stop.RUNNING, stage, (run, zero, zero, zero))
     best = run.best.theta
-    outcome = assess(
-        space, best, objective.linearise(best), moments, run.steps[None], stop[None]
-    )
+    outcome = assess(space, best, objective.linearise(best), moments, run.steps[None], stop[None])
     return outcome.but(history=run.log[0], path=run.log[1])
 
 
