@@ -1,15 +1,19 @@
 """A linear model's weighted design matrix, on the host, a slab of rows at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from jaxfit.problem.problem import Block, Problem
+from jaxfit.records import take
+from jaxfit.solvers.objective import Moments
 from jaxfit.tolerances import LONG
 
 _SLAB = 1 << 14  # rows of a long curve that are held at once
+_CACHED = 1 << 15  # values; a larger temporary array costs more than the arithmetic on it
+_CANCELLED = 1e-4  # a difference of sums that is a smaller part of them has lost too many digits
 
 
 class Rows:
@@ -20,15 +24,14 @@ class Rows:
         self._curve, self._data = block.curve, data.but(count=data.count - span.start)
         live = self._data.live()
         self._live = None if live.all() else live
-        self.used = live.sum(-1)
+        self._used = live.sum(-1, float)
         columns = block.curve.gradients(data.x, origin)[0]
         if not free.all():
             columns = np.where(free[..., None], columns, 0)
         self.columns = self._weighted(columns)  # (lanes, p, rows)
-        self.y = self._weighted(data.y[:, None])[:, 0]
-        self.unit = self._weighted(np.ones((1, 1, live.shape[1])))[:, 0]  # the column of a constant
+        self._y = self._weighted(data.y[:, None])[:, 0]
         offset = self._weighted(block.curve.values(data.x, origin)[:, None])[:, 0]
-        self.aim = self.y - offset if offset.any() else self.y  # what the columns have to explain
+        self.aim = self._y - offset if offset.any() else self._y  # what the columns must explain
 
     def _weighted(self, values: np.ndarray) -> np.ndarray:
         if self._data.weight is not None:
@@ -36,6 +39,19 @@ class Rows:
         if self._live is not None:
             values = np.where(self._live[:, None], values, 0)
         return values if self._data.whiten is None else values @ self._data.whiten.mT
+
+    def moments(self) -> Moments:
+        unit = self._weighted(np.ones((1, 1, self._y.shape[1])))
+        weight, size = np.vecdot(unit, unit)[:, 0], np.vecdot(self._y, self._y)
+        mean = times(unit, self._y) / np.where(weight > 0, weight, 1)[:, None]
+        total = size - weight * mean[:, 0] ** 2
+        if (total < _CANCELLED * size).any():
+            total = _misfit(unit, mean, self._y)
+        return Moments(self._used, weight, mean[:, 0], total)
+
+    def misfit(self, change: np.ndarray) -> np.ndarray:
+        """The sum of squares, this far from the origin."""
+        return _misfit(self.columns, change, self.aim)
 
     def residuals(self, theta: np.ndarray) -> np.ndarray:
         """y less the curve, as the model's own arithmetic gives it."""
@@ -87,3 +103,23 @@ def times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     if len(matrices) == 1:
         return vectors @ np.ascontiguousarray(matrices[0].T)
     return (matrices @ vectors[..., None])[..., 0]
+
+
+def _misfit(columns: np.ndarray, coefficients: np.ndarray, aim: np.ndarray) -> np.ndarray:
+    squares, step = np.empty(len(coefficients)), max(_CACHED // aim.shape[1], 1)
+    for first in range(0, len(squares), step):
+        lanes = slice(first, first + step)
+        residuals = times(take(columns, lanes).mT, coefficients[lanes])
+        residuals -= take(aim, lanes)
+        np.vecdot(residuals, residuals, out=squares[lanes])
+    return squares
+
+
+def pooled(parts: Sequence[Moments]) -> Moments:
+    """The moments of all these slabs' rows together."""
+    if len(parts) == 1:
+        return parts[0]
+    used, weights, means, totals = map(np.array, zip(*parts, strict=True))
+    weight = weights.sum(0)
+    mean = (weights * means).sum(0) / np.where(weight > 0, weight, 1)
+    return Moments(used.sum(0), weight, mean, (totals + weights * (means - mean) ** 2).sum(0))

@@ -8,13 +8,13 @@ from jax import Array, lax
 
 from jaxfit.problem.problem import Problem
 from jaxfit.solvers.assess import Outcome, Stop, assess, rank_noise
-from jaxfit.solvers.design import Design, times
+from jaxfit.solvers.design import Design, pooled, times
 from jaxfit.solvers.linalg import HOUSEHOLDER
-from jaxfit.solvers.objective import Linearisation, Objective, select
+from jaxfit.solvers.objective import Linearisation, Moments, Objective, select
 from jaxfit.solvers.solver import Limits
 from jaxfit.tolerances import EXACT, REFITTED, SINGULAR, UNRESOLVED
 
-_VALUES = 1 << 18  # of y, in the lanes that are solved together; more would leave the cache
+_VALUES = 1 << 20  # of y, in the lanes that are solved together
 _ROUNDING = (2 * np.finfo(float).eps) ** 2  # of a square, as in `assess`
 _WORTH_REFINING = 1e4  # variance inflation; below it, QR alone keeps twelve digits
 # Rounding the coefficients is harmless if it adds no more than this part of the cost, or of the
@@ -49,7 +49,7 @@ class _Inverse(NamedTuple):
 
 def _closed_form(problem: Problem, detail: bool) -> Outcome[np.ndarray]:
     design = Design(problem)
-    triangle, projected, used, weight, mean = _factorised(design)
+    triangle, projected, moments = _factorised(design)
     squared_norms = np.vecdot(triangle.mT, triangle.mT) * design.free
     root, variance, inflation = _inverted(triangle, squared_norms, design.free, problem)
     change = times(root, projected)
@@ -57,32 +57,22 @@ def _closed_form(problem: Problem, detail: bool) -> Outcome[np.ndarray]:
     if detail and rough.any():
         change = np.where(rough[:, None], _refined(design, root, change), change)
 
-    rss = total = neighbours = penalty = np.zeros(1)
-    for rows in design.measured():
-        residuals = times(rows.columns.mT, change)
-        residuals -= rows.aim
-        rss = rss + np.vecdot(residuals, residuals)
-        neighbours = neighbours + np.vecdot(residuals[:, 1:], residuals[:, :-1])
-        deviations = rows.y - mean[:, None] * rows.unit
-        total = total + np.vecdot(deviations, deviations)
-    for rows in design.priors:
-        penalty = ((times(rows.columns.mT, change) - rows.aim) ** 2).sum(1)
-
-    size, cost = total + weight * mean**2, rss + penalty
-    dof = np.maximum(used - design.free.sum(1), 1)
-    finite = np.isfinite(cost)
+    rss = sum(rows.misfit(change) for rows in design.measured())
+    cost = sum((rows.misfit(change) for rows in design.priors), rss)
+    dof = np.maximum(moments.used - design.free.sum(1), 1)
+    finite, size = np.isfinite(cost), moments.size
     outcome = Outcome(
         theta=design.origin + change,
         variance=variance,
         cost=cost,
         rss=rss,
-        total=total,
-        used=used.astype(float),
+        total=moments.total,
+        used=moments.used,
         dispersion=rss / dof,
         distance=np.where(finite, 0, np.inf),
         rounding=_ROUNDING * (size + times(squared_norms[:, None], change**2)[:, 0]),
         inflation=inflation,
-        pattern=neighbours / cost,
+        pattern=np.zeros(1),  # It only prompts a search, and there is no other optimum to find.
         steps=np.ones(1),
         stop=np.where(finite, float(Stop.TOLERANCE), float(Stop.NOT_FINITE)),
     )
@@ -99,20 +89,12 @@ def _closed_form(problem: Problem, detail: bool) -> Outcome[np.ndarray]:
     return outcome.but(factor=factor, history=outcome.cost[:, None].repeat(2, 1))
 
 
-class _Factors(NamedTuple):
-    triangle: np.ndarray  # R, of J = QR
-    projected: np.ndarray  # Q'y
-    used: np.ndarray  # rows
-    weight: np.ndarray  # the sum of the squared weights
-    mean: np.ndarray  # of y
-
-
-def _factorised(design: Design) -> _Factors:
-    parts, used, weight, level = [], np.zeros(1, int), np.zeros(1), np.zeros(1)
+def _factorised(design: Design) -> tuple[np.ndarray, np.ndarray, Moments]:
+    """R, of J = QR, then Q'y, and the moments of y."""
+    parts, moments = [], []
     for rows in design.measured():
         parts.append(_reduced(rows.columns, rows.aim))
-        used, weight = used + rows.used, weight + np.vecdot(rows.unit, rows.unit)
-        level = level + times(rows.unit[:, None], rows.y)[:, 0]
+        moments.append(rows.moments())
     parts += [(rows.columns, rows.aim) for rows in design.priors]
     p = design.free.shape[1]
     if not design.free.all() or parts[0][1].shape[1] < p:
@@ -121,7 +103,7 @@ def _factorised(design: Design) -> _Factors:
     columns, aim = parts[0]
     if len(parts) > 1:
         columns, aim = _reduced(*map(_side_by_side, zip(*parts, strict=True)))
-    return _Factors(columns.mT, aim, used, weight, np.where(weight > 0, level / weight, 0))
+    return columns.mT, aim, pooled(moments)
 
 
 def _reduced(columns: np.ndarray, aim: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
