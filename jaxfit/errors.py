@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral
 
 
 class InputError(ValueError):
@@ -29,3 +30,9 @@ def unknown(kind: str, name: object, choices: Iterable[object]) -> InputError:
 def printable(text: object) -> str:
     """A user's text, with no control characters for a terminal to act on."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def require_count(name: str, value: float, least: int) -> None:
+    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    if not whole or not least <= value < 2**31:
+        raise InputError(f"{name} must be a whole number from {least} to 2**31, not {value!r}.")

@@ -62,7 +62,9 @@ def look_up(value: Given, table: Given, role: str) -> Column:
         return Column(value, role)
     if not isinstance(value, str):
         value = from_arrow(value)
-        name = None if hasattr(value, "chunks") or is_mapping(value) else getattr(value, "name", None)
+        name = (
+            None if hasattr(value, "chunks") or is_mapping(value) else getattr(value, "name", None)
+        )
         return Column(value, name if isinstance(name, str) else role)
     if table is None:
         raise InputError(

@@ -1,49 +1,98 @@
-"""`p0`, `bounds` and `fixed` as arrays over theta."""
+"""`p0`, `bounds`, `fixed` and `priors`, as arrays over theta."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxfit.data.columns import Given, from_arrow, is_mapping, is_pandas
+from jaxfit.data.labels import along
+from jaxfit.data.predictors import Shape
+from jaxfit.data.reading import SlabIndex
 from jaxfit.errors import InputError, unknown
-from jaxfit.models.model import Bound
-from jaxfit.tracing.parameters import Parameters
+from jaxfit.models.parameters import ParameterMap
+from jaxfit.problem.data import Data
+from jaxfit.problem.problem import Block, unbounded
+from jaxfit.records import Lanes
+from jaxfit.tracing.forms import Region
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
-class Constraints(NamedTuple):
-    """Each is (p,) or, where it differs between curves, (lanes, p)."""
+@dataclass(frozen=True)
+class Constraints(Lanes):
+    """Each is (1, p) or, where it differs between curves, (*lead, p)."""
 
     start: np.ndarray  # NaN where none is given
-    lower: np.ndarray | None  # equal to `upper` for a fixed parameter
-    upper: np.ndarray | None
+    lower: np.ndarray  # equal to `upper` for a fixed parameter
+    upper: np.ndarray
+
+    def at(self, index: SlabIndex | np.ndarray) -> "Constraints":
+        """For a slab, as lanes."""
+        p = self.start.shape[-1]
+        return self.map(lambda a: a if a.shape == (1, p) else a[index].reshape(-1, p))
+
+    @property
+    def region(self) -> Region:
+        """The first curve's start, and bounds that hold all the curves'."""
+        p = self.start.shape[-1]
+        start = self.start.reshape(-1, p)[0]
+        if self.lower.size == p:
+            return Region(start, self.lower.reshape(p), self.upper.reshape(p))
+        return Region(start, self.lower.reshape(-1, p).min(0), self.upper.reshape(-1, p).max(0))
+
+
+def labelled(given: Given, labels: "pd.Index | None", role: str) -> Given:
+    """A `p0`, `bounds` or `fixed` whose values for each curve are in the order of `labels`."""
+    given = from_arrow(given)
+    if labels is None or given is None:
+        return given
+    if isinstance(given, list | tuple):
+        return type(given)(_for_each(part, labels, role) for part in given)
+    if is_pandas(given) and given.ndim == 2 and given.columns.dtype.kind == "i":
+        return along(given, labels, role).to_numpy()
+    if not hasattr(given, "keys"):
+        return given
+    return {name: _for_each(value, labels, f"{role} for {name}") for name, value in given.items()}
+
+
+def _for_each(value: Given, labels: "pd.Index", role: str) -> Given:
+    if isinstance(value, list | tuple):
+        return type(value)(_for_each(part, labels, role) for part in value)
+    if isinstance(value, Mapping) and value and all(key in value for key in labels):
+        return np.array([value[key] for key in labels], float).T
+    return along(value, labels, role)
 
 
 def constraints(
-    bound: Bound, p0: Any, bounds: Any, fixed: Any, lead: tuple[int, ...] = ()
+    parameters: ParameterMap,
+    defaults: Mapping[str, Given],
+    p0: Given,
+    bounds: Given,
+    fixed: Given,
+    lead: Shape = (),
 ) -> Constraints:
     """`lead` is the shape of a batch."""
-    parameters, defaults = bound.parameters, bound.model.defaults
     given = start = _vector(parameters, p0, "p0", np.nan, lead)
     if defaults:
         start = np.where(np.isnan(given), _vector(parameters, defaults, "p0", np.nan, ()), given)
     if np.count_nonzero(np.isinf(start)):
-        raise InputError(
-            f"p0 for {_first(parameters, np.isinf(start))} is infinite. Give a finite start."
-        )
+        name = _first(parameters, np.isinf(start))
+        raise InputError(f"p0 for {name} is infinite. Give a finite start.")
     if bounds is None and fixed is None:
-        return Constraints(start, None, None)
+        return Constraints(start, *unbounded(parameters.size))
 
-    lower, upper = (
-        _vector(parameters, side, "bounds", limit, lead)
-        for side, limit in zip(_sides(bounds), (-np.inf, np.inf), strict=True)
-    )
     if fixed is not None and not hasattr(fixed, "keys"):
         raise InputError('fixed maps names to values, as in {"c": 0.0}.')
+    below, above = _sides(bounds)
+    lower = _vector(parameters, below, "bounds", -np.inf, lead)
+    upper = _vector(parameters, above, "bounds", np.inf, lead)
     held = _vector(parameters, fixed, "fixed", np.nan, lead)
-    named = (
-        _vector(parameters, dict.fromkeys({} if fixed is None else fixed.keys(), 1), "fixed", 0, ())
-        == 1
-    )
+    named = np.zeros(parameters.size, bool)
+    for name in () if fixed is None else fixed.keys():
+        named[parameters.slices[name]] = True
     swapped = ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)
     outside = ((given < lower) | (given > upper)) & ~named & (lower < upper)
     for wrong, message in (
@@ -62,72 +111,116 @@ def constraints(
     return Constraints(np.where(lower == upper, lower, start), lower, upper)
 
 
-def _sides(bounds: Any) -> tuple[Any, Any]:
+def _sides(bounds: Given) -> tuple[Given, Given]:
     if bounds is None:
         return None, None
-    if hasattr(bounds, "lb"):  # SciPy's Bounds
+    if hasattr(bounds, "lb") and not hasattr(bounds, "keys"):  # SciPy's Bounds
         return tuple(side.item() if side.size == 1 else side for side in (bounds.lb, bounds.ub))
-    pairs = list(bounds.values()) if isinstance(bounds, Mapping) else [bounds]
-    if not all(hasattr(pair, "__len__") and len(pair) == 2 for pair in pairs):
+    pairs = dict(bounds.items()) if hasattr(bounds, "keys") else {None: bounds}
+    if not all(hasattr(pair, "__len__") and len(pair) == 2 for pair in pairs.values()):
         raise InputError('bounds is a mapping such as {"b": (0, None)}, or a pair (lower, upper).')
-    if isinstance(bounds, Mapping):
-        return {n: pair[0] for n, pair in bounds.items()}, {
-            n: pair[1] for n, pair in bounds.items()
-        }
-    return bounds[0], bounds[1]
+    lower, upper = ({name: list(pair)[side] for name, pair in pairs.items()} for side in (0, 1))
+    return (lower[None], upper[None]) if None in pairs else (lower, upper)
 
 
 def _vector(
-    parameters: Parameters, given: Any, role: str, blank: float, lead: tuple[int, ...]
+    parameters: ParameterMap, given: Given, role: str, blank: float, lead: Shape
 ) -> np.ndarray:
-    p = parameters.size
+    p, names = parameters.size, parameters.free_names
     if given is None:
-        return np.full(p, blank, float)
+        return np.full((1, p), blank)
+    if isinstance(given, list | tuple) and len(given) in (len(names), len(parameters.names)):
+        if len(given) == p and parameters.all_scalar and {float, int}.issuperset(map(type, given)):
+            return np.array([given], float)
+        names = names if len(given) == len(names) else parameters.names
+        given = {n: v for n, v in zip(names, given, strict=True) if n not in parameters.tied}
     if not hasattr(given, "keys"):
-        if isinstance(given, list | tuple) and len(given) == len(parameters.names):
-            if parameters.all_scalar and {float, int}.issuperset(map(type, given)):
-                return np.array(given, float)
-            given = dict(zip(parameters.names, given, strict=True))
-        else:
-            array = _numbers(given, role)
-            if array.shape == (p,) or (array.size == 1 and (role == "bounds" or p == 1)):
-                return np.full(p, array.ravel())
-            if array.shape == (*lead, p) or (p == 1 and array.shape == lead):
-                return array.reshape(-1, p)
-            raise InputError(
-                f"{role} has the shape {array.shape}, but the model has {p} parameters: "
-                f"{', '.join(parameters.names[:20])}."
-            )
+        array = _numbers(given, role)
+        if array.shape == (p,) or (array.size == 1 and (role == "bounds" or p == 1)):
+            return np.full((1, p), array.ravel())
+        if array.shape == (*lead, p) or (p == 1 and array.shape == lead):
+            return array.reshape(*lead, p).copy()
+        raise InputError(
+            f"{role} has the shape {array.shape}, but the model has {p} parameters: "
+            f"{', '.join(names[:20])}."
+        )
 
-    vector = np.full(p, blank, float)
+    vector = np.full((1, p), blank)
     for name, value in given.items():
-        if name not in parameters.shapes:
+        if name in parameters.tied and role != "p0":
+            raise InputError(
+                f"{name} is tied, so it can't be in {role}. Put the limit on a parameter of its tie."
+            )
+        if name not in parameters.names:
             raise unknown(f"parameter in {role}:", name, parameters.names)
-        shape, where = parameters.shapes[name], parameters.slices[name]
-        if isinstance(value, float | int):
-            vector[..., where] = value
-        elif value is not None:
-            array = _numbers(value, f"{role} for {name}")
-            own = lead if array.ndim > len(shape) else ()
-            try:
-                array = np.broadcast_to(array, own + shape).reshape(-1, where.stop - where.start)
-            except ValueError:
-                wanted = f"{shape} or, for each curve, {lead + shape}" if lead else shape
-                raise InputError(
-                    f"{role} for {name} has the shape {array.shape}, not {wanted}."
-                ) from None
-            if own and vector.ndim == 1:
-                vector = np.tile(vector, (len(array), 1))
-            vector[..., where] = array
+        if value is not None and name not in parameters.tied:
+            entries = _entries(parameters, name, value, role, lead)
+            if entries.ndim > 1 and vector.shape != (*lead, p):
+                vector = np.broadcast_to(vector[0], (*lead, p)).copy()
+            vector[..., parameters.slices[name]] = entries
     return vector
 
 
-def _numbers(value: Any, role: str) -> np.ndarray:
+def _entries(
+    parameters: ParameterMap, name: str, value: Given, role: str, lead: Shape
+) -> np.ndarray:
+    """One parameter's, after the batch's axes if they differ between curves."""
+    if isinstance(value, float | int):
+        return np.array(value, float)
+    shape = parameters.shapes[name]
+    array = _numbers(parameters.flat(name, value) if shape else value, f"{role} for {name}")
+    own = lead if array.ndim > len(shape) else ()
     try:
-        return np.asarray(value, float)
+        return np.broadcast_to(array, own + shape).reshape(*own, -1)
+    except ValueError:
+        wanted = f"{shape} or, for each curve, {lead + shape}" if lead else shape
+        raise InputError(f"{role} for {name} has the shape {array.shape}, not {wanted}.") from None
+
+
+def _numbers(value: Given, role: str) -> np.ndarray:
+    try:
+        return np.ma.filled(np.asanyarray(value, float), np.nan)
     except (TypeError, ValueError):
         raise InputError(f"{role} must hold real numbers, not {value!r:.60}.") from None
 
 
-def _first(parameters: Parameters, wrong: np.ndarray) -> str:
-    return parameters.labels[int(wrong.reshape(-1, parameters.size).any(0).argmax())]
+def _first(parameters: ParameterMap, wrong: np.ndarray) -> str:
+    return parameters.free_labels[int(wrong.reshape(-1, parameters.size).any(0).argmax())]
+
+
+def prior_block(parameters: ParameterMap, priors: Given, lead: Shape = ()) -> Block:
+    """A row for each entry of each prior. Its data have the batch's axes, where they need them."""
+    if not hasattr(priors, "keys") or not all(
+        hasattr(pair, "__len__") and len(pair) == 2 for _, pair in priors.items()
+    ):
+        raise InputError('priors maps names or formulas to (mean, sd), as in {"k": (0.5, 0.1)}.')
+    curve, x, shapes = parameters.prior_curve(list(priors.keys()))
+    means, deviations = [], []
+    for (key, pair), shape in zip(priors.items(), shapes, strict=True):
+        mean, sd = (_prior_entries(parameters, key, value, shape, lead) for value in pair)
+        if not np.isfinite(mean).all() or not ((sd > 0) & (sd < np.inf)).all():
+            raise InputError(
+                f"The prior on {key} needs a finite mean and a positive, finite width. To hold a "
+                "parameter at a value, use fixed=."
+            )
+        means.append(mean)
+        deviations.append(sd)
+    y, sd = (_side_by_side(parts) for parts in (means, deviations))
+    return Block(curve, Data(x[None], y, np.array([y.shape[-1]]), 1 / sd))
+
+
+def _prior_entries(
+    parameters: ParameterMap, key: str, value: Given, shape: Shape, lead: Shape
+) -> np.ndarray:
+    value = parameters.flat(key, value) if key in parameters.shapes and shape else value
+    array = _numbers(value, f"The prior on {key}")
+    own = lead if array.ndim > len(shape) else ()
+    try:
+        return np.broadcast_to(array, own + shape).reshape(*(own or (1,)), -1)
+    except ValueError:
+        raise InputError(f"The prior on {key} has the shape {array.shape}, not {shape}.") from None
+
+
+def _side_by_side(parts: list[np.ndarray]) -> np.ndarray:
+    lead = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
+    return np.concatenate([np.broadcast_to(part, (*lead, part.shape[-1])) for part in parts], -1)

@@ -187,7 +187,11 @@ class _Matcher:
         shared = math.prod(shape[: -len(one)]) == 1
         if shared or not hasattr(array, "dask"):
             array = np.asanyarray(array.compute() if hasattr(array, "dask") else array[...])
-        return _broadcast(array.reshape(shape[-len(one) :]), one) if shared else _broadcast(array, whole)
+        return (
+            _broadcast(array.reshape(shape[-len(one) :]), one)
+            if shared
+            else _broadcast(array, whole)
+        )
 
     def _in_order(self, column: Column) -> Given:
         values, label = column.values, column.label
@@ -206,7 +210,9 @@ class _Matcher:
         of_curves = square and values.index.isin(self.curves).all()
         if of_curves and not values.index.isin(self.rows).all():
             return labels.along(values, self.curves, label).to_frame()
-        return labels.along(values, self.rows if len(values) == self.points[0] else self.curves, label)
+        return labels.along(
+            values, self.rows if len(values) == self.points[0] else self.curves, label
+        )
 
     def _mismatch(self, label: str, shape: Shape) -> InputError:
         def size(shape: Shape) -> str:
@@ -214,7 +220,9 @@ class _Matcher:
 
         y = self.lead + self.points + self.outputs
         if self.batch:
-            return InputError(f"{label} has the shape {shape}. It must be {self.points}, or {y} like Y.")
+            return InputError(
+                f"{label} has the shape {shape}. It must be {self.points}, or {y} like Y."
+            )
         hint = " For many curves, use fit_batch." if len(y) > 1 else ""
         return InputError(
             f"{label} has {size(shape)}, but {self.y.label} has {size(y)}. They must match.{hint}"

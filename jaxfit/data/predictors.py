@@ -101,5 +101,3 @@ def common_shape(*shapes: Shape) -> Shape | None:
         return np.broadcast_shapes(*shapes)
     except ValueError:
         return None
-
-

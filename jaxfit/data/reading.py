@@ -64,7 +64,7 @@ def read(
     if omit_nan:
         left_out += [np.isnan(fault.values) for fault in faults]
     weight = None
-    if sigma is not None or trials is not None or likelihood.encodes:
+    if sigma is not None or not likelihood.is_least_squares:
         with np.errstate(all="ignore"):
             y, weight = likelihood.encoded(y, sigma, trials)
     if left_out and (out := reduce(np.logical_or, left_out)).any():
@@ -137,7 +137,9 @@ class _Reader:
             part = np.asanyarray(part.compute() if hasattr(part, "dask") else part)
             if np.ma.is_masked(part):
                 mask = part.mask.reshape(shape)
-                by_output = self.outputs.flattened(mask) if outputs else np.tile(mask, self.outputs.count)
+                by_output = (
+                    self.outputs.flattened(mask) if outputs else np.tile(mask, self.outputs.count)
+                )
                 self.masks.append(by_output)
             part = np.asarray(part)
         return part.reshape(shape)

@@ -56,12 +56,16 @@ def like_masked(values: np.ndarray, original: object) -> np.ndarray:
     return np.ma.array(values, mask=original.mask) if np.ma.isMaskedArray(original) else values
 
 
-def from_times(times: "np.ndarray | pd.Series", axis: Axis, fitted: bool) -> tuple[np.ndarray, Axis]:
+def from_times(
+    times: "np.ndarray | pd.Series", axis: Axis, fitted: bool
+) -> tuple[np.ndarray, Axis]:
     """Days or seconds, and their axis. If `fitted`, the axis is settled and they must suit it."""
     array, zone = _in_utc(times, axis, fitted)
     is_duration = array.dtype.kind == "m"
     if fitted and not (axis.seconds if is_duration else axis.origin):
-        raise InputError(f"{axis.label} was not fitted as dates or durations. Give it as in the fit.")
+        raise InputError(
+            f"{axis.label} was not fitted as dates or durations. Give it as in the fit."
+        )
     if is_duration:
         return like_masked(array / _SECOND, times), axis.but(seconds=True)
     array = array.astype(np.promote_types(array.dtype, "M8[s]"))
@@ -77,9 +81,13 @@ def from_times(times: "np.ndarray | pd.Series", axis: Axis, fitted: bool) -> tup
     return like_masked((array - np.datetime64(axis.origin)) / _DAY, times), axis
 
 
-def _in_utc(times: "np.ndarray | pd.Series", axis: Axis, fitted: bool) -> tuple[np.ndarray, str | None]:
+def _in_utc(
+    times: "np.ndarray | pd.Series", axis: Axis, fitted: bool
+) -> tuple[np.ndarray, str | None]:
     """As a NumPy array, with the name of its zone. Naive dates take the zone of a fitted axis."""
-    if not is_zoned(times) and (times.dtype.kind == "m" or (times.dtype.kind == "M" and not axis.zone)):
+    if not is_zoned(times) and (
+        times.dtype.kind == "m" or (times.dtype.kind == "M" and not axis.zone)
+    ):
         return np.asarray(times), None
     import pandas as pd
 

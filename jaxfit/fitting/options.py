@@ -1,140 +1,221 @@
-"""The settings that every fitting call takes, and the solvers by name."""
+"""The settings that every fitting call takes, checked: the likelihood, the solver and its limits."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any, NamedTuple
+from functools import lru_cache
+from numbers import Real
+from typing import Literal, TypeAlias, get_args
 
+import jax
 import numpy as np
+from jax import Array
 
-from jaxfit.backends.xla.plans import chosen_devices
-from jaxfit.errors import InputError, unknown
-from jaxfit.problem.losses import LOSSES
+from jaxfit.backends.backend import Run
+from jaxfit.data.columns import Given
+from jaxfit.errors import InputError, ModelError, require_count, unknown
+from jaxfit.fitting.optimizers import OPTIMIZERS, Optax
+from jaxfit.problem.counts import Binomial, Poisson
+from jaxfit.problem.likelihoods import (
+    LEAST_SQUARES,
+    Likelihood,
+    LogNormal,
+    PowerOfMean,
+    Relative,
+    RobustRelative,
+)
+from jaxfit.problem.losses import ROBUST, Loss, own_loss
+from jaxfit.problem.problem import Problem
+from jaxfit.records import Record
+from jaxfit.runtime.compile import tracing
+from jaxfit.runtime.devices import Devices, chosen_devices
+from jaxfit.solvers import lm, lstsq
 from jaxfit.solvers.descent import Descent
+from jaxfit.tolerances import POLISHED
 from jaxfit.tracing.fingerprint import fingerprint
 
-# The rates suit the preconditioned problem, whose optimum is always about one unit away.
-OPTIMIZERS: dict[str, Callable[[Any, Any], Any]] = {
-    "sgd": lambda optax, rate: optax.sgd(0.2 if rate is None else rate),
-    "adam": lambda optax, rate: optax.adam(0.05 if rate is None else rate, b1=0.7, b2=0.9),
-    "lbfgs": lambda optax, rate: optax.lbfgs(rate),
-}
-SOLVERS = ("auto", "lstsq", "lm", *OPTIMIZERS)
+LossName: TypeAlias = Literal[
+    "squared", "huber", "soft_l1", "cauchy", "arctan", "poisson", "binomial"
+]
+NoiseName: TypeAlias = Literal["constant", "lognormal", "relative", "power"]
+
+NOISES = {kind.noise: kind for kind in (Likelihood, LogNormal, Relative, PowerOfMean)}
+COUNTS = {kind.family: kind for kind in (Poisson, Binomial)}
+SOLVERS = {"lm": Run(1000, POLISHED, lm.minimise), "lstsq": Run(1, 0, lstsq.solve)}
+_DESCENT = Run(20_000, 1e-5)  # first-order methods gain digits slowly
 
 
 @dataclass(frozen=True)
-class Optax:
-    """An Optax transformation as a solver.
-
-    With `precondition=False` it sees the model's own parameters and the mean of half the squared
-    residuals. `batch_size` makes each step use that many random rows.
-    """
-
-    transformation: Any
-    precondition: bool = True
-    batch_size: int | None = None
-
-    def __post_init__(self) -> None:
-        given = self.transformation
-        named = isinstance(given, str) and given in OPTIMIZERS
-        if not named and not (hasattr(given, "init") and hasattr(given, "update")):
-            raise InputError(
-                f"A solver is one of {', '.join(SOLVERS)} or an Optax transformation such as "
-                f"optax.adam(1e-2), not {given!r}."
-            )
-        if self.batch_size is not None:
-            require_count("batch_size", self.batch_size, 1)
-
-    def solver(self) -> Descent:
-        given = self.transformation
-        if isinstance(given, str):
-            return Descent(
-                given, lambda rate: _named(given, rate), self.precondition, self.batch_size
-            )
-        key = fingerprint(given) or object()
-        return Descent(key, lambda _: given, self.precondition, self.batch_size)
-
-
-def _named(name: str, rate: Any) -> Any:
-    import optax
-
-    return OPTIMIZERS[name](optax, rate)
-
-
-class Options(NamedTuple):
-    solver: Any = "auto"  # once checked: "auto", "lstsq", "lm" or a Descent
-    search: Any = "auto"
-    loss: str = "squared"
+class Options(Record):
+    likelihood: Likelihood = LEAST_SQUARES
+    solver: str | Descent = "auto"
+    search: bool | str = "auto"
     f_scale: float | None = None
-    absolute_sigma: bool = False
-    nan_policy: str = "raise"
+    omit_nan: bool = False
     max_steps: int | None = None
     tol: float | None = None
-    dtype: Any = "float64"
+    dtype: str = "float64"
     seed: int = 0
-    device: Any = None
+    devices: Devices | None = None
 
-    def checked(self) -> "Options":
-        if self == DEFAULTS:
-            return self
-        for name, choices in (
-            ("loss", LOSSES),
-            ("nan_policy", ("raise", "omit")),
-            ("search", ("auto", True, False)),
-        ):
-            if getattr(self, name) not in tuple(choices):
-                raise unknown(name, getattr(self, name), choices)
-        dtype = getattr(self.dtype, "__name__", str(self.dtype)).replace("float", "") or "64"
-        if dtype not in ("32", "64"):
-            raise unknown("dtype", self.dtype, ("float64", "float32"))
-        if self.max_steps is not None:
-            require_count("max_steps", self.max_steps, 0)
-        require_count("seed", self.seed, 0)
-        if self.tol is not None and not (
-            isinstance(self.tol, Real) and 0 <= float(self.tol) < np.inf
-        ):
-            raise InputError(f"tol is a distance in standard errors, 0 or more, not {self.tol!r}.")
-        if self.f_scale is not None and not (
-            isinstance(self.f_scale, Real) and 0 < float(self.f_scale) < np.inf
-        ):
-            raise InputError(f"f_scale must be a positive number, not {self.f_scale!r}.")
-        search = self.search if self.search == "auto" else bool(self.search)
-        return self._replace(
-            solver=_solver(self.solver),
-            search=search,
-            dtype=f"float{dtype}",
-            device=chosen_devices(self.device),
+    def solver_for(self, problem: Problem) -> str | Descent:
+        """What "auto" means for this problem."""
+        if self.solver != "auto":
+            return self.solver
+        curved = not all(problem.curve.linear) and problem.curved.any()
+        return "lm" if curved or problem.curve.numerical or _beyond_lstsq(problem) else "lstsq"
+
+    def run(self, solver: str | Descent, usual_tol: float | None = None) -> Run:
+        """With the user's limits, or else the solver's own."""
+        run = SOLVERS[solver] if isinstance(solver, str) else _DESCENT.but(solver=solver)
+        return run.but(
+            max_steps=run.max_steps if self.max_steps is None else int(self.max_steps),
+            tol=(usual_tol or run.tol) if self.tol is None else self.tol,
+            seed=self.seed,
         )
 
-    @property
-    def solver_name(self) -> str:
-        if not isinstance(self.solver, Descent):
-            return self.solver
-        return self.solver.key if isinstance(self.solver.key, str) else "optax"
+
+def checked_options(
+    *,
+    loss: Given = "squared",
+    noise: Given = "constant",
+    absolute_sigma: bool = False,
+    solver: Given = "auto",
+    search: bool | str = "auto",
+    f_scale: float | None = None,
+    nan_policy: str = "raise",
+    max_steps: int | None = None,
+    tol: float | None = None,
+    dtype: Given = "float64",
+    seed: int = 0,
+    device: Given = None,
+) -> Options:
+    _require_among("nan_policy", nan_policy, ("raise", "omit"))
+    _require_among("search", search, ("auto", True, False))
+    bits = getattr(dtype, "__name__", str(dtype)).replace("float", "") or "64"
+    if bits not in ("32", "64"):
+        raise unknown("dtype", dtype, ("float64", "float32"))
+    if max_steps is not None:
+        require_count("max_steps", max_steps, 0)
+    require_count("seed", seed, 0)
+    if tol is not None and not (isinstance(tol, Real) and 0 <= tol < np.inf):
+        raise InputError(f"tol is a distance in standard errors, 0 or more, not {tol!r}.")
+    if f_scale is not None and not (isinstance(f_scale, Real) and 0 < f_scale < np.inf):
+        raise InputError(f"f_scale must be a positive number, not {f_scale!r}.")
+    return Options(
+        likelihood=likelihood_of(loss, noise, bool(absolute_sigma)),
+        solver=solver_of(solver),
+        search=search if search == "auto" else bool(search),
+        f_scale=f_scale,
+        omit_nan=nan_policy == "omit",
+        max_steps=max_steps,
+        tol=tol,
+        dtype=f"float{bits}",
+        seed=int(seed),
+        devices=chosen_devices(device),
+    )
 
 
-DEFAULTS = Options()
+def likelihood_of(loss: Given, noise: Given, known_variance: bool) -> Likelihood:
+    _require_among("noise", noise, tuple(NOISES))
+    if callable(loss):
+        robust = _own_loss(fingerprint(loss) or object(), _Unkeyed(loss))
+    else:
+        _require_among("loss", loss, get_args(LossName))
+        robust = ROBUST.get(loss)
+    if loss in COUNTS:
+        if noise != "constant":
+            raise InputError(f"The {loss} loss sets its own variances. Leave out noise=.")
+        return COUNTS[loss]()
+    if noise == "power" and known_variance:
+        raise InputError('noise="power" estimates the size of the noise. Leave out absolute_sigma.')
+    kind = RobustRelative if noise == "relative" and robust else NOISES[noise]
+    return kind(robust, known_variance)
 
 
-def options_from(keywords: dict[str, Any]) -> Options:
-    for name in keywords.keys() - Options._fields:
-        hint = " Give standard deviations as sigma=." if name == "weights" else ""
-        raise InputError(f"{unknown('argument', name, Options._fields)}{hint}")
-    return Options(**keywords).checked()
+@dataclass(frozen=True, eq=False)
+class _Unkeyed:
+    """An argument that a cache takes no notice of."""
+
+    function: Callable[[Array], Array]
+
+    def __eq__(self, other: object) -> bool:
+        return True
+
+    def __hash__(self) -> int:
+        return 0
 
 
-def _solver(solver: Any) -> Any:
+@lru_cache(maxsize=16)
+def _own_loss(key: object, given: _Unkeyed) -> Loss:
+    name = getattr(given.function, "__name__", "own")
+    try:
+        with tracing():
+            # Traced once, so that a later change to what it reads can't reach a result.
+            traced = jax.make_jaxpr(given.function)(0.0)
+            loss = own_loss(
+                jax.numpy.vectorize(
+                    lambda r: jax.core.eval_jaxpr(traced.jaxpr, traced.consts, r)[0]
+                ),
+                name,
+            )
+            cost, weight, _ = loss.unit_shape(jax.numpy.array([-1.0, 1.0]))
+    except Exception as error:
+        raise InputError(
+            f"The loss {name} raised {type(error).__name__}: {str(error).splitlines()[0]} "
+            "Write it in jax.numpy, as a function of one residual."
+        ) from error
+    if not all(0 < float(value) < np.inf for value in cost):
+        raise InputError(f"The loss {name} must be smooth, with a rounded minimum at zero.")
+    return loss
+
+
+def solver_of(solver: Given) -> str | Descent:
     if isinstance(solver, str):
-        if solver not in SOLVERS:
-            raise unknown("solver", solver, SOLVERS)
+        _require_among("solver", solver, ("auto", *SOLVERS, *OPTIMIZERS))
         if solver not in OPTIMIZERS:
             return solver
-    if isinstance(solver, Descent):
-        return solver
     return (solver if isinstance(solver, Optax) else Optax(solver)).solver()
 
 
-def require_count(name: str, value: Any, least: int) -> None:
-    whole = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    if not whole or not least <= value < 2**31:
-        raise InputError(f"{name} must be a whole number from {least} to 2**31, not {value!r}.")
+def solver_name(solver: str | Descent) -> str:
+    if isinstance(solver, str):
+        return solver
+    return solver.key if isinstance(solver.key, str) else "optax"
+
+
+def require_suitable(problem: Problem, solver: str | Descent, labels: list[str]) -> None:
+    """That the solver can take this problem. `labels` name the entries of theta."""
+    data, curve = problem.data, problem.curve
+    if data.x_sigma is not None and not (curve.pointwise or curve.numerical):
+        raise ModelError("x_sigma needs a model whose value in each row depends on that row alone.")
+    if getattr(solver, "batch_size", None) and not (curve.pointwise and data.whiten is None):
+        raise InputError("batch_size needs a traced, row-by-row model and no covariance matrix.")
+    if solver != "lstsq":
+        return
+    if problem.curved.any():
+        names = ", ".join(np.array(labels)[problem.curved][:10])
+        raise ModelError(
+            "lstsq needs a model that is linear in its parameters, and this one is "
+            f'nonlinear in {names}. Use solver="lm".'
+        )
+    if obstacle := _beyond_lstsq(problem):
+        raise InputError(f'lstsq can\'t honour {obstacle}. Use solver="lm".')
+
+
+def _beyond_lstsq(problem: Problem) -> str | None:
+    likelihood = problem.likelihood
+    if likelihood.noise != "constant":
+        return f"{likelihood.noise} noise"
+    if not likelihood.is_least_squares:
+        return f"the {likelihood.loss_name} loss"
+    if problem.data.x_sigma is not None:
+        return "x_sigma"
+    if problem.priors is not None and problem.curved.any():
+        return "a nonlinear prior"
+    limited = problem.free & (np.isfinite(problem.lower) | np.isfinite(problem.upper))
+    return "bounds" if limited.any() else None
+
+
+def _require_among(name: str, value: object, choices: tuple[object, ...]) -> None:
+    if not isinstance(value, str | int | np.bool_) or value not in choices:
+        raise unknown(name, value, choices)

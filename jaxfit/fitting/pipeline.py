@@ -1,144 +1,203 @@
-"""The course of a fit, for one curve or a slab of them: start, solve, judge, and try again."""
+"""The course of every fit, alone or among others: start, solve, judge, and search again."""
 
 import math
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.backends.xla.lanes import explore
+from jaxfit.backends.backend import Run
+from jaxfit.backends.choice import solve
+from jaxfit.fitting.fits import FAILURES, UNSURE, Fits, Flag, where
+from jaxfit.fitting.nuisance import Nuisance, has_nuisance, settled
 from jaxfit.fitting.options import Options
-from jaxfit.fitting.solving import shares_factor, solve_exactly, solve_quickly, with_robust_scale
-from jaxfit.fitting.starts import feasible, first_start, nonlinear_parameters
-from jaxfit.fitting.verdict import (
-    FAILURES,
-    ILL_CONDITIONED,
-    RIDGE,
-    SINGULAR,
-    UNSURE,
-    Flag,
-    basic_flags,
-    examine,
-    is_clean,
-    is_plain,
-)
-from jaxfit.problem.losses import LOSSES
+from jaxfit.fitting.verdict import are_distinct, is_clean, judged, with_rivals
 from jaxfit.problem.problem import Problem
-from jaxfit.runtime.outcomes import put, take
-from jaxfit.search.candidates import is_periodic
-from jaxfit.search.search import search
-from jaxfit.search.survey import Survey
+from jaxfit.search import search
+from jaxfit.search.evidence import leaves_signal, no_signal
+from jaxfit.search.survey import binned
 from jaxfit.search.symmetry import with_signs_of_start
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.descent import Descent
+from jaxfit.tolerances import RIDGE, STATIONARY, UNRESOLVED
 
-_MOST_LEFT = 0.75  # of the variance; a fit that leaves more explains next to nothing
-_NO_FLAGS, _NO_LANES = np.zeros(1, int), np.zeros(0, int)
-
-
-class Fitted(NamedTuple):
-    problem: Problem  # with the scale of a robust loss
-    outcome: Outcome
-    flags: np.ndarray
-    rivals: np.ndarray | None = None  # other optima that a search found for a lone curve
+_QUICK = Run(
+    60, STATIONARY, rough=True
+)  # for many lanes; one that needs more is solved as if alone
+_LONG_TOL = 1e-5  # each pass over long data is dear, and its standard errors are tiny
+_BINS = 8192  # rows that get a long fit most of the way, for little
+_BETTER = 1e-7  # relatively; two costs within this are of one optimum
+_CLEAR = 25  # variances of the noise; a fit that explains this much has found something
 
 
 @np.errstate(all="ignore")
-def fit_lanes(problem: Problem, start: np.ndarray, options: Options) -> Fitted:
-    """`start` is (lanes, p), and NaN where no value is given."""
+def fit_lanes(problem: Problem, start: np.ndarray, options: Options, detail: bool = False) -> Fits:
+    """`start` is (lanes, p), and NaN where no value is given.
+
+    With `detail`, the lanes are polished and keep their factors and histories.
+    """
+    problem, options = _in_order(problem), options.but(solver=options.solver_for(problem))
     theta, rivals = start, None
     if options.solver == "lstsq" or math.isnan(start.sum()):
         theta, rivals = first_start(problem, start, options)
-    fitted = _solve(problem, theta, options, rivals)
-    lanes = _worth_a_search(fitted, start, options)
-    return _restart(problem, fitted, lanes, options) if len(lanes) else fitted
+    fits = _solved(problem, theta, options, detail)
+    if len(lanes := _worth_a_search(problem, fits, start, options)):
+        fits, rivals = _searched_again(problem, fits, lanes, options, detail)
+    seen = as_solved(problem, fits)
+    if rivals is not None:
+        fits = with_rivals(seen, fits, rivals)
+    if np.count_nonzero(empty := no_signal(seen, fits)):
+        fits = fits.but(flags=fits.flags | where(empty & np.isfinite(fits.cost), Flag.NO_SIGNAL))
+    return fits
 
 
-def _solve(problem: Problem, theta: np.ndarray, options: Options, rivals: Any = None) -> Fitted:
-    if problem.data.scale is None and LOSSES[problem.loss].tuning:
-        problem, settled = with_robust_scale(problem, theta)
-        theta = theta if isinstance(options.solver, Descent) else settled
-    outcome = (solve_exactly if problem.is_shared else solve_quickly)(problem, theta, options)
-    flags = _NO_FLAGS
-    if not is_plain(problem, outcome):
-        outcome, flags = _judge(problem, theta, outcome, options)
+def as_solved(problem: Problem, fits: Fits) -> Problem:
+    """With the weights and scales that were estimated along with these fits."""
+    return Nuisance.of(fits).applied(problem, fits.theta) if has_nuisance(problem) else problem
+
+
+def first_start(
+    problem: Problem, start: np.ndarray, options: Options
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Fill in what is missing from `start`. A search gives each lane's runner-up too."""
+    missing = np.isnan(start)
+    zeros = np.broadcast_to(np.clip(0, problem.lower, problem.upper), start.shape)
+    if options.solver == "lstsq":
+        return zeros, None
+    if not problem.curved.any() and problem.likelihood.starts_anywhere:
+        return np.where(missing, zeros, start), None
+    if isinstance(options.solver, Descent):
+        return np.where(missing, search.guess(problem, start, options.seed), start), None
+    if options.search is False:
+        return np.where(missing, np.clip(1, problem.lower, problem.upper), start), None
+    theta, rivals = start.copy(), np.full(start.shape, np.nan)
+    for lanes in _alike(missing):
+        if missing[lanes[0]].any():
+            found = search.search(problem.take(lanes), start[lanes], options.seed)
+            theta[lanes], rivals[lanes] = found.theta, found.rival
+    return theta, rivals
+
+
+def _alike(missing: np.ndarray) -> list[np.ndarray]:
+    """Lanes that lack the same starts."""
+    if (missing == missing[0]).all():
+        return [np.arange(len(missing))]
+    kinds = np.unique(missing, axis=0, return_inverse=True)[1]
+    return [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
+
+
+def _in_order(problem: Problem) -> Problem:
+    """Sorted by x where that changes nothing else, so that adjacent residuals are neighbours."""
+    data, x = problem.data, problem.data.x
+    if x.shape[1] > 1 or not problem.curve.pointwise or data.whiten is not None or problem.is_long:
+        return problem
+    falls = np.count_nonzero(x[..., 1:] < x[..., :-1])
+    if falls == 0 or falls == x.size - len(x) or not isinstance(data.y, np.ndarray):
+        return problem
+    padding = np.arange(x.shape[-1]) >= data.count[:, None]
+    order = np.argsort(np.where(padding, np.inf, x[:, 0]), -1, kind="stable")
+
+    def ordered(array: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(array, order if array.ndim == 2 else order[:, None], -1)
+
+    return problem.with_data(**vars(data.map_rows(ordered)))
+
+
+def _solved(problem: Problem, start: np.ndarray, options: Options, detail: bool) -> Fits:
+    theta, nuisance = start, None
+    if has_nuisance(problem):
+        nuisance, found = settled(problem, start)
+        problem = nuisance.applied(problem, found)
+        theta = found if options.solver == "lm" else start
     if options.solver == "lm":
-        outcome = with_signs_of_start(problem, outcome, theta)
-    return Fitted(problem, outcome, flags, rivals)
+        outcome = _minimised(problem, theta, options, detail)
+    else:
+        outcome = solve(problem, theta, options.run(options.solver).but(detail=detail))
+    fits = judged(
+        problem, outcome, start, probe=options.solver == "lm" and options.max_steps is None
+    )
+    if options.solver == "lm":
+        fits = with_signs_of_start(problem, fits, start)
+    if nuisance is None:
+        return fits
+    fits = fits.but(**vars(nuisance))
+    return fits if nuisance.noise_variance is None else fits.but(dispersion=nuisance.noise_variance)
 
 
-def _judge(
-    problem: Problem, start: np.ndarray, outcome: Outcome, options: Options
-) -> tuple[Outcome, np.ndarray]:
-    """Flag each lane. One that a tile couldn't settle is first solved again, as if alone."""
-    flags, quick = basic_flags(problem, outcome), outcome.factor is None
-    tiled = quick and not shares_factor(problem, options)
-    lanes = np.flatnonzero(~is_clean(outcome, ILL_CONDITIONED if tiled else SINGULAR))
-    ill = lanes[~(outcome.inflation[lanes] < ILL_CONDITIONED)]
-    flags[ill] |= int(Flag.DEGENERATE | Flag.UNIDENTIFIABLE)  # unless a closer look clears them
-    if not quick:
-        lanes = ill
-    elif len(lanes) and nonlinear_parameters(problem).any():
-        lanes = _promising(problem, outcome, lanes)
-    if not len(lanes):
-        return outcome, flags
-    part = problem.take(lanes)
-    careful = solve_exactly(part, start[lanes], options) if quick else take(outcome, lanes)
-    careful, flags[lanes] = examine(part, careful)
-    return put(outcome, lanes, careful), flags
+def _minimised(
+    problem: Problem, theta: np.ndarray, options: Options, detail: bool
+) -> Outcome[np.ndarray]:
+    """By LM. Every lane that is in any doubt is solved as it would be alone."""
+    if problem.is_long:
+        if options.max_steps is None:
+            rough = solve(binned(problem, _BINS), theta, _QUICK.but(max_steps=200))
+            theta = np.where(is_clean(rough)[:, None], rough.theta, theta)
+        return solve(problem, theta, options.run("lm", _LONG_TOL).but(detail=detail))
+    careful = options.run("lm").but(detail=detail)
+    if detail:
+        return solve(problem, theta, careful)
+    limits = options.run("lm", _QUICK.tol)
+    quick = _QUICK.but(max_steps=min(limits.max_steps, _QUICK.max_steps), tol=limits.tol)
+    outcome = solve(problem, theta, quick.but(rough=problem.dtype == "float64"))
+    if not len(lanes := np.flatnonzero(~is_clean(outcome))):
+        return outcome
+    part = problem.take(lanes).but(dtype="float64")
+    return outcome.put(lanes, solve(part, theta[lanes], careful.but(stable=True)))
 
 
-def _worth_a_search(fitted: Fitted, start: np.ndarray, options: Options) -> np.ndarray:
-    problem, outcome, flags, _ = fitted
-    descends, automatic = isinstance(options.solver, Descent), options.search == "auto"
-    good = flags is _NO_FLAGS and outcome.rss[0] <= _MOST_LEFT * outcome.total[0]
-    if options.search is False or (automatic and (good or descends)):
-        return _NO_LANES
-    curved = nonlinear_parameters(problem)
-    if not curved.any() and not (flags & int(Flag.NOT_FINITE)).any():
-        return _NO_LANES
-    if curved.any() and np.isnan(start[:, curved]).all() and not descends:
-        return _NO_LANES  # They have had one.
-    if not automatic:
-        return np.arange(len(start))
-
-    doubtful = (flags & UNSURE > 0) | (outcome.inflation > RIDGE)
-    doubtful |= ~(outcome.rss <= _MOST_LEFT * outcome.total)
-    if options.max_steps is not None:  # The user has asked it to stop there.
-        doubtful &= outcome.steps < options.max_steps
-    return _promising(problem, outcome, np.flatnonzero(doubtful))
-
-
-def _promising(problem: Problem, outcome: Outcome, lanes: np.ndarray) -> np.ndarray:
-    """Less those curves of a batch that can't be told from noise, on which effort is wasted."""
-    if problem.is_shared or not len(lanes):
-        return lanes
-    part = problem.take(lanes).on_host()
-    signal = Survey(part, part.data.y).has_signal(is_periodic(problem.curve))
-    return lanes[signal | (outcome.rss[lanes] <= 0.3 * outcome.total[lanes])]
+def _worth_a_search(
+    problem: Problem, fits: Fits, start: np.ndarray, options: Options
+) -> np.ndarray:
+    descends = isinstance(options.solver, Descent)
+    if (
+        options.search is False
+        or options.solver == "lstsq"
+        or (options.search == "auto" and descends)
+    ):
+        return np.zeros(0, int)
+    doubtful = np.ones(len(start), bool)
+    if options.search == "auto":
+        doubtful = fits.has(UNSURE) | (fits.inflation > RIDGE) | leaves_signal(problem, fits)
+        if options.max_steps is not None:  # The user has asked it to stop there.
+            doubtful &= fits.steps < options.max_steps
+        if not np.count_nonzero(doubtful):
+            return np.zeros(0, int)
+    curved = problem.curved
+    if not curved.any():
+        return np.flatnonzero(fits.has(Flag.NOT_FINITE) & ~np.isnan(start).all(1))
+    searched = np.isnan(start[:, curved]).all(1) & (not descends)
+    return np.flatnonzero(doubtful & ~searched)
 
 
-def _restart(problem: Problem, fitted: Fitted, lanes: np.ndarray, options: Options) -> Fitted:
-    """Search afresh on these lanes, and keep whichever fit is the better."""
-    part = problem.take(lanes)
-    lower, upper = part.bounds()
-    unknown = np.broadcast_to(np.where(lower < upper, np.nan, lower), (len(lanes), lower.shape[-1]))
-    found = search(part, unknown, options.seed)
-    again = _solve(part, feasible(part, found[:, 0]), options)
+def _searched_again(
+    problem: Problem, fits: Fits, lanes: np.ndarray, options: Options, detail: bool
+) -> tuple[Fits, np.ndarray]:
+    """Search afresh on these lanes, and keep whichever fit is the better. Gives the rivals too."""
+    part, first = problem.take(lanes), fits.take(lanes)
+    unknown = np.broadcast_to(np.where(part.free, np.nan, part.lower), first.theta.shape)
+    found = search.search(part, unknown, options.seed, incumbent=first.theta)
+    again = _solved(part, found.theta, options, detail)
 
-    before, flags = fitted.outcome.cost[lanes], fitted.flags.copy()
-    if part.data.scale is None and LOSSES[problem.loss].tuning:  # compare at one scale
-        before = explore(again.problem, fitted.outcome.theta[lanes], 0).cost
-    margin = 1e-7 * again.outcome.cost + 100 * again.outcome.rounding
-    mended = (again.flags & FAILURES == 0) & (flags[lanes] & FAILURES > 0)
-    kept = before <= again.outcome.cost + np.where(mended, -margin, margin)
-    better = np.isfinite(again.outcome.cost) & ~kept
-    rivals = found[0] if problem.is_shared else None
+    cost = first.cost
+    if has_nuisance(part):  # Costs compare only under the same weights.
+        cost = solve(as_solved(part, again), first.theta, Run(0, 0, rough=True)).cost
+    margin = _BETTER * again.cost + UNRESOLVED * again.rounding
+    if not detail:
+        margin += 2 * STATIONARY**2 * again.dispersion
+    mended = first.has(FAILURES) & ~again.has(FAILURES)
+    better = np.isfinite(again.cost) & ~(cost <= again.cost + np.where(mended, -margin, margin))
+
+    rivals = np.full(fits.theta.shape, np.nan)
+    rivals[lanes] = found.rival
     if not better.any():
-        return fitted._replace(rivals=rivals)
-    chosen = lanes[better]
-    flags[chosen] = again.flags[better] | int(Flag.RESTARTED)
-    if problem.is_shared:
-        return Fitted(again.problem, again.outcome, flags, rivals)
-    if part.data.scale is None and again.problem.data.scale is not None:
-        fitted.problem.data.scale[chosen] = again.problem.data.scale[better]
-    return Fitted(fitted.problem, put(fitted.outcome, chosen, take(again.outcome, better)), flags)
+        return fits, rivals
+    left = _is_sound(first) & are_distinct(again, first.theta) & (options.search == "auto")
+    again = again.but(
+        flags=again.flags | int(Flag.RESTARTED) | where(left, Flag.LEFT_OPTIMUM),
+        rival=np.where(left[:, None], first.theta, np.nan) if left.any() else None,
+    )
+    return fits.put(lanes[better], again.take(np.flatnonzero(better))), rivals
+
+
+def _is_sound(fits: Fits) -> np.ndarray:
+    """Whether a fit is of something real, though it may leave something larger unexplained."""
+    noise = fits.dispersion * (1 - np.clip(fits.pattern, 0, 1))
+    return ~fits.has(UNSURE) & (fits.inflation < RIDGE) & (fits.total - fits.rss > _CLEAR * noise)

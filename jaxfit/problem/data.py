@@ -38,3 +38,8 @@ class Data(Lanes, Generic[A]):
         """Which rows count, on the host."""
         live = np.arange(self.y.shape[-1]) < np.asarray(self.count)[:, None]
         return live if self.weight is None else live & np.asarray(self.weight != 0)
+
+    def reweighted(self, factor: np.ndarray) -> Self:
+        """With each weight multiplied, on the host. A row that was left out stays so."""
+        weight = self.weight
+        return self.but(weight=factor if weight is None else np.where(weight, weight * factor, 0))

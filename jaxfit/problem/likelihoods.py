@@ -1,8 +1,11 @@
-"""How y scatters about the curve. All that differs between losses and noise models is here."""
+"""How y scatters about the curve. A likelihood holds all that depends on that."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
+from types import ModuleType
 from typing import ClassVar, NamedTuple
+
+import math
 
 import jax.numpy as jnp
 import numpy as np
@@ -23,11 +26,16 @@ class Terms(NamedTuple):
     robust: Shape | None = None
 
 
+Rules = Iterator[tuple[np.ndarray, str]]  # the values that are wrong, and what they must be
+Encoded = tuple[np.ndarray, np.ndarray | None]  # y and its weights
+
+
 @dataclass(frozen=True)
 class Likelihood(Record):
     """Normal noise of constant size, unless a subclass says otherwise.
 
-    `weight` is 1 / sigma, and y is as `encode` left it. Equal likelihoods share kernels.
+    y and `weight` are as `encoded` left them. Equal likelihoods share kernels. A method that takes
+    `A` serves both NumPy and JAX.
     """
 
     loss: Loss | None = None  # a robust one, in place of the square
@@ -36,6 +44,7 @@ class Likelihood(Record):
     noise: ClassVar[str] = "constant"
     family: ClassVar[str] = "squared"
     is_discrete: ClassVar[bool] = False
+    n_noise_parameters: ClassVar[int] = 0  # beside the variance
 
     @property
     def loss_name(self) -> str:
@@ -45,6 +54,11 @@ class Likelihood(Record):
     def is_least_squares(self) -> bool:
         """Whether a linear model has a closed form."""
         return type(self) is Likelihood and self.loss is None
+
+    @property
+    def starts_anywhere(self) -> bool:
+        """Whether its cost is finite for any finite curve."""
+        return type(self) is Likelihood
 
     def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
         residual, gain = self.standardised(fitted, y, weight)
@@ -63,16 +77,27 @@ class Likelihood(Record):
         """The weights under which y is compared with a constant, for R2."""
         return weight
 
-    def rules(self, y: np.ndarray, trials: np.ndarray) -> Iterator[tuple[np.ndarray, str]]:
-        """Which values of y, as given, are wrong, and what they must be."""
+    def log_density(self, fitted: A, y: A, weight: A, variance: A) -> A:
+        """Of each y as the user gave it, so that any two likelihoods can be ranked."""
+        residual, gain = self.standardised(fitted, y, weight)
+        return _log_normal(residual, gain, variance)
+
+    def perturbed(self, fitted: np.ndarray, weight: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        """The encoded y that lies `noise` standard deviations above the curve."""
+        return fitted + noise / self.standardised(fitted, fitted, weight)[1]
+
+    def rules(self, y: np.ndarray, trials: np.ndarray | None) -> Rules:
+        """For y as the user gave it."""
         yield from ()
 
-    def encode(self, y: np.ndarray) -> np.ndarray:
-        """y as the solver holds it."""
-        return y
+    def encoded(
+        self, y: np.ndarray, sigma: np.ndarray | None, trials: np.ndarray | None
+    ) -> Encoded:
+        """y and its weights as the solver holds them."""
+        return y, None if sigma is None else np.divide(1, sigma, dtype=float)
 
     def decode(self, y: np.ndarray) -> np.ndarray:
-        """On the scale of the curve."""
+        """An encoded y on the scale of the curve."""
         return y
 
     def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
@@ -82,56 +107,106 @@ class Likelihood(Record):
 
 @dataclass(frozen=True)
 class LogNormal(Likelihood):
+    """y is held as its logarithm."""
+
     noise = "lognormal"
 
     def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
-        return (fitted.__array_namespace__().log(fitted) - y) * weight, weight / fitted
+        return (namespace(fitted).log(fitted) - y) * weight, weight / fitted
 
-    def rules(self, y: np.ndarray, trials: np.ndarray) -> Iterator[tuple[np.ndarray, str]]:
+    def log_density(self, fitted: A, y: A, weight: A, variance: A) -> A:
+        return _log_normal(self.standardised(fitted, y, weight)[0], weight, variance) - y
+
+    def perturbed(self, fitted: np.ndarray, weight: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        return np.log(fitted) + noise / weight
+
+    def rules(self, y: np.ndarray, trials: np.ndarray | None) -> Rules:
         yield y <= 0, "positive, for lognormal noise"
 
-    def encode(self, y: np.ndarray) -> np.ndarray:
-        return np.log(y, dtype=float)
+    def encoded(
+        self, y: np.ndarray, sigma: np.ndarray | None, trials: np.ndarray | None
+    ) -> Encoded:
+        return super().encoded(np.log(y, dtype=float), sigma, trials)
 
     def decode(self, y: np.ndarray) -> np.ndarray:
         return np.exp(y)
 
     def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
         y = np.exp(data.y)
-        return _reweighted(data.but(y=y), 1 / y)
+        return data.but(y=y).reweighted(1 / y)
 
 
 @dataclass(frozen=True)
-class Poisson(Likelihood):
-    """The deviance, with the weights of Fisher scoring."""
+class Relative(Likelihood):
+    """The standard deviation is proportional to the curve.
 
-    known_variance: bool = True
-    family = "poisson"
-    is_discrete = True
+    The cost is the gamma deviance, whose gradient is the equation that iterated weighting solves.
+    """
+
+    noise = "relative"
 
     def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
         residual, gain = self.standardised(fitted, y, weight)
-        excess = (fitted - y) / y
-        deviance = 2 * jnp.where(y > 0, y * (excess - jnp.log1p(excess)), fitted)
-        return Terms(residual, gain, jnp.where(fitted >= 0, deviance, np.nan), (fitted - y) ** 2)
+        excess = (y - fitted) * (1 / fitted)
+        # A y of the other sign, or zero, has the same slope, but no deviance that starts from zero.
+        alike = excess > -1
+        logarithm = jnp.log(jnp.where(alike, 1 + excess, abs(1 / fitted) * _LEAST_RATIO))
+        lost = jnp.where(alike & (abs(excess) < 0.5), excess - ((1 + excess) - 1), 0)  # to rounding
+        deviance = 2 * (excess - logarithm - lost * (1 - excess)) * weight**2
+        return Terms(
+            residual, gain, jnp.where(alike | (deviance > 0), deviance, np.nan), residual**2
+        )
 
     def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
-        xp = fitted.__array_namespace__()
-        gain = xp.where(fitted > 1e-30, 1 / xp.sqrt(fitted), 0)
+        gain = weight * abs(1 / fitted)
         return (fitted - y) * gain, gain
 
-    def rules(self, y: np.ndarray, trials: np.ndarray) -> Iterator[tuple[np.ndarray, str]]:
-        yield y < 0, "a count, zero or more, for the Poisson loss"
+    def level_weight(self, y: Array, weight: Array) -> Array:
+        return jnp.where(y == 0, 0, weight / abs(y))
 
     def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
-        return _reweighted(data.but(y=data.y + 0.5), 1 / np.sqrt(np.fmax(data.y, 0) + 1.0))
+        return data.reweighted(1 / _sizes(data))
 
 
-def _reweighted(data: Data[np.ndarray], factor: np.ndarray) -> Data[np.ndarray]:
-    weight = data.weight
-    return data.but(weight=factor if weight is None else np.where(weight == 0, 0, weight * factor))
+_LEAST_RATIO = 1e-150  # of a curve to a y of the other sign; it keeps such a row's cost positive
+
+
+@dataclass(frozen=True)
+class PowerOfMean(Likelihood):
+    """The standard deviation is a power of the curve, which `fitting.nuisance` estimates.
+
+    No cost has the right gradient. So the solver sees weights that are held, and they are iterated.
+    """
+
+    noise = "power"
+    n_noise_parameters = 1
+    power: ClassVar[float | None] = None
+
+    def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
+        return data.reweighted(_sizes(data) ** -(self.power or 0.5))
+
+
+@dataclass(frozen=True)
+class RobustRelative(PowerOfMean):
+    noise = "relative"
+    n_noise_parameters = 0
+    power = 1.0
+
+
+def namespace(array: np.ndarray | Array) -> ModuleType:
+    return np if isinstance(array, np.ndarray | np.generic) else jnp
+
+
+def _log_normal(residual: A, gain: A, variance: A) -> A:
+    log = namespace(residual).log
+    return log(gain) - (residual * residual / variance + log(2 * math.pi * variance)) / 2
+
+
+def _sizes(data: Data[np.ndarray]) -> np.ndarray:
+    """Of y, but never zero."""
+    size = np.where(data.live(), abs(np.asarray(data.y, float)), 0)
+    least = np.min(size, -1, keepdims=True, where=size > 0, initial=np.inf)
+    return np.maximum(size, np.where(least < np.inf, least, 1))
 
 
 LEAST_SQUARES = Likelihood()
-NOISES: dict[str, Callable[..., Likelihood]] = {"constant": Likelihood, "lognormal": LogNormal}
-COUNTS: dict[str, Callable[..., Likelihood]] = {"poisson": Poisson}

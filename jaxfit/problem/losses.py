@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -20,7 +21,7 @@ class Shape(NamedTuple):
 class Loss:
     name: str
     unit_shape: Callable[[Array], Shape]  # of the residual over the scale
-    tuning: float  # the scale, in standard deviations, that gives 95% efficiency
+    tuning: float  # the default scale, in standard deviations; for a built-in, 95% efficient
 
     def shape(self, residual: Array, scale: Array) -> Shape:
         cost, weight, curvature = self.unit_shape(residual * (1 / scale))
@@ -57,3 +58,25 @@ ROBUST = {
         Loss("arctan", _arctan, 2.571),
     )
 }
+
+
+def own_loss(cost: Callable[[Array], Array], name: str) -> Loss:
+    """From a user's cost of the scaled residual. Any multiple of it, plus a constant, is the same."""
+
+    def with_slope(function: Callable[[Array], Array]) -> Callable[[Array], tuple[Array, Array]]:
+        return lambda r: jax.jvp(function, (r,), (jnp.ones_like(r),))
+
+    def unit_shape(r: Array) -> Shape:
+        # At zero the weight is 0 / 0, and a cost written with abs or sqrt may have no slope.
+        r = jnp.where(abs(r) < _NEAR_ZERO, _NEAR_ZERO, r)
+        least = cost(jnp.zeros((), r.dtype))
+        unit = with_slope(cost)(jnp.full((), _NEAR_ZERO, r.dtype))[1] / _NEAR_ZERO
+        slope, curvature = with_slope(lambda r: with_slope(cost)(r)[1])(r)
+        return Shape(
+            2 * (cost(r) - least) / unit, jnp.maximum(slope / r, 0) / unit, curvature / unit
+        )
+
+    return Loss(name, unit_shape, 1.0)
+
+
+_NEAR_ZERO = 1e-9  # scales; a residual that small is as good as none

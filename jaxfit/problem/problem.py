@@ -1,6 +1,7 @@
 """What every call builds: blocks of residuals in one vector of parameters, for some lanes."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import jax
 import numpy as np
@@ -65,10 +66,24 @@ class Problem(Record):
         return self.lower < self.upper
 
     @property
+    def is_bounded(self) -> bool:
+        return self.lower is not unbounded(self.lower.shape[-1])[0]
+
+    @property
+    def n_free(self) -> np.ndarray | int:
+        return self.free.sum(-1) if self.is_bounded else self.lower.shape[-1]
+
+    @property
+    def n_priors(self) -> int:
+        return 0 if self.priors is None else self.priors.data.y.shape[-1]
+
+    @property
     def curved(self) -> np.ndarray:
         """The parameters, (p,), that are free in any lane and that no closed form gives."""
-        linear = np.all([block.curve.linear for block in self.blocks], 0)
-        return ~linear & self.free.any(0)
+        curved = np.logical_not(self.curve.linear)
+        if self.priors is not None:
+            curved |= np.logical_not(self.priors.curve.linear)
+        return curved & self.free.any(0) if self.is_bounded else curved
 
     @property
     def is_long(self) -> bool:
@@ -106,3 +121,11 @@ class Problem(Record):
 
     def residuals(self, theta: np.ndarray) -> np.ndarray:
         return self.measured.residuals(theta)
+
+
+@lru_cache
+def unbounded(p: int) -> tuple[np.ndarray, np.ndarray]:
+    """No bounds. A problem that has these very arrays can skip its work on bounds."""
+    lower, upper = np.full((1, p), -np.inf), np.full((1, p), np.inf)
+    lower.flags.writeable = upper.flags.writeable = False
+    return lower, upper

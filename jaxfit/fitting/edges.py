@@ -1,0 +1,185 @@
+"""Minima at which the gradient doesn't vanish, or at which Gauss-Newton can't see that it does.
+
+Each function takes lanes that seem not to have converged, moves on those that can do better, and
+gives a distance of zero to those that it has verified.
+"""
+
+import numpy as np
+
+from jaxfit.backends.backend import Run
+from jaxfit.backends.choice import solve
+from jaxfit.problem.counts import Counts
+from jaxfit.problem.problem import Problem
+from jaxfit.solvers.assess import Outcome, Stop
+from jaxfit.tolerances import EXACT, POLISHED, REFITTED, RIDGE, STATIONARY, WIDE
+from jaxfit.tracing.graph import Graph
+
+Result = Outcome[np.ndarray]
+MEASURE = Run(0, 0, detail=True)
+_REFIT = Run(200, REFITTED)
+_MOST_MOVES = 8
+_CORNERS = {"abs", "max", "min", "select_n", "sign", "floor", "ceil", "rem"}
+_BARRIERS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-6, 1e-8)  # the counts that stand in for none
+_FLAT = 30  # a derivative that promises this many times too little change has vanished
+_RUNG, _RUNGS = 4.0, 40  # a ladder of offsets that spans 24 decades
+_NEAR = 30  # times its size or its start; a model on the host isn't called farther out
+
+
+def refit_pinned(
+    problem: Problem, theta: np.ndarray, pinned: np.ndarray, run: Run = _REFIT
+) -> Result:
+    """Fit again from `theta`, holding the `pinned` parameters where they are."""
+    theta = np.clip(theta, problem.lower, problem.upper)
+    return solve(problem.holding(pinned, theta), theta, run)
+
+
+def on_edge_of_counts(problem: Problem, outcome: Result) -> tuple[Result, np.ndarray]:
+    """Converge with every mean kept inside its range. Also says which lanes press on the edge."""
+    likelihood = problem.likelihood
+    assert isinstance(likelihood, Counts)
+    barrier, theta, steps = (
+        problem.with_likelihood(likelihood.but(barrier=True)),
+        outcome.theta,
+        outcome.steps,
+    )
+    for count in _BARRIERS:
+        # The solver reads its standard errors from residuals that grow as 1 / sqrt(count).
+        run = Run(100, STATIONARY * count**0.5 / 10, stable=True)
+        softened = barrier.with_data(y=likelihood.softened(problem.data, count).y)
+        inner = solve(softened, theta, run)
+        theta, steps = inner.theta, steps + inner.steps
+    found = solve(problem, theta, MEASURE)
+    pressed = (inner.distance <= 10 * run.tol) & (found.distance > STATIONARY)
+    found = found.but(
+        distance=np.where(pressed, 0, found.distance), steps=steps, history=None, path=None
+    )
+    better = np.flatnonzero(found.cost <= outcome.cost + STATIONARY**2)
+    pressed &= found.cost <= outcome.cost + STATIONARY**2
+    return (outcome.put(better, found.take(better)) if len(better) else outcome), pressed
+
+
+def on_corners(problem: Problem, outcome: Result) -> Result:
+    """Minima on a corner of the cost, as `abs` makes.
+
+    Each parameter in turn is held just below, at and just above its value while the others are
+    fitted. If nothing lowers the cost it is a minimum. If something does, that is the new point.
+    """
+    curve, p = problem.curve, outcome.theta.shape[1]
+    smooth = isinstance(curve, Graph) and not any(
+        n.op in _CORNERS and n.parameters for n in curve.nodes
+    )
+    if smooth or p > WIDE or not problem.curved.any():
+        return outcome
+    pinned = np.repeat(np.eye(p, dtype=bool)[problem.curved], 3, 0)
+    offsets = pinned * np.resize([-STATIONARY, 0, STATIONARY], len(pinned))[:, None]
+    for _ in range(_MOST_MOVES):
+        stalled = (outcome.stop == Stop.STALLED) & (outcome.distance > STATIONARY)
+        stuck = np.flatnonzero(stalled & (outcome.inflation < 100 * RIDGE))
+        if not len(stuck):
+            break
+        here, each = outcome.take(stuck), np.repeat(stuck, len(pinned))
+        errors = np.sqrt(here.variance * here.dispersion[:, None])
+        trials = (here.theta[:, None] + offsets * errors[:, None]).reshape(-1, p)
+        refits = refit_pinned(problem.take(each), trials, np.tile(pinned, (len(stuck), 1)))
+        costs = refits.cost.reshape(len(stuck), -1)
+        best = np.nan_to_num(costs, nan=np.inf).argmin(1) + len(pinned) * np.arange(len(stuck))
+        settled = (costs >= (here.cost - STATIONARY**2 * here.dispersion)[:, None]).all(1)
+        start = np.where(settled[:, None], here.theta, refits.theta[best])
+        onward = solve(problem.take(stuck), start, Run(200, POLISHED, detail=True))
+        distance = np.where(settled, 0, onward.distance)
+        outcome = outcome.put(
+            stuck, onward.but(distance=distance, steps=here.steps, history=here.history)
+        )
+    return outcome
+
+
+def on_folds(problem: Problem, outcome: Result, start: np.ndarray) -> tuple[Result, np.ndarray]:
+    """Minima where a parameter's derivative vanishes, as that of b**2 does at zero.
+
+    Such a parameter is held while the others are fitted, and the cost must rise on both sides of
+    it. Its error is the distance at which the cost has risen by one variance.
+    """
+    verified = np.zeros(len(start), bool)
+    theta, folded = outcome.theta.copy(), _vanished(problem, outcome)
+    lanes = np.flatnonzero(folded.any(1))
+    for _ in range(_MOST_MOVES):
+        if not len(lanes):
+            break
+        part = problem.take(lanes)
+        rest = refit_pinned(part, theta[lanes], folded[lanes], Run(200, POLISHED, detail=True))
+        widths, theta[lanes] = _ladder(part, rest, folded[lanes], start[lanes])
+        moved = (theta[lanes] != rest.theta).any(1)
+        rises = np.isfinite(np.where(folded[lanes], widths, 0)).all(1)
+        promised = _promised_widths(outcome.take(lanes))
+        folds = np.where(folded[lanes], promised > _FLAT * widths, True).all(1)
+        sound = (rest.distance <= STATIONARY) & (rest.inflation < RIDGE) & rises & folds
+        if len(done := np.flatnonzero(sound & ~moved)):
+            found = _with_widths(rest.take(done), folded[lanes[done]], widths[done])
+            outcome = outcome.put(
+                lanes[done], found.but(steps=outcome.steps[lanes[done]], history=None)
+            )
+            verified[lanes[done]] = True
+        lanes = lanes[moved & sound]
+    return outcome, verified
+
+
+def _promised_widths(outcome: Result) -> np.ndarray:
+    """How far each parameter alone must move, by its derivative, to add one variance to the cost."""
+    assert outcome.factor is not None
+    return np.sqrt(_variance(outcome)[:, None] / (outcome.factor[..., :-1] ** 2).sum(1))
+
+
+def _variance(outcome: Result) -> np.ndarray:
+    return np.maximum(outcome.dispersion, EXACT * outcome.rounding)
+
+
+def _vanished(problem: Problem, outcome: Result) -> np.ndarray:
+    flat = _promised_widths(outcome) > _FLAT * abs(outcome.theta)
+    return flat & problem.curved & problem.free & ~problem.at_bounds(outcome.theta)
+
+
+def _ladder(
+    problem: Problem, here: Result, folded: np.ndarray, start: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """How far each folded parameter can go for one variance, and the best point met on the way."""
+    lane, which = np.repeat(np.nonzero(folded), 2, 1)
+    side, origin = np.resize([-1, 1], len(lane)), here.theta[lane, which]
+    farthest = _NEAR * np.fmax(abs(origin), abs(start[lane, which]))
+    farthest = farthest if problem.curve.numerical else np.full(len(lane), np.inf)
+    offset, variance = np.fmax(1e-6 * abs(origin), 1e-12), _variance(here)[lane]
+    reach, going = np.full(len(lane), np.inf), np.arange(len(lane))
+    best, lowest = here.theta.copy(), here.cost - STATIONARY**2 * _variance(here)
+    for _ in range(_RUNGS):
+        trials, part = here.theta[lane[going]], problem.take(lane[going])
+        trials[np.arange(len(going)), which[going]] += (side * offset)[going]
+        trial = solve(part, np.clip(trials, part.lower, part.upper), Run(0, 0, rough=True))
+        for i in np.flatnonzero(trial.cost < lowest[lane[going]]):
+            if trial.cost[i] < lowest[at := lane[going[i]]]:
+                lowest[at], best[at] = trial.cost[i], trial.theta[i]
+        rise = (trial.cost - here.cost[lane[going]]) / variance[going]
+        # Near a fold the cost rises as the offset's square, and farther out as its fourth power.
+        high, low = going[rise >= 1], ~(rise >= 1)
+        reach[high] = np.clip(
+            offset[high] * rise[rise >= 1] ** (-1 / 3), offset[high] / _RUNG, None
+        )
+        offset[going] *= _RUNG
+        if not len(going := going[low & np.isfinite(rise) & (offset[going] <= farthest[going])]):
+            break
+    widths = np.zeros(folded.shape)
+    np.maximum.at(widths, (lane, which), reach)
+    return widths, best
+
+
+def _with_widths(rest: Result, folded: np.ndarray, widths: np.ndarray) -> Result:
+    """As if each folded parameter had been measured apart, to within its width."""
+    assert rest.factor is not None
+    variance = widths**2 / _variance(rest)[:, None]
+    rows = np.where(folded, variance**-0.5, 0)[:, None] * np.eye(*rest.factor.shape[1:])[:, :-1]
+    rows = np.pad(rows, [(0, 0), (0, 0), (0, 1)])
+    factor = np.linalg.qr(np.concatenate([rest.factor, rows], 1), mode="r")
+    spare = rest.used - (~folded & (rest.variance > 0)).sum(1)
+    return rest.but(
+        factor=factor,
+        variance=np.where(folded, variance, rest.variance),
+        dispersion=rest.dispersion * np.maximum(spare, 1) / np.maximum(spare - folded.sum(1), 1),
+    )
