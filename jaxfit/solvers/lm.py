@@ -46,7 +46,7 @@ class State(NamedTuple):
 def init(space: Space, theta: Array, robust: bool) -> State:
     """The state before the first evaluation, which is of `theta` itself."""
     theta, zero = space.clip(theta), jnp.zeros_like(theta[0])
-    factor = jnp.zeros((len(theta) + 1, len(theta) + 1, len(zero)), theta.dtype)
+    factor = space.algebra.finish(space.algebra.empty(len(theta) + 1, len(zero), theta.dtype))
     here = Linearisation(factor, zero + np.inf, Sums(*[zero] * (5 if robust else 2)))
     memory = Memory(jnp.zeros_like(theta), *(zero + value for value in FRESH[1:]))
     no = jnp.zeros(theta.shape, bool)

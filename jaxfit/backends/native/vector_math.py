@@ -1,101 +1,267 @@
-"""Float64 functions in plain arithmetic, where XLA's CPU backend calls libm value by value.
+"""Elementary and special functions on vectors, each as accurate as its argument allows.
 
-Each is as accurate as its argument allows, or else NaN, which sends a fit to the exact functions.
+A polynomial serves the usual arguments, and `_patched` gives the rare ones another way.
 """
 
+import ctypes
 import math
 from collections.abc import Callable, Sequence
-from fractions import Fraction
-from typing import Any
+from functools import cache
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
-_HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755")
-_LARGEST_ANGLE = 2.0**26  # its quadrant count times a 26-bit piece of pi/2 is exact
+from jaxfit.backends.native import ir
+from jaxfit.backends.native.ir import BITS, FLOATS, SCALAR, Operand, Value, intrinsic, once, where
+from jaxfit.backends.native.machine import FEATURES, WIDTH, llvm
 
-
-def _pieces_of_half_pi() -> list[float]:
-    first, second = (Fraction(int(_HALF_PI * 2**bits), 2**bits) for bits in (25, 51))
-    return [float(first), float(second - first), float(_HALF_PI - second)]
-
-
-def _horner(z: Array, coefficients: Sequence[float]) -> Array:
-    total = z * coefficients[-1]
-    for coefficient in coefficients[-2:0:-1]:
-        total = (total + coefficient) * z
-    return total + coefficients[0]
+_ROUNDER = 1.5 * 2.0**52  # adding it rounds to an integer, which is left in the lowest bits
+_LOG_2 = (0.6931471805599453, 2.3190468138462996e-17)  # each as a sum, to more than 53 bits
+_HALF_PI = (1.5707963267948966, 6.123233995736766e-17, -1.4973849048591698e-33)
+_TINY = float(np.finfo(float).tiny)
 
 
-def _sine(x: Array, quarter_turns: int) -> Array:
-    half_turns = jnp.floor(x * (1 / math.pi) + (0.5 + quarter_turns / 2))
-    rest = x
-    for piece in _pieces_of_half_pi():
-        rest = rest - (2 * half_turns - quarter_turns) * piece
-    series = rest * _horner(rest * rest, [(-1) ** k / math.factorial(2 * k + 1) for k in range(11)])
-    signed = jnp.where(2 * jnp.floor(half_turns / 2) == half_turns, series, -series)
-    return jnp.where(jnp.abs(x) < _LARGEST_ANGLE, signed, np.nan)
+def by_lane(name: str, *args: Operand) -> Value:
+    """A function of the C library, called for each lane."""
+    memory = ir.variables(*args)
+    for lane in ir.loop(WIDTH):
+        scalars = [memory.lane(i, lane)[0] for i in range(len(args))]
+        memory.lane(0, lane)[0] = ir.call(name, *scalars, returns=SCALAR)
+    return memory[0]
 
 
-def sin(x: Array) -> Array:
-    return _sine(x, 0)
+@cache
+def from_scipy(name: str, arguments: int) -> str | None:
+    """The C name of a function of real numbers in `scipy.special`, if it has one."""
+    from scipy import LowLevelCallable
+    from scipy.special import cython_special
+
+    signature = f"double ({'double, ' * arguments}int __pyx_skip_dispatch)"
+    fused = [f"__pyx_fuse_{variant}{name}" for variant in ("0", "1", "0_1", "1_0", "1_1")]
+    for variant in filter(cython_special.__pyx_capi__.__contains__, [name, *fused]):
+        found = LowLevelCallable.from_cython(cython_special, variant)
+        if found.signature == signature:
+            pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+            address = pointer(("PyCapsule_GetPointer", ctypes.pythonapi))
+            llvm.add_symbol(f"scipy_{name}", address(found.function, signature.encode()))
+            return f"scipy_{name}"
+    return None
 
 
-def cos(x: Array) -> Array:
-    return _sine(x, 1)
+def _patched(value: Value, rare: Value, otherwise: Callable[[], Value]) -> Value:
+    result = ir.variables(value)
+    with ir.when(rare.any()):
+        result[0] = where(rare, otherwise(), value)
+    return result[0]
 
 
-def _log(x: Array, less_one: Array) -> Array:
-    # Split x into 2**exponent times a mantissa between sqrt(1/2) and sqrt(2).
-    bits = lax.bitcast_convert_type(x, np.int64)
-    exponent = (bits - int(np.float64(math.sqrt(0.5)).view(np.int64))) >> 52
-    mantissa = lax.bitcast_convert_type(bits - (exponent << 52), np.float64)
-    offset = jnp.where(exponent == 0, less_one, mantissa - 1)
+def _polynomial(z: Value, coefficients: Sequence[Operand]) -> Value:
+    """Lowest power first. Unlike Horner's, Estrin's scheme has terms that don't wait in turn."""
+    first, *terms = coefficients
+    power = z
+    while len(terms) > 1:
+        pairs = [low + high * power for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, power = pairs + terms[2 * len(pairs) :], power * power
+    return first + terms[0] * z
+
+
+def _reduced(x: Value, period: Sequence[float]) -> tuple[Value, Value]:
+    """The nearest whole number of periods, with `_ROUNDER` added, and what is left of x."""
+    rounded = x * (1 / period[0]) + _ROUNDER
+    for part in period:
+        x = intrinsic("fma", rounded - _ROUNDER, -part, x)
+    return rounded, x
+
+
+def _scaled(x: Value, rounded: Value) -> Value:
+    """x times a power of two, which may itself be beyond the range of floats."""
+    if FEATURES.get("avx512f"):
+        every_lane, usual_rounding = ir.typed(-1, "i8"), ir.typed(4, "i32")
+        arguments = (x, rounded - _ROUNDER, x, every_lane, usual_rounding)
+        return ir.call("llvm.x86.avx512.mask.scalef.pd.512", *arguments, returns=FLOATS)
+    exponent = rounded.cast("bitcast", BITS) - _bits(_ROUNDER) + 2 * 1023
+    for part in (exponent >> 1, exponent - (exponent >> 1)):
+        x *= (part << 52).cast("bitcast", FLOATS)
+    return x
+
+
+def _bits(number: float) -> int:
+    return int(np.float64(number).view(np.int64))
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
+    """exp(x) is (1 + rest * series) * 2**rounded."""
+    rounded, rest = _reduced(ir.greatest(-750.0, ir.least(710.0, x)), _LOG_2)
+    return rounded, rest, _polynomial(rest, [1 / math.factorial(k) for k in range(1, 14)])
+
+
+def exp(x: Value) -> Value:
+    rounded, rest = _reduced(ir.greatest(-750.0, ir.least(710.0, x)), _LOG_2)
+    return _scaled(_polynomial(rest, [1 / math.factorial(k) for k in range(13)]), rounded)
+
+
+def expm1(x: Value) -> Value:
+    rounded, rest, series = _exp_parts(x)
+    return where(rounded.equals(_ROUNDER), rest * series, _scaled(1 + rest * series, rounded) - 1)
+
+
+def tanh(x: Value) -> Value:
+    fall = expm1(-2 * abs(x))
+    return intrinsic("copysign", fall / (2 + fall), x)
+
+
+def _log(x: Value, lost: Operand | None = None) -> Value:
+    """Of a positive normal number, plus the little that it `lost` to rounding."""
+    bits = x.cast("bitcast", BITS)
+    exponent = (bits - _bits(math.sqrt(0.5))) >> 52
+    offset = (bits - (exponent << 52)).cast("bitcast", FLOATS) - 1
+    if lost is not None:
+        offset += where(exponent.equals(0), lost, 0)
     s = offset / (2 + offset)
-    series = s * _horner(s * s, [2 / (2 * k + 1) for k in range(11)])
-    value = exponent.astype(np.int32).astype(np.float64) * math.log(2) + series
-    special = jnp.where(x == 0, -np.inf, jnp.where(x > 0, np.inf, np.nan))
-    return jnp.where((x > 0) & (x < np.inf), value, special)
+    series = s * _polynomial(s * s, [2 / (2 * k + 1) for k in range(10)])
+    return ((exponent + _bits(_ROUNDER)).cast("bitcast", FLOATS) - _ROUNDER) * _LOG_2[0] + series
 
 
-def log(x: Array) -> Array:
-    return _log(x, x - 1) if x.dtype == np.float64 else jnp.log(x)
+def _is_normal(x: Value) -> Value:
+    return (x >= _TINY) & (x < math.inf)
 
 
-def log1p(x: Array) -> Array:
-    return _log(1 + x, x) if x.dtype == np.float64 else jnp.log1p(x)
+def _log_of_abnormal(x: Value) -> Value:
+    subnormal = _log(x * 2.0**64) - 64 * _LOG_2[0]
+    return where(x > 0, where(x < 1, subnormal, x), where(x.equals(0), -math.inf, math.nan))
 
 
-def power(x: Array, y: Array) -> Array:
-    size = jnp.exp(y * log(jnp.abs(x)))
-    sign = jnp.where(jnp.floor(y) == y, jnp.where(2 * jnp.floor(y / 2) == y, 1, -1), np.nan)
-    return jnp.where(y == 0, 1, jnp.where(x < 0, sign * size, size))
+@once
+def log(x: Value) -> Value:
+    return _patched(_log(x), ~_is_normal(x), lambda: _log_of_abnormal(x))
 
 
-BY_PRIMITIVE: dict[str, Callable] = {
-    "sin": sin,
-    "cos": cos,
-    "log": log,
-    "log1p": log1p,
-    "pow": power,
-}
+def log1p(x: Value) -> Value:
+    whole = 1 + x
+    return _patched(_log(whole, x - (whole - 1)), ~_is_normal(whole), lambda: _log_of_abnormal(whole))
 
 
-def computed_once(values: Any) -> Any:
-    """Keep XLA from fusing the work behind `values` into each of their users."""
-    if jax.__version_info__ >= (0, 11):
-        return lax.optimization_barrier(values)
-    return lax.platform_dependent(values, cpu=_through_a_call, default=lax.optimization_barrier)
+def power(x: Operand, y: Operand) -> Value:
+    if not isinstance(x, Value) and 0 < x < math.inf and x != 1:
+        return exp(y * math.log(x))
+    x, y = ir.typed(x), ir.typed(y)
+
+    def by_cases() -> Value:
+        size = where(y.equals(0) | abs(x).equals(1), 1, exp(y * log(abs(x))))
+        size = where(y.differs(y) & x.differs(1), y, size)
+        whole, even = (intrinsic("floor", a).equals(a) for a in (y, y * 0.5))
+        signed = where(whole & ~even, intrinsic("copysign", size, x), size)
+        return where((x < 0) & (x > -math.inf) & ~whole, math.nan, signed)
+
+    return _patched(exp(y * _log(x)), ~(_is_normal(x) & (abs(y) < math.inf)), by_cases)
 
 
-def _through_a_call(values: Any) -> Any:
-    # Older releases drop barriers before they fuse, but respect a call that can't be inlined.
-    return jax.tree.map(lambda a: set_xla_metadata(_identity(a), inlineable="false"), values)
+def _sine(x: Value, quarter_turns: int, name: str) -> Value:
+    rounded, rest = _reduced(x, _HALF_PI)
+    series = [[(-1) ** k / math.factorial(2 * k + odd) for k in range(9)] for odd in (0, 1)]
+    cosine, sine = (_polynomial(rest * rest, coefficients) for coefficients in series)
+    quadrant = rounded.cast("bitcast", BITS) + quarter_turns
+    size = where((quadrant & 1).equals(0), rest * sine, cosine)
+    signed = (size.cast("bitcast", BITS) ^ ((quadrant & 2) << 62)).cast("bitcast", FLOATS)
+    return _patched(signed, abs(x) > 2.0**40, lambda: by_lane(name, x))
 
 
-@jax.jit
-def _identity(value: Array) -> Array:
-    return lax.optimization_barrier(value)
+@once
+def sin(x: Value) -> Value:
+    return _sine(x, 0, "sin")
+
+
+@once
+def cos(x: Value) -> Value:
+    return _sine(x, 1, "cos")
+
+
+def atan(x: Value) -> Value:
+    # Measure the angle from the nearest multiple of 45 degrees.
+    size = abs(x)
+    low, high = size < math.tan(math.pi / 8), size > math.tan(3 * math.pi / 8)
+    rest = where(low, size, where(high, -1, size - 1)) / where(low, 1, where(high, size, size + 1))
+    series = rest * _polynomial(rest * rest, [(-1) ** k / (2 * k + 1) for k in range(20)])
+    return intrinsic("copysign", where(low, 0, where(high, math.pi / 2, math.pi / 4)) + series, x)
+
+
+_ERFC_CENTRE = 3.5
+
+
+@cache
+def _erfc_series() -> list[float]:
+    """Of (x + centre) * exp(x^2) * erfc(x), in (x - centre) / (x + centre)."""
+    from scipy.special import erfcx
+
+    def scaled(t: np.ndarray) -> np.ndarray:
+        return 2 * _ERFC_CENTRE / (1 - t) * erfcx(_ERFC_CENTRE * (1 + t) / (1 - t))
+
+    nodes = np.polynomial.chebyshev.chebpts1(400)
+    return np.polynomial.chebyshev.cheb2poly(
+        np.polynomial.chebyshev.chebfit(nodes, scaled(nodes), 22)
+    ).tolist()
+
+
+def _erfc_of_size(x: Value) -> Value:
+    inverse = 1 / (abs(x) + _ERFC_CENTRE)
+    return _polynomial(1 - 2 * _ERFC_CENTRE * inverse, _erfc_series()) * inverse * exp(-(x * x))
+
+
+def erfc(x: Value) -> Value:
+    return where(x < 0, 2 - _erfc_of_size(x), _erfc_of_size(x))
+
+
+def erf(x: Value) -> Value:
+    taylor = [(-1) ** k / (math.factorial(k) * (k + 0.5) * math.sqrt(math.pi)) for k in range(12)]
+    far = intrinsic("copysign", 1 - _erfc_of_size(x), x)
+    return where(abs(x) < 0.5, x * _polynomial(x * x, taylor), far)
+
+
+_TERMS = 40
+_POLE = math.sqrt(_TERMS / math.sqrt(2))
+
+
+@cache
+def _faddeeva_series() -> list[float]:
+    """Weideman's: the cosine series of (pole^2 + t^2) exp(-t^2), where t = pole tan(angle / 2)."""
+    angles = np.pi * (np.arange(4 * _TERMS) + 0.5) / (4 * _TERMS)
+    t = _POLE * np.tan(angles / 2)
+    cosines = np.cos(np.arange(1, _TERMS + 1)[:, None] * angles)
+    return (cosines * (_POLE**2 + t * t) * np.exp(-t * t)).mean(1).tolist()
+
+
+def _times(a: Sequence[Operand], b: Sequence[Operand]) -> tuple[Value, Value]:
+    return a[0] * b[0] - a[1] * b[1], a[0] * b[1] + a[1] * b[0]
+
+
+@once
+def faddeeva(x: Value, y: Value) -> tuple[Value, Value]:
+    """The real and imaginary parts of w(x + iy)."""
+    depth = _POLE + abs(y)
+    scale = 1 / (depth * depth + x * x)
+    inverse = (depth * scale, x * scale)  # 1 / (pole - iz)
+    ratio = (2 * _POLE * inverse[0] - 1, 2 * _POLE * inverse[1])  # (pole + iz) / (pole - iz)
+    # A real polynomial at a complex point, by division by the point's real quadratic.
+    twice, squared = 2 * ratio[0], ratio[0] * ratio[0] + ratio[1] * ratio[1]
+    *rest, low, high = _faddeeva_series()
+    for coefficient in reversed(rest):
+        low, high = coefficient - squared * high, low + twice * high
+    real, imaginary = _times((low + high * ratio[0], high * ratio[1]), inverse)
+    real, imaginary = _times((2 * real + 1 / math.sqrt(math.pi), 2 * imaginary), inverse)
+
+    # The series' error is relative to |w|, and beside the axis the real part is far smaller.
+    def exact_real() -> Value:
+        profile = by_lane(from_scipy("voigt_profile", 3), x, math.sqrt(0.5), abs(y))
+        return math.sqrt(math.pi) * profile
+
+    far = scale < 1e-300
+    real = _patched(real, (abs(y) < 1e-3) | far, exact_real)
+    imaginary = _patched(imaginary, far, lambda: where(abs(x) + abs(y) < math.inf, 1 / (math.sqrt(math.pi) * (x + y * (y / x))), 0))
+
+    def reflected(wave: Callable[[Value], Value]) -> Value:  # w(z) + w(-z) = 2 exp(-z^2)
+        size = 2 * exp((y - x) * (y + x))
+        return where(size.equals(0), 0, size * wave(-2 * x * y))
+
+    return (
+        _patched(real, y < 0, lambda: reflected(cos) - real),
+        _patched(imaginary, y < 0, lambda: reflected(sin) + imaginary),
+    )

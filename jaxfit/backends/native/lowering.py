@@ -1,0 +1,189 @@
+"""From JAX to LLVM IR. A function is traced for one lane, and each scalar becomes a vector.
+
+Here an array is a NumPy array of objects, which are Values or Python numbers.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from functools import partial, reduce
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import Primitive
+
+from jaxfit.backends.native import ir, vector_math
+from jaxfit.backends.native.ir import Operand, Value, where
+from jaxfit.runtime.compile import tracing
+from jaxfit.tracing.jaxprs import Marked, walk
+from jaxfit.tracing.operations import ELEMENTWISE, IDENTITIES, REARRANGEMENTS, REDUCTIONS
+
+
+def _extreme(pick: Callable[[Operand, Operand], Value], a: Operand, b: Operand) -> Value:
+    if isinstance(a, Value) and isinstance(b, Value):
+        return where(a.differs(a), a, pick(a, b))
+    return pick(b, a) if isinstance(a, Value) else pick(a, b)
+
+
+def _integer_power(base: Value, exponent: float) -> Operand:
+    if exponent < 0:
+        return 1 / _integer_power(base, -exponent)
+    if exponent <= 1:
+        return base if exponent else 1.0
+    even = _integer_power(base * base, exponent // 2)
+    return even * base if exponent % 2 else even
+
+
+def _logical(combine: Callable, neutral: bool, a: Operand, b: Operand) -> Operand:
+    value, other = (a, b) if isinstance(a, Value) else (b, a)
+    return combine(a, b) if isinstance(other, Value) else value if other == neutral else other
+
+
+OPERATIONS: dict[str, Callable] = {
+    **{name: getattr(operator, name) for name in "add sub mul neg abs lt le gt ge".split()},
+    **{name: partial(ir.intrinsic, name) for name in ("sqrt", "floor", "ceil")},
+    **{name: getattr(vector_math, name) for name in "exp expm1 log log1p sin cos".split()},
+    **{name: getattr(vector_math, name) for name in "tanh atan erf erfc".split()},
+    **{name: partial(vector_math.by_lane, name) for name in "cbrt asin acos atan2".split()},
+    **{name: partial(vector_math.by_lane, name) for name in "sinh cosh asinh acosh atanh".split()},
+    "div": operator.truediv,
+    "rem": partial(vector_math.by_lane, "fmod"),
+    "max": partial(_extreme, ir.greatest),
+    "min": partial(_extreme, ir.least),
+    "eq": lambda a, b: a.equals(b) if isinstance(a, Value) else b.equals(a),
+    "ne": lambda a, b: a.differs(b) if isinstance(a, Value) else b.differs(a),
+    "and": partial(_logical, operator.and_, True),
+    "or": partial(_logical, operator.or_, False),
+    "not": operator.invert,
+    "is_finite": lambda a: abs(a) < math.inf,
+    "select_n": lambda which, if_false, if_true: where(which, if_true, if_false),
+    "sign": lambda a: where(a > 0, 1, where(a < 0, -1, a)),
+    "square": lambda a: a * a,
+    "integer_pow": _integer_power,
+    "pow": vector_math.power,
+    "exp2": partial(vector_math.power, 2.0),
+    "rsqrt": lambda a: 1 / ir.intrinsic("sqrt", a),
+    "tan": lambda a: vector_math.sin(a) / vector_math.cos(a),
+    "logistic": lambda a: 1 / (1 + vector_math.exp(-a)),
+    "strong_mul": lambda a, b: where(ir.typed(a).differs(0) & ir.typed(b).differs(0), a * b, 0),
+    "faddeeva_real_part": lambda *z: vector_math.faddeeva(*map(ir.typed, z))[0],
+    "faddeeva_imag_part": lambda *z: vector_math.faddeeva(*map(ir.typed, z))[1],
+}
+_SCIPY_NAMES = {"erf_inv": "erfinv", "lgamma": "gammaln", "digamma": "psi"}
+_SCIPY_NAMES |= {"bessel_i0e": "i0e", "bessel_i1e": "i1e"}
+
+
+def operation(name: str, arguments: int) -> Callable | None:
+    """What writes a graph's operation, if anything does."""
+    if name in OPERATIONS:
+        return OPERATIONS[name]
+    symbol = vector_math.from_scipy(_SCIPY_NAMES.get(name, name), arguments)
+    return partial(vector_math.by_lane, symbol) if symbol else None
+
+
+def apply(name: str, *args: Operand) -> Operand:
+    if not any(isinstance(arg, Value) for arg in args):
+        with np.errstate(all="ignore"):
+            return np.asarray(ELEMENTWISE[name](*args)).item()
+    writer = operation(name, len(args))
+    assert writer is not None, name
+    return writer(*args)
+
+
+def lane_array(values: Sequence[Operand] | Operand) -> np.ndarray:
+    """With a last axis for the one lane that JAX sees."""
+    return np.array(values, object)[..., None]
+
+
+def lowered(function: Callable, *args: Any) -> Any:
+    """Write the code of a JAX function of trees of arrays, and return its results."""
+    leaves, tree = jax.tree.flatten(args)
+    leaves = [np.asarray(leaf, object) for leaf in leaves]
+    shapes = [jax.ShapeDtypeStruct(a.shape, _DTYPES[ir.typed(a.flat[0]).type]) for a in leaves]
+    token = _writers.set([])
+    try:
+        with tracing():
+            closed, like = jax.make_jaxpr(function, return_shape=True)(*tree.unflatten(shapes))
+        return jax.tree.structure(like).unflatten(_written(closed, leaves))
+    finally:
+        _writers.reset(token)
+
+
+_DTYPES = {ir.FLOATS: np.float64, ir.MASK: np.bool_, ir.INDEX: np.int64}
+_writers: ContextVar[list[Callable]] = ContextVar("writers")  # not in jaxprs, which JAX keeps
+_direct = Primitive("direct")
+_direct.def_abstract_eval(lambda *_, writer, size: jax.core.ShapedArray((size, 1), np.float64))
+
+
+def directly(writer: Callable[..., Sequence[Operand]], size: int, *args: Any) -> jax.Array:
+    """Within a lowered function, let `writer` write the code for an array of (size, 1) floats.
+
+    It is given each argument as a flat list.
+    """
+    _writers.get().append(writer)
+    return _direct.bind(*args, writer=len(_writers.get()) - 1, size=size)
+
+
+def _written(closed: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+    outputs = walk(closed, [Marked(arg, 0) for arg in args], _equation)
+    return [_objects(output.value) for output in outputs]
+
+
+def _objects(value: Any) -> np.ndarray:
+    return np.asarray(value).astype(object)
+
+
+def _each(function: Callable, *arrays: Any) -> np.ndarray:
+    return np.frompyfunc(function, len(arrays), 1)(*arrays)
+
+
+def _equation(eqn: Any, marked: list[Marked]) -> Sequence[Any]:
+    name, params = eqn.primitive.name, eqn.params
+    args = [_objects(arg.value) for arg in marked]
+    if name in ("while", "scan"):
+        return _loop(eqn, args)
+    if name in REARRANGEMENTS:
+        result = REARRANGEMENTS[name](*args, **params)
+        return result if eqn.primitive.multiple_results else [result]
+    if name == "direct":
+        return [lane_array(_writers.get()[params["writer"]](*(a.ravel().tolist() for a in args)))]
+    if name == "iota":
+        return [np.indices(params["shape"])[params["dimension"]]]
+    if name == "convert_element_type" and eqn.invars[0].aval.dtype == bool != params["new_dtype"]:
+        return [_each(lambda a: where(a, 1.0, 0.0), *args)]
+    if name in IDENTITIES:
+        return args
+    if combine := (REDUCTIONS | {"reduce_or": "or", "reduce_and": "and"}).get(name):
+        moved = np.moveaxis(args[0], params["axes"], range(len(params["axes"])))
+        parts = moved.reshape(-1, *eqn.outvars[0].aval.shape)
+        return [reduce(partial(_each, partial(apply, combine)), parts)]
+    if name == "select_n" and eqn.outvars[0].aval.dtype == bool:
+        return [_each(lambda c, a, b: where(c, *(ir.typed(v, ir.MASK) for v in (b, a))), *args)]
+    return [_each(partial(apply, name), *args, *([params["y"]] if name == "integer_pow" else []))]
+
+
+def _loop(eqn: Any, args: list[np.ndarray]) -> list[np.ndarray]:
+    """A `fori_loop`, whose count is the same for all lanes."""
+    constants, start = args[: -len(eqn.outvars)], args[-len(eqn.outvars) :]
+    kinds = [{"f": ir.FLOATS, "b": ir.MASK}.get(v.aval.dtype.kind, ir.INDEX) for v in eqn.outvars]
+    carried = [ir.variables(*a.flat, kind=kind) for a, kind in zip(start, kinds, strict=True)]
+
+    def read() -> list[np.ndarray]:
+        pairs = zip(carried, start, strict=True)
+        return [np.reshape([memory[i] for i in range(a.size)], a.shape) for memory, a in pairs]
+
+    def advance(body: Any, constants: list[np.ndarray]) -> None:
+        for memory, array in zip(carried, _written(body, constants + read()), strict=True):
+            for i, value in enumerate(array.flat):
+                memory[i] = value
+
+    if eqn.primitive.name == "scan":
+        for _ in ir.loop(eqn.params["length"]):
+            advance(eqn.params["jaxpr"], constants)
+    else:
+        test, split = eqn.params["cond_jaxpr"], eqn.params["cond_nconsts"]
+        with ir.as_long_as(lambda: _written(test, constants[:split] + read())[0].item()):
+            advance(eqn.params["body_jaxpr"], constants[split:])
+    return read()

@@ -1,0 +1,70 @@
+"""This processor, and the compiling of LLVM IR for it."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from functools import lru_cache, wraps
+from typing import TypeVar
+
+from llvmlite import binding as llvm
+
+from jaxfit.runtime.compile import KERNELS_KEPT, compile_time
+
+Built = TypeVar("Built")
+
+llvm.initialize_native_target()
+llvm.initialize_native_asmprinter()
+FEATURES = llvm.get_host_cpu_features()
+WIDTH = 8 if FEATURES.get("avx512f") else 4  # lanes in a vector
+
+# A fork waits for a compile to end, so that the child inherits no lock that is held.
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_compiling.acquire,
+        after_in_parent=_compiling.release,
+        after_in_child=_compiling._at_fork_reinit,
+    )
+
+
+class Library:
+    """Machine code, which is freed with this object."""
+
+    def __init__(self, text: str) -> None:
+        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
+            llvm.get_host_cpu_name(), FEATURES.flatten(), 1, "pic", "small", jit=True
+        )
+        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+            module.triple, module.data_layout = machine.triple, str(machine.target_data)
+            # The code is in vector form already, and LLVM's usual passes only take time.
+            passes = llvm.create_new_module_pass_manager()
+            passes.add_sroa_pass()
+            passes.add_aggressive_dce_pass()
+            passes.add_simplify_cfg_pass()
+            passes.add_loop_rotate_pass()
+            passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(1)))
+            code = machine.emit_object(module)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, function: str) -> int:
+        return self._engine.get_function_address(function)
+
+
+def kept(build: Callable[..., Built]) -> Callable[..., Built]:
+    """Keep the latest kernels, and build each one once however many threads ask for it."""
+    slot: Callable[..., list[Built]] = lru_cache(KERNELS_KEPT)(lambda *key: [])
+
+    @wraps(build)
+    def cached(*key: object) -> Built:
+        if not (built := slot(*key)):
+            with _compiling:
+                if not built:
+                    start = time.perf_counter()
+                    built.append(build(*key))
+                    compile_time.seconds += time.perf_counter() - start
+        return built[0]
+
+    return cached

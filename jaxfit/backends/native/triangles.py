@@ -1,0 +1,241 @@
+"""The linear algebra of the native solver: the rows of [J r], compressed into a triangle.
+
+A triangle is the upper half of a square, stored row by row. Decomposed, it has the pivots D on its
+diagonal and the rest of a unit triangle U above, such that [J r]'[J r] = U'DU.
+"""
+
+import operator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from jaxfit.backends.native import ir
+from jaxfit.backends.native.ir import INDEX, POINTER, Array, Operand, Value, where
+from jaxfit.backends.native.machine import WIDTH, Library, kept
+from jaxfit.solvers.assess import rank_noise
+
+_UNDERFLOWING = 1e-290  # a smaller sum of squares may have lost some of them
+_UNROLLED = 8  # columns; with more, loops over them stay rolled, to compile quickly
+_SUMS_AT_ONCE = 24 if WIDTH == 8 else 10  # they stay in registers
+
+
+class Routines(NamedTuple):
+    """The addresses of a `Triangles`' compiled methods."""
+
+    absorb: Operand
+    collect: Operand
+    summarise: Operand
+    solve: Operand
+
+
+class Triangles:
+    """Each public method writes the body of a routine."""
+
+    noise: float  # the share of a column's squared norm below which its own part is lost
+
+    def __init__(self, p: int) -> None:
+        self.p, self.size = p, p + 1
+        self.each = range if self.size <= _UNROLLED else ir.loop
+
+    def absorb(self, triangle: Array, rows: Array, count: Value) -> None:
+        """Take in some more rows, which may be overwritten."""
+        raise NotImplementedError
+
+    def collect(self, triangle: Array, parts: Array, lane: Value) -> None:
+        """Take all the lanes of `parts`, which may be overwritten, into one lane."""
+        raise NotImplementedError
+
+    def summarise(self, triangle: Array, out: Array) -> None:
+        """The squared norms of all the columns, and then J'r."""
+        raise NotImplementedError
+
+    def decomposed(self, triangle: Array, damping: Array, floor: Array) -> Array:
+        """With damping added, and less each column whose pivot doesn't exceed its floor."""
+        raise NotImplementedError
+
+    def solve(self, here: Array, there: Array, asked: Array, out: Array, full: Value) -> None:
+        """`asked` is which triangle to use, the damping, and the norms of the columns to move.
+
+        `out` is the step and its gain, and if `full` also the variances and R.
+        """
+        p, size = self.p, self.size
+        chosen, floor = ir.variables(size=size * size), ir.variables(size=size)
+        for i in self.upper():
+            chosen[i] = where(asked[0].differs(0), there[i], here[i])
+        for k in self.each(p):
+            floor[k] = self.noise * asked[size + k] + _UNDERFLOWING
+        floor[p] = _UNDERFLOWING
+        unit = self.decomposed(chosen, asked.at(1), floor)
+        step, gain = ir.variables(size=p), ir.variables(0)
+        for back in self.each(p):
+            k = p - 1 - back
+            step[k] = -unit[k * size + p]
+            gain[0] += unit[k * size + k] * step[k] * step[k]
+            for later in self.each(back):
+                step[k] -= unit[k * size + p - 1 - later] * step[p - 1 - later]
+            out[k] = step[k]
+        out[p] = gain[0]
+        with ir.when(full > 0):
+            self._variances(unit, out.at(size))
+        with ir.when(full > 1):
+            self._root(unit, out.at(size + p))
+
+    def _variances(self, unit: Array, out: Array) -> None:
+        p, size = self.p, self.size
+        row, inverses = ir.variables(size=p), ir.variables(size=p)  # of inv(U), and of D
+        for k in self.each(p):
+            inverses[k] = _inverse(unit[k * size + k], 0)
+        for j in self.each(p):
+            total = ir.variables(inverses[j])
+            for k in self.each(j + 1, p):
+                row[k] = -unit[j * size + k]
+                for i in self.each(j + 1, k):
+                    row[k] -= row[i] * unit[i * size + k]
+                total[0] += row[k] * row[k] * inverses[k]
+            out[j] = total[0]
+
+    def _root(self, unit: Array, out: Array) -> None:
+        """The upper half of R, which is sqrt(D) U."""
+        for k in self.each(self.size):
+            diagonal = k * self.size + k
+            out[diagonal] = root = ir.intrinsic("sqrt", unit[diagonal])
+            for j in self.each(1, self.size - k):
+                out[diagonal + j] = root * unit[diagonal + j]
+
+    def upper(self) -> Iterator[Operand]:
+        for k in self.each(self.size):
+            for j in self.each(k, self.size):
+                yield k * self.size + j
+
+
+class Gram(Triangles):
+    """The triangle is of the normal equations."""
+
+    noise = rank_noise(numerical=False)
+
+    def absorb(self, triangle: Array, rows: Array, count: Value) -> None:
+        pairs = [(i, j) for i in range(self.size) for j in range(i, self.size)]
+        pairs.sort(key=lambda pair: (pair[0] // 4, pair[1]))  # neighbours share columns
+        for first in range(0, len(pairs), _SUMS_AT_ONCE):
+            some = pairs[first : first + _SUMS_AT_ONCE]
+            sums = ir.variables(*[0] * len(some))
+            for start in ir.loop(0, count * self.size, self.size):
+                row = {j: rows.at(start)[j] for j in set().union(*some)}
+                for n, (i, j) in enumerate(some):
+                    sums[n] += row[i] * row[j]
+            for n, (i, j) in enumerate(some):
+                triangle[i * self.size + j] += sums[n]
+
+    def collect(self, triangle: Array, parts: Array, lane: Value) -> None:
+        is_lane = ir.LANE_NUMBERS.equals(ir.spread(lane))
+        for i in self.upper():
+            triangle[i] += where(is_lane, ir.across(operator.add, parts[i]), 0)
+
+    def summarise(self, triangle: Array, out: Array) -> None:
+        for k in self.each(self.size):
+            out[k] = triangle[k * self.size + k]
+        for k in self.each(self.p):
+            out[self.size + k] = triangle[k * self.size + self.p]
+
+    def decomposed(self, triangle: Array, damping: Array, floor: Array) -> Array:
+        size = self.size
+        for k in self.each(self.p):
+            triangle[k * size + k] += damping[k]
+        for k in self.each(size):
+            row = triangle.at(k * size)
+            inverse = _inverse(row[k], floor[k])
+            row[k] = where(row[k] > floor[k], row[k], 0)
+            for i in self.each(k + 1, size):
+                share = row[i] * inverse
+                for j in self.each(i, size):
+                    triangle[i * size + j] -= share * row[j]
+                row[i] = share
+        return triangle
+
+
+class Householder(Triangles):
+    """The triangle is kept decomposed, by reflections, which don't square the condition number."""
+
+    noise = rank_noise(numerical=False) ** 2
+
+    def absorb(self, triangle: Array, rows: Array, count: Value, floor: Array | None = None) -> None:
+        size, shares = self.size, ir.variables(size=self.size)
+
+        def each_row() -> Iterable[Array]:
+            return (rows.at(start) for start in ir.loop(0, count * size, size))
+
+        for k in self.each(size):
+            for j in self.each(k, size):
+                shares[j] = 0
+            for row in each_row():
+                for j in self.each(k, size):
+                    shares[j] += row[k] * row[j]
+            unit, added = triangle.at(k * size), shares[k]
+            pivot, least = unit[k] + added, _UNDERFLOWING if floor is None else floor[k]
+            inverse = _inverse(pivot, least)
+            before, after = ir.intrinsic("sqrt", unit[k]), ir.intrinsic("sqrt", pivot)
+            new_part = where(pivot <= least, 0, after / (before + after))
+            unit[k] = where(pivot <= least, 0, pivot)
+            for j in self.each(k + 1, size):
+                change = (shares[j] - added * unit[j]) * inverse
+                shares[j] = unit[j] + new_part * change
+                unit[j] += change
+            for row in each_row():
+                lead = row[k]
+                for j in self.each(k + 1, size):
+                    row[j] -= shares[j] * lead
+
+    def collect(self, triangle: Array, parts: Array, lane: Value) -> None:
+        is_lane = ir.LANE_NUMBERS.equals(ir.spread(lane))
+        for half in [*ir.HALVES, 0]:
+            rows = ir.variables(size=self.size**2)
+            ir.clear(rows, self.size**2)
+            self._root(parts, rows)
+            for i in ir.loop(self.size**2):
+                whole = where(is_lane, ir.spread(rows[i].lane(0)), 0)
+                rows[i] = ir.rotated(rows[i], half) if half else whole
+            ir.call("absorb", parts if half else triangle, rows, self.size)
+
+    def summarise(self, triangle: Array, out: Array) -> None:
+        p, size = self.p, self.size
+        ir.clear(out, size + p)
+        for k in self.each(size):
+            unit = triangle.at(k * size)
+            out[k] += unit[k]
+            for j in self.each(k + 1, size):
+                out[j] += unit[k] * unit[j] * unit[j]
+        for k in self.each(p):
+            unit = triangle.at(k * size)
+            out[size + k] += unit[k] * unit[p]
+            for j in self.each(k + 1, p):
+                out[size + j] += unit[k] * unit[p] * unit[j]
+
+    def decomposed(self, triangle: Array, damping: Array, floor: Array) -> Array:
+        p, size = self.p, self.size
+        rows, unit = ir.variables(size=(size + p) * size), ir.variables(size=size * size)
+        ir.clear(rows, (size + p) * size)
+        ir.clear(unit, size * size)
+        self._root(triangle, rows)
+        for k in self.each(p):
+            rows[(size + k) * size + k] = ir.intrinsic("sqrt", damping[k])
+        self.absorb(unit, rows, size + p, floor)
+        return unit
+
+
+def _inverse(pivot: Value, floor: Operand) -> Value:
+    return where(pivot <= floor, 0, 1 / pivot)
+
+
+@kept
+def compiled_triangles(p: int, stable: bool) -> tuple[Library, Routines]:
+    triangles, module = (Householder if stable else Gram)(p), ir.Module()
+    signatures = Routines(
+        absorb=(POINTER, POINTER, INDEX),
+        collect=(POINTER, POINTER, INDEX),
+        summarise=(POINTER, POINTER),
+        solve=(POINTER, POINTER, POINTER, POINTER, INDEX),
+    )
+    for name, types in signatures._asdict().items():
+        with module.function(name, *types) as arguments:
+            getattr(triangles, name)(*arguments)
+    library = Library(str(module))
+    return library, Routines(*map(library.address, Routines._fields))
