@@ -13,7 +13,7 @@ from jaxfit.backends.native.rows import Form, compiled_pass
 from jaxfit.backends.native.triangles import compiled_triangles
 from jaxfit.problem.problem import Block, Problem
 from jaxfit.runtime.devices import is_cpu
-from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
+from jaxfit.runtime.threads import stop_if_cancelled
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tolerances import WIDE
@@ -34,7 +34,9 @@ class Native:
             run.solver is lm.minimise
             and 0 < problem.lower.shape[-1] <= WIDE
             and all(map(is_cpu, problem.devices or ()))
-            and all(block.data.whiten is None and _can_write(block.curve) for block in problem.blocks)
+            and all(
+                block.data.whiten is None and _can_write(block.curve) for block in problem.blocks
+            )
         )
 
     def solve(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
@@ -115,7 +117,16 @@ class _Call:
             raise ValueError(f"Expected a curve of {p} parameters, but got {len(curve.linear)}.")
         k, rows = len(curve.slopes), data.y.shape[-1]
         has_weight, has_x_sigma = data.weight is not None, data.x_sigma is not None
-        form = Form(curve.key, block.likelihood, k, has_weight, has_x_sigma, data.scale is not None, is_measured, curve)
+        form = Form(
+            curve.key,
+            block.likelihood,
+            k,
+            has_weight,
+            has_x_sigma,
+            data.scale is not None,
+            is_measured,
+            curve,
+        )
         library, visit = compiled_pass(form)
         self.held.append(library)
         words += (visit, rows, place, *self._source(data.count))

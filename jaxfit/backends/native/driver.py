@@ -82,7 +82,16 @@ class Driver:
         self.p, self.steps = p, Steps(module, p, robust)
         self.square, self.totals = (p + 1) ** 2, TRIANGLE + (p + 1) ** 2
         self.root = self.steps.outcome.size + 2 * p + 1  # where R starts among the fields
-        sizes = Workspace(1, 1, self.steps.state.size, COST, self.square, self.totals, RUN * (p + 1), self.steps.inputs)
+        sizes = Workspace(
+            1,
+            1,
+            self.steps.state.size,
+            COST,
+            self.square,
+            self.totals,
+            RUN * (p + 1),
+            self.steps.inputs,
+        )
         *places, self.size = accumulate(sizes, initial=0)
         self.places = Workspace(*places)
         with module.function("run", POINTER, POINTER) as arguments, _without_subnormals():
@@ -151,7 +160,9 @@ class _Loop:
         with ir.as_long_as(lambda: rounds[0] > 0):
             # Changing curves costs about as much as a step, so idle lanes wait for company.
             busy = _index(ir.across(operator.add, where(self._running(), 1, 0)))
-            with ir.when(busy <= where(self.taken[0] < self.job.lanes, ir.typed(WIDTH // 2, INDEX), 0)):
+            with ir.when(
+                busy <= where(self.taken[0] < self.job.lanes, ir.typed(WIDTH // 2, INDEX), 0)
+            ):
                 with ir.when((self.work.ticket[0] > 0).any()):
                     self._retire()
                 with ir.when(self.taken[0] < self.job.lanes):
@@ -181,7 +192,9 @@ class _Loop:
         """Assess the lanes that have finished, and hand over their outcomes."""
         job, work, driver = self.job, self.work, self.driver
         outcome = ir.variables(size=driver.root + driver.square)
-        ir.call("assess", work.inputs, work.state, work.moments, work.here, outcome, self.routines.solve)
+        ir.call(
+            "assess", work.inputs, work.state, work.moments, work.here, outcome, self.routines.solve
+        )
         with ir.when(job.log.differs(0)):
             norms = [work.state[i] for i in self.at.here.factor[: self.p]]
             undamped = ir.variables(*[0] * (self.p + 1), *norms)
@@ -216,7 +229,10 @@ class _Loop:
         """Copy a curve's part of some sources into a lane, one after another."""
         place = ir.variables(0, kind=INDEX)
         for source in _sources(words, count):
-            values, first = ir.at_address(source.address, SCALAR).at(curve * source.stride), place[0]
+            values, first = (
+                ir.at_address(source.address, SCALAR).at(curve * source.stride),
+                place[0],
+            )
             with ir.when((source.stride > 0) | (curve < WIDTH)):  # The rest is in place by now.
                 for i in ir.loop(source.size):
                     target.lane(first + i, lane)[0] = values[i]
@@ -247,7 +263,18 @@ class _Loop:
             count = ir.least(longest, block.rows)
             for first in ir.loop(0, count, RUN):
                 tile, last = controls.at(_CONTROLS), ir.least(first + RUN, count)
-                visit = Visit(point, controls, tile, self.work.rows, self.work.there, block.rows, first, last, fresh, 0)
+                visit = Visit(
+                    point,
+                    controls,
+                    tile,
+                    self.work.rows,
+                    self.work.there,
+                    block.rows,
+                    first,
+                    last,
+                    fresh,
+                    0,
+                )
                 self._visit(block, visit)
 
     def _measure_dealt(self, points: Array, lane: Value, fresh: Value) -> Array:
@@ -262,19 +289,26 @@ class _Loop:
             for first in ir.loop(0, count, RUN * WIDTH):
                 size, place = ir.least(count - first, RUN * WIDTH), ir.variables(0, kind=INDEX)
                 for source in _sources(words, _CONTROLS, _BLOCK_SOURCES):
-                    values = ir.at_address(source.address, SCALAR).at(self._curve(lane) * source.stride)
+                    values = ir.at_address(source.address, SCALAR).at(
+                        self._curve(lane) * source.stride
+                    )
                     for start in ir.loop(first, source.size, block.rows):
                         ir.copy(tile.at(place[0]), values.at(start), size)
                         place[0] += RUN
                 each = (spread(size) - ir.LANE_NUMBERS) * (1 / WIDTH)
                 controls = ir.variables(each, spread(given[1].lane(lane)))
                 last = (size + WIDTH - 1) / WIDTH
-                self._visit(block, Visit(point, controls, tile, self.work.rows, parts, RUN, 0, last, fresh, 1))
+                self._visit(
+                    block,
+                    Visit(point, controls, tile, self.work.rows, parts, RUN, 0, last, fresh, 1),
+                )
         return parts
 
     def _visit(self, block: Block, visit: Visit) -> None:
         ir.call(block.visit, *visit)
-        ir.call(self.routines.absorb, visit.totals.at(TRIANGLE), visit.rows, visit.last - visit.first)
+        ir.call(
+            self.routines.absorb, visit.totals.at(TRIANGLE), visit.rows, visit.last - visit.first
+        )
 
     def _collect(self, parts: Array, lane: Value, fresh: Value) -> None:
         """Add up all the lanes of `parts` in one lane of the totals."""
@@ -287,9 +321,20 @@ class _Loop:
 
     def _step(self, running: Value) -> None:
         job, work, there = self.job, self.work, self.work.there.at(TRIANGLE)
-        measured = ir.variables(*(work.there[i] for i in range(COST, LATEST)), size=LATEST - COST + 2 * self.p + 1)
+        measured = ir.variables(
+            *(work.there[i] for i in range(COST, LATEST)), size=LATEST - COST + 2 * self.p + 1
+        )
         ir.call(self.routines.summarise, there, measured.at(LATEST - COST))
-        ir.call("step", work.inputs, work.state, work.moments, work.here, there, measured, self.routines.solve)
+        ir.call(
+            "step",
+            work.inputs,
+            work.state,
+            work.moments,
+            work.here,
+            there,
+            measured,
+            self.routines.solve,
+        )
         which = self.at.here.factor[-1]
         accepted = work.state[which].differs(0)
         for i in Triangles(self.p).upper():
@@ -297,6 +342,8 @@ class _Loop:
         work.state[which] = 0
         for lane in _lanes_where(running & (spread(job.log_length) > 0)):
             step = ir.least(_index(self._state(self.at.memory.steps), lane), job.log_length - 1)
-            entry = ir.at_address(job.log, SCALAR).at((self._curve(lane) * job.log_length + step) * LOGGED)
+            entry = ir.at_address(job.log, SCALAR).at(
+                (self._curve(lane) * job.log_length + step) * LOGGED
+            )
             for i, place in enumerate([*self.at.here.cost, *self.at.theta][:LOGGED]):
                 entry[i] = work.state.lane(place, lane)[0]

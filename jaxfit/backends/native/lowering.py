@@ -42,12 +42,18 @@ def _logical(combine: Callable, neutral: bool, a: Operand, b: Operand) -> Operan
 
 
 OPERATIONS: dict[str, Callable] = {
-    **{name: getattr(operator, name) for name in "add sub mul neg abs lt le gt ge".split()},
+    **{
+        name: getattr(operator, name)
+        for name in ["add", "sub", "mul", "neg", "abs", "lt", "le", "gt", "ge"]
+    },
     **{name: partial(ir.intrinsic, name) for name in ("sqrt", "floor", "ceil")},
-    **{name: getattr(vector_math, name) for name in "exp expm1 log log1p sin cos".split()},
-    **{name: getattr(vector_math, name) for name in "tanh atan erf erfc".split()},
-    **{name: partial(vector_math.by_lane, name) for name in "cbrt asin acos atan2".split()},
-    **{name: partial(vector_math.by_lane, name) for name in "sinh cosh asinh acosh atanh".split()},
+    **{name: getattr(vector_math, name) for name in ["exp", "expm1", "log", "log1p", "sin", "cos"]},
+    **{name: getattr(vector_math, name) for name in ["tanh", "atan", "erf", "erfc"]},
+    **{name: partial(vector_math.by_lane, name) for name in ["cbrt", "asin", "acos", "atan2"]},
+    **{
+        name: partial(vector_math.by_lane, name)
+        for name in ["sinh", "cosh", "asinh", "acosh", "atanh"]
+    },
     "div": operator.truediv,
     "rem": partial(vector_math.by_lane, "fmod"),
     "max": partial(_extreme, ir.greatest),

@@ -33,7 +33,7 @@ class Library:
 
     def __init__(self, text: str) -> None:
         machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            llvm.get_host_cpu_name(), FEATURES.flatten(), 1, "pic", "small", jit=True
+            llvm.get_host_cpu_name(), FEATURES.flatten(), opt=1, jit=True
         )
         with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
             module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -45,7 +45,7 @@ class Library:
             passes.add_loop_rotate_pass()
             passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(1)))
             code = machine.emit_object(module)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
         self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         self._engine.finalize_object()
 

@@ -190,7 +190,9 @@ def pool(totals: ir.Array, moments: Sequence[Value]) -> None:
     weight, gap = old.weight + new.weight, new.mean - old.mean
     share = where(new.weight > 0, new.weight / weight, 0)
     between = (gap * share) * (gap * old.weight)
-    pooled = Moments(old.used + new.used, weight, old.mean + gap * share, old.total + new.total + between)
+    pooled = Moments(
+        old.used + new.used, weight, old.mean + gap * share, old.total + new.total + between
+    )
     for i, moment in enumerate(pooled):
         totals[i] = moment
 

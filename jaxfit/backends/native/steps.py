@@ -73,7 +73,9 @@ class _Summaries(Factorisation):
             self._solve(ir.variables(factor[-1], *damping, *norms), out)
             return [out[i] for i in range(2 * p + 1)]
 
-        step, gain, variance = lax.split(directly(write, 2 * p + 1, factor, damping, free), [p, 1, p])
+        step, gain, variance = lax.split(
+            directly(write, 2 * p + 1, factor, damping, free), [p, 1, p]
+        )
         return Step(step, gain[0], variance)
 
 
@@ -115,7 +117,9 @@ class Steps:
         """`measured` is the trial's cost, its sums, and then its triangle's summary."""
         n_sums = len(Sums._fields)
         cost, *sums = _read(measured, 1 + (n_sums if self.robust else 2))
-        summary = np.concatenate([_read(measured.at(1 + n_sums), 2 * self.p + 1), lane_array([1.0])])
+        summary = np.concatenate(
+            [_read(measured.at(1 + n_sums), 2 * self.p + 1), lane_array([1.0])]
+        )
         new = self._lowered(
             lm.step,
             inputs,

@@ -157,7 +157,9 @@ class Householder(Triangles):
 
     noise = rank_noise(numerical=False) ** 2
 
-    def absorb(self, triangle: Array, rows: Array, count: Value, floor: Array | None = None) -> None:
+    def absorb(
+        self, triangle: Array, rows: Array, count: Value, floor: Array | None = None
+    ) -> None:
         size, shares = self.size, ir.variables(size=self.size)
 
         def each_row() -> Iterable[Array]:

@@ -137,7 +137,9 @@ def log(x: Value) -> Value:
 
 def log1p(x: Value) -> Value:
     whole = 1 + x
-    return _patched(_log(whole, x - (whole - 1)), ~_is_normal(whole), lambda: _log_of_abnormal(whole))
+    return _patched(
+        _log(whole, x - (whole - 1)), ~_is_normal(whole), lambda: _log_of_abnormal(whole)
+    )
 
 
 def power(x: Operand, y: Operand) -> Value:
@@ -255,7 +257,11 @@ def faddeeva(x: Value, y: Value) -> tuple[Value, Value]:
 
     far = scale < 1e-300
     real = _patched(real, (abs(y) < 1e-3) | far, exact_real)
-    imaginary = _patched(imaginary, far, lambda: where(abs(x) + abs(y) < math.inf, 1 / (math.sqrt(math.pi) * (x + y * (y / x))), 0))
+    imaginary = _patched(
+        imaginary,
+        far,
+        lambda: where(abs(x) + abs(y) < math.inf, 1 / (math.sqrt(math.pi) * (x + y * (y / x))), 0),
+    )
 
     def reflected(wave: Callable[[Value], Value]) -> Value:  # w(z) + w(-z) = 2 exp(-z^2)
         size = 2 * exp((y - x) * (y + x))
