@@ -3,6 +3,7 @@
 import numpy as np
 
 from jaxfit.backends.backend import Backend, Run
+from jaxfit.backends.native.backend import NATIVE
 from jaxfit.backends.xla.backend import XLA, ceiling
 from jaxfit.problem.problem import Problem
 from jaxfit.runtime.devices import Devices, chosen_devices, default_device, is_cpu
@@ -12,7 +13,7 @@ from jaxfit.tolerances import ILL_CONDITIONED, STATIONARY, WIDE
 
 __all__ = ["chosen_devices", "slab_size", "solve"]
 
-BACKENDS: list[Backend] = [XLA]  # the first that supports a problem solves it
+BACKENDS: list[Backend] = [NATIVE, XLA]  # the first that supports a problem solves it
 
 _SINGLE_INFLATION = 1e3  # past this, float32's normal equations keep under four digits
 _SINGLE_BLUR = 1e-5  # of a variance: the most that float32's rounding may add to the rss
