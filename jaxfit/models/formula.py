@@ -1,39 +1,73 @@
 """Formulas. They are parsed against a list of allowed syntax, and never executed as Python."""
 
 import ast
+import math
 import operator
 import re
 import warnings
 from collections.abc import Callable, Mapping
 from difflib import get_close_matches
+from importlib import import_module
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.errors import ModelError
-from jaxfit.tracing.special import voigt_profile
+from jaxfit.tracing import special
+from jaxfit.tracing.translate import namespace
 
 MAX_LENGTH = 10_000
 MAX_DEPTH = 200
 
 _TRIGONOMETRY = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 _UNARY = ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "cbrt", "abs", "sign", "sinc")
+_COMPLEX = ("real", "imag", "conj", "angle")
+
+
+def _from_numpy(name: str) -> Callable:
+    return lambda *values: getattr(namespace(*values), name)(*values)
+
+
+def _from_scipy(name: str, twin: Callable) -> Callable:
+    def function(*values: Any) -> Any:
+        if namespace(*values) is np:
+            return getattr(import_module("scipy.special"), name)(*values)
+        return twin(*values)
+
+    return function
+
+
+_where, _exp = _from_numpy("where"), _from_numpy("exp")
+_erfcx = _from_scipy("erfcx", lambda u: special.TWINS["erfcx"](u))
+_voigt = _from_scipy("voigt_profile", special.voigt_profile)
+
+
+def _emg(x: Any, sigma: Any, tau: Any) -> Any:
+    """A Gaussian convolved with an exponential, of unit area, in a form that can't overflow."""
+    u, ratio = _where(tau < 0, -x, x) / abs(sigma), abs(sigma / tau)
+    z = (ratio - u) / math.sqrt(2)
+    before = z >= 0
+    core = _exp(-(u**2) / 2) * _erfcx(_where(before, z, -z)) / 2
+    tail = _exp(_where(before, 0.0, ratio * (ratio / 2 - u)))
+    return _where(before, core, tail - core) / abs(tau)
+
+
 FUNCTIONS: dict[str, tuple[Callable, int]] = {
-    **{name: (getattr(jnp, name), 1) for name in (*_UNARY, *_TRIGONOMETRY)},
-    **{a + name: (getattr(jnp, f"arc{name}"), 1) for name in _TRIGONOMETRY for a in ("a", "arc")},
-    "ln": (jnp.log, 1),
-    "erf": (lambda u: jax.lax.erf(u), 1),
-    "erfc": (lambda u: jax.lax.erfc(u), 1),
-    "expit": (jax.nn.sigmoid, 1),
-    "gammaln": (lambda u: jax.lax.lgamma(u), 1),
-    "pow": (jnp.power, 2),
-    **dict.fromkeys(("arctan2", "atan2"), (jnp.arctan2, 2)),
-    **dict.fromkeys(("minimum", "min"), (jnp.minimum, 2)),
-    **dict.fromkeys(("maximum", "max"), (jnp.maximum, 2)),
-    "where": (jnp.where, 3),
-    "voigt": (voigt_profile, 3),
+    **{name: (_from_numpy(name), 1) for name in (*_UNARY, *_TRIGONOMETRY, *_COMPLEX)},
+    **{a + name: (_from_numpy(f"arc{name}"), 1) for name in _TRIGONOMETRY for a in ("a", "arc")},
+    "ln": (_from_numpy("log"), 1),
+    "erf": (_from_scipy("erf", jax.lax.erf), 1),
+    "erfc": (_from_scipy("erfc", jax.lax.erfc), 1),
+    "expit": (_from_scipy("expit", jax.nn.sigmoid), 1),
+    "gammaln": (_from_scipy("gammaln", jax.lax.lgamma), 1),
+    "pow": (_from_numpy("power"), 2),
+    **dict.fromkeys(("arctan2", "atan2"), (_from_numpy("arctan2"), 2)),
+    **dict.fromkeys(("minimum", "min"), (_from_numpy("minimum"), 2)),
+    **dict.fromkeys(("maximum", "max"), (_from_numpy("maximum"), 2)),
+    "where": (_where, 3),
+    "voigt": (lambda x, sigma, gamma: _voigt(x, abs(sigma), abs(gamma)), 3),
+    "emg": (_emg, 3),
 }
 _OPERATORS: dict[type, Callable] = {
     ast.Add: operator.add,
@@ -44,7 +78,7 @@ _OPERATORS: dict[type, Callable] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
     **{
-        kind: lambda a, b, test=test: jnp.where(test(a, b), 1.0, 0.0)
+        kind: lambda a, b, test=test: _where(test(a, b), 1.0, 0.0)
         for kind, test in (
             (ast.Lt, operator.lt),
             (ast.LtE, operator.le),
@@ -57,6 +91,8 @@ Evaluator = Callable[[Mapping[str, Any]], Any]
 
 
 class Formula:
+    """It is evaluated by NumPy, or by JAX where it is being traced."""
+
     def __init__(self, text: str) -> None:
         if len(text) > MAX_LENGTH:
             raise ModelError(f"The formula is over {MAX_LENGTH} characters. Use a function.")
@@ -66,9 +102,21 @@ class Formula:
         self._evaluate = self._compile(self._parse(), 0)
         self.names = tuple(dict.fromkeys(node.id for node in self._mentions))
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Formula) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __reduce__(self) -> tuple:
+        return Formula, (self.text,)
+
     def __call__(self, values: Mapping[str, Any]) -> Any:
-        with np.errstate(all="ignore"):
-            return self._evaluate(values)
+        try:
+            with np.errstate(all="ignore"):
+                return self._evaluate(values)
+        except (TypeError, ValueError) as error:  # such as the maximum of complex numbers
+            raise self._error(str(error).partition("\n")[0].rstrip(".")[:120]) from error
 
     def substituted(self, replacements: Mapping[str, str]) -> str:
         """The text, with these names replaced."""
@@ -109,10 +157,13 @@ class Formula:
         if depth > MAX_DEPTH:
             raise self._error(f"it is nested over {MAX_DEPTH} deep. Use a function")
         match node:
-            case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
+            case ast.Constant(value=int() | float() | complex() as value) if not isinstance(
+                value, bool
+            ):
                 if not abs(value) <= 1.7e308:
                     raise self._error("it holds a number too large for float64")
-                return lambda values: np.float64(value)
+                number = np.complex128(value) if isinstance(value, complex) else np.float64(value)
+                return lambda values: number
             case ast.Name(id="pi"):
                 return lambda values: np.float64(np.pi)
             case ast.Name(id=name):

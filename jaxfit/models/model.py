@@ -1,275 +1,374 @@
-"""`Model`: a function or formula, frozen, with its traces."""
+"""`Model`: a function, formula or sum of them, frozen as it is now."""
 
-import inspect
-import operator
-from collections.abc import Callable, Mapping
-from functools import partial
-from numbers import Real
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import Any
 
+import jax
 import numpy as np
 
-from jaxfit.errors import InputError, ModelError
+from jaxfit.errors import InputError, ModelError, unknown
+from jaxfit.models.definitions import Coded, Combination, Part, Written
+from jaxfit.models.documents import document_of, part_from
 from jaxfit.models.formula import Formula
-from jaxfit.tracing.curve import Curve
-from jaxfit.tracing.forms import SINGLE, Form
-from jaxfit.tracing.parameters import Parameters
-from jaxfit.tracing.trace import trace
-from jaxfit.tracing.translate import Snapshot
-
-Shapes = dict[str, tuple[int, ...]]
-
-
-class Bound(NamedTuple):
-    """A model traced for one form of x and one shape of each parameter."""
-
-    model: "Model"
-    parameters: Parameters
-    curve: Curve
+from jaxfit.models.parameters import ParameterMap, ordered_ties, scalar_map, with_new_names
+from jaxfit.models.pickling import Sealed
+from jaxfit.models.structures import SCALAR, is_tensor, structure_of
+from jaxfit.models.traced import TracedModel, of_leaves
+from jaxfit.tracing.calls import Shape, Subject
+from jaxfit.tracing.capture import fingerprint, frozen
+from jaxfit.tracing.checked import checked
+from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE, Form, Outputs, Region
+from jaxfit.tracing.translate import namespace, translated
 
 
-class Model:
+@dataclass
+class _InForm:
+    """What a definition comes to for one form of x."""
+
+    names: tuple[str, ...]
+    defaults: Mapping[str, Any]
+    function: Callable
+    is_plain: bool
+    model: "Model | None" = None
+
+
+class Model(Sealed):
     """A function or formula, frozen as it is now and traced once.
 
     Models add and multiply. A name that two parts share gets the suffixes `_1`, `_2` and so on.
     """
 
-    name: str
-    doc: str
-    formula: Formula | None
-    defaults: Mapping[str, Any]  # starts, from the function's signature
-    variadic: str | None  # the name of its `*params`
-
     def __init__(self, source: Any, *, name: str | None = None, doc: str = "") -> None:
-        if isinstance(source, Model):
-            state = {**vars(source), "name": name or source.name, "_traces": {}}
-        elif isinstance(source, str):
-            formula = Formula(source)
-            state = {"formula": formula, "name": name or formula.text, "_names": formula.names}
-        elif callable(source):
-            name = name or getattr(
-                getattr(source, "func", source), "__name__", type(source).__name__
-            )
-            state = {"name": name, **_signature(source)}
-            state["_function"] = partial(_call, Snapshot().of(source), state.pop("keywords"))
-        else:
-            raise ModelError(
-                f"A model is a function, a formula or a built-in, not {type(source).__name__}."
-            )
-        blank: dict[str, Any] = {
-            "formula": None,
-            "defaults": {},
-            "variadic": None,
-            "_traces": {},
-            "_terms": None,
-        }
-        vars(self).update(blank, doc=doc, _source=source)
-        vars(self).update(state)
+        part = _part_for(source)
+        code = part.definition.code if isinstance(part.definition, Coded) else part.definition
+        self._key = fingerprint(code)
+        self._part = part.but(
+            definition=frozen(part.definition), name=name or part.name, doc=doc or part.doc
+        )
+        self._form = source._form if isinstance(source, Model) else part.definition.usual_form
+        self._is_live = False
+        self._in_forms: dict[Form, _InForm] = {}
 
-    _names: tuple[str, ...]
-    _function: Callable
-    _traces: dict
-    _terms: Any
-    _source: Any
+    @classmethod
+    def following(cls, function: Any) -> "Model":
+        """Not frozen: every fit reads the function again, and is checked against it."""
+        key = fingerprint(function)
+        seen = _seen(key)
+        if not seen or seen[0]._code is not function:
+            model = object.__new__(cls)
+            if seen:
+                model._part = seen[0]._part.but(
+                    definition=seen[0]._part.definition.but(code=function)
+                )
+            else:
+                model._part = _part_for(function)
+            model._key = seen[0]._key if seen else key
+            model._form, model._is_live, model._in_forms = SINGLE, True, {}
+            seen[:] = [model]
+            return model
+        return seen[0]
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError("A Model is immutable.")
+    @property
+    def _code(self) -> Callable | None:
+        return getattr(self._part.definition, "code", None)
 
-    def __reduce__(self) -> tuple:
-        if self._terms:
-            return _combined, self._terms
-        return partial(Model, name=self.name, doc=self.doc), (self._source,)
+    @property
+    def is_live(self) -> bool:
+        """Whether it follows a function, in place of holding a frozen copy."""
+        return self._is_live
+
+    def frozen(self) -> "Model":
+        """Itself or, if it follows a function, a copy of that as it is now."""
+        if not self._is_live:
+            return self
+        model = Model(self)
+        model._key = self._key
+        return model
+
+    def ingredients(self) -> tuple:
+        """What it is pickled as."""
+        return self.frozen()._part, self._form
+
+    @classmethod
+    def assembled(cls, *ingredients: Any) -> "Model":
+        """From what it was pickled as."""
+        part, form = ingredients
+        return cls(part)._in_terms_of(form)
+
+    def to_document(self) -> dict[str, Any] | None:
+        """As JSON's types, with its parts. None if any of it is a function."""
+        return document_of(self._part)
+
+    @classmethod
+    def from_document(cls, document: Mapping[str, Any]) -> "Model":
+        """The inverse of `to_document`."""
+        return cls(part_from(document))
 
     def __repr__(self) -> str:
         return f"Model({self.equation!r})"
 
     @property
+    def part(self) -> Part:
+        """Its definition, with what is said of it."""
+        return self._part
+
+    @property
+    def name(self) -> str:
+        """That of the built-in or function, or else the formula."""
+        return self._part.name
+
+    @property
+    def doc(self) -> str:
+        """A line on what it is for."""
+        return self._part.doc
+
+    @property
     def param_names(self) -> tuple[str, ...]:
-        """The parameters, where the predictor is called x."""
-        return tuple(name for name in self._names if not self.formula or name != "x")
+        """The parameters, where the predictors are called x, or x1, x2 and so on."""
+        return self._part.definition.names(self._form)
+
+    @property
+    def defaults(self) -> Mapping[str, Any]:
+        """Starts, from the function's signature."""
+        return self._in_form(self._form).defaults
+
+    @property
+    def variadic(self) -> str | None:
+        """The name of the function's `*params`."""
+        return self._part.definition.variadic
+
+    @cached_property
+    def formula(self) -> Formula | None:
+        """None if any part of it is not a formula."""
+        try:
+            return self._part.definition.formula(self._form)
+        except ModelError:  # The parts together are too long for one.
+            return None
 
     @property
     def equation(self) -> str:
-        return self.formula.text if self.formula else f"{self.name}(x, {', '.join(self._names)})"
+        """Its right-hand side, as text."""
+        if self.formula:
+            return self.formula.text
+        name = f"({self.name})" if isinstance(self._part.definition, Combination) else self.name
+        return f"{name}(x, {', '.join(self.param_names)})"
 
-    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
-        """The values at x, which is one array or a mapping of them."""
-        named = hasattr(x, "keys") and not hasattr(x, "dtype")
-        form = Form("named", tuple(x.keys())) if named else SINGLE
-        columns = np.broadcast_arrays(*([x[name] for name in form.names] if named else [x]))
-        values = dict(zip(self.names_for(form), args, strict=False)) | kwargs
-        matrix = np.array(columns, float).reshape(len(columns), -1)
-        bound = self.bind(form, values, matrix)
-        theta = np.concatenate(
-            [np.ravel({**self.defaults, **values}[n]) for n in bound.parameters.names]
-        )
-        return bound.curve.values(matrix, theta.astype(float)).reshape(columns[0].shape)
-
-    def names_for(self, form: Form) -> tuple[str, ...]:
-        if not self.formula:
-            return self._names
-        predictors = self._predictors(form)
-        return tuple(name for name in self._names if name not in predictors)
-
-    def bind(self, form: Form, p0: Any, x: np.ndarray, lead: tuple[int, ...] = ()) -> Bound:
-        """Trace, unless already done. `p0` gives the shapes, after any `lead` axes of a batch."""
-        names = self.names_for(form)
-        shapes = self._shapes(names, p0, lead)
-        key = (form, *shapes.items())
-        bound = self._traces.get(key) or self._traces.get((key, x.shape[-1]))
-        if bound is None:
-            if not shapes:
-                hint = (
-                    f" Give p0, to show how many *{self.variadic} holds." if self.variadic else ""
-                )
-                raise ModelError(f"The model {self.name} has no parameters to fit.{hint}")
-            parameters, function = Parameters(shapes), self.function_of(form)
-            plain = bool(self.formula) and parameters.all_scalar
-            try:
-                curve = trace(function, form, parameters, x if x.ndim == 2 else x[0], plain)
-            except ModelError as error:
-                for name in (name for name, shape in shapes.items() if shape):
-                    each = f" For a start for each curve, give it the shape {lead}." if lead else ""
-                    raise InputError(
-                        f"p0 for {name} has the shape {shapes[name]}, which makes it an array, "
-                        f"and that failed: {error}{each}"
-                    ) from error
-                raise
-            bound = Bound(self, parameters, curve)
-            self._traces[key if curve.pointwise else (key, x.shape[-1])] = bound
-        return bound
-
-    def function_of(self, form: Form) -> Callable:
-        """The model as a function of x, in this form, and then each parameter."""
-        if not self.formula:
-            return self._function
-        formula, names, predictors = self.formula, self.names_for(form), self._predictors(form)
-
-        def function(x: Any, *arguments: Any) -> Any:
-            columns = {"single": [x], "named": None, "columns": getattr(x, "T", x)}.get(
-                form.kind, x
-            )
-            columns = list(x.values()) if columns is None else columns
-            values = {name: columns[i] for name, i in predictors.items() if name in formula.names}
-            return formula(values | dict(zip(names, arguments, strict=True)))
-
-        return function
-
-    def _predictors(self, form: Form) -> dict[str, int]:
-        """The position of the predictor that each name in a formula stands for."""
-        if len(form.names) == 1 and "x" in self._names:
-            return {"x": 0}
-        predictors = {name: i for i, name in enumerate(form.names)}
-        if predictors.keys().isdisjoint(self._names) and f"x{len(predictors)}" in self._names:
-            predictors = {f"x{i + 1}": i for i in predictors.values()}
-        unnamed = "x" in self._names and "x" not in predictors
-        if unnamed or (predictors.keys().isdisjoint(self._names) and len(self._names) > 1):
-            called = ", ".join(form.names[:8]) + " (or x)" * (
-                "x" not in predictors and len(predictors) == 1
-            )
-            raise ModelError(
-                f"The formula {self.equation!r} must use its predictors, called: {called}. "
-                "To choose the names, pass x as a mapping."
-            )
-        return predictors
-
-    def _shapes(self, names: tuple[str, ...], p0: Any, lead: tuple[int, ...]) -> Shapes:
-        if p0 is None or hasattr(p0, "keys"):
-            given = {**self.defaults, **({} if p0 is None else p0)}
-            if self.variadic:
-                names += tuple(n for n in given if n not in names and n.startswith(self.variadic))
-            shapes = {n: np.shape(given[n]) if n in given else () for n in names}
-            return {n: s[len(lead) :] if s[: len(lead)] == lead else s for n, s in shapes.items()}
-        length = len(p0) if isinstance(p0, list | tuple) else (1, *np.shape(p0))[-1]
-        if self.variadic:
-            names += tuple(f"{self.variadic}{i}" for i in range(length - len(names)))
-        elif len(names) == 1 and length > 1 and not self.formula and (length,) != lead:
-            return {names[0]: (length,)}
-        return {n: np.shape(self.defaults[n]) if n in self.defaults else () for n in names}
+    def named(self, label: str) -> "Model":
+        """The same model, whose parameters end in `_label` when it is part of a sum or product."""
+        if not isinstance(label, str) or not label or not f"_{label}".isidentifier():
+            raise ModelError(f"A part's name is letters, digits and underscores, not {label!r}.")
+        return Model(self._part.but(label=label))
 
     def __add__(self, other: Any) -> "Model":
-        return _combined("+", self._parts("+") + Model(other)._parts("+"))
+        return combined("+", [self, other])
 
     def __mul__(self, other: Any) -> "Model":
-        return _combined("*", self._parts("*") + Model(other)._parts("*"))
+        return combined("*", [self, other])
 
-    def _parts(self, sign: str) -> tuple["Model", ...]:
-        return self._terms[1] if self._terms and self._terms[0] == sign else (self,)
+    def __radd__(self, other: Any) -> "Model":
+        return self if isinstance(other, int) and other == 0 else combined("+", [other, self])
 
+    def __rmul__(self, other: Any) -> "Model":
+        return combined("*", [other, self])
 
-def _call(function: Callable, keywords: tuple[str, ...], x: Any, *arguments: Any) -> Any:
-    split = len(arguments) - len(keywords)
-    return function(x, *arguments[:split], **dict(zip(keywords, arguments[split:], strict=True)))
+    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """The values at x, which is an array, or a mapping or tuple of them."""
+        form, columns = self._predictors(x)
+        names = self.names_for(form)
+        if self.variadic:
+            names = self._with_variadic(names, kwargs or args, 0)
+        if len(args) > len(names):
+            raise InputError(f"{self.name} has {len(names)} parameters, but got {len(args)}.")
+        for name in kwargs.keys() - set(names):
+            raise unknown("parameter", name, names)
+        given = {**self._in_form(form).defaults, **dict(zip(names, args, strict=False)), **kwargs}
+        if missing := [name for name in names if name not in given]:
+            raise InputError(f"There is no value for {', '.join(missing)}.")
 
-
-def _signature(function: Callable) -> dict[str, Any]:
-    try:
-        first, *arguments = inspect.signature(
-            getattr(function, "pyfunc", function)
-        ).parameters.values()
-    except (TypeError, ValueError):
-        raise ModelError("A model function takes x and then its parameters: f(x, a, b).") from None
-    if first.kind == first.VAR_POSITIONAL:  # a wrapper, which passes x along with the rest
-        arguments.insert(0, first)
-    held = function.keywords if isinstance(function, partial) else {}
-    names, keywords, defaults, variadic = [], [], {}, None
-    skipped = False
-    for argument in arguments:
-        default = argument.default
-        numeric = isinstance(default, Real) or np.ndim(default) > 0
-        if argument.kind == argument.VAR_POSITIONAL:
-            variadic = argument.name
-        elif argument.kind == argument.VAR_KEYWORD or argument.name in held:
-            continue
-        elif default is argument.empty or (numeric and not isinstance(default, bool)):
-            names.append(argument.name)
-            if skipped or argument.kind == argument.KEYWORD_ONLY:
-                keywords.append(argument.name)
-            if numeric:
-                defaults[argument.name] = default
+        function = self._in_form(form).function
+        xp = namespace(*jax.tree.leaves((columns, given)))
+        values = [xp.asarray(v, float)[()] if is_tensor(v) else v for v in map(given.get, names)]
+        columns = xp.broadcast_arrays(*(xp.asarray(column, float) for column in columns))
+        points, shape = xp.stack([column.ravel() for column in columns]), columns[0].shape
+        if xp is np:
+            returned = Subject(function, form, (), ONE_OUTPUT).returned(points, values)
         else:
-            skipped = True  # an option, such as `kind="linear"`
-    return {
-        "_names": tuple(names),
-        "keywords": tuple(keywords),
-        "defaults": defaults,
-        "variadic": variadic,
-    }
+            returned = xp.asarray(translated(function)(form.arrange(points), *values))
+        if returned.shape[:1] != points.shape[1:]:
+            returned = xp.broadcast_to(returned, points.shape[1:] + returned.shape[1:])
+        several = returned.shape[1:] if returned.size > points.shape[1] else ()
+        return returned.reshape(shape + several) + 0.0
+
+    def _predictors(self, x: Any) -> tuple[Form, list]:
+        if hasattr(x, "keys") and not hasattr(x, "dtype"):
+            return Form("named", tuple(x.keys())), [x[name] for name in x.keys()]  # noqa: SIM118
+        if len(self._form.names) > 1 or (isinstance(x, tuple) and x and np.ndim(x[0])):
+            columns = list(x.T if self._form.kind == "columns" else x)
+            numbered = Form("tuple", tuple(f"x{i + 1}" for i in range(len(columns))))
+            return self._form if len(self._form.names) == len(columns) else numbered, columns
+        return self._form if len(self._form.names) == 1 else SINGLE, [x]
+
+    def names_for(self, form: Form) -> tuple[str, ...]:
+        """The parameters, where x has this form."""
+        return self._in_form(form).names
+
+    def _in_form(self, form: Form) -> _InForm:
+        if (known := self._in_forms.get(form)) is None:
+            definition = self._part.definition
+            names = definition.names(form)
+            definition.require_predictors(form)
+            if len(set(names)) < len(names):
+                raise ModelError(f"Two parts of {self.name} have the same name. Rename one.")
+            known = self._in_forms[form] = _InForm(
+                names, definition.defaults(form), definition.function(form), definition.is_plain
+            )
+        return known
+
+    def parameters(
+        self, form: Form, p0: Any, lead: Shape = (), tied: Mapping[str, Any] | None = None
+    ) -> ParameterMap:
+        """`p0` gives the shapes, after any `lead` axes of a batch."""
+        if tied is not None and not isinstance(tied, Mapping):
+            raise InputError('tied maps names to formulas, as in {"mu_2": "mu_1 + 1.18"}.')
+        known, tied = self._in_form(form), tied or {}
+        names = self._with_variadic(known.names, p0, len(tied)) if self.variadic else known.names
+        if not names:
+            hint = f" Give p0, to show how many *{self.variadic} holds." if self.variadic else ""
+            raise ModelError(f"The model {self.name} has no parameters to fit.{hint}")
+        if all(isinstance(tie, str) for tie in tied.values()):
+            parameters = scalar_map(names, tuple(tied.items()))
+            ties, every = parameters.tied, parameters.names
+        else:
+            parameters, ties = None, ordered_ties(tied, names)
+            every = with_new_names(names, ties)
+        if ties:
+            _require_sound_ties(names, every, ties, form)
+
+        starts = self._starts(tuple(n for n in every if n not in ties) if ties else every, p0, lead)
+        structures = {name: structure_of(start) for name, start in known.defaults.items()}
+        structures |= {name: structure_of(start, lead) for name, start in starts.items()}
+        if parameters and all(part is SCALAR or part == SCALAR for part in structures.values()):
+            return parameters
+        near = {name: start for name, start in starts.items() if isinstance(start, float | int)}
+        return ParameterMap({name: structures.get(name, SCALAR) for name in every}, ties, near)
+
+    def _starts(self, free: tuple[str, ...], p0: Any, lead: Shape) -> dict[str, Any]:
+        """Those that may be arrays or pytrees, by name."""
+        if p0 is None:
+            return {}
+        if hasattr(p0, "keys"):
+            return {name: p0[name] for name in free if name in p0 and p0[name] is not None}
+        length = _length(p0)
+        if len(free) == 1 and isinstance(self._part.definition, Coded) and not self.variadic:
+            if length > 1 and (length,) != lead and is_tensor(p0):
+                return {free[0]: np.zeros(length)}
+            if not is_tensor(p0) and length != 1:
+                return {free[0]: p0}
+        if isinstance(p0, list | tuple) and length == len(free):
+            pairs = zip(free, p0, strict=True)
+            return {n: v for n, v in pairs if not isinstance(v, float | int) and not is_tensor(v)}
+        return {}
+
+    def _with_variadic(self, names: tuple[str, ...], p0: Any, n_tied: int) -> tuple[str, ...]:
+        prefix = self.variadic or ""
+        if p0 is None or hasattr(p0, "keys"):
+            given = () if p0 is None else p0.keys()
+            return names + tuple(n for n in given if n not in names and n.startswith(prefix))
+        return names + tuple(f"{prefix}{i}" for i in range(_length(p0) + n_tied - len(names)))
+
+    def trace(
+        self,
+        form: Form,
+        parameters: ParameterMap,
+        x: np.ndarray,
+        region: Region,
+        outputs: Outputs = ONE_OUTPUT,
+    ) -> TracedModel:
+        """Its curve in theta, traced unless that has been done. x is one lane's."""
+        subject = self.subject(form, parameters, outputs)
+        try:
+            found = checked(subject, (self._key, form, parameters.key, outputs), x, region)
+        except ModelError as error:
+            for name, shape in parameters.shapes.items():
+                if shape and parameters.arguments.is_plain and outputs.count == 1:
+                    raise InputError(
+                        f"p0 for {name} has the shape {shape}, which makes it an array, and that "
+                        f"failed: {error} A start for each curve of a batch has the batch's shape."
+                    ) from error
+            raise
+        return TracedModel(self._in_terms_of(form), parameters, found)
+
+    def _in_terms_of(self, form: Form) -> "Model":
+        """With `param_names`, `formula` and calls in terms of this form of x."""
+        if form == self._form:
+            return self
+        known = self._in_form(form)
+        if known.model is None:
+            known.model = object.__new__(Model)
+            known.model._key, known.model._part = self._key, self._part
+            known.model._is_live, known.model._in_forms = self._is_live, self._in_forms
+            known.model._form = form
+        return known.model
+
+    def subject(self, form: Form, parameters: ParameterMap, outputs: Outputs) -> Subject:
+        """As a function of x and the arrays that theta is cut into, with any ties folded in."""
+        known = self._in_form(form)
+        function, names = known.function, known.names
+        if not parameters.is_direct:
+            if self.variadic:
+                names = self._with_variadic(names, dict.fromkeys(parameters.names), 0)
+            function = partial(of_leaves, function, names, parameters.arguments)
+        plain = known.is_plain and parameters.is_plain
+        return Subject(function, form, parameters.leaf_shapes, outputs, plain)
 
 
-def _combined(sign: str, parts: tuple[Model, ...]) -> Model:
-    every = [name for part in parts for name in part.param_names]
-    shared = [any(every.count(name) > 1 for name in part.param_names) for part in parts]
-    renamed, taken = [], set(every)
-    for i, part in enumerate(parts):
-        number = sum(shared[: i + 1])
-        while shared[i] and any(f"{name}_{number}" in taken for name in part.param_names):
-            number += 1
-        renamed.append({n: f"{n}_{number}" if shared[i] else n for n in part.param_names})
-        taken.update(renamed[-1].values())
+@lru_cache(maxsize=128)
+def _seen(key: Hashable) -> list[Model]:
+    """The last model that followed a function with this key."""
+    return []
 
-    pairs = list(zip(parts, renamed, strict=True))
-    name = f" {sign} ".join(f"({p.name})" if p._terms else p.name for p in parts)
-    texts = [part.formula.substituted(names) for part, names in pairs if part.formula]
-    if len(texts) == len(parts):
-        model = Model(
-            " + ".join(texts) if sign == "+" else "*".join(f"({t})" for t in texts), name=name
+
+def _part_for(source: Any) -> Part:
+    if isinstance(source, Part | Model):
+        return source if isinstance(source, Part) else source.part
+    if isinstance(source, str):
+        formula = Formula(source)
+        return Part(Written(formula), formula.text)
+    if not callable(source):
+        raise ModelError(
+            f"A model is a function, a formula or a built-in, not {type(source).__name__}."
         )
-    else:
-        functions = [(part.function_of(SINGLE), len(names)) for part, names in pairs]
-        model = Model(lambda x, _: x, name=name)
-        vars(model).update(
-            _function=partial(_fold, operator.add if sign == "+" else operator.mul, functions),
-            _names=tuple(new for names in renamed for new in names.values()),
-            defaults={
-                names[n]: value for part, names in pairs for n, value in part.defaults.items()
-            },
-        )
-    vars(model)["_terms"] = (sign, parts)
-    return model
+    name = getattr(getattr(source, "func", source), "__name__", type(source).__name__)
+    return Part(Coded.of(source), name)
 
 
-def _fold(combine: Callable, functions: list[tuple[Callable, int]], x: Any, *arguments: Any) -> Any:
-    (function, count), *rest = functions
-    value = function(x, *arguments[:count])
-    return combine(value, _fold(combine, rest, x, *arguments[count:])) if rest else value
+def combined(sign: str, sources: Sequence[Any]) -> Model:
+    """Their sum or product. A sum within a sum is spread out, unless it has been named."""
+    parts: list[Part] = []
+    for part in map(_part_for, sources):
+        inner = part.definition
+        if inner.variadic:
+            raise ModelError(f"{part.name} takes *{inner.variadic}, so it can't be combined.")
+        spreads = isinstance(inner, Combination) and inner.sign == sign and not part.label
+        parts += inner.parts if spreads and isinstance(inner, Combination) else [part]
+    labels = [part.label for part in parts if part.label]
+    if len(set(labels)) < len(labels):
+        raise ModelError(f"Two parts are named {max(labels, key=labels.count)!r}. Rename one.")
+    names = (f"({p.name})" if isinstance(p.definition, Combination) else p.name for p in parts)
+    return Model(Part(Combination(sign, tuple(parts)), f" {sign} ".join(names)))
+
+
+def _length(p0: Any) -> int:
+    return len(p0) if isinstance(p0, list | tuple) else (1, *np.shape(p0))[-1]
+
+
+def _require_sound_ties(
+    own: tuple[str, ...], every: tuple[str, ...], ties: Mapping[str, Any], form: Form
+) -> None:
+    for name in every[len(own) :]:
+        if name in ("x", *form.names):
+            raise InputError(f"A tie can use only parameters, and {name} is a predictor.")
+    if len(ties) == len(every):
+        raise InputError("Every parameter is tied, which leaves none to fit.")

@@ -1,105 +1,165 @@
-"""A model that JAX can't trace. The solver calls back to it, and differences give derivatives."""
+"""A model that JAX can't trace. It runs in Python, and differences give its derivatives."""
 
 import itertools
-import warnings
 import weakref
-from collections.abc import Callable, Hashable
-from functools import partial
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxfit.errors import ModelError
-from jaxfit.runtime.compile import float64
+from jaxfit.tracing.calls import Subject, quiet
 from jaxfit.tracing.curve import KernelCurve
-from jaxfit.tracing.parameters import Parameters
+from jaxfit.tracing.differences import difference
+from jaxfit.tracing.forms import Region
 
-_EPSILON = np.finfo(float).eps
+_NEAR = 0.1  # how far a probe moves from a start, as a share of it
+_STRAIGHT = 1e-9  # the bend, as a share of the rise, that rounding alone could explain
 _BY_NUMBER: "weakref.WeakValueDictionary[int, HostCurve]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
 class HostCurve:
+    """The function is never called outside `region`, nor on a row whose x is NaN."""
+
     numerical = True
     pointwise = False
-    key: Hashable
-    consts: tuple[np.ndarray, ...]
 
-    def __init__(self, function: Callable, x: np.ndarray, parameters: Parameters) -> None:
-        self._function, self._parameters = function, parameters
+    def __init__(self, subject: Subject, x: np.ndarray, region: Region) -> None:
+        self.subject, self.region = subject, region
+        self._x = np.array(x, float)
         self.error: BaseException | None = None  # the last that the function raised
         number = next(_numbers)
         _BY_NUMBER[number] = self
-        self.consts = (np.array(number, np.int32),)  # so that all such models share kernels
-        self.linear = self._seem_linear(x)
-        self.key = ("host", self.linear)
+        self.consts: tuple[np.ndarray, ...] = (np.array(number, np.int32),)
+
+    @property
+    def key(self) -> Hashable:
+        return "host", self.linear  # so all such models share kernels
 
     def evaluate(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        """NaN where the function refuses its arguments."""
-        arguments = [a[()] for a in self._parameters.split(np.array(theta)).values()]
-        try:
-            with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), float64():
-                return np.array(self._function(np.array(x, float), *arguments), float)
-        except Exception as error:
-            self.error = error
-            return np.full(x.shape[-1], np.nan)
+        """One lane's values, which are NaN where the function can't be called or refuses."""
+        values, real = np.full(x.shape[-1], np.nan), ~np.isnan(x).any(0)
+        if real.any() and ((self.region.lower <= theta) & (theta <= self.region.upper)).all():
+            try:
+                with quiet:
+                    values[real] = self.subject(x[:, real], theta)
+            except Exception as error:
+                self.error = error
+        return values
 
     def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        def on_real_rows(x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-            values, live = np.full(x.shape[1], np.nan), ~np.isnan(x).any(0)
-            values[live] = self.evaluate(x[:, live], theta)
-            return values
-
-        with np.errstate(all="ignore"):
-            return np.vectorize(on_real_rows, [float], signature="(k,n),(p)->(n)")(x, theta)
+        return _over_lanes(self.evaluate, x, theta, ())
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return self.by_theta(x, theta, np.ones(len(theta)))[1:], self.by_x(x, theta, None)[1:]
+        by_theta = partial(self.by_theta, lower=self.region.lower, upper=self.region.upper)
+        return (
+            _over_lanes(by_theta, x, theta, (theta.shape[-1] + 1,))[..., 1:, :],
+            _over_lanes(self.by_x, x, theta, (x.shape[-2] + 1,))[..., 1:, :],
+        )
 
-    def by_theta(self, x: np.ndarray, theta: np.ndarray, free: np.ndarray) -> np.ndarray:
-        """The values, and under them each derivative."""
-        values, axes = self.evaluate(x, theta), np.eye(len(theta))
-        rows = [
-            _derivative(lambda h, j=j: self.evaluate(x, theta + h * axes[j]), values, theta[j])  # type: ignore[misc]
-            if free[j] and np.isfinite(values).all()
-            else np.zeros_like(values)
-            for j in range(len(theta))
-        ]
-        return np.array([values, *rows])
+    def by_theta(
+        self, x: np.ndarray, theta: np.ndarray, lower: np.ndarray, upper: np.ndarray
+    ) -> np.ndarray:
+        """One lane's values, and under them each derivative: zero for a fixed parameter."""
+        lower, upper = np.fmax(lower, self.region.lower), np.fmin(upper, self.region.upper)
+        found = np.zeros((len(theta) + 1, x.shape[-1]))
+        here = found[0] = self.evaluate(x, theta)
+        for j in np.flatnonzero(lower < upper) if np.isfinite(here).any() else ():
+            moved = partial(with_entry, partial(self.evaluate, x), theta, j)
+            found[j + 1] = difference(moved, here, theta[j], lower[j], upper[j]).slope
+        return found
 
-    def by_x(self, x: np.ndarray, theta: np.ndarray, free: Any) -> np.ndarray:
-        values, axes = self.evaluate(x, theta), np.eye(len(x))[..., None]
-        rows = [
-            _derivative(
-                lambda h, i=i: self.evaluate(x + h * axes[i], theta), values, abs(x[i]).max()
-            )  # type: ignore[misc]
-            for i in range(len(x))
-        ]
-        return np.array([values, *rows])
+    def by_x(self, x: np.ndarray, theta: np.ndarray, *bounds: np.ndarray) -> np.ndarray:
+        """One lane's values, and under them the derivative by each predictor."""
+        found = np.zeros((len(x) + 1, x.shape[-1]))
+        here = found[0] = self.evaluate(x, theta)
 
-    def _seem_linear(self, x: np.ndarray) -> tuple[bool, ...]:
+        def shifted(axis: np.ndarray, size: float, to: float) -> np.ndarray:
+            return self.evaluate(x + (to - size) * axis[:, None], theta)
+
+        for i in range(len(self.subject.form.names)):
+            size = np.fmax.reduce(abs(x[i]), initial=0)
+            found[i + 1] = difference(partial(shifted, np.eye(len(x))[i], size), here, size).slope
+        return found
+
+    def require_an_answer(self) -> None:
+        """Raise a ModelError if the function fails whatever its parameters are."""
+        errors = []
+        for theta in self._probes():
+            self.error = None
+            self.evaluate(self._x, theta)
+            if self.error is None:
+                return
+            if isinstance(self.error, ModelError):
+                raise self.error
+            errors.append(self.error)
+        is_alike = len({(type(error), str(error)) for error in errors}) == 1
+        if (
+            is_alike
+            and not isinstance(errors[0], ArithmeticError)
+            and "math " not in str(errors[0])
+        ):
+            raise ModelError(
+                f"The model raised {type(errors[0]).__name__}: {errors[0]}"
+            ) from errors[0]
+
+    def _probes(self) -> list[np.ndarray]:
+        """The start, with a few guesses for whatever it lacks."""
+        start, lower, upper = self.region.start, self.region.lower, self.region.upper
+        if not np.isnan(start).any():
+            return [np.clip(start, lower, upper)]
+        known = abs(self._x[np.isfinite(self._x)])
+        typical = known.mean() if known.any() else 1.0
+        shares = np.linspace(0.4, 0.6, len(start))  # unequal, since two equal rates are singular
+        probes = []
+        with np.errstate(all="ignore"):
+            width = upper - lower
+            for size in (1.0, typical, 1 / typical, 0.1, -1.0):
+                guess = 2 * size * shares
+                inward = np.fmin(abs(guess), width * shares)
+                guess = np.where(guess <= lower, lower + inward, guess)
+                guess = np.where(guess >= upper, upper - inward, guess)
+                probes.append(np.clip(np.where(np.isnan(start), guess, start), lower, upper))
+        return probes
+
+    @cached_property
+    def linear(self) -> tuple[bool, ...]:
         """A hint from a few probes. It guides the solver, and no answer rests on it."""
-        random, p = np.random.default_rng(0), self._parameters.size
-        spans = (1.0, float(np.abs(x).mean()) or 1.0, 1 / (float(np.abs(x).mean()) or 1.0))
-        bases = [span * random.uniform(0.5, 1.5, p) for span in spans]
-        chosen = np.zeros(p, bool)
-        for j in range(p):
+        random, region = np.random.default_rng(0), self.region
+        # Off the start itself, where a zero amplitude would hide the other parameters.
+        bases = [base + self._reach(base, random) / 2 for base in self._probes()[:3]]
+        chosen = np.zeros(len(region.start), bool)
+        for j in np.flatnonzero(region.lower < region.upper):
             chosen[j] = True
-            verdicts = []
-            for base in bases:
-                move = np.where(chosen, base * random.uniform(2, 4, p), 0)
-                low, mid, high = (self.evaluate(x, base + t * move) for t in (-1, 0, 1))
-                alone = self.evaluate(x, base + move * (np.arange(p) == j))
-                with np.errstate(all="ignore"):
-                    if np.isfinite(mid).all() and not np.array_equal(alone, mid):
-                        bend, rise = abs(high - 2 * mid + low).max(), abs(high - low).max()
-                        verdicts.append(bend < 1e-9 * rise)
-            chosen[j] = bool(verdicts) and all(verdicts)
+            moves = (np.where(chosen, self._reach(base, random) / 2, 0) for base in bases)
+            verdicts = [self._is_straight(*probe, j) for probe in zip(bases, moves, strict=True)]
+            chosen[j] = True in verdicts and False not in verdicts
         return tuple(chosen.tolist())
 
-    def in_kernel(self, consts: Any) -> KernelCurve:
+    def _reach(self, base: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """A move towards the farther bound: a small one if there is a start."""
+        above, below = self.region.upper - base, base - self.region.lower
+        size = np.where(np.isnan(self.region.start), 4, _NEAR) * np.where(base, abs(base), 1)
+        size = np.minimum(size, np.maximum(above, below)) * random.uniform(0.5, 1, len(base))
+        return np.where(above > below, size, -size)
+
+    def _is_straight(self, base: np.ndarray, move: np.ndarray, j: int) -> bool | None:
+        """None if parameter j has no effect here."""
+        here, half, whole = (self.evaluate(self._x, base + t * move) for t in (0, 1, 2))
+        alone = with_entry(partial(self.evaluate, self._x), base, j, base[j] + move[j])
+        rows = np.isfinite(here)
+        if np.array_equal(alone[rows], here[rows]):
+            return None
+        with np.errstate(all="ignore"):
+            bend, rise = whole - 2 * half + here, alone - here
+            return bool(abs(bend[rows]).max() < _STRAIGHT * abs(rise[rows]).max())
+
+    def in_kernel(self, consts: Sequence[Array]) -> KernelCurve:
         return _Callback(consts[0], self.linear)
 
     def raise_interrupt(self) -> None:
@@ -109,25 +169,23 @@ class HostCurve:
             raise error
 
 
-def _derivative(moved: Callable, here: np.ndarray, size: float) -> np.ndarray:
-    """A central difference, with a step adjusted to lie between rounding and curvature."""
-    step, shrunk = 6e-6 * (abs(size) or 1.0), False
-    with np.errstate(all="ignore"):
-        for _ in range(8):
-            step = (size + step) - size
-            up, down = moved(step), moved(-step)
-            up, down = (
-                np.where(np.isfinite(a), a, 2 * here - b) for a, b in ((up, down), (down, up))
-            )
-            slope, rise = (up - down) / (2 * step), abs(up - down).max()
-            bend, noise = abs(up - 2 * here + down).max(), _EPSILON * abs(here).max()
-            if not bend <= 3e-4 * rise + 100 * noise and step > 1e4 * _EPSILON * abs(size):
-                step, shrunk = step / 30, True
-            elif rise <= 1e8 * noise and not shrunk and (rise or step < 1e-3):
-                step *= 100
-            else:
-                break
-    return slope
+def with_entry(
+    function: Callable[[np.ndarray], np.ndarray], theta: np.ndarray, j: int, value: float
+) -> np.ndarray:
+    """`function` at theta, with entry j changed."""
+    moved = theta.copy()
+    moved[j] = value
+    return function(moved)
+
+
+def _over_lanes(
+    function: Callable, x: np.ndarray, theta: np.ndarray, shape: tuple[int, ...]
+) -> np.ndarray:
+    lead = np.broadcast_shapes(x.shape[:-2], theta.shape[:-1])
+    x = np.broadcast_to(np.asarray(x, float), lead + x.shape[-2:])
+    theta = np.broadcast_to(np.asarray(theta, float), lead + theta.shape[-1:])
+    each = [function(x[lane], theta[lane]) for lane in np.ndindex(lead)]
+    return np.reshape(each, (*lead, *shape, x.shape[-1]))
 
 
 class _Callback:
@@ -137,67 +195,42 @@ class _Callback:
         self.number, self.linear = number, linear
 
     def _call(
-        self, method: str, count: int, x: Array, theta: Array, free: Any
+        self, method: str, count: int, x: Array, theta: Array, *bounds: Array
     ) -> tuple[Array, Array]:
         # Floats cross as their bits, since the callback's thread is outside the float64 scope.
-        free = jax.numpy.broadcast_to(free, theta.shape)
-        bits = (lax.bitcast_convert_type(a.astype(float), np.uint32) for a in (x, theta))
+        arrays = (x, theta, *(jnp.broadcast_to(side, theta.shape) for side in bounds))
+        bits = (lax.bitcast_convert_type(a.astype(float), np.uint32) for a in arrays)
         shape = jax.ShapeDtypeStruct((count + 1, x.shape[1], theta.shape[1], 2), np.uint32)
         run = partial(_on_host, method, count)
-        result = jax.pure_callback(run, shape, self.number, *bits, free, vmap_method="sequential")
+        result = jax.pure_callback(run, shape, self.number, *bits, vmap_method="sequential")
         stacked = lax.bitcast_convert_type(result, np.float64).astype(theta.dtype)
         return stacked[0], stacked[1:]
 
     def linearised(
         self, theta: Array, lower: Array, upper: Array
     ) -> Callable[[Array], tuple[Array, Array]]:
-        return lambda x: self._call("by_theta", len(theta), x, theta, lower < upper)
+        return lambda x: self._call("by_theta", len(theta), x, theta, lower, upper)
 
     def slopes(self, x: Array, theta: Array) -> tuple[Array, Array]:
-        return self._call("by_x", len(x), x, theta, True)
+        return self._call("by_x", len(x), x, theta)
 
     def pullback(
         self, x: Array, theta: Array, lower: Array, upper: Array
     ) -> tuple[Array, Callable[[Array], Array]]:
         values, columns = self.linearised(theta, lower, upper)(x)
-        return values, lambda r: jax.numpy.where(r == 0, 0, columns * r).sum(1)
+        return values, lambda r: jnp.where(r == 0, 0, columns * r).sum(1)
 
 
-def _on_host(method: str, count: int, number: Any, x: Any, theta: Any, free: Any) -> np.ndarray:
+def _on_host(method: str, count: int, number: Any, *bits: Any) -> np.ndarray:
     curve = _BY_NUMBER[int(number)]
-    x, theta = (np.array(bits).view(float)[..., 0] for bits in (x, theta))
-    result, free = np.full((count + 1, x.shape[1], theta.shape[1]), np.nan), np.asarray(free)
+    x, theta, *bounds = (np.array(array).view(float)[..., 0] for array in bits)
+    result = np.full((count + 1, x.shape[1], theta.shape[1]), np.nan)
     for lane in np.flatnonzero(~np.isnan(theta).any(0)):
-        rows = x[..., min(lane, x.shape[-1] - 1)]
-        live = ~np.isnan(rows).any(0)
         try:
-            if live.any() and isinstance(curve.error, Exception | None):
-                result[:, live, lane] = getattr(curve, method)(
-                    rows[:, live], theta[:, lane], free[:, lane]
+            if isinstance(curve.error, Exception | None):
+                result[..., lane] = getattr(curve, method)(
+                    x[..., min(lane, x.shape[-1] - 1)], *(a[:, lane] for a in (theta, *bounds))
                 )
         except KeyboardInterrupt as interrupt:
             curve.error = interrupt
     return result[..., None].view(np.uint32)
-
-
-def callable_on_arrays(function: Callable, x: np.ndarray, parameters: Parameters) -> Callable:
-    """The function itself or, if it takes only one point at a time, a loop over it."""
-
-    def point_by_point(x: np.ndarray, *arguments: Any) -> np.ndarray:
-        return np.array([function(row, *arguments) for row in x.T]).reshape(-1)
-
-    errors = []
-    for candidate in (function, point_by_point):
-        for value in (1.0, 0.1, 10.0, -1.0, float(x.mean())):
-            theta = value * np.linspace(1, 1.5, parameters.size)
-            try:
-                with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"), float64():
-                    candidate(x.copy(), *(a[()] for a in parameters.split(theta).values()))
-                return candidate
-            except Exception as error:
-                if isinstance(error, ModelError) and candidate is function:
-                    raise
-                errors.append(error)
-    if len({(type(error), str(error)) for error in errors}) > 2 or "math " in str(errors[0]):
-        return function  # It depends on the values, so others may do.
-    raise ModelError(f"The model raised {type(errors[0]).__name__}: {errors[0]}") from errors[0]

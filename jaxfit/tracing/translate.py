@@ -1,13 +1,12 @@
-"""Copies of a user's function: one that later changes can't reach, and one that JAX can trace."""
+"""A copy of a user's function in which NumPy, SciPy and `math` hand traced values to JAX."""
 
 import builtins
-import copy
+import math
 import sys
 from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from importlib import import_module
-from types import CellType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -15,155 +14,130 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.tracing import special
-from jaxfit.tracing.fingerprint import JITTED, in_library, names_used
+from jaxfit.tracing.capture import Copy, ModuleCopy
 
-_TWINS = {"numpy": "jax.numpy", "numpy.linalg": "jax.numpy.linalg"}
-_TWINS |= {"numpy.fft": "jax.numpy.fft", "scipy.special": "jax.scipy.special"}
+_TWIN_MODULES = {
+    "numpy": "jax.numpy",
+    "numpy.linalg": "jax.numpy.linalg",
+    "numpy.fft": "jax.numpy.fft",
+    "math": "jax.numpy",
+    "cmath": "jax.numpy",
+    "scipy.special": "jax.scipy.special",
+    "scipy.signal": "jax.scipy.signal",
+    "scipy.linalg": "jax.scipy.linalg",
+    "scipy.fft": "jax.numpy.fft",
+    "scipy.integrate": "jax.scipy.integrate",
+}
+# In these, JAX's functions are right for all real arguments, derivatives included.
+_DISTRIBUTIONS = ("norm", "cauchy", "expon", "laplace", "logistic", "gamma", "chi2", "uniform")
+_DENSITIES = ("pdf", "logpdf", "cdf", "logcdf", "sf", "logsf")
+
+
+def is_traced(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer) or jax.export.is_symbolic_dim(value)
+
+
+def namespace(*values: object) -> Any:
+    """`jax.numpy` if any of them is being traced, and otherwise NumPy."""
+    return jnp if any(isinstance(value, jax.core.Tracer) for value in values) else np
 
 
 def _polyval(coefficients: Any, x: Any) -> Any:
-    total = 0 * x
-    for coefficient in coefficients:
-        total = total * x + coefficient
-    return total
+    """Unrolled, so that its coefficients are seen to be linear."""
+    return reduce(lambda total, coefficient: total * x + coefficient, coefficients, 0 * x)
 
 
-_OWN: dict[str, Callable] = {
-    "polyval": _polyval,  # unrolled, so that its coefficients are seen to be linear
-    "voigt_profile": special.voigt_profile,
-    "erfinv": jax.lax.erf_inv,
-    "asanyarray": jnp.asarray,
-    "ascontiguousarray": jnp.asarray,
-    "float64": partial(jnp.asarray, dtype="float64"),
+def _extreme(builtin: Callable, pairwise: Callable, *values: Any, **options: Any) -> Any:
+    if len(values) > 1 and not options and namespace(*values) is jnp:
+        return reduce(pairwise, values)
+    return builtin(*values, **options)
+
+
+_OWN_TWINS: dict[tuple[str, str], Callable] = {
+    ("numpy", "polyval"): _polyval,
+    ("numpy", "asanyarray"): jnp.asarray,
+    ("numpy", "ascontiguousarray"): jnp.asarray,
+    ("numpy", "float64"): partial(jnp.asarray, dtype="float64"),
+    ("numpy.polynomial.polynomial", "polyval"): lambda x, c: _polyval(c[::-1], x),
+    ("math", "erf"): jax.lax.erf,
+    ("math", "erfc"): jax.lax.erfc,
+    ("math", "lgamma"): jax.lax.lgamma,
+    ("math", "log"): lambda u, base=math.e: jnp.log(u) / jnp.log(base),
+    ("cmath", "sqrt"): lambda u: jnp.sqrt(u + 0j),
+    ("cmath", "log"): lambda u: jnp.log(u + 0j),
 }
 
 
-class Snapshot:
-    """Copies a function with the globals, closures and arrays that it reads."""
-
-    scope: dict[str, Any] = vars(builtins)
-
-    def __init__(self) -> None:
-        self.copies: dict[int, Any] = {}
-
-    def of(self, value: Any, attributes: tuple[str, ...] = ()) -> Any:
-        if id(value) in self.copies:
-            return self.copies[id(value)]
-        kind = type(value)
-        if kind is FunctionType and not in_library(value.__globals__.get("__name__")):
-            return self._function(value)
-        if isinstance(value, np.ndarray):
-            return value.copy()
-        if kind in (tuple, list) and len(value) < 1000:
-            self.copies[id(value)] = value  # in case it holds itself
-            self.copies[id(value)] = kind(self.of(part, attributes) for part in value)
-            return self.copies[id(value)]
-        if kind is dict and len(value) < 1000:
-            twin = self.copies[id(value)] = {}
-            twin.update((key, self.of(part, attributes)) for key, part in value.items())
-            return twin
-        if kind is partial:
-            return partial(self.of(value.func), *self.of(value.args), **self.of(value.keywords))
-        if kind is MethodType and not in_library(value.__func__.__module__):
-            return MethodType(self.of(value.__func__), self.of(value.__self__))
-        if kind is JITTED and not in_library(getattr(value, "__module__", "jax")):
-            return self.of(value.__wrapped__)  # JAX's own cache ignores a changed global
-        if kind is SimpleNamespace or _is_plain_object(value):
-            return self._object(value)
-        return self.leaf(value)
-
-    def leaf(self, value: Any) -> Any:
-        return value
-
-    def _function(self, function: FunctionType) -> FunctionType:
-        names, source = names_used(function.__code__), function.__globals__
-        scope = {**source, "__builtins__": self.scope} if "globals" in names else {}
-        scope |= {"__builtins__": self.scope, "__name__": source.get("__name__")}
-        scope |= {"__package__": source.get("__package__")}
-        cells = tuple(CellType() for _ in function.__closure__ or ())
-        twin = FunctionType(function.__code__, scope, function.__name__, None, cells)
-        self.copies[id(function)] = twin
-        scope.update((name, self.of(source[name], names)) for name in names if name in source)
-        for cell, original in zip(cells, function.__closure__ or (), strict=True):
-            with suppress(ValueError):  # an empty cell
-                cell.cell_contents = self.of(original.cell_contents, names)
-        twin.__defaults__ = self.of(function.__defaults__)
-        twin.__kwdefaults__ = self.of(function.__kwdefaults__)
-        twin.__dict__.update(function.__dict__)
-        return twin
-
-    def _object(self, value: Any) -> Any:
-        twin = self.copies[id(value)] = value
-        with suppress(TypeError, AttributeError):  # one that can't be copied is used as it is
-            twin = self.copies[id(value)] = copy.copy(value)
-            vars(twin).update({name: self.of(part) for name, part in vars(value).items()})
-            methods = {
-                name: self.of(member)
-                for base in reversed(type(value).__mro__)
-                for name, member in vars(base).items()
-                if isinstance(member, FunctionType) and (name[:2] != "__" or name == "__call__")
-            }
-            kind = type(
-                type(value).__name__,
-                (type(value),),
-                methods | {"__module__": type(value).__module__},
-            )
-            object.__setattr__(twin, "__class__", kind)
-        return twin
+def _twin(function: Any, name: str) -> Callable | None:
+    for source in (*_TWIN_MODULES, "numpy.polynomial.polynomial"):
+        if source in sys.modules and vars(sys.modules[source]).get(name) is function:
+            if (source, name) in _OWN_TWINS:
+                return _OWN_TWINS[source, name]
+            if source == "scipy.special" and name in special.TWINS:
+                return special.TWINS[name]
+            if source in _TWIN_MODULES and not isinstance(function, type):
+                return getattr(import_module(_TWIN_MODULES[source]), name, None)
+    return None
 
 
-def _is_plain_object(value: Any) -> bool:
-    """An instance of the user's own class."""
-    bases = type(value).__mro__[:-1]
-    files = (getattr(sys.modules.get(base.__module__), "__file__", None) or "" for base in bases)
-    installed = any("-packages" in file for file in files)
-    own = bool(bases) and not any(in_library(base.__module__) for base in bases)
-    return own and not installed and hasattr(value, "__dict__")
-
-
-class Translation(Snapshot):
-    """Has NumPy's and SciPy's functions hand traced values to their twins in JAX."""
-
-    scope = vars(builtins) | {"len": lambda a: a.shape[0] if _is_traced(a) else len(a)}
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.used = False
+class Translation(Copy):
+    scope = vars(builtins) | {
+        "len": lambda a: a.shape[0] if is_traced(a) else len(a),
+        "max": partial(_extreme, max, jnp.maximum),
+        "min": partial(_extreme, min, jnp.minimum),
+    }
 
     def leaf(self, value: Any) -> Any:
         if isinstance(value, ModuleType):
-            return _Module(value, self)
-        name = getattr(value, "__name__", None)
+            return self.module(value)
         if value is jnp.polyval:
             return _polyval
-        if not callable(value) or not isinstance(name, str):
-            return value
-        for source, target in _TWINS.items():
-            if getattr(sys.modules.get(source), name, None) is value:
-                twin = _OWN.get(name) or getattr(import_module(target), name, None)
-                if twin and (name in _OWN or not isinstance(value, type)):
-                    return _Either(value, twin, self)
-        return value
+        owner = getattr(value, "__self__", value)
+        if type(owner).__module__.startswith("scipy.stats"):
+            return (
+                _distribution(owner) if owner is value else getattr(self.of(owner), value.__name__)
+            )
+        name = getattr(value, "__name__", None)
+        if callable(value) and isinstance(name, str) and (twin := _twin(value, name)):
+            return _Either(value, twin)
+        return super().leaf(value)
+
+    def module(self, original: Any) -> ModuleCopy:
+        return ModuleCopy(original, self.of)
 
 
-class _Module:
-    def __init__(self, module: ModuleType, translation: Translation) -> None:
-        self._module, self._translation = module, translation
+def _distribution(original: Any) -> Any:
+    """One of `scipy.stats`, whether its parameters are yet to come or already `given`."""
+    name = getattr(original, "name", None)
+    if name not in _DISTRIBUTIONS:
+        return original
+    twins = import_module(f"jax.scipy.stats.{name}")
 
-    def __getattr__(self, name: str) -> Any:
-        return self._translation.of(getattr(self._module, name))
+    def methods(of: Callable[[str], Callable]) -> dict[str, Callable]:
+        return {method: of(method) for method in _DENSITIES if hasattr(twins, method)}
+
+    def either(method: str) -> Callable:
+        return _Either(getattr(original, method), getattr(twins, method))
+
+    def given(*args: Any, **kwargs: Any) -> Any:
+        return type(name, (), methods(lambda m: lambda _, x: either(m)(x, *args, **kwargs)))()
+
+    stand_in = _Either(original, given)
+    vars(stand_in).update(methods(either))
+    return stand_in
 
 
 class _Either:
-    def __init__(self, original: Any, twin: Callable, translation: Translation) -> None:
-        self._original, self._twin, self._translation = original, twin, translation
+    """Calls the twin on traced arguments, and the original on others."""
+
+    def __init__(self, original: Any, twin: Callable) -> None:
+        self._original, self._twin = original, twin
         if isinstance(original, type):
             self.dtype: Any = np.dtype(original)  # so that it still serves as `dtype=`
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not any(map(_is_traced, jax.tree.leaves((args, kwargs)))):
+        if not any(map(is_traced, jax.tree.leaves((args, kwargs)))):
             return self._original(*args, **kwargs)
-        self._translation.used = True
         try:
             return self._twin(*args, **kwargs)
         except TypeError:  # NumPy takes a list where JAX wants an array
@@ -174,5 +148,5 @@ class _Either:
         return getattr(self._original, name)
 
 
-def _is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer) or jax.export.is_symbolic_dim(value)
+def translated(function: Callable) -> Callable:
+    return Translation(function).value

@@ -1,0 +1,113 @@
+"""Calling a user's function itself, on flat rows and a flat vector of parameters."""
+
+import math
+import threading
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxfit.errors import ModelError
+from jaxfit.records import Record
+from jaxfit.runtime.compile import float64
+from jaxfit.tracing.forms import Form, Outputs
+
+Shape = tuple[int, ...]
+
+
+def conformed(values: Any, points: Any, outputs: Outputs) -> Any:
+    """The array that a model returned, as (points, *outputs.shape)."""
+    shape = (points, *outputs.shape)
+    if values.dtype.kind == "c" and not outputs.is_complex:
+        raise ModelError(
+            "The model returns complex values, but y is real. Return .real, .imag or abs()."
+        )
+    values = values.astype(complex if outputs.is_complex else float, copy=False)
+    if values.shape == shape:
+        return values
+    if values.shape in ((), outputs.shape):
+        return values.__array_namespace__().broadcast_to(values, shape)
+    if math.prod(values.shape) != math.prod(shape) or (outputs.shape and values.ndim > 1):
+        hint = " Transpose it." if outputs.shape and values.shape == shape[::-1] else ""
+        raise ModelError(
+            f"The model returned the shape {values.shape}, but y has the shape {shape}.{hint}"
+        )
+    return values.reshape(shape)
+
+
+@dataclass(frozen=True)
+class Subject(Record):
+    """A function of x, in its form, and then of arrays with these shapes."""
+
+    function: Callable
+    form: Form
+    shapes: tuple[Shape, ...]
+    outputs: Outputs
+    plain: bool = False  # it is our own: pointwise, pure and traceable
+
+    def __call__(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """(predictors, rows) and (p,) give (rows,). It raises whatever the function does."""
+        outputs = self.outputs
+        if outputs.count == 1:
+            return self._at_points(x, theta).ravel()
+        points = outputs.points(x)
+        if np.array_equal(outputs.repeated(points), x, equal_nan=True):
+            return outputs.flattened(self._at_points(points, theta))
+        runs = outputs.flattened(self._at_points(x[:-1], theta)).reshape(outputs.count, -1)
+        return runs[x[-1].astype(int), np.arange(x.shape[1])]
+
+    def _at_points(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        return conformed(self.returned(x, self.split(theta)), x.shape[1], self.outputs)
+
+    def returned(self, x: np.ndarray, arguments: list) -> np.ndarray:
+        """Whatever array the function gives at these points."""
+        with np.errstate(all="ignore"), float64():
+            try:
+                values = self.function(self.form.arrange(x.astype(float)), *arguments)
+            except ModelError:
+                raise
+            except (TypeError, ValueError) as error:
+                try:  # It may take one point at a time.
+                    points = map(self.form.arrange, x.astype(float).T)
+                    values = np.array([self.function(point, *arguments) for point in points])
+                except Exception:
+                    raise error from None
+        if values is None:
+            raise ModelError("The model returned None. It must return the fitted values.")
+        return np.array(values)
+
+    def split(self, theta: np.ndarray) -> list:
+        """theta as the arrays that the function takes."""
+        if not any(self.shapes):
+            return list(theta)
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes])
+        parts = np.split(np.array(theta), ends[:-1])
+        return [part.reshape(shape)[()] for part, shape in zip(parts, self.shapes, strict=True)]
+
+
+class _Quiet:
+    """Ignores the warnings of a function that is tried at values that the user didn't choose.
+
+    Threads that overlapped in `catch_warnings` would leave each other's filters in place for good.
+    """
+
+    def __init__(self) -> None:
+        self._lock, self._inside = threading.Lock(), 0
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._inside += 1
+            if self._inside == 1:
+                self._catcher = warnings.catch_warnings(action="ignore")
+                self._catcher.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._catcher.__exit__(None, None, None)
+
+
+quiet = _Quiet()
