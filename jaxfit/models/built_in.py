@@ -132,5 +132,5 @@ def polynomial(degree: int) -> Model:
 
 
 def spline(knots: Any) -> Model:
-    """A cubic spline, for a smooth background. It is linear in `s0`, `s1`, ..., one for each knot."""
+    """A cubic spline, as for a background. It is linear in `s0`, `s1`, ..., one for each knot."""
     return Model(Part(Spline.through(knots), "spline", "A cubic spline."))

@@ -218,7 +218,7 @@ class Spline(Definition):
 
     def _evaluate(self, form: Form, x: Any, *coefficients: Any) -> Any:
         x, degree = _columns(form, x)[0], min(3, len(self.knots) - 1)
-        # "Not a knot": the second and the last but one are no joints, which leaves one unknown each.
+        # The second knot and the last but one are no joints, which leaves an unknown for each knot.
         joints = [self.knots[0], *self.knots[2:-2], self.knots[-1]]
         t = joints[:1] * degree + joints + joints[-1:] * degree
         beyond = [1.0, *(namespace(x).where(x >= joint, 1.0, 0.0) for joint in joints[1:-1]), 0.0]
