@@ -21,7 +21,7 @@ from jaxfit.runtime.compile import compile_time
 from jaxfit.runtime.outcomes import take
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.descent import Descent
-from jaxfit.tracing.fingerprint import fingerprint
+from jaxfit.tracing.capture import fingerprint
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

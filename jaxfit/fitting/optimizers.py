@@ -6,7 +6,7 @@ from typing import Any
 
 from jaxfit.errors import InputError, require_count
 from jaxfit.solvers.descent import Descent
-from jaxfit.tracing.fingerprint import fingerprint
+from jaxfit.tracing.capture import fingerprint
 
 # The rates suit the preconditioned problem, whose optimum is always about one unit away.
 OPTIMIZERS: dict[str, Callable[[Any, Any], Any]] = {

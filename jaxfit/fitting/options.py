@@ -31,7 +31,7 @@ from jaxfit.runtime.devices import Devices, chosen_devices
 from jaxfit.solvers import lm, lstsq
 from jaxfit.solvers.descent import Descent
 from jaxfit.tolerances import POLISHED
-from jaxfit.tracing.fingerprint import fingerprint
+from jaxfit.tracing.capture import fingerprint
 
 LossName: TypeAlias = Literal[
     "squared", "huber", "soft_l1", "cauchy", "arctan", "poisson", "binomial"
