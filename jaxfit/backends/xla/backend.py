@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from jaxfit.backends.backend import Run
+from jaxfit.backends.xla.fused import FUSED, MOST_FUSED
 from jaxfit.backends.xla.kernel import Plan, launch
 from jaxfit.problem.problem import Problem
 from jaxfit.records import take
@@ -70,7 +71,7 @@ def planned(problem: Problem, lanes: int, run: Run, on_cpu: bool) -> Plan:
     history = _LM_HISTORY if run.solver is lm.minimise else _DESCENT_HISTORY
     return Plan(
         solver=cast(Solver, run.solver),
-        algebra=stable_factorisation(p) if stable else GRAM,
+        algebra=stable_factorisation(p) if stable else GRAM if on_cpu or p > MOST_FUSED else FUSED,
         lanes=width,
         rows=rows,
         stride=stride,

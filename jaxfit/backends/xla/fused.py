@@ -1,0 +1,62 @@
+"""The normal equations, written so that a GPU's compiler fuses them into a few launches."""
+
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxfit.solvers.linalg import Gram, Step
+from jaxfit.tracing.curve import Columns
+
+MOST_FUSED = 8  # parameters; the sums of more don't fit in one launch
+
+
+class Fused(Gram):
+    """Each entry of the matrix is an array of its own, and there are no loops."""
+
+    def empty(self, size: int, lanes: int, dtype: np.dtype) -> list[Array]:
+        return [jnp.zeros(lanes, dtype)] * (size * (size + 1) // 2)
+
+    def add(self, partial: Sequence[Array], columns: Columns, residual: Array) -> list[Array]:
+        # One reduction of all the products reads y once, and stores no Jacobian.
+        every = [*columns, residual]
+        products = [a * b for i, a in enumerate(every) for b in every[: i + 1]]
+        zeros = [residual.dtype.type(0)] * len(products)
+        return _added(partial, lax.reduce(products, zeros, _added, (0,)))
+
+    def finish(self, partial: Sequence[Array]) -> Array:
+        size = int((2 * len(partial)) ** 0.5)
+        below = [partial[i * (i + 1) // 2 :] for i in range(size)]
+        return jnp.array([[below[max(i, j)][min(i, j)] for j in range(size)] for i in range(size)])
+
+    def solve(self, factor: Array, damping: Array, free: Array, noise: float) -> Step:
+        p = len(damping)
+        # Cholesky's elimination, with a column left out where its pivot is lost.
+        rows = [[factor[i, j] for j in range(i + 1)] for i in range(p + 1)]
+        inverses = []
+        for k in range(p):
+            pivot = rows[k][k] + damping[k]
+            inverses.append(jnp.where(free[k] & (pivot > noise * factor[k, k]), 1 / pivot, 0))
+            for i in range(k + 1, p + 1):
+                for j in range(k + 1, i + 1):
+                    rows[i][j] -= rows[i][k] * inverses[k] * rows[j][k]
+
+        def undone(last: int) -> list[Array]:
+            """The mix of the columns before `last` that, added to it, leaves only its own part."""
+            mix = {last: jnp.ones_like(factor[0, 0])}
+            for k in reversed(range(last)):
+                mix[k] = -inverses[k] * sum(rows[i][k] * share for i, share in mix.items())
+            return [mix[k] for k in range(last + 1)]
+
+        mixes = [undone(last) for last in range(p + 1)]
+        variance = [sum(mixes[i][k] ** 2 * inverses[i] for i in range(k, p)) for k in range(p)]
+        gain = sum(rows[p][k] ** 2 * inverses[k] for k in range(p))
+        return Step(jnp.array(mixes[p][:p]), jnp.asarray(gain), jnp.array(variance))
+
+
+FUSED = Fused()
+
+
+def _added(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
+    return [a + b for a, b in zip(first, second, strict=True)]
