@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxfit.data.columns import Given, from_arrow, is_mapping, is_pandas
+from jaxfit.data.columns import Given, from_arrow, is_pandas
 from jaxfit.data.labels import along
 from jaxfit.data.predictors import Shape
 from jaxfit.data.reading import SlabIndex

@@ -1,11 +1,10 @@
 """How y scatters about the curve. A likelihood holds all that depends on that."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import ModuleType
 from typing import ClassVar, NamedTuple
-
-import math
 
 import jax.numpy as jnp
 import numpy as np

@@ -1,0 +1,178 @@
+"""Fitting a source of many curves, a slab at a time on every core, and keeping a few numbers each."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from jaxfit.backends.choice import solve
+from jaxfit.data.predictors import Shape
+from jaxfit.errors import InputError
+from jaxfit.fitting.checked import Fit, fit_task, until_it_matches
+from jaxfit.fitting.edges import MEASURE
+from jaxfit.fitting.fits import UNFITTED, Fits
+from jaxfit.fitting.nuisance import Nuisance
+from jaxfit.fitting.request import Setup
+from jaxfit.fitting.sources import Index, Source
+from jaxfit.fitting.spread import standard_errors
+from jaxfit.fitting.tasks import tasks, too_few_points
+from jaxfit.fitting.verdict import judged
+from jaxfit.records import LaneIndex, Lanes
+from jaxfit.runtime.threads import cores, in_threads, progress_bar
+from jaxfit.tolerances import EXACT
+
+Result = TypeVar("Result")
+_SLABS_MAPPED = 16  # at once; releasing a memory map's pages takes time in its whole size
+_MOST_WORKERS = 32
+_MEMORY_SHARE = 0.8  # that results may take
+
+
+@dataclass(frozen=True)
+class Estimates(Lanes):
+    """What is kept of each fit. Each array starts with the axes of the batch."""
+
+    values: np.ndarray  # of the parameters, with those that are tied
+    stderr: np.ndarray
+    rss: np.ndarray
+    total: np.ndarray
+    steps: np.ndarray
+    flags: np.ndarray
+    scale: np.ndarray | None = None
+    power: np.ndarray | None = None
+    noise_variance: np.ndarray | None = None
+
+    @classmethod
+    def empty(cls, setup: Setup, shape: Shape) -> "Estimates":
+        m, likelihood = len(setup.parameters.labels), setup.options.likelihood
+        _require_memory(math.prod(shape), 8 * (2 * m + 3))
+        # Each parameter's values lie together, as they are read.
+        values, stderr = (np.moveaxis(np.empty((m, *shape)), 0, -1) for _ in range(2))
+        rss, total, scale, power, variance = (np.empty(shape) for _ in range(5))
+        return cls(
+            *(values, stderr, rss, total, np.empty(shape, np.int32), np.empty(shape, np.int32)),
+            scale if likelihood.loss and setup.options.f_scale is None else None,
+            power if hasattr(likelihood, "power") else None,
+            variance if setup.prior_keys and not likelihood.known_variance else None,
+        )
+
+    @classmethod
+    def of(cls, fit: Fit, stderr: np.ndarray | None = None) -> "Estimates":
+        fits = fit.fits
+        return cls(
+            fit.setup.parameters.expanded(fits.theta),
+            standard_errors(fit) if stderr is None else stderr,
+            *(fits.rss, fits.total, fits.steps, fits.flags),
+            *vars(Nuisance.of(fits)).values(),
+        )
+
+    def at(self, index: Index) -> "Estimates":
+        """For a slab, as lanes."""
+        lead = self.flags.ndim
+        return self.map(lambda array: np.asarray(array[index]).reshape(-1, *array.shape[lead:]))
+
+    def store(self, index: Index | LaneIndex, part: "Estimates") -> None:
+        for name, array in vars(self).items():
+            if array is not None:
+                array[index] = np.reshape(vars(part)[name], np.shape(array[index]))
+
+    def blank_unfitted(self) -> None:
+        if (unfitted := self.flags & UNFITTED != 0).any():
+            for name, array in vars(self).items():
+                if array is not None and name != "flags":
+                    array[unfitted] = 0 if name == "steps" else np.nan
+
+
+def fit_all(
+    setup: Setup, source: Source, progress: bool | None = False, workers: int | None = None
+) -> tuple[Setup, Estimates]:
+    """The setup that comes back has the trace that proved true to the user's function."""
+    estimates = Estimates.empty(setup, source.shape)
+
+    def work(setup: Setup) -> Setup:
+        def fit_slab(index: Index) -> int:
+            slab = source.slab(index, setup)
+            flags, part = too_few_points(slab), None
+            for lanes, task in tasks(setup, slab.but(flags=flags)):
+                found = Estimates.of(fit_task(task))
+                if len(found.flags) == len(flags) and not (found.flags & UNFITTED).any():
+                    estimates.store(index, found)
+                    return len(flags)
+                part = part or _unfitted(setup, flags)
+                part.store(lanes, found)
+            part = part or _unfitted(setup, flags)
+            part.blank_unfitted()
+            estimates.store(index, part)
+            return len(flags)
+
+        with progress_bar(math.prod(source.shape), progress) as advance:
+            for count in over_slabs(fit_slab, setup, source, workers):
+                advance(count)
+        return setup
+
+    return until_it_matches(setup, work), estimates
+
+
+def _unfitted(setup: Setup, flags: np.ndarray) -> Estimates:
+    return Estimates.empty(setup, flags.shape).but(flags=flags.copy())
+
+
+def over_slabs(
+    function: Callable[[Index], Result], setup: Setup, source: Source, workers: int | None = None
+) -> Iterator[Result]:
+    """On an accelerator, the threads overlap one slab's transfers with another's work."""
+    indexes = source.indexes(setup)
+    first = list(islice(indexes, workers or min(cores(), _MOST_WORKERS)))
+    workers = (
+        1 if setup.traced.curve.numerical else len(first)
+    )  # It would only contend for the GIL.
+    for done, result in enumerate(in_threads(function, chain(first, indexes), workers), 1):
+        yield result
+        if done % _SLABS_MAPPED == 0:
+            source.release()
+
+
+def fits_at(
+    setup: Setup, source: Source, estimates: Estimates, index: Index
+) -> Iterator[tuple[LaneIndex, Fit]]:
+    """A slab's fits in full, from their estimates and their data, which are read again."""
+    kept = estimates.at(index)
+    slab = source.slab(index, setup).but(flags=kept.flags & UNFITTED)
+    positions = np.asarray(setup.parameters.positions)
+    entries = np.argsort(positions)[np.count_nonzero(positions < 0) :]
+    for lanes, task in tasks(setup, slab):
+        own = kept.take(lanes)
+        theta, nuisance = own.values[:, entries], Nuisance(own.scale, own.power, own.noise_variance)
+        with np.errstate(all="ignore"):
+            problem = nuisance.applied(task.problem.but(dtype="float64"), theta)
+            fits = judged(problem, solve(problem, theta, MEASURE), theta, probe=False)
+        _require_same(fits, own)
+        fits = fits.but(flags=own.flags, steps=own.steps, history=None, path=None, **vars(nuisance))
+        if own.noise_variance is not None:
+            fits = fits.but(dispersion=own.noise_variance)
+        yield lanes, Fit(task.but(start=theta), fits)
+
+
+def _require_same(fits: Fits, kept: Estimates) -> None:
+    # The tolerance allows for a batch that was fitted in float32.
+    if not np.allclose(fits.rss, kept.rss, 1e-3, 1e-9 * kept.total + EXACT * fits.rounding):
+        raise InputError("The data or the model have changed since they were fitted. Fit again.")
+
+
+def _require_memory(n_curves: int, bytes_each: int) -> None:
+    needed = n_curves * bytes_each
+    if needed < 1 << 28 or not hasattr(os, "sysconf"):
+        return
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    if needed > _MEMORY_SHARE * memory:
+        raise InputError(
+            f"The results for {n_curves:,} curves need {needed / 1e9:,.1f} GB, and the memory is "
+            f"{memory / 1e9:,.1f} GB. Fit the batch in parts, or pass a Dask array."
+        )

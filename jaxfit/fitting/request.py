@@ -1,0 +1,161 @@
+"""A call's arguments, and what all of its curves have in common once those are checked."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from functools import lru_cache
+from operator import itemgetter
+
+import numpy as np
+
+from jaxfit.data.columns import Given
+from jaxfit.data.constraints import Constraints, constraints, labelled, prior_block
+from jaxfit.data.curves import Curves, Measurements
+from jaxfit.data.predictors import Layout, Shape
+from jaxfit.errors import InputError, unknown
+from jaxfit.fitting.options import Options, checked_options
+from jaxfit.models import as_model
+from jaxfit.models.parameters import ParameterMap
+from jaxfit.models.traced import TracedModel
+from jaxfit.problem.data import Data
+from jaxfit.problem.problem import Block
+from jaxfit.records import Record
+
+_MEASUREMENTS = tuple(field.name for field in fields(Measurements))
+_OPTIONS = tuple(checked_options.__kwdefaults__ or ())
+
+
+@dataclass(frozen=True)
+class Request(Record):
+    """The arguments that every fitting call takes. Only the options have been checked."""
+
+    model: Given
+    measurements: Measurements
+    options: Options
+    p0: Given = None
+    bounds: Given = None
+    fixed: Given = None
+    tied: Given = None
+    priors: Given = None
+
+    @classmethod
+    def of(cls, model: Given, arguments: Mapping[str, Given]) -> "Request":
+        """From a public call's `locals()`."""
+        for name in arguments.get("others", ()):
+            hint = " Give standard deviations as sigma=." if name == "weights" else ""
+            raise InputError(f"{unknown('argument', name, arguments.keys() - {'others'})}{hint}")
+        settings = _option_values(arguments)
+        plain = _SIMPLE.issuperset(map(type, settings))
+        options = (_simple_options if plain else _options)(*settings)
+        measurements = Measurements(*_measurement_values(arguments))
+        return cls(model, measurements, options, *_constraint_values(arguments))
+
+
+def _options(*settings: Given) -> Options:
+    return checked_options(**dict(zip(_OPTIONS, settings, strict=True)))
+
+
+_SIMPLE = {str, bool, int, float, type(None)}
+_simple_options = lru_cache(typed=True)(_options)
+_option_values, _measurement_values = itemgetter(*_OPTIONS), itemgetter(*_MEASUREMENTS)
+_constraint_values = itemgetter("p0", "bounds", "fixed", "tied", "priors")
+
+
+@dataclass(frozen=True)
+class Setup(Record):
+    """What all the curves of a call have in common."""
+
+    traced: TracedModel
+    layout: Layout
+    options: Options
+    covariance: np.ndarray | None = None
+    prior_keys: tuple[str, ...] = ()
+
+    @property
+    def parameters(self) -> ParameterMap:
+        return self.traced.parameters
+
+
+@dataclass(frozen=True)
+class Beliefs(Record):
+    """What the user has said of each curve's parameters."""
+
+    limits: Constraints
+    priors: Block | None = None
+
+    def at(self, index: tuple[int | slice, ...] | np.ndarray) -> "Beliefs":
+        """For a slab, as lanes."""
+        priors = self.priors
+        if priors is not None:
+            n = priors.data.y.shape[-1]
+            own = {k: getattr(priors.data, k) for k in ("y", "weight")}
+            own = {k: a[index].reshape(-1, n) for k, a in own.items() if a.size > n}
+            priors = priors.but(data=priors.data.but(**own))
+        return Beliefs(self.limits.at(index), priors)
+
+
+def prepared(
+    request: Request,
+    curves: Curves,
+    first: Data[np.ndarray],
+    lead: Shape = (),
+    labels: Given = None,
+) -> tuple[Setup, Beliefs]:
+    """Trace the model on the `first` curve. `lead` and `labels` are those of the batch or groups."""
+    options, layout = request.options, curves.layout
+    _require_sensible(request, curves)
+    given = [request.p0, request.bounds, request.fixed, request.priors]
+    if lead:
+        roles = ("p0", "bounds", "fixed", "priors")
+        given = [labelled(value, labels, role) for value, role in zip(given, roles, strict=True)]
+    p0, bounds, fixed, priors = given
+    model = as_model(request.model)
+    parameters = model.parameters(layout.form, p0, lead, request.tied)
+    limits = constraints(parameters, model.defaults, p0, bounds, fixed, lead)
+    traced = model.trace(layout.form, parameters, _known_rows(first), limits.region, layout.outputs)
+    if priors is None or not len(priors):
+        return Setup(traced, layout, options, curves.covariance), Beliefs(limits)
+    beliefs = Beliefs(limits, prior_block(parameters, priors, lead))
+    return Setup(traced, layout, options, curves.covariance, tuple(priors.keys())), beliefs
+
+
+def _known_rows(data: Data[np.ndarray]) -> np.ndarray:
+    x = data.x[0, :, : data.count[0]]
+    if data.weight is None:
+        return x
+    known = np.isfinite(x).all(0)
+    return x if known.all() or not known.any() else x[:, known]
+
+
+def _require_sensible(request: Request, curves: Curves) -> None:
+    given, likelihood = request.measurements, request.options.likelihood
+    if (given.trials is None) == (likelihood.family == "binomial"):
+        raise InputError(
+            'loss="binomial" and trials=, the number of tries for each y, go together.'
+        )
+    if curves.layout.outputs.is_complex and (
+        likelihood.is_discrete or likelihood.noise != "constant"
+    ):
+        raise InputError(
+            "Complex y takes only constant noise and no loss for counts. For noise that grows with "
+            "the modulus, pass sigma=abs(y)."
+        )
+    if likelihood.is_discrete:
+        if given.sigma is not None or given.x_sigma is not None:
+            raise InputError(
+                f"The {likelihood.family.title()} loss sets its own variances. "
+                "Leave out sigma and x_sigma."
+            )
+    elif likelihood.known_variance and given.sigma is None:
+        raise InputError("absolute_sigma=True needs sigma, the standard deviations of y.")
+    if given.x_sigma is not None and (given.sigma is None or curves.covariance is not None):
+        raise InputError(
+            "x_sigma needs sigma too, as one standard deviation of y or one for each row."
+        )
+    if given.x_sigma is not None and curves.layout.outputs.count > 1:
+        raise InputError("x_sigma needs one real output, as each would move the point its own way.")
+    if likelihood.noise != "constant" and (
+        given.x_sigma is not None or curves.covariance is not None
+    ):
+        raise InputError(
+            f"{likelihood.noise.title()} noise can't be combined with x_sigma or a covariance matrix."
+        )

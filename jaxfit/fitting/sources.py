@@ -1,0 +1,175 @@
+"""Many curves, read a slab at a time: a batch along an array's axes, or the groups of a table."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import reduce
+from typing import TYPE_CHECKING, Protocol
+
+import numpy as np
+
+from jaxfit.backends.choice import slab_size
+from jaxfit.data.columns import Given, as_array
+from jaxfit.data.curves import Curves, curves_from
+from jaxfit.data.labels import along, group_numbers
+from jaxfit.data.predictors import Shape, common_shape
+from jaxfit.data.reading import SlabIndex, read, release, slabs
+from jaxfit.errors import InputError
+from jaxfit.fitting.fits import Flag, where
+from jaxfit.fitting.request import Beliefs, Request, Setup, prepared
+from jaxfit.fitting.single import read_table_of
+from jaxfit.fitting.tasks import Slab
+from jaxfit.problem.data import Data
+from jaxfit.records import Record
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Index = SlabIndex | np.ndarray  # of an array with the source's shape
+_FEWEST_IN_SLAB = 2048  # groups; with fewer, a slab's overhead would show
+
+
+class Source(Protocol):
+    @property
+    def shape(self) -> Shape: ...
+
+    def indexes(self, setup: Setup) -> Iterator[Index]:
+        """Those of slabs that cover it."""
+
+    def slab(self, index: Index, setup: Setup) -> Slab: ...
+
+    def release(self) -> None:
+        """Let go of what reading has left in memory."""
+
+
+@dataclass(frozen=True)
+class Batch(Record):
+    curves: Curves
+    beliefs: Beliefs
+    mask: Given = None  # True for the curves to fit
+
+    @property
+    def shape(self) -> Shape:
+        return self.curves.lead
+
+    def indexes(self, setup: Setup) -> Iterator[Index]:
+        curves = self.curves
+        rows = math.prod(curves.points) * curves.layout.outputs.count
+        size = slab_size(rows, setup.parameters.size, setup.options.devices)
+        if all(setup.traced.curve.linear):  # so little work that a slab's overhead would show
+            size *= 4
+        # HDF5 and Zarr decompress a whole chunk to give any part of it.
+        chunks = getattr(curves.y, "chunks", None) or ()
+        return slabs(curves.lead, size, () if hasattr(curves.y, "dask") else chunks)
+
+    def slab(self, index: Index, setup: Setup) -> Slab:
+        assert isinstance(index, tuple)
+        data, faults = read(self.curves, index, setup.options.likelihood, setup.options.omit_nan)
+        flags = np.zeros(len(data.y), int)
+        if faults:
+            invalid = reduce(np.logical_or, (fault.wrong.any(-1) for fault in faults))
+            flags |= where(invalid, Flag.INVALID_DATA)
+        if self.mask is not None:
+            flags = np.where(np.ravel(self.mask[index]), flags, int(Flag.SKIPPED))
+        return Slab(data, self.beliefs.at(index), flags)
+
+    def release(self) -> None:
+        release(self.curves)
+
+
+def batch_from(request: Request, mask: Given = None) -> tuple[Setup, Batch]:
+    curves = curves_from(request.measurements, batch=True)
+    lead, labels = curves.lead, curves.curve_labels
+    corner = (0,) * len(lead)
+    x = [np.ma.getdata(c if c.ndim == len(curves.points) else c[corner]) for c in curves.x]
+    x = curves.layout.outputs.repeated(np.array(x, float).reshape(1, len(x), -1))
+    first = Data(x, x[:, 0], np.array([x.shape[-1]]), weight=x[:, 0])
+    setup, beliefs = prepared(request, curves, first, lead, labels)
+    return setup, Batch(
+        curves, beliefs, None if mask is None else _mask(along(mask, labels, "mask"), lead)
+    )
+
+
+def _mask(mask: Given, lead: Shape) -> Given:
+    mask = mask if hasattr(mask, "dask") else np.ma.filled(as_array(mask, "mask"), False).copy()
+    if mask.dtype.kind not in "biu" or common_shape(mask.shape, lead) != lead:
+        raise InputError(
+            f"mask must be True or False for each curve, in the shape {lead}, and not {mask.dtype} "
+            f"of the shape {mask.shape}. To leave out points, pass Y as a masked array."
+        )
+    return np.broadcast_to(mask, lead)
+
+
+@dataclass(frozen=True)
+class Groups(Record):
+    table: Data[np.ndarray]  # all the rows, as one lane
+    keys: "pd.Index"
+    order: np.ndarray  # the points, group by group
+    sizes: np.ndarray  # in points, with those that are left out
+    beliefs: Beliefs
+
+    @property
+    def shape(self) -> Shape:
+        return (len(self.keys),)
+
+    @property
+    def n_omitted(self) -> int:
+        return int((~self.table.live()).sum())
+
+    def used(self) -> np.ndarray:
+        """How many rows count in each group."""
+        by_point = self.table.live().reshape(-1, len(self.order)).sum(0)
+        return np.add.reduceat(by_point[self.order], np.cumsum(self.sizes) - self.sizes)
+
+    def indexes(self, setup: Setup) -> Iterator[Index]:
+        curve, runs = setup.traced.curve, setup.layout.outputs.count
+        # Where padding is allowed, groups within a factor of two or four in size lie side by side.
+        padded = curve.pointwise or curve.numerical
+        classes = np.ceil(np.log2(np.maximum(self.sizes, 64))) if padded else self.sizes
+        for size in np.unique(classes):
+            alike = np.flatnonzero(classes == size)
+            alike = alike[np.argsort(self.sizes[alike], kind="stable")]
+            most = slab_size(
+                runs * int(self.sizes[alike[-1]]), setup.parameters.size, setup.options.devices
+            )
+            most = min(most, max(len(alike) // 2, _FEWEST_IN_SLAB))
+            yield from np.array_split(alike, -(-len(alike) // most))
+
+    def slab(self, index: Index, setup: Setup) -> Slab:
+        numbers = np.atleast_1d(np.arange(len(self.keys))[index])
+        return Slab(self.gathered(numbers), self.beliefs.at(numbers), np.zeros(len(numbers), int))
+
+    def gathered(self, numbers: np.ndarray) -> Data[np.ndarray]:
+        """These groups as lanes. Each is padded with its last row."""
+        n, sizes = len(self.order), self.sizes[numbers, None]
+        counts = sizes * (self.table.y.shape[-1] // n)
+        run, point = np.divmod(np.minimum(np.arange(counts.max()), counts - 1), sizes)
+        firsts = np.cumsum(self.sizes) - self.sizes
+        rows = run * n + self.order[firsts[numbers, None] + point]
+
+        def lanes(array: np.ndarray) -> np.ndarray:
+            return np.moveaxis(array[0][..., rows], -2, 0)
+
+        data = self.table.map_rows(lanes).but(count=counts[:, 0])
+        same = {
+            name: a[:1]
+            for name, a in vars(data).items()
+            if name != "y" and a is not None and (a == a[0]).all()
+        }
+        return data.but(**same)
+
+    def release(self) -> None:
+        pass
+
+
+def groups_from(request: Request, by: Given) -> tuple[Setup, Groups]:
+    curves, table = read_table_of(request)
+    if curves.covariance is not None:
+        raise InputError("Groups take sigma as standard deviations, not as a covariance matrix.")
+    n = math.prod(curves.points)
+    keys, numbers = group_numbers(by, request.measurements.data, curves.row_labels, n, "by")
+    order, sizes = np.argsort(numbers, kind="stable"), np.bincount(numbers, minlength=len(keys))
+    unprepared = Groups(table, keys, order, sizes, None)  # type: ignore[arg-type]
+    largest = unprepared.gathered(sizes.argmax(keepdims=True))
+    setup, beliefs = prepared(request, curves, largest, unprepared.shape, keys)
+    return setup, unprepared.but(beliefs=beliefs)
