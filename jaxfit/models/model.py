@@ -17,8 +17,9 @@ from jaxfit.models.pickling import Sealed
 from jaxfit.models.structures import SCALAR, is_tensor, structure_of
 from jaxfit.models.traced import TracedModel, of_leaves
 from jaxfit.tracing.calls import Shape, Subject
-from jaxfit.tracing.capture import fingerprint, frozen
+from jaxfit.tracing.capture import Key, key_of
 from jaxfit.tracing.checked import checked
+from jaxfit.tracing.copying import frozen
 from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE, Form, Outputs, Region
 from jaxfit.tracing.translate import namespace, translated
 
@@ -31,7 +32,10 @@ class _InForm:
     defaults: Mapping[str, Any]
     function: Callable
     is_plain: bool
+    # The rest is kept from earlier calls, to make a small fit quick.
     model: "Model | None" = None
+    scalars: ParameterMap | None = None
+    last: tuple[ParameterMap, Subject, Key] | None = None
 
 
 class Model(Sealed):
@@ -43,7 +47,7 @@ class Model(Sealed):
     def __init__(self, source: Any, *, name: str | None = None, doc: str = "") -> None:
         part = _part_for(source)
         code = part.definition.code if isinstance(part.definition, Coded) else part.definition
-        self._key = fingerprint(code)
+        self._key = key_of(code)
         self._part = part.but(
             definition=frozen(part.definition), name=name or part.name, doc=doc or part.doc
         )
@@ -54,7 +58,7 @@ class Model(Sealed):
     @classmethod
     def following(cls, function: Any) -> "Model":
         """Not frozen: every fit reads the function again, and is checked against it."""
-        key = fingerprint(function)
+        key = key_of(function)
         seen = _seen(key)
         if not seen or seen[0]._code is not function:
             model = object.__new__(cls)
@@ -89,7 +93,10 @@ class Model(Sealed):
 
     def ingredients(self) -> tuple:
         """What it is pickled as."""
-        return self.frozen()._part, self._form
+        return self._part, self._form
+
+    def __reduce__(self) -> tuple:
+        return Sealed.__reduce__(self.frozen())
 
     @classmethod
     def assembled(cls, *ingredients: Any) -> "Model":
@@ -173,6 +180,7 @@ class Model(Sealed):
     def __rmul__(self, other: Any) -> "Model":
         return combined("*", [other, self])
 
+    @np.errstate(all="ignore")
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """The values at x, which is an array, or a mapping or tuple of them."""
         form, columns = self._predictors(x)
@@ -230,9 +238,12 @@ class Model(Sealed):
         self, form: Form, p0: Any, lead: Shape = (), tied: Mapping[str, Any] | None = None
     ) -> ParameterMap:
         """`p0` gives the shapes, after any `lead` axes of a batch."""
+        known = self._in_form(form)
+        if known.scalars and tied is None and _holds_only_numbers(p0, len(known.names)):
+            return known.scalars
         if tied is not None and not isinstance(tied, Mapping):
             raise InputError('tied maps names to formulas, as in {"mu_2": "mu_1 + 1.18"}.')
-        known, tied = self._in_form(form), tied or {}
+        tied = tied or {}
         names = self._with_variadic(known.names, p0, len(tied)) if self.variadic else known.names
         if not names:
             hint = f" Give p0, to show how many *{self.variadic} holds." if self.variadic else ""
@@ -250,6 +261,8 @@ class Model(Sealed):
         structures = {name: structure_of(start) for name, start in known.defaults.items()}
         structures |= {name: structure_of(start, lead) for name, start in starts.items()}
         if parameters and all(part is SCALAR or part == SCALAR for part in structures.values()):
+            if not tied and not self.variadic and not any(map(np.ndim, known.defaults.values())):
+                known.scalars = parameters
             return parameters
         near = {name: start for name, start in starts.items() if isinstance(start, float | int)}
         return ParameterMap({name: structures.get(name, SCALAR) for name in every}, ties, near)
@@ -287,9 +300,13 @@ class Model(Sealed):
         outputs: Outputs = ONE_OUTPUT,
     ) -> TracedModel:
         """Its curve in theta, traced unless that has been done. x is one lane's."""
-        subject = self.subject(form, parameters, outputs)
+        known = self._in_form(form)
+        last = known.last
+        if not last or last[0] is not parameters or last[1].outputs is not outputs:
+            key = Key(self._key, form, parameters.key, outputs)
+            last = known.last = parameters, self.subject(form, parameters, outputs), key
         try:
-            found = checked(subject, (self._key, form, parameters.key, outputs), x, region)
+            found = checked(last[1], last[2], x, region)
         except ModelError as error:
             for name, shape in parameters.shapes.items():
                 if shape and parameters.arguments.is_plain and outputs.count == 1:
@@ -302,7 +319,7 @@ class Model(Sealed):
 
     def _in_terms_of(self, form: Form) -> "Model":
         """With `param_names`, `formula` and calls in terms of this form of x."""
-        if form == self._form:
+        if form is self._form or form == self._form:
             return self
         known = self._in_form(form)
         if known.model is None:
@@ -358,6 +375,13 @@ def combined(sign: str, sources: Sequence[Any]) -> Model:
         raise ModelError(f"Two parts are named {max(labels, key=labels.count)!r}. Rename one.")
     names = (f"({p.name})" if isinstance(p.definition, Combination) else p.name for p in parts)
     return Model(Part(Combination(sign, tuple(parts)), f" {sign} ".join(names)))
+
+
+def _holds_only_numbers(p0: Any, count: int) -> bool:
+    if type(p0) is dict:
+        return {float, int}.issuperset(map(type, p0.values()))
+    is_list = type(p0) in (list, tuple) and {float, int}.issuperset(map(type, p0))
+    return p0 is None or (is_list and len(p0) == count)
 
 
 def _length(p0: Any) -> int:

@@ -15,7 +15,8 @@ from jaxfit.models.pickling import Sealed
 from jaxfit.models.quantities import Arguments, Expression, Quantity, expression, shape_of
 from jaxfit.models.structures import SCALAR, Structure, Tensor
 from jaxfit.tracing.calls import Shape
-from jaxfit.tracing.capture import Key, fingerprint, frozen
+from jaxfit.tracing.capture import Key, key_of
+from jaxfit.tracing.copying import frozen
 from jaxfit.tracing.curve import Curve
 
 
@@ -31,7 +32,7 @@ class ParameterMap(Sealed):
         """Each tie comes after those that it uses. `near` has values to try them at."""
         ties, self._near = dict(ties or {}), dict(near or {})
         free = {name: part for name, part in structures.items() if name not in ties}
-        self.key: Hashable = Key(*structures.items(), fingerprint(ties))
+        self.key: Hashable = Key(*structures.items(), key_of(ties))
         self.tied: dict[str, Expression] = frozen(ties)
         self.arguments = Arguments(free, self.tied)
         self.names, self.free_names = tuple(structures), tuple(free)

@@ -15,7 +15,7 @@ from jaxfit.models.formula import Formula
 from jaxfit.models.structures import Structure, Tensor, is_tensor
 from jaxfit.runtime.compile import float64
 from jaxfit.tracing.calls import Shape, Subject, quiet
-from jaxfit.tracing.capture import Holder, fingerprint
+from jaxfit.tracing.capture import Holder, key_of
 from jaxfit.tracing.checked import Checked, checked
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import SINGLE, Outputs, Region
@@ -133,7 +133,7 @@ class Quantity:
         function = partial(_end_to_end, arguments, wanted)
         self.x = outputs.repeated(np.zeros((1, 1)))
         self._subject = Subject(function, SINGLE, arguments.shapes, outputs, plain)
-        self._key = key, fingerprint(wanted), outputs
+        self._key = key, key_of(wanted), outputs
         self._checked: Checked | None = None
 
     def values(self, theta: np.ndarray) -> np.ndarray:

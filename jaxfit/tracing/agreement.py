@@ -14,6 +14,7 @@ from jaxfit.tracing.host import with_entry
 
 Function = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
+_LAST_DIGITS = 1e-14  # of the whole curve: a quick test, which nearly every check passes
 ROUNDING = 1e-12  # of a value: what another order of the same operations can leave
 SINGLE_PRECISION = 1e-5  # of a curve's range: what arithmetic in float32 can leave
 _SLOPE_ERROR = 1e-4  # of the steepest slope: well above the error of a difference
@@ -36,40 +37,46 @@ def sampled_lanes(theta: np.ndarray) -> list[int]:
     return list(dict.fromkeys(lanes[[0, -1, *extremes]].tolist()))[:_MOST_LANES]
 
 
-def sampled_rows(x: np.ndarray, outputs: Outputs) -> np.ndarray:
+def sampled_rows(
+    x: np.ndarray, counted: np.ndarray | None, outputs: Outputs
+) -> tuple[np.ndarray, np.ndarray | None]:
     """Evenly spread, with every output of each point."""
-    points = x.shape[-1] // outputs.count
-    if points <= _MOST_POINTS:
-        return x
+    if x.shape[-1] <= _MOST_POINTS or (points := x.shape[-1] // outputs.count) <= _MOST_POINTS:
+        return x, counted
     chosen = np.linspace(0, points - 1, _MOST_POINTS).astype(int)
-    return x[:, (chosen + points * np.arange(outputs.count)[:, None]).ravel()]
+    rows = (chosen + points * np.arange(outputs.count)[:, None]).ravel()
+    return x[:, rows], None if counted is None else counted[rows]
 
 
 def value_gap(
-    curve: Curve, x: np.ndarray, theta: np.ndarray, wanted: np.ndarray, slack: float
+    curve: Curve,
+    x: np.ndarray,
+    theta: np.ndarray,
+    wanted: np.ndarray,
+    counted: np.ndarray | None,
+    slack: float,
 ) -> float:
     """The largest difference that rounding doesn't explain, as a share of the function's range.
 
     It is zero if it is within `slack`, and infinite if only one of the two has a value.
     """
     got = curve.values(x, theta)
-    with np.errstate(all="ignore"):
-        excess = abs(got - wanted) - ROUNDING * abs(wanted)
-        if excess.max() <= 0:
-            return 0.0
-        rows = np.isfinite(wanted)
-        # At an edge, as with 0 * log(0), a trace may have the limit that the function lacks.
-        if not np.isfinite(got[rows]).all() or (not rows.any() and np.isfinite(got).any()):
-            return math.inf
-        if not rows.any():
-            return 0.0
-        span = np.ptp(wanted[rows]) or abs(wanted[rows]).max()
-        if excess[rows].max() > slack * span and not curve.numerical:
-            # Large terms that cancel leave the rounding of each.
-            by_theta, by_x = curve.gradients(x, theta)
-            terms = np.concatenate([by_theta * theta[:, None], by_x * x])
-            excess -= ROUNDING * np.where(np.isfinite(terms), abs(terms), 0).sum(0)
-        return 0.0 if excess[rows].max() <= slack * span else excess[rows].max() / span
+    error = got - wanted
+    if error.dot(error) < _LAST_DIGITS**2 * wanted.dot(wanted) < math.inf:
+        return 0.0
+    rows = ~np.isnan(x).any(0) & (True if counted is None else counted)
+    if (np.isfinite(got) != np.isfinite(wanted))[rows].any():
+        return math.inf
+    if not (rows := rows & np.isfinite(wanted)).any():
+        return 0.0
+    span = np.ptp(wanted[rows]) or abs(wanted[rows]).max()
+    excess = abs(error) - ROUNDING * abs(wanted)
+    if excess[rows].max() > slack * span and not curve.numerical:
+        # Large terms that cancel leave the rounding of each.
+        by_theta, by_x = curve.gradients(x, theta)
+        terms = np.concatenate([by_theta * theta[:, None], by_x * x])
+        excess -= ROUNDING * np.where(np.isfinite(terms), abs(terms), 0).sum(0)
+    return 0.0 if excess[rows].max() <= slack * span else excess[rows].max() / span
 
 
 def entries_to_check(shapes: tuple[Shape, ...]) -> np.ndarray:
@@ -106,6 +113,7 @@ def confirmed_slopes(
     return confirmed
 
 
+@np.errstate(all="ignore")
 def rows_are_independent(subject: Subject, x: np.ndarray, theta: np.ndarray) -> bool:
     """Whether the function gives a row the same value in any subset of the rows."""
     outputs = subject.outputs
@@ -121,12 +129,10 @@ def rows_are_independent(subject: Subject, x: np.ndarray, theta: np.ndarray) -> 
     some = np.sort(random.permutation(n)[: n // 2 + 1])
     try:
         whole = at(every)
-        size = np.where(np.isfinite(whole), abs(whole), 0).max(1, keepdims=True)
-        allowed = _SOLVER_ERROR * (
-            size - np.where(np.isfinite(whole), abs(whole), size).min(1, keepdims=True)
-        )
+        finite = np.ma.masked_invalid(whole)
+        allowed = _SOLVER_ERROR * finite.ptp(1) + ROUNDING * abs(finite).max(1)
         for rows in (every[n // 3 :], every[: n - n // 3], some):
-            if (abs(at(rows) - whole[:, rows]) > allowed + ROUNDING * size).any():
+            if (abs(at(rows) - finite[:, rows]) > allowed[:, None]).any():
                 return False
     except Exception:  # It needs these very rows.
         return False

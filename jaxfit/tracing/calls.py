@@ -63,7 +63,7 @@ class Subject(Record):
 
     def returned(self, x: np.ndarray, arguments: list) -> np.ndarray:
         """Whatever array the function gives at these points."""
-        with np.errstate(all="ignore"), float64():
+        with float64():
             try:
                 values = self.function(self.form.arrange(x.astype(float)), *arguments)
             except ModelError:
@@ -76,12 +76,12 @@ class Subject(Record):
                     raise error from None
         if values is None:
             raise ModelError("The model returned None. It must return the fitted values.")
-        return np.array(values)
+        return np.asarray(values)
 
     def split(self, theta: np.ndarray) -> list:
         """theta as the arrays that the function takes."""
         if not any(self.shapes):
-            return list(theta)
+            return [theta[j] for j in range(len(theta))]  # which is quicker than iterating
         ends = np.cumsum([math.prod(shape) for shape in self.shapes])
         parts = np.split(np.array(theta), ends[:-1])
         return [part.reshape(shape)[()] for part, shape in zip(parts, self.shapes, strict=True)]

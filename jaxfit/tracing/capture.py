@@ -1,46 +1,36 @@
-"""What a user's function reads, as a key for caches and as a copy that later changes can't reach.
+"""What a user's function reads, for the keys of caches and for copies of it.
 
 No walk sees everything that Python code can read. So nothing rests on this one: every result is
 checked against the function itself.
 """
 
 import abc
-import builtins
-import copy
 import dis
 import hashlib
 import sys
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from functools import cached_property, lru_cache, partial
-from types import (
-    CellType,
-    CodeType,
-    FrameType,
-    FunctionType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
-from typing import Any, TypeVar
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
 
 import jax
 import numpy as np
 
-T = TypeVar("T")
-
 # Their modules, classes and functions are taken to be constant.
-_LIBRARIES = {"jax", "jaxlib", "jaxfit", "numpy", "scipy", "pandas", "optax", "diffrax", "equinox"}
-_LIBRARIES |= sys.stdlib_module_names - {"__main__"}
-# Their objects, such as tables and interpolators, hold data that is safe to copy.
-_HOLD_DATA = {"builtins", "collections", "numpy", "scipy", "pandas", "xarray"}
-_PLAIN = {type(None), bool, int, float, complex, str, bytes, slice, range, np.float64}
+LIBRARIES = {"jax", "jaxlib", "jaxfit", "numpy", "scipy", "pandas", "optax", "diffrax", "equinox"}
+LIBRARIES |= sys.stdlib_module_names - {"__main__"}
+PLAIN = {type(None), bool, int, float, complex, str, bytes, slice, range, np.float64}
+# Code that names one of these may read what no walk can follow.
+_READS_UNSEEN = {"getattr", "globals", "vars", "eval", "exec", "__dict__", "asdict", "astuple"}
+_READS_UNSEEN |= {"open", "load", "loadtxt", "read_csv", "os", "sys", "environ", "time", "random"}
 _MOST_PARTS = 1000  # of a container, beyond which it is data and holds no code
-_DEEPEST = 60
-_JITTED = type(jax.jit(abs))
-_WRAPPERS = (staticmethod, classmethod, property, cached_property)
-_IMPORTS = "_jaxfit_imports"  # on a copied function: the copies of the modules that it imports
+DEEPEST = 60
+JITTED = type(jax.jit(abs))
+WRAPPERS = (staticmethod, classmethod, property, cached_property)
+IMPORTS = "_jaxfit_imports"  # on a copied function: the copies of the modules that it imports
 
 
 class Holder:
@@ -88,12 +78,12 @@ def _reads(code: CodeType) -> _Reads:
     )
 
 
-def _package(module_name: object) -> str:
+def package(module_name: object) -> str:
     return str(module_name).partition(".")[0]
 
 
 def is_library_frame(frame: FrameType) -> bool:
-    return _package(frame.f_globals.get("__name__")) in _LIBRARIES
+    return package(frame.f_globals.get("__name__")) in LIBRARIES
 
 
 def _is_users_class(kind: type) -> bool:
@@ -103,7 +93,7 @@ def _is_users_class(kind: type) -> bool:
         type(kind) in (type, abc.ABCMeta)
         and bool(bases)
         and not any(
-            _package(base.__module__) in _LIBRARIES
+            package(base.__module__) in LIBRARIES
             or not base.__flags__ & 1 << 9  # Py_TPFLAGS_HEAPTYPE, which those in Python have
             or vars(base).keys() & {"__slots__", "__del__", "__init_subclass__"}
             for base in bases
@@ -111,12 +101,23 @@ def _is_users_class(kind: type) -> bool:
     )
 
 
+def _is_constant(value: object) -> bool:
+    """Of something that is taken whole."""
+    owner = getattr(value, "__self__", None)
+    if owner is not None and not isinstance(owner, ModuleType):
+        return _is_constant(owner)
+    if isinstance(value, np.dtype | np.generic | frozenset | Enum):
+        return True
+    home = package(getattr(value, "__module__", None))
+    return home == "jaxfit" or (home in LIBRARIES and hasattr(value, "__name__"))
+
+
 class Walk:
     """Goes through what a value reads. Of a module, class or object, that is what code names."""
 
     def __init__(self, root: object) -> None:
         self.names: set[str] = set()
-        self.is_complete = True  # it met nothing that could change without changing the key
+        self._met_state = False
         # Code that is met late may name an attribute of an object that was met early.
         while True:
             self._fewest_names = sys.maxsize
@@ -125,17 +126,22 @@ class Walk:
             if self._fewest_names >= len(self.names):
                 return
 
+    @property
+    def is_complete(self) -> bool:
+        """Whether it met nothing that could change without changing the key."""
+        return not self._met_state and self.names.isdisjoint(_READS_UNSEEN)
+
     def _key(self, value: Any, depth: int) -> Hashable:
         kind = type(value)
-        if kind in _PLAIN:
+        if kind in PLAIN:
             return repr(value)
         if id(value) in self._seen:
             return self._seen[id(value)][0]
         self._seen[id(value)] = len(self._seen), value  # which keeps its id from being used again
-        parts = self.parts(value) if depth < _DEEPEST else None
+        parts = self.parts(value) if depth < DEEPEST else None
         if parts is None:
             return self._leaf_key(value)
-        tag: Hashable = kind if _package(kind.__module__) in _LIBRARIES else None
+        tag: Hashable = kind if package(kind.__module__) in LIBRARIES else None
         if kind is FunctionType:
             tag = _reads(value.__code__).digest
         return tag, *parts, *[self._key(part, depth + 1) for part in parts.values()]
@@ -148,7 +154,7 @@ class Walk:
         if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
             with suppress(TypeError):  # a random key
                 return self._leaf_key(np.asarray(value))
-        self.is_complete &= isinstance(value, type) or hasattr(value, "__name__")
+        self._met_state |= not _is_constant(value)
         try:
             hash(value)
         except TypeError:
@@ -161,17 +167,17 @@ class Walk:
         if kind is FunctionType:
             return self._function_parts(value)
         if isinstance(value, ModuleType):
-            return None if _package(value.__name__) in _LIBRARIES else self._named(value)
+            return None if package(value.__name__) in LIBRARIES else self._named(value)
         if kind in (tuple, list, dict) or (isinstance(value, tuple) and hasattr(kind, "_make")):
             small = len(value) < _MOST_PARTS
             return dict(value if kind is dict else enumerate(value)) if small else None
         if kind is partial:
             return {"func": value.func, "args": value.args, "keywords": value.keywords}
-        if kind is MethodType and _package(value.__module__) not in _LIBRARIES:
+        if kind is MethodType and package(value.__module__) not in LIBRARIES:
             return {"function": value.__func__, "self": value.__self__}
-        if kind is _JITTED and _package(getattr(value, "__module__", "jax")) not in _LIBRARIES:
+        if kind is JITTED and package(getattr(value, "__module__", "jax")) not in LIBRARIES:
             return {"function": value.__wrapped__}
-        if kind in _WRAPPERS:
+        if kind in WRAPPERS:
             inner = (getattr(value, name, None) for name in ("__func__", "fget", "func"))
             return {"function": next(filter(None, inner), None)}
         if isinstance(value, Holder | np.vectorize):
@@ -197,12 +203,12 @@ class Walk:
     def _function_parts(self, function: FunctionType) -> dict[Any, Any] | None:
         scope, cells = function.__globals__, function.__closure__
         parts: dict[Any, Any] = {}
-        if _package(scope.get("__name__")) not in _LIBRARIES:
+        if package(scope.get("__name__")) not in LIBRARIES:
             reads = _reads(function.__code__)
             self.names |= reads.names
             parts = {name: scope[name] for name in reads.globals if name in scope}
             if reads.imports:
-                modules = vars(function).get(_IMPORTS, sys.modules)
+                modules = vars(function).get(IMPORTS, sys.modules)
                 parts[".imports"] = {n: modules[n] for n in reads.imports if n in modules}
             if vars(function):
                 parts[".attributes"] = self._named(function)
@@ -227,113 +233,6 @@ class _Identity:
         return isinstance(other, _Identity) and other.value is self.value
 
 
-class Copy:
-    """A copy of a value, and of what it reads."""
-
-    scope: dict[str, Any] = vars(builtins)
-
-    def __init__(self, root: Any) -> None:
-        self._walk = Walk(root)
-        self._twins: dict[int, tuple[Any, Any]] = {}  # with the original, to keep its id in use
-        self.is_complete = self._walk.is_complete
-        self.unwrapped_jit = False  # whose own cache would ignore a changed global
-        self.value = self.of(root)
-
-    def of(self, value: Any, depth: int = 0) -> Any:
-        if type(value) in _PLAIN:
-            return value
-        if id(value) not in self._twins:
-            self._keep(value, value)  # which stands in, if it holds itself
-            parts = self._walk.parts(value) if depth < _DEEPEST else None
-            copied = partial(self.of, depth=depth + 1)
-            self._keep(
-                value, self.leaf(value) if parts is None else self._build(value, parts, copied)
-            )
-        return self._twins[id(value)][0]
-
-    def leaf(self, value: Any) -> Any:
-        """The copy of something that is taken whole."""
-        is_data = _package(type(value).__module__) in _HOLD_DATA and not hasattr(value, "__name__")
-        if is_data and not type(value).__module__.startswith("scipy.stats"):
-            with suppress(Exception):  # what can't be copied is shared
-                return copy.deepcopy(value)
-        return value
-
-    def module(self, original: Any) -> ModuleCopy:
-        return ModuleCopy(original)
-
-    def _keep(self, original: Any, twin: T) -> T:
-        self._twins[id(original)] = twin, original
-        return twin
-
-    def _build(self, value: Any, parts: dict[Any, Any], copied: Callable[[Any], Any]) -> Any:
-        kind = type(value)
-        if kind is FunctionType:
-            return self._function(value, parts, copied)
-        if isinstance(value, type):
-            members = {n: v for n, v in vars(value).items() if n not in ("__dict__", "__weakref__")}
-            twin = self._keep(value, kind(value.__name__, copied(parts.pop("__bases__")), members))
-            for name, member in parts.items():
-                setattr(twin, name, copied(member))
-            return twin
-        if isinstance(value, tuple | list):
-            return getattr(kind, "_make", kind)(map(copied, parts.values()))
-        if kind is dict:
-            return {key: copied(part) for key, part in parts.items()}
-        if kind is partial:
-            return partial(copied(value.func), *copied(value.args), **copied(value.keywords))
-        if kind is MethodType:
-            return MethodType(*map(copied, parts.values()))
-        if kind is _JITTED:
-            self.unwrapped_jit = True
-            return copied(parts["function"])
-        if kind in _WRAPPERS:
-            function = copied(parts["function"])
-            if kind is property:
-                return value.getter(function)
-            return property(function) if kind is cached_property else kind(function)
-        if isinstance(value, ModuleType | ModuleCopy):
-            twin = self._keep(value, self.module(value))
-        else:
-            own_class = copied(parts.pop("__class__", kind))
-            twin = kind() if kind is SimpleNamespace else object.__new__(own_class)
-            vars(self._keep(value, twin)).update(vars(value))
-            if kind is np.vectorize:
-                twin._ufunc = {}  # its cache holds the original
-        vars(twin).update({name: copied(part) for name, part in parts.items()})
-        return twin
-
-    def _function(
-        self, function: FunctionType, parts: dict[Any, Any], copied: Callable[[Any], Any]
-    ) -> FunctionType:
-        code, source = function.__code__, function.__globals__
-        imports: dict[str, Any] = {}
-        scope = source
-        if _package(source.get("__name__")) not in _LIBRARIES:
-            own = self.scope | {"__import__": partial(self._import, imports)}
-            scope = {**source, "__builtins__": own if ".imports" in parts else self.scope}
-        cells = tuple(CellType() for _ in function.__closure__ or ())
-        twin = self._keep(function, FunctionType(code, scope, function.__name__, None, cells))
-        vars(twin).update(vars(function))
-        for label, part in parts.items():
-            if label == ".imports":
-                imports.update(copied(part))
-                vars(twin)[_IMPORTS] = imports
-            elif label == ".attributes":
-                vars(twin).update(copied(part))
-            elif label == ".defaults":
-                twin.__defaults__, twin.__kwdefaults__ = copied(part)
-            elif isinstance(label, int):
-                cells[label].cell_contents = copied(part)
-            else:
-                scope[label] = copied(part)
-        return twin
-
-    def _import(self, imports: dict[str, Any], *arguments: Any) -> Any:
-        module = builtins.__import__(*arguments)
-        return imports.get(module.__name__) or self.leaf(module)
-
-
 class Key:
     """Hashed once, since every fit looks it up."""
 
@@ -347,11 +246,12 @@ class Key:
         return isinstance(other, Key) and self._parts == other._parts
 
 
-def fingerprint(value: object) -> Key:
+def key_of(value: object) -> Key:
     """Equal for values that behave alike, as far as can be seen."""
     return Key(Walk(value).key)
 
 
-def frozen(value: T) -> T:
-    """A copy that later changes to globals, closures, arrays, classes and modules don't reach."""
-    return Copy(value).value
+def fingerprint(value: object) -> Key | None:
+    """For a cache with no check behind it: None if the value could change and keep its key."""
+    walk = Walk(value)
+    return Key(walk.key) if walk.is_complete else None

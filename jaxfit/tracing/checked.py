@@ -15,7 +15,8 @@ from jaxfit.errors import ModelError, printable
 from jaxfit.records import Record
 from jaxfit.tracing import agreement
 from jaxfit.tracing.calls import Subject, quiet
-from jaxfit.tracing.capture import Copy, frozen, is_library_frame
+from jaxfit.tracing.capture import is_library_frame
+from jaxfit.tracing.copying import Copy, frozen
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Region
 from jaxfit.tracing.host import HostCurve
@@ -24,7 +25,8 @@ from jaxfit.tracing.translate import Translation
 
 _FUNCTIONS_KEPT = 256
 _SIZES_KEPT = 256  # for a function whose rows mix, which is traced for each number of them
-_COMPILING = 0.2  # seconds of CPU: a JAX function that takes longer compiles at every call
+_COMPILING = 0.02  # seconds: a call of a JAX function that takes longer has compiled something
+_SLOW_CALLS = 3  # the first may be slow because it is the first
 _DIFFERS = "JAX's version of it gives other values or derivatives than the function itself"
 
 
@@ -44,9 +46,14 @@ class Trace:
     curve: Curve | None
     obstacle: str
     unchecked: np.ndarray | None  # the entries of theta whose derivatives are yet to be confirmed
-    is_seen_whole: bool  # any change to the function would change its key
+    is_pure_jax: bool = False  # nothing was translated, and any change would change its key
     slack: float = 1e-14  # the gap from the function that isn't a change in it
-    is_trusted: bool = False  # calling the function is too slow, and would show nothing new
+    slow_calls: int = 0
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether to spare a function that compiles anew at each call, as one with a scan may."""
+        return self.is_pure_jax and self.slow_calls >= _SLOW_CALLS
 
 
 @lru_cache(maxsize=_FUNCTIONS_KEPT)
@@ -76,7 +83,7 @@ class Checked(Record):
 
     def matches(self, x: np.ndarray, theta: np.ndarray, live: np.ndarray | None = None) -> bool:
         """Whether it is the function, at some of these lanes. If not, its trace is forgotten."""
-        if self.subject.plain or self.trace.is_trusted:
+        if self.subject.plain or (self.trace.is_trusted and not self.curve.numerical):
             return True
         if self._agrees_with(self.subject, x, theta, live):
             return True
@@ -103,53 +110,46 @@ class Checked(Record):
         curve = _host_curve(self.subject, x, self.region, stage)
         return self.but(x=x, curve=curve, stage=stage, obstacle=self.obstacle or _DIFFERS)
 
+    @np.errstate(all="ignore")
     def _agrees_with(
         self, subject: Subject, x: np.ndarray, theta: np.ndarray, live: np.ndarray | None
     ) -> bool:
-        known, is_first = self.trace, True
-        for lane in agreement.sampled_lanes(theta):
+        known = self.trace
+        for order, lane in enumerate(agreement.sampled_lanes(theta)):
             rows, counted = x[lane % len(x)], None if live is None else live[lane % len(live)]
             if self.curve.pointwise:
-                rows, counted = agreement.sampled_rows(rows, subject.outputs), None
+                rows, counted = agreement.sampled_rows(rows, counted, subject.outputs)
             rows, at = np.asarray(rows, float), np.asarray(theta[lane], float)
+            started = time.perf_counter()
             wanted = self._call(subject, rows, at)
-            if counted is not None and counted.any():
-                wanted = np.where(counted, wanted, np.nan)
-            gap = agreement.value_gap(self.curve, rows, at, wanted, known.slack)
-            if gap:
+            known.slow_calls += time.perf_counter() - started > _COMPILING
+            if gap := agreement.value_gap(self.curve, rows, at, wanted, counted, known.slack):
                 # An old trace may have missed a small change. A new one differs by precision alone.
                 if self.stage is not Stage.NEW or not gap <= agreement.SINGLE_PRECISION:
                     return False
                 known.slack = min(30 * gap, agreement.SINGLE_PRECISION)
-            unsure = is_first and known.unchecked is not None and not self.curve.numerical
-            if unsure and not self._slopes_agree(subject, rows, at):
+            if order == 0 and not self._slopes_agree(subject, rows, at):
                 return False
-            if known.is_trusted:
+            if known.is_trusted and not self.curve.numerical:
                 break
-            is_first = False
         return True
 
     def _slopes_agree(self, subject: Subject, x: np.ndarray, theta: np.ndarray) -> bool:
         known, region = self.trace, self.region
-        if (unchecked := known.unchecked) is None:
+        if known.unchecked is None or self.curve.numerical:
             return True
-        entries = unchecked & (region.lower < theta) & (theta < region.upper)
+        # At a bound there may be a corner, and only one side to see it from.
+        entries = known.unchecked & (region.lower < theta) & (theta < region.upper)
         if not entries.any():
             return True
-        function: agreement.Function = partial(self._call, subject)
-        started = time.thread_time()
+        is_dear = known.slow_calls and known.is_pure_jax
+        function = self.curve.values if is_dear else partial(self._call, subject)
         with quiet:
-            function(x, theta)
-            is_slow = time.thread_time() - started > _COMPILING
-            confirmed = agreement.confirmed_slopes(
-                self.curve, self.curve.values if is_slow else function, x, theta, region, entries
-            )
-        if confirmed is None:
-            return False
-        left = unchecked & ~confirmed
-        known.unchecked = left if left.any() else None
-        known.is_trusted = is_slow and known.is_seen_whole
-        return True
+            confirmed = agreement.confirmed_slopes(self.curve, function, x, theta, region, entries)
+        if confirmed is not None:
+            left = known.unchecked & ~confirmed
+            known.unchecked = left if left.any() else None
+        return confirmed is not None
 
     def _call(self, subject: Subject, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         if not self.curve.numerical:
@@ -184,8 +184,9 @@ def _traced(subject: Subject, x: np.ndarray) -> Trace:
             )
     except Exception as error:
         # Whatever it was, a plain call either works or shows the real fault.
-        return Trace(None, _obstacle(error), None, False)
-    return Trace(curve, "", agreement.entries_to_check(subject.shapes), copy.is_complete)
+        return Trace(None, _obstacle(error), None)
+    is_pure_jax = copy.walk.is_complete and not copy.has_used_twins
+    return Trace(curve, "", agreement.entries_to_check(subject.shapes), is_pure_jax)
 
 
 def _host_curve(subject: Subject, x: np.ndarray, region: Region, stage: Stage) -> HostCurve:

@@ -46,7 +46,7 @@ class HostCurve:
         values, real = np.full(x.shape[-1], np.nan), ~np.isnan(x).any(0)
         if real.any() and ((self.region.lower <= theta) & (theta <= self.region.upper)).all():
             try:
-                with quiet:
+                with quiet, np.errstate(all="ignore"):
                     values[real] = self.subject(x[:, real], theta)
             except Exception as error:
                 self.error = error

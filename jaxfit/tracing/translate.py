@@ -1,12 +1,13 @@
 """A copy of a user's function in which NumPy, SciPy and `math` hand traced values to JAX."""
 
 import builtins
+import inspect
 import math
 import sys
 from collections.abc import Callable
 from functools import partial, reduce
 from importlib import import_module
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import jax
@@ -14,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.tracing import special
-from jaxfit.tracing.capture import Copy, ModuleCopy
+from jaxfit.tracing.capture import ModuleCopy
+from jaxfit.tracing.copying import Copy
 
 _TWIN_MODULES = {
     "numpy": "jax.numpy",
@@ -87,6 +89,10 @@ class Translation(Copy):
         "min": partial(_extreme, min, jnp.minimum),
     }
 
+    def __init__(self, root: Any) -> None:
+        self.has_used_twins = False
+        super().__init__(root)
+
     def leaf(self, value: Any) -> Any:
         if isinstance(value, ModuleType):
             return self.module(value)
@@ -95,49 +101,62 @@ class Translation(Copy):
         owner = getattr(value, "__self__", value)
         if type(owner).__module__.startswith("scipy.stats"):
             return (
-                _distribution(owner) if owner is value else getattr(self.of(owner), value.__name__)
+                _distribution(owner, self)
+                if owner is value
+                else getattr(self.of(owner), value.__name__)
             )
         name = getattr(value, "__name__", None)
         if callable(value) and isinstance(name, str) and (twin := _twin(value, name)):
-            return _Either(value, twin)
+            return _Either(value, twin, self)
         return super().leaf(value)
 
     def module(self, original: Any) -> ModuleCopy:
         return ModuleCopy(original, self.of)
 
 
-def _distribution(original: Any) -> Any:
-    """One of `scipy.stats`, whether its parameters are yet to come or already `given`."""
+def _distribution(original: Any, translation: Translation) -> Any:
+    """One of `scipy.stats`, to be given its parameters in each call or once and for all."""
     name = getattr(original, "name", None)
     if name not in _DISTRIBUTIONS:
         return original
     twins = import_module(f"jax.scipy.stats.{name}")
+    methods = {
+        method: _Either(getattr(original, method), partial(_within_domain, twin), translation)
+        for method in _DENSITIES
+        if (twin := getattr(twins, method, None))
+    }
 
-    def methods(of: Callable[[str], Callable]) -> dict[str, Callable]:
-        return {method: of(method) for method in _DENSITIES if hasattr(twins, method)}
+    def given(*args: Any, **kwargs: Any) -> SimpleNamespace:
+        return SimpleNamespace(
+            **{n: lambda x, method=m: method(x, *args, **kwargs) for n, m in methods.items()}
+        )
 
-    def either(method: str) -> Callable:
-        return _Either(getattr(original, method), getattr(twins, method))
-
-    def given(*args: Any, **kwargs: Any) -> Any:
-        return type(name, (), methods(lambda m: lambda _, x: either(m)(x, *args, **kwargs)))()
-
-    stand_in = _Either(original, given)
-    vars(stand_in).update(methods(either))
+    stand_in = _Either(original, given, translation)
+    vars(stand_in).update(methods)
     return stand_in
+
+
+def _within_domain(twin: Callable, *args: Any, **kwargs: Any) -> Any:
+    """As in SciPy, NaN where a scale or a shape is not positive."""
+    given = inspect.signature(twin).bind(*args, **kwargs).arguments
+    values = twin(*args, **kwargs)
+    for name in sorted(given.keys() - {"x", "loc"}):
+        values = jnp.where(given[name] > 0, values, jnp.nan)
+    return values
 
 
 class _Either:
     """Calls the twin on traced arguments, and the original on others."""
 
-    def __init__(self, original: Any, twin: Callable) -> None:
-        self._original, self._twin = original, twin
+    def __init__(self, original: Any, twin: Callable, translation: Translation) -> None:
+        self._original, self._twin, self._translation = original, twin, translation
         if isinstance(original, type):
             self.dtype: Any = np.dtype(original)  # so that it still serves as `dtype=`
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not any(map(is_traced, jax.tree.leaves((args, kwargs)))):
             return self._original(*args, **kwargs)
+        self._translation.has_used_twins = True
         try:
             return self._twin(*args, **kwargs)
         except TypeError:  # NumPy takes a list where JAX wants an array
