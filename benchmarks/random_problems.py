@@ -1,12 +1,13 @@
-"""How often a fit with no start is as good as one started at the truth.
+"""How often a fit with no start, or a rough one, is as good as one started at the truth.
 
-    python benchmarks/random_problems.py [--seed 2] [--per-form 20] [--forms held-aside]
+    python benchmarks/random_problems.py [MODE]... [--seed 2] [--per-form 20] [--forms held-aside]
 
-Each problem draws a form, its parameters, the units of x and y, a noise level and a sampling.
+Each problem draws a form, its parameters, the units of x and y, a noise level and a sampling. It is
+solved if its chi-square is within 0.01 of the other fit's. The search is tuned on the development
+forms alone.
 """
 
 import argparse
-import time
 import warnings
 
 import numpy as np
@@ -58,54 +59,130 @@ HELD_ASIDE = {
 }
 
 
-def draw(formula, ranges, random):
-    """x, y and the true parameters."""
-    unit_x, unit_y = 10 ** random.uniform(-9, 9, 2) if random.random() < 0.7 else (10.0, 1.0)
-    n = int(random.choice([40, 60, 100, 200, 500]))
-    x = [np.linspace(0.01, 1, n), random.uniform(0.01, 1, n), np.linspace(0.1, 1, n) ** 2]
-    x, truth = unit_x * x[random.integers(3)], {}
+MODES = {
+    "clean": "noise of 0.1 to 16% of the signal",
+    "faint": "a whole signal of 6 to 30 standard errors",
+    "weights": "most points 30 times as noisy as the rest, and a signal of 6 to 200 errors",
+    "counts": "Poisson counts that peak at 10 to 3,000",
+    "rough": "a full start, with each value off by a factor of about 1.6",
+    "batch": "8 curves on one x, with signals of 6 to 1,000 errors",
+    "shared": "4 groups that share a nonlinear parameter, with signals of 10 to 300 errors",
+}
+STRENGTHS = {"faint": (6, 30), "weights": (6, 200), "batch": (6, 1000), "shared": (10, 300)}
+CURVES = {"batch": 8, "shared": 4}
+
+
+def log_uniform(random, low, high, size=None):
+    return np.exp(random.uniform(np.log(low), np.log(high), size))
+
+
+def true_values(ranges, units, random, given):
+    """Drawn in the order of `ranges`, since a unit may depend on an earlier value."""
+    truth = {}
     for entry in ranges.split("; "):
         name, low, high, unit = [*entry.split(), ""][:4]
         sign = random.choice([-1, 1]) if low[0] == "~" else 1
         value = sign * random.uniform(float(low.lstrip("~")), float(high))
         if unit == "+logy":
-            value += np.log(unit_y)
+            value += np.log(units["y"])
         elif unit:
-            value *= jf.Model(f"one*{unit}".replace("*/", "/"))(
-                {"x": unit_x, "y": unit_y, **truth}, one=1.0
-            )
-        truth[name] = float(value)
-    clean = jf.models.as_model(formula)(x, **truth)
-    return x, clean + np.std(clean) * 10 ** random.uniform(-3, -0.8) * random.normal(size=n), truth
+            scale = jf.models.as_model(f"one*{unit}".replace("*/", "/"))
+            value *= scale({**units, **truth}, one=1.0)
+        truth[name] = given.get(name, float(value))
+    return truth
 
 
-def score(forms, per_form, seed, verbose=False):
-    """The number of problems, of those solved, and of those missed while reporting success."""
+def draw(formula, ranges, mode, random):
+    """x, a y and true parameters for each curve, and the fit's options. None if it can't be done."""
+    unit_x, unit_y = 10 ** random.uniform(-9, 9, 2) if random.random() < 0.7 else (10.0, 1.0)
+    units = {"x": unit_x, "y": log_uniform(random, 10, 1000) if mode == "counts" else unit_y}
+    n = int(random.choice([40, 60, 100, 200, 500]))
+    x = [np.linspace(0.01, 1, n), random.uniform(0.01, 1, n), np.linspace(0.1, 1, n) ** 2]
+    x, model = unit_x * x[random.integers(3)], jf.models.as_model(formula)
+    shared = [e.split()[0] for e in ranges.split("; ") if "y" not in e][:1] * (mode == "shared")
+    truths, clean = [], []
+    for _ in range(100):
+        given = {name: truths[0][name] for name in shared if truths}
+        truth = true_values(ranges, units, random, given)
+        curve = model(x, **truth)
+        if mode != "counts" or curve.min() > 0:
+            truths.append(truth), clean.append(curve)
+        if len(truths) == CURVES.get(mode, 1):
+            break
+    else:
+        return None
+    if mode == "counts":
+        return x, random.poisson(clean).astype(float), truths, {"loss": "poisson"}
+
+    sigma = np.where(random.random(n) < 0.6, 30.0, 1.0) if mode == "weights" else np.ones(n)
+    level = np.average(clean, 1, sigma**-2, keepdims=True)
+    signal = np.linalg.norm((clean - level) / sigma, axis=1, keepdims=True)
+    strengths = STRENGTHS.get(mode, (6.3 * n**0.5, 1000 * n**0.5))
+    noise = signal / log_uniform(random, *strengths, signal.shape)
+    sigma = sigma * (noise.min() if shared else noise)
+    y = clean + sigma * random.normal(size=(len(clean), n))
+    return (
+        x,
+        y,
+        truths,
+        {"sigma": sigma[0]} if mode == "weights" else {"shared": shared} if shared else {},
+    )
+
+
+def attempt(formula, mode, x, y, truths, options, random):
+    """For each fit: its chi-square less that from the truth, and whether it is a plain success."""
+    truth = {name: np.array([each[name] for each in truths]) for name in truths[0]}
+    if mode in CURVES:
+        truth |= {name: truths[0][name] for name in options.get("shared", [])}
+        target = jf.fit_batch(formula, x, y, p0=truth, search=False, **options)
+        result = jf.fit_batch(formula, x, y, **options)
+        plain = result.success & ~result.flagged("ambiguous") & ~result.flagged("no_signal")
+        if mode == "shared":
+            return [(y.size * (result.rss.sum() / target.rss.sum() - 1), plain.all())]
+        return list(zip(len(x) * (result.rss / target.rss - 1), plain, strict=True))
+    rough = {name: value * random.lognormal(0, 0.5) for name, value in truths[0].items()}
+    target = jf.fit(formula, x, y[0], p0=truths[0], search=False, **options)
+    result = jf.fit(formula, x, y[0], p0=rough if mode == "rough" else None, **options)
+    counts = mode == "counts"
+    gap = result.deviance - target.deviance if counts else len(x) * (result.rss / target.rss - 1)
+    return [(gap, result.success and not result.flags - {"restarted"})]
+
+
+def score(forms, per_form, seed, mode="clean", verbose=False):
+    """The number of fits, of those solved, and of those missed with success and no flag."""
     total = solved = silent = 0
     for number, (formula, ranges) in enumerate(forms.items()):
-        start = time.perf_counter()
         for repeat in range(per_form):
-            x, y, truth = draw(formula, ranges, np.random.default_rng([seed, number, repeat]))
+            random = np.random.default_rng([seed, number, repeat])
+            if (problem := draw(formula, ranges, mode, random)) is None:
+                continue
             with warnings.catch_warnings(action="ignore", category=jf.FitWarning):
-                target = jf.fit(formula, x, y, p0=truth, search=False)
-                result = jf.fit(formula, x, y)
-            reached = result.rss <= target.rss * (1 + 1e-6)
-            total, solved, silent = total + 1, solved + reached, silent + (result.success > reached)
-            if verbose and (not reached or result.flags != target.flags):
-                print(f"  {repeat}: {result.rss / target.rss:.4g} times the RSS", set(result.flags))
-        if verbose:
-            print(f"{formula}: {(time.perf_counter() - start) / per_form:.3f} s each")
+                fits = attempt(formula, mode, *problem, random)
+            for gap, plain in fits:
+                missed = not gap <= 0.01
+                total, solved, silent = (
+                    total + 1,
+                    solved + (not missed),
+                    silent + (missed and plain),
+                )
+                if verbose and missed:
+                    print(f"  {formula}, {repeat}: {gap:.3g} above", "in silence" * bool(plain))
     return total, solved, silent
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("modes", nargs="*", help=f"any of {', '.join(MODES)} (default: all)")
     parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--per-form", type=int, default=20)
     parser.add_argument("--forms", choices=["development", "held-aside"], default="held-aside")
-    options = parser.parse_args()
-    chosen = HELD_ASIDE if options.forms == "held-aside" else DEVELOPMENT
-    total, solved, silent = score(chosen, options.per_form, options.seed, verbose=True)
-    print(
-        f"{total} problems: {solved / total:.1%} solved, {silent / total:.1%} missed with success"
-    )
+    parser.add_argument("--verbose", action="store_true", help="list the misses")
+    args = parser.parse_args()
+    chosen = HELD_ASIDE if args.forms == "held-aside" else DEVELOPMENT
+    for mode in args.modes or MODES:
+        total, solved, silent = score(chosen, args.per_form, args.seed, mode, args.verbose)
+        print(
+            f"{mode:8}{total:5} fits: {solved / total:6.1%} solved, "
+            f"{silent / total:.1%} missed with success and no flag ({MODES[mode]})",
+            flush=True,
+        )

@@ -13,7 +13,7 @@ from jaxfit.fitting.verdict import are_distinct, is_clean, judged, with_rivals
 from jaxfit.problem.problem import Problem
 from jaxfit.search import search
 from jaxfit.search.evidence import leaves_signal, no_signal
-from jaxfit.search.survey import binned
+from jaxfit.search.rows import binned
 from jaxfit.search.symmetry import with_signs_of_start
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.descent import Descent

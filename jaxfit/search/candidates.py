@@ -7,31 +7,32 @@ candidates have the right units, whatever the parameters are called or however t
 """
 
 from enum import Enum, auto
-from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from jaxfit.problem.problem import Problem
-from jaxfit.search.survey import N_PROBES, Survey
-from jaxfit.tracing.graph import Graph
+from jaxfit.search.structure import WAVES, bits_of, graph_of, is_periodic, members
+from jaxfit.search.survey import N_PROBES, Blind, Survey
 from jaxfit.tracing.nodes import Node, in_numpy
 
+Operand = Node | float
+Values = np.ndarray | float  # they broadcast to (lanes, candidates)
+Size = Values | None  # None, where any will do
+
 PLAIN = 6  # the first candidates come straight from the data's main features
-WAVES = {"sin", "cos", "tan"}
-_STEPS = {
-    "exp",
-    "exp2",
-    "expm1",
-    "tanh",
-    "sinh",
-    "cosh",
-    "logistic",
-    "erf",
-    "erfc",
-    "atan",
-    "asinh",
-}
-_STEPS |= {"faddeeva_real_part", "faddeeva_imag_part"}
+
+# No reading of a model is right for all. These shares of the candidates take another.
+_OTHER_SIZE = 0.2  # an expression's level is taken for its change, or the reverse
+_OTHER_SHIFT = 0.1  # a sum is made to cross zero where it needn't, or not to where it should
+_POLE_OUTSIDE = 0.4  # a sum that keeps its sign comes close to zero, just past an end of the data
+_NEGATIVE = 0.3  # a parameter whose sign is open is negative
+_WILD = 0.04  # a parameter's part in the model is ignored
+_SPREADS = (0.4, 1.0, 2.0)  # of the logarithm of a size, about the one that was asked for
+_POLE_DISTANCES = (-2.5, 0.7)  # powers of ten, in ranges of the sum
+
+_STEPS = {"exp", "exp2", "expm1", "tanh", "sinh", "cosh", "logistic", "erf", "erfc", "erfcx"}
+_STEPS |= {"atan", "asinh", "faddeeva_real_part", "faddeeva_imag_part"}
 _SUMS = {"add", "sub", "max", "min", "lt", "le", "gt", "ge", "eq", "ne", "atan2"}
 _POWERS = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3, "abs": 1.0}
 _INVERSES = {"exp": np.log, "log": np.exp, "neg": np.negative, "expm1": np.log1p, "log1p": np.expm1}
@@ -47,67 +48,55 @@ class Need(Enum):
 
 
 def candidates(
-    curve: Any,
-    survey: Survey,
+    problem: Problem,
+    survey: Survey | Blind,
     known: np.ndarray,
-    bounds: tuple,
-    random: np.random.Generator,
+    random: Generator,
     count: int,
-    plain: int,
+    plain: int = PLAIN,
 ) -> np.ndarray:
     """Starts of shape (lanes, count, p). `known` is (lanes, p), and NaN where a value is wanted."""
     with np.errstate(all="ignore"):
-        drawer = _Drawer(curve, survey, known, bounds, random, count, min(plain, count))
-        if isinstance(curve, Graph):
-            drawer.settle(curve.value, drawer.height, Need.LEVEL, top=True)
-        for j in range(known.shape[1]):
-            if drawer.open >> j & 1:
-                drawer.assign(j, drawer.anything())
-    return np.moveaxis(np.array(np.broadcast_arrays(drawer.ones, *drawer.theta)[1:]), 0, -1)
+        drawer = _Drawer(problem, survey, known, random, count, min(plain, count))
+        if (graph := graph_of(problem.curve)) is not None:
+            drawer.settle(graph.value, survey.height, Need.LEVEL, top=True)
+        for j in members(drawer.open):
+            drawer.assign(j, drawer.anything())
+    return np.stack(np.broadcast_arrays(drawer.ones, *drawer.theta)[1:], -1)
 
 
 def typical(problem: Problem, theta: np.ndarray) -> np.ndarray:
     """Some parameter vectors, (count, p), that suit one lane's data. `theta` has the fixed ones."""
     problem = problem.on_host()
     survey = Survey(problem, problem.likelihood.decode(problem.data.y))
-    known, bounds = np.where(problem.free, np.nan, theta), (problem.lower, problem.upper)
-    return candidates(problem.curve, survey, known, bounds, np.random.default_rng(0), 16, 3)[0]
-
-
-def is_periodic(curve: Any) -> bool:
-    """Whether a parameter may be a frequency. It is assumed so of a model that can't be read."""
-    return not isinstance(curve, Graph) or any(
-        n.op in WAVES and n.on_x and n.parameters for n in curve.nodes
-    )
+    known = np.where(problem.free, np.nan, theta)
+    return candidates(problem, survey, known, np.random.default_rng(0), 16, plain=3)[0]
 
 
 class _Drawer:
     def __init__(
         self,
-        curve: Any,
-        survey: Survey,
+        problem: Problem,
+        survey: Survey | Blind,
         known: np.ndarray,
-        bounds: tuple,
-        random: Any,
+        random: Generator,
         count: int,
         plain: int,
     ) -> None:
         self.survey, self.random, self.count, self.plain = survey, random, count, plain
-        self.ones = np.ones((len(known), count))
         self.varied = np.arange(count) >= plain
         self.theta = list(known.T[..., None])
-        self.lower, self.upper = (np.atleast_2d(side).T[..., None] for side in bounds)
-        self.open = sum(1 << int(j) for j in np.flatnonzero(np.isnan(known).any(0)))
-        self.linear = sum(1 << j for j, linear in enumerate(curve.linear) if linear)
-        self.height = abs(survey.signal).max(-1, keepdims=True)
-        self.periodic = is_periodic(curve)
+        self.lower, self.upper = problem.lower.T[..., None], problem.upper.T[..., None]
+        self.open, self.linear = bits_of(np.isnan(known).any(0)), bits_of(problem.curve.linear)
+        self.periodic = is_periodic(problem.curve)
         self.look_elsewhere()
+        self.ones = np.ones((max(len(known), len(problem.lower), self.x.shape[2]), count))
 
     def look_elsewhere(self) -> None:
         self.x = self.survey.probes(self.random, self.count, self.plain)
         self.values: dict[Node, np.ndarray] = {}
 
-    def value(self, node: Any) -> Any:
+    def value(self, node: Operand) -> Values:
         """At each probe. All its parameters must have been assigned."""
         if not isinstance(node, Node):
             return np.float64(node)
@@ -117,7 +106,7 @@ class _Drawer:
             self.values[node] = in_numpy(node, *map(self.value, node.args))
         return self.values[node]
 
-    def size(self, node: Any, need: Need) -> np.ndarray:
+    def size(self, node: Operand, need: Need) -> np.ndarray:
         if not _on_x(node):
             return abs(self.value(node))
         anchor, beside, low, high = np.broadcast_to(self.value(node), (N_PROBES, *self.ones.shape))
@@ -125,12 +114,14 @@ class _Drawer:
             return abs(high - low)
         level = np.where(abs(anchor) > 1e-3 * abs(beside), abs(anchor), abs(beside))
         change = np.where(np.isfinite(beside - anchor), abs(beside - anchor), abs(beside))
-        return np.where(self.chance(0.2) == (need is Need.CHANGE), level, change)
+        return np.where(self.chance(_OTHER_SIZE) == (need is Need.CHANGE), level, change)
 
-    def is_open(self, node: Any) -> bool:
+    def is_open(self, node: Operand) -> bool:
         return isinstance(node, Node) and bool(node.parameters & self.open)
 
-    def settle(self, node: Any, size: Any, need: Need, top: bool = False, level: Any = 0.0) -> None:
+    def settle(
+        self, node: Operand, size: Size, need: Need, top: bool = False, level: Values = 0.0
+    ) -> None:
         """Assign the open parameters under `node`. With no `size`, any will do."""
         if not self.is_open(node):
             return
@@ -160,7 +151,7 @@ class _Drawer:
             for arg in args:
                 self.settle(arg, 1.0, Need.POSITIVE)
 
-    def _settle_sum(self, node: Node, size: Any, need: Need, top: bool, level: Any) -> None:
+    def _settle_sum(self, node: Node, size: Size, need: Need, top: bool, level: Values) -> None:
         first, second = sorted(node.args, key=lambda arg: (not _on_x(arg), self.is_open(arg)))
         if not _on_x(second) and not self.is_open(second):
             first, second = second, first
@@ -193,16 +184,18 @@ class _Drawer:
         sign = 1 if node.op == "add" else -1
         crossing = level - anchor if node.args[0] is first or sign > 0 else -level - anchor
         alike = self.size(first, Need.LEVEL) * self.jitter() * np.where(low + high < 0, -1, 1)
-        reach = abs(high - low) * 10 ** self.uniform(-2.5, 0.7)
+        reach = abs(high - low) * 10 ** self.uniform(*_POLE_DISTANCES)
         outside = np.where(
             self.chance(0.4), -np.maximum(low, high) - reach, reach - np.minimum(low, high)
         )
-        crosses = (need in (Need.CHANGE, Need.WAVE) or not adds) ^ self.chance(0.1)
+        crosses = (need in (Need.CHANGE, Need.WAVE) or not adds) ^ self.chance(_OTHER_SHIFT)
         crosses = crosses & ((anchor != 0) | (need is not Need.POSITIVE))
-        shift = np.where(crosses, crossing, np.where(self.chance(0.4) | (sign < 0), outside, alike))
+        shift = np.where(
+            crosses, crossing, np.where(self.chance(_POLE_OUTSIDE) | (sign < 0), outside, alike)
+        )
         return self.aim(second, sign * shift, signed=True)
 
-    def _settle_product(self, node: Node, size: Any, need: Need, top: bool) -> None:
+    def _settle_product(self, node: Node, size: Size, need: Need, top: bool) -> None:
         # The factor that is best able to set the size goes last.
         first, last = sorted(
             range(2), key=lambda i: (self._reach(node.args[i]), not _on_x(node.args[i]))
@@ -224,7 +217,7 @@ class _Drawer:
             node.args[last], size, needs[last], top and not (node.op == "div" and last == 1)
         )
 
-    def _settle_power(self, node: Node, size: Any, need: Need) -> None:
+    def _settle_power(self, node: Node, size: Size, need: Need) -> None:
         base, exponent = node.args if len(node.args) == 2 else (node.args[0], _POWERS[node.op])
         if not _on_x(base):
             if self.is_open(base):
@@ -244,7 +237,7 @@ class _Drawer:
         )
         return self.settle(base, None if size is None else size ** (1 / exponent), need)
 
-    def _reach(self, node: Any) -> int:
+    def _reach(self, node: Operand) -> int:
         """How freely open parameters can scale `node`: 0 if not at all, and 3 if linearly."""
         if not self.is_open(node):
             return 0
@@ -255,7 +248,7 @@ class _Drawer:
             return max(reaches)
         return min(reaches) if node.op in ("add", "sub") else int(node.op == "exp")
 
-    def aim(self, node: Node, target: Any, signed: bool) -> None:
+    def aim(self, node: Node, target: Values, signed: bool) -> None:
         """Make an expression of parameters equal `target` or, if not `signed`, be of that size."""
         op, args = node.op, node.args
         if op == "theta":
@@ -287,25 +280,19 @@ class _Drawer:
                     self.aim(arg, self.jitter(), signed=False)
         return None
 
-    def assign(self, j: int, value: Any) -> None:
-        lower, upper, value = self.lower[j], self.upper[j], value * self.ones
+    def assign(self, j: int, value: Values) -> None:
+        lower, upper = self.lower[j], self.upper[j]
         value = np.where(np.isfinite(value), value, self.jitter())
         if not self.linear >> j & 1 and self.plain < self.count:
-            value = np.where(self.chance(0.04), self.anything(), value)
-        outside = (value < lower) | (value > upper)
-        if outside.any():
+            value = np.where(self.chance(_WILD), self.anything(), value)
+        # Drawn whether or not they are needed, so that no lane changes another's numbers.
+        share, by_ratio = self.uniform(0.01, 0.99), self.chance(0.5)
+        if np.isfinite(lower).any() or np.isfinite(upper).any():
+            geometric = lower * (upper / lower) ** share
+            between = np.where((lower > 0) & by_ratio, geometric, lower + share * (upper - lower))
             mirrored = np.where(value < lower, 2 * lower - value, 2 * upper - value)
-            share = self.uniform(0.01, 0.99)
-            between = np.where(
-                (lower > 0) & self.chance(0.5),
-                lower * (upper / lower) ** share,
-                lower + share * (upper - lower),
-            )
-            value = np.where(
-                outside,
-                np.where((mirrored >= lower) & (mirrored <= upper), mirrored, between),
-                value,
-            )
+            inside = np.where((mirrored >= lower) & (mirrored <= upper), mirrored, between)
+            value = np.where((value < lower) | (value > upper), inside, value)
         self.theta[j] = np.where(np.isnan(self.theta[j]), value, self.theta[j])
         self.open &= ~(1 << j)
 
@@ -316,44 +303,34 @@ class _Drawer:
         frequency = 1 / span
         if self.periodic and self.count > PLAIN:
             frequency = self.survey.cycles(self.random, self.count, 0) / span
-        pool: list[Any] = [
-            self.jitter(),
-            self.jitter(),
-            anchor,
-            anchor,
-            width,
-            width,
-            1 / width,
-            1 / width,
-            frequency,
-        ]
-        pool += [2 * np.pi * frequency, self.height * self.jitter(), 10 ** self.uniform(-4, 4)]
-        value = np.choose(self.random.integers(0, len(pool), self.ones.shape), pool)
-        value = np.where(np.isfinite(value), value, 1) * np.where(self.chance(0.15), -1, 1)
+        likely = [self.jitter(), anchor, width, 1 / width]
+        rare = [frequency, 2 * np.pi * frequency, self.survey.height * self.jitter()]
+        pool = [*likely, *likely, *rare, 10 ** self.uniform(-4, 4)]
+        value = np.choose(self.random.integers(len(pool), size=self.count), pool)
+        value = np.where(np.isfinite(value), value, 1) * np.where(self.chance(_NEGATIVE / 2), -1, 1)
         return np.where(self.varied, value, 1.0)
 
     def uniform(self, low: float, high: float) -> np.ndarray:
-        return (
-            np.where(self.varied, self.random.uniform(low, high, self.count), (low + high) / 2)
-            * self.ones
-        )
+        return np.where(self.varied, self.random.uniform(low, high, self.count), (low + high) / 2)
 
     def chance(self, probability: float) -> np.ndarray:
         return self.varied & (self.random.random(self.count) < probability)
 
     def jitter(self) -> np.ndarray:
-        spread = self.random.choice([0.4, 1.0, 2.0], self.count) * self.varied
+        spread = self.random.choice(_SPREADS, self.count) * self.varied
         return np.exp(spread * self.random.standard_normal(self.count))
 
     def sign(self) -> np.ndarray:
-        return np.where(self.chance(0.3) | (~self.varied & (np.arange(self.count) >= 3)), -1, 1)
+        return np.where(
+            self.chance(_NEGATIVE) | (~self.varied & (np.arange(self.count) >= 3)), -1, 1
+        )
 
 
-def _on_x(node: Any) -> bool:
+def _on_x(node: Operand) -> bool:
     return isinstance(node, Node) and node.on_x
 
 
-def _operand(op: str, position: int, result: Any, other: Any) -> Any:
+def _operand(op: str, position: int, result: Values, other: Values) -> Values:
     """The operand at `position` that gives `result`."""
     if op in ("add", "mul"):
         return result - other if op == "add" else result / other

@@ -1,263 +1,186 @@
-"""The start search: draw candidates, solve their linear parameters, and race the best as lanes."""
+"""The search for a start: cheap moves for every curve, and dearer ones while a curve is in doubt.
 
-from typing import Any, NamedTuple
+What is done for a lane depends on that lane alone, so it fares the same alone as in any batch.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.problem.likelihoods import Likelihood
-from jaxfit.problem.problem import Block, Problem
-from jaxfit.search.candidates import PLAIN, candidates, is_periodic
-from jaxfit.search.evidence import leaves_signal, no_signal
-from jaxfit.search.survey import Survey, binned
-from jaxfit.search.symmetry import conventional, terms_of
-from jaxfit.tracing.graph import Graph
+from jaxfit.problem.problem import Problem
+from jaxfit.records import Lanes
+from jaxfit.search.dictionary import shared
+from jaxfit.search.evidence import no_signal
+from jaxfit.search.hunt import Hunt, allowed
+from jaxfit.search.rows import binned, stand_in
+from jaxfit.search.structure import OFFSET, bits_of, graph_of, is_periodic, parts_of
 
-__all__ = ["Found", "guess", "leaves_signal", "no_signal", "search"]
+_MEASURE = Run(0, 0, rough=True)
+_BINS = (1 << 12, 1 << 16, 1 << 20)  # for long data; the next is tried if these show nothing
+_HEIGHT_STEP = 4.0  # curves whose heights are within this factor share a dictionary
 
-_SAMPLE = 1000  # rows that candidates are judged on
-_SURVEYED = 60_000  # rows that features are read from
-_MOST_ROUNDS = 40
+_ENTRANTS = 4  # from the dictionary, at first
+_MARGIN = 6.0  # variances that one may be behind the best atom, and still overtake it by LM
+_MORE_ENTRANTS = 6  # with no margin, for a curve in doubt
+_RACES = ((48, 6, 2), (192, 16, 3))  # candidates drawn, raced and finished; the last is repeated
+_MOST_RACES = 40
 
+_HINT_OF_PATTERN = 2.5  # standard errors; one sound fit in 300 shows as much
+_PATTERN = 4.0
+_STRONG = 40  # variances explained; a smaller gain can't hide much that an atom would miss
+_ENTANGLED = 300.0  # a variance inflation factor; such parameters tend to have other optima
+_FEW_ROWS = 25  # spare ones; with fewer, a wrong optimum shows no pattern
 
-class Effort(NamedTuple):
-    """How many candidates a curve gets, how many of them race, and how many finish."""
-
-    drawn: int
-    raced: int
-    finished: int
-
-
-_THOROUGH = Effort(192, 16, 3)
-_RISING = (
-    Effort(32, 4, 1),
-    Effort(128, 12, 2),
-    Effort(256, 24, 3),
-)  # for a batch's doubtful curves
+_SETTLED, _DICTIONARY_ONLY = -1, 0  # patience; any more is a number of fruitless races
 
 
-class Found(NamedTuple):
+@dataclass(frozen=True)
+class Found(Lanes):
     """Each is (lanes, p)."""
 
     theta: np.ndarray
     rival: np.ndarray  # NaN, or a distinct optimum that fits about as well
 
 
-class Pool(NamedTuple):
-    theta: np.ndarray  # (lanes, candidates, p), best first
-    cost: np.ndarray
-    sound: np.ndarray  # it converged, with every parameter determined
+@np.errstate(all="ignore")
+def search(
+    problem: Problem, known: np.ndarray, seed: int, incumbent: np.ndarray | None = None
+) -> Found:
+    """The best start for each lane. `known` is (lanes, p), and NaN where a value is wanted."""
+    problem, known = _prepared(problem, known)
+    whole = stand_in(problem)
+    found, lanes = Found(known.copy(), np.full(known.shape, np.nan)), np.arange(len(known))
+    for bins in _BINS:
+        for group, hunt in _hunts(problem, whole, known, lanes, bins, seed):
+            _pursue(hunt, None if incumbent is None else incumbent[group])
+            found.theta[group], found.rival[group] = (
+                hunt.standings.best.theta,
+                hunt.standings.rivals(),
+            )
+        if not len(lanes := _hidden_by_bins(whole, found.theta, lanes, bins)):
+            break
+        incumbent = found.theta.copy()
+    if problem.data.y.shape[-1] > _BINS[0] and not problem.likelihood.starts_anywhere:
+        found = found.but(theta=allowed(problem, whole, found.theta, _MEASURE).theta)
+    return found
 
 
 @np.errstate(all="ignore")
 def guess(problem: Problem, known: np.ndarray, seed: int) -> np.ndarray:
     """The best candidates as they are drawn, unpolished but for their linear parameters."""
-    hunt = _Hunt(problem, known, np.random.default_rng(seed))
-    return hunt.round(Effort(_THOROUGH.drawn if len(known) == 1 else 32, 0, 0)).theta[:, 0]
-
-
-@np.errstate(all="ignore")
-def search(
-    problem: Problem, known: np.ndarray, seed: int, incumbent: np.ndarray | None = None
-) -> Found:
-    """Starts for each lane. `known` is (lanes, p), and NaN where a value is wanted."""
-    random = np.random.default_rng(seed)
-    found = (_search_one if len(known) == 1 else _search_many)(problem, known, random)
-    theta = conventional(problem, found[:, 0], ~np.isnan(known).any(0))
-    if problem.likelihood.is_discrete:
-        means = problem.curve.values(np.asarray(problem.data.x, float), theta)
-        raised = (means <= 0).any(-1, keepdims=True) & np.array(problem.curve.linear)
-        theta = np.clip(np.where(raised, abs(theta), theta), problem.lower, problem.upper)
-    return Found(theta, np.full_like(theta, np.nan))
-
-
-def _search_one(problem: Problem, known: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    hunt = _Hunt(problem, known, random)
-    q = int(hunt.nonlinear.sum())
-    effort = _THOROUGH if isinstance(problem.curve, Graph) else Effort(min(64 * 3**q, 1024), 16, 3)
-    pool, calm = hunt.round(effort), 0
-    for turn in range(_MOST_ROUNDS if q else 0):
-        best = Pool(*(a[:, 0] for a in pool))
-        exact = best.cost[0] <= 1e-24 * hunt.size[0]
-        doubt = not exact and hunt.doubt(best)[0] > 2.5
-        if calm >= (2 + 2 * q if doubt else 0 if exact and best.sound[0] else max(1, 2 * q - 4)):
-            break
-        found = hunt.round(
-            effort, best.theta if turn % 2 == 0 and q > 1 and np.isfinite(best.cost[0]) else None
-        )
-        calm = 0 if found.cost[0, 0] < best.cost[0] * (1 - 1e-4) and not exact else calm + 1
-        pool = _best(_together(pool, found), 48)
-    close = (
-        pool.cost[0]
-        <= pool.cost[0, 0] * (1 + 4 / hunt.problem.data.y.shape[-1]) + 1e-20 * hunt.size[0]
+    problem, known = _prepared(problem, known)
+    whole, theta = stand_in(problem), known.copy()
+    for group, hunt in _hunts(problem, whole, known, np.arange(len(known)), _BINS[0], seed):
+        theta[group] = hunt.assembled(np.arange(len(group)), hunt.parts, 1, 0, polish=False)[:, 0]
+    return (
+        theta
+        if problem.likelihood.starts_anywhere
+        else allowed(problem, whole, theta, _MEASURE).theta
     )
-    return pool.theta[:, close | (np.arange(len(close)) == 0)]
 
 
-def _search_many(problem: Problem, known: np.ndarray, random: np.random.Generator) -> np.ndarray:
-    """Little work for each curve, and then more for the most doubtful, for as long as it pays."""
-    hunt = _Hunt(problem, known, random)
-    best = Pool(*(a[:, 0] for a in hunt.round(Effort(PLAIN, 1, 1))))
-    if not hunt.nonlinear.any():
-        return best.theta[:, None]
-    doubt, n = hunt.doubt(best), problem.data.y.shape[-1]
-    hopeful = np.flatnonzero(hunt.survey.has_signal(is_periodic(problem.curve), leniency=1.8))
-    for level, effort in enumerate((*_RISING, *_RISING[-1:] * (2 * int(hunt.nonlinear.sum())))):
-        size, gained = max(4096 // effort.drawn, 1), False
-        order = hopeful[np.argsort(-doubt[hopeful])]
-        for lanes in (order[i : i + size] for i in range(0, len(order), size)):
-            part = _Hunt(problem.take(lanes), known[lanes], random)
-            redraw = level % 2 and part.nonlinear.sum() > 1
-            found = Pool(
-                *(a[:, 0] for a in part.round(effort, best.theta[lanes] if redraw else None))
-            )
-            gain = np.nan_to_num(
-                best.cost[lanes] - found.cost * (1 + 1e-4) - 1e-20 * part.size, nan=-1
-            )
-            mended = (
-                found.sound & ~best.sound[lanes] & (found.cost <= best.cost[lanes] * (1 + 1e-4))
-            )
-            better = (gain > 0) | mended
-            for whole, some in zip((*best, doubt), (*found, part.doubt(found)), strict=True):
-                whole[lanes[better]] = some[better]
-            paid = (gain * n > 2 * found.cost).any()
-            gained |= paid
-            if not paid and (level or doubt[lanes[-1]] < 4):
+def _prepared(problem: Problem, known: np.ndarray) -> tuple[Problem, np.ndarray]:
+    """On the host, with one copy of what all lanes have alike, and the fixed values known."""
+    problem = problem.on_host()
+    data = problem.data
+    weight = None if data.weight is None else shared(data.weight)
+    problem = problem.with_data(x=shared(data.x), count=shared(data.count), weight=weight)
+    problem = problem.but(lower=shared(problem.lower), upper=shared(problem.upper))
+    return problem, np.where(problem.free, known, problem.lower)
+
+
+def _hunts(
+    problem: Problem, whole: Problem, known: np.ndarray, lanes: np.ndarray, bins: int, seed: int
+) -> Iterator[tuple[np.ndarray, Hunt]]:
+    """One for each set of these lanes that can share a dictionary's layout."""
+    wanted, free = np.isnan(known[lanes]), np.broadcast_to(problem.free, known.shape)[lanes]
+    linear = free[0] & problem.curve.linear
+    parts = parts_of(problem.curve, bits_of(wanted.any(0) & ~linear), bits_of(linear))
+    octaves = np.zeros(len(lanes))
+    if any(OFFSET in part.columns for part in parts[1:]):  # No linear parameter sets its size.
+        data = whole.data.take(lanes)
+        heights = np.where(data.live(), abs(data.y), 0).max(-1)
+        octaves += np.nan_to_num(np.log(heights) / np.log(_HEIGHT_STEP), neginf=0).round()
+    kinds, members = shared(np.c_[octaves, wanted, free]), np.zeros(len(lanes), int)
+    if len(kinds) > 1:
+        kinds, members = np.unique(kinds, axis=0, return_inverse=True)
+    for number, kind in enumerate(kinds):
+        group = lanes[members == number]
+        true, rough = (p if len(group) == len(known) else p.take(group) for p in (problem, whole))
+        yield group, Hunt(true, binned(rough, bins), known[group], _HEIGHT_STEP ** kind[0], seed)
+
+
+def _hidden_by_bins(whole: Problem, theta: np.ndarray, lanes: np.ndarray, bins: int) -> np.ndarray:
+    """Those of the lanes in which a narrow peak or a fast wave may have been averaged away."""
+    if whole.data.y.shape[-1] <= bins or not whole.curve.pointwise or not whole.curved.any():
+        return lanes[:0]
+    part = whole.take(lanes)
+    outcome = solve(part, theta[lanes], _MEASURE)
+    doubtful = no_signal(part, outcome) | ~(outcome.inflation < np.inf)
+    doubtful |= is_periodic(whole.curve) & (outcome.rss > outcome.total / 2)
+    return lanes[doubtful & (part.data.count > bins)]
+
+
+def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
+    everyone, parts = np.arange(len(hunt.known)), hunt.parts
+    if incumbent is not None:
+        hunt.polish(everyone, incumbent[:, None])
+    beaten = hunt.rebuild(everyone, parts, _ENTRANTS, _MARGIN)
+    if not parts:
+        return
+    # A fit that the dictionary can't beat, though it started elsewhere, needs less proof.
+    limit = np.full(len(everyone), _MOST_RACES if incumbent is None else 2)
+    limit[beaten] = _MOST_RACES
+    idle, stale = np.zeros(len(everyone), int), np.ones(len(everyone), bool)
+
+    def in_doubt(lanes: np.ndarray, patience: int | np.ndarray) -> np.ndarray:
+        return (
+            lanes[np.minimum(_patience(hunt, lanes), limit[lanes]) > patience]
+            if len(lanes)
+            else lanes
+        )
+
+    lanes = everyone
+    for turn in range(_MOST_RACES):
+        lanes = in_doubt(lanes, _SETTLED)
+        again = lanes[stale[lanes]]
+        for _ in range(2 * len(parts) - 1):
+            if not len(again):
                 break
-        if level and not gained and (level > 1 or doubt[hopeful].max(initial=0) < 4):
+            moves = [[part] for part in parts] + [parts[::-1]] * (len(parts) > 1)
+            moved = [hunt.rebuild(again, move, _MORE_ENTRANTS, np.inf) for move in moves]
+            again = in_doubt(np.unique(np.concatenate(moved)), _SETTLED)
+        if not len(lanes := in_doubt(lanes, idle[lanes])):
             break
-    return best.theta[:, None]
+        moved_on = hunt.race(lanes, turn, *_RACES[min(turn, len(_RACES) - 1)])
+        idle[lanes] += 1
+        idle[moved_on], limit[moved_on], stale[:] = 0, _MOST_RACES, False
+        stale[moved_on] = len(parts) > 1
+    hunt.mirror(everyone)
 
 
-class _Hunt:
-    """A search on some lanes."""
-
-    def __init__(self, problem: Problem, known: np.ndarray, random: np.random.Generator) -> None:
-        self.whole = binned(_surrogate(problem), _SURVEYED)
-        self.survey = Survey(self.whole, self.whole.data.y)
-        self.problem = binned(self.whole, _SAMPLE)
-        self.known, self.random = known, random
-        lower, upper = (problem.lower, problem.upper)
-        self.linear = np.array(problem.curve.linear)
-        self.nonlinear = ~self.linear & np.atleast_2d(lower < upper).any(0)
-        weight = self.problem.data.weight
-        self.size = (self.survey.signal**2).sum(-1) * (
-            1 if weight is None else (weight**2).mean(-1)
-        )
-
-    def round(self, effort: Effort, incumbent: np.ndarray | None = None) -> Pool:
-        """With an incumbent, candidates keep part of it and aim the rest at its residuals."""
-        survey, problem = self.survey, self.problem
-        if incumbent is not None:
-            survey = Survey(
-                self.whole, np.nan_to_num(self.whole.residuals(incumbent), posinf=0, neginf=0)
-            )
-        theta = candidates(
-            problem.curve,
-            survey,
-            self.known,
-            (problem.lower, problem.upper),
-            self.random,
-            effort.drawn,
-            PLAIN,
-        )
-        if incumbent is not None:
-            theta = np.where(self._kept(effort.drawn), incumbent[:, None], theta)
-        found = self._race(
-            np.where(self.linear, 0, theta), 4 if self.linear.any() else 0, pinned=~self.linear
-        )
-        if not effort.raced:
-            return _best(found, 1)
-        if effort.raced == effort.finished:
-            return self._race(_best(found, effort.finished).theta, 200)
-        raced = _best(self._race(self._entrants(found, effort.raced), 25), effort.raced)
-        finished = self._race(raced.theta[:, : effort.finished], 200)
-        return _best(
-            _together(finished, Pool(*(a[:, effort.finished :] for a in raced))), effort.raced
-        )
-
-    def _entrants(self, found: Pool, count: int) -> np.ndarray:
-        """The leaders, and some from further down, since the leaders tend to share a valley."""
-        ranked = _best(found, found.cost.shape[1]).theta
-        spread = np.linspace(count // 2, ranked.shape[1] * 0.5, count - count // 2).astype(int)
-        return ranked[:, np.concatenate([np.arange(count // 2), spread])]
-
-    def _kept(self, count: int) -> np.ndarray:
-        """Which parameters each candidate keeps: all but one term's, or else a random half."""
-        p = len(self.linear)
-        terms = [
-            [term.parameters >> j & 1 == 0 for j in range(p)]
-            for term in terms_of(self.problem.curve)
-        ]
-        terms = [term for term in terms if (self.nonlinear & ~np.array(term)).any()]
-        kept = self.random.random((count, p)) < 0.5
-        if len(terms) > 1:
-            by_term = np.array(terms)[self.random.integers(len(terms), size=count)]
-            kept = np.where(self.random.random((count, 1)) < 0.85, by_term, kept)
-        kept[np.arange(count), self.random.choice(np.flatnonzero(self.nonlinear), count)] &= ~kept[
-            :, self.nonlinear
-        ].all(1)
-        return kept
-
-    def _race(self, theta: np.ndarray, steps: int, pinned: Any = False) -> Pool:
-        lanes, count, p = theta.shape
-        problem = (
-            self.problem.take(np.repeat(np.arange(lanes), count)) if count > 1 else self.problem
-        )
-        theta, (lower, upper) = theta.reshape(-1, p), (problem.lower, problem.upper)
-        theta = np.clip(theta, lower, upper)
-        problem = problem.but(
-            lower=np.where(pinned, theta, lower), upper=np.where(pinned, theta, upper)
-        )
-        outcome = solve(problem, theta, Run(steps, 1e-4, rough=True))
-        cost = np.where(np.isfinite(outcome.cost), outcome.cost, np.inf)
-        sound = (outcome.distance < 1e-2) & (outcome.inflation < np.inf)
-        return Pool(
-            np.array(outcome.theta, float).reshape(lanes, count, p),
-            cost.reshape(lanes, count),
-            sound.reshape(lanes, count),
-        )
-
-    def doubt(self, best: Pool) -> np.ndarray:
-        """Above about 3 where a better fit seems likely."""
-        with np.errstate(all="ignore"):
-            residuals = np.nan_to_num(self.problem.residuals(best.theta), posinf=0, neginf=0)
-            left = Survey(self.problem, residuals)
-            spike = abs(residuals).max(-1) / np.sqrt((residuals**2).sum(-1) / left.n[:, 0])
-            doubt = np.fmax(
-                left.correlation, spike - 1.5 if self.problem.likelihood.loss is None else 0
-            )
-            if is_periodic(self.problem.curve):  # A missed wave can look like noise.
-                unexplained = (
-                    best.cost
-                    / (self.survey.centred**2).sum(-1)
-                    * (self.survey.signal**2).sum(-1)
-                    / self.size
-                )
-                doubt = np.fmax(doubt, 8 * np.minimum(unexplained, 1))
-        return np.where(best.sound, doubt, np.maximum(doubt, 5))
-
-
-def _together(*parts: Pool) -> Pool:
-    return Pool(*(np.concatenate(arrays, 1) for arrays in zip(*parts, strict=True)))
-
-
-def _best(found: Pool, count: int) -> Pool:
-    # Among equals, prefer a sound one, and then the one with the fewest negative parameters.
-    handicap = np.where(found.sound, 1, 1 + 1e-5) + 3e-7 * (found.theta < 0).sum(-1)
-    order = np.argsort(found.cost * handicap, 1, kind="stable")[:, :count]
-    lanes = np.arange(len(order))[:, None]
-    return Pool(*(a[lanes, order] for a in found))
-
-
-def _surrogate(problem: Problem) -> Problem:
-    """A problem with nearly the same optimum, and a cost that is finite almost everywhere."""
-    problem, loss = problem.on_host(), problem.likelihood.loss
-    data = problem.likelihood.surrogate(problem.data)
-    problem = problem.but(measured=Block(problem.curve, data, Likelihood(loss)), priors=None)
-    if loss and data.scale is None:
-        survey = Survey(problem, data.y if data.weight is None else data.y * data.weight)
-        scale = 3 * np.maximum(survey.noise, 1e-3 * survey.deviation.mean(-1)) + 1e-150
-        return problem.with_data(scale=scale)
-    return problem
+def _patience(hunt: Hunt, lanes: np.ndarray) -> np.ndarray:
+    """How long to go on looking for something better than each lane's best."""
+    assert hunt.scanner is not None
+    best, rows = hunt.standings.best.take(lanes), hunt.rows[lanes]
+    spare, q = rows - hunt.rough.free[0].sum(), int(hunt.wanted.sum())
+    strong, short = ~(best.explained * spare < _STRONG), spare < _FEW_ROWS
+    covered, long = hunt.scanner.covers(rows), 2 + 2 * min(q, 8)
+    # The first reason that applies decides.
+    reasons = [
+        (best.cost == np.inf, long),
+        (best.exact, np.where(best.sound, _SETTLED, 1)),
+        (best.pattern > _PATTERN, long),
+        (~best.sound & (strong | ~covered), np.where(short & strong, long, 3)),
+        (~covered & (best.explained < 1), 3),  # What is left could hold a larger signal.
+        (graph_of(hunt.rough.curve) is None, 2),
+        (best.pattern > _HINT_OF_PATTERN, 1),
+        (strong & (short | (best.inflation > _ENTANGLED)), np.where(covered, _DICTIONARY_ONLY, 1)),
+    ]
+    patience = np.full(len(lanes), _SETTLED)
+    for applies, value in reversed(reasons):
+        patience = np.where(applies, value, patience)
+    return patience

@@ -1,168 +1,193 @@
-"""Features of the data that starts are drawn from, and tests for what a fit has left behind."""
+"""The places, widths and frequencies that candidates are aimed at: of a signal, or of x alone.
+
+Every lane gets the same random numbers, so that its candidates don't depend on the other lanes.
+"""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
+from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Problem
 
 N_PROBES = 4  # an anchor, a point one width from it, and the lowest and highest x
-_MOST_FREQUENCIES = 1 << 19
+_PER_CYCLE = 4  # frequencies in a periodogram, for each further cycle across the range
+_MOST_CELLS = 1 << 19  # of the grid that a periodogram is taken on
+_BUMP_POWER = 8  # of a bump's significance: one of 6 sigma then outweighs thousands of noise's
+_UNPROMPTED = 0.2  # the share of frequencies that are drawn with no regard to the periodogram
+_WIDEST = 1.5  # ranges of x; a wider feature looks like a polynomial
+
+
+class Blind:
+    """A survey of x alone, for candidates that must suit any signal of about this height."""
+
+    def __init__(self, data: Data[np.ndarray], height: float) -> None:
+        usable = is_placed(data)
+        self.height, self.n = np.full((1, 1), height), usable.sum(-1, keepdims=True)
+        self.x = np.sort(np.where(usable[:, None], data.x, np.inf)).swapaxes(0, 1)
+
+    def probes(self, random: Generator, count: int, plain: int) -> np.ndarray:
+        """Points of shape (predictors, N_PROBES, lanes, count), spread evenly over all scales."""
+        k = len(self.x)
+        *places, scale = _evenly_spread(random, k + 1, count)
+        place = np.array(places)[:, None]
+        # It takes more narrow features than wide ones to cover the range.
+        finest = 0.5 * np.maximum(self.n, 2) ** (-1 / k)
+        share = finest * (_WIDEST / finest) ** (scale**1.5)
+        step = share * np.where(place < 0.5, 1, -1)
+        low, high = self._quantiles(np.zeros((k, 1, 1))), self._quantiles(np.ones((k, 1, 1)))
+        # Half are placed by rank, as suits x on a log scale, and half by distance.
+        by_rank = random.random(count) < 0.5
+        anchor = np.where(by_rank, self._quantiles(place), low + place * (high - low))
+        beside = self._quantiles(np.clip(place + step, 0, 1))
+        beside = np.where(by_rank & (beside != anchor), beside, anchor + step * (high - low))
+        return np.stack(np.broadcast_arrays(anchor, beside, low, high), 1)
+
+    def cycles(self, random: Generator, count: int, plain: int) -> np.ndarray:
+        """Numbers of cycles across the range, up to Nyquist's limit, and mostly low."""
+        return 0.25 + self.n / 2 * _evenly_spread(random, 1, count)[0] ** 2.5
+
+    def _quantiles(self, place: np.ndarray) -> np.ndarray:
+        rank = place * np.maximum(self.n - 1, 0)
+        below, above = (
+            np.take_along_axis(self.x, side(rank).astype(int), -1) for side in (np.floor, np.ceil)
+        )
+        return below + (above - below) * (rank % 1)
 
 
 class Survey:
-    """A signal, such as y or some residuals, for each lane and in order of x."""
+    """A signal on the scale of y, such as some residuals, for each lane and in order of x."""
 
     def __init__(self, problem: Problem, signal: np.ndarray) -> None:
-        x, live = problem.data.x, np.atleast_2d(problem.live())
-        x, signal = np.asarray(x if x.ndim == 3 else x[None], float), np.atleast_2d(signal)
-        live = np.broadcast_to(live, signal.shape) if len(live) > 1 else live
-        self.n = live.sum(-1, keepdims=True)
-        if not live.all():  # rows that don't count go to the end
-            x = np.where(live[:, None], x, np.inf)
-        if (x[:, 0, 1:] < x[:, 0, :-1]).any():
-            order = np.lexsort(x.swapaxes(0, 1)[::-1])
-            x, signal = (
-                np.take_along_axis(x, order[:, None], -1),
-                np.take_along_axis(signal, order, -1),
-            )
-        self.live = np.arange(x.shape[-1]) < self.n
-        if not live.all():
-            x, signal = np.where(self.live[:, None], x, x[..., :1]), np.where(self.live, signal, 0)
-        self.x, self.signal = x, signal
-        self.centred = (signal - signal.sum(-1, keepdims=True) / np.maximum(self.n, 1)) * self.live
-
-    @cached_property
-    def correlation(self) -> np.ndarray:
-        """Between neighbours, in standard errors. It is near zero for noise."""
-        d = self.centred
-        with np.errstate(all="ignore"):
-            ratio = np.einsum("ij,ij->i", d[:, 1:], d[:, :-1]) / np.einsum("ij,ij->i", d, d)
-        return np.nan_to_num(ratio) * np.sqrt(self.n[:, 0])
-
-    @cached_property
-    def deviation(self) -> np.ndarray:
-        """The distance from the median."""
-        return abs(self.signal - median(self.signal, self.live)[:, None]) * self.live
-
-    @cached_property
-    def spike(self) -> np.ndarray:
-        """The largest deviation, in robust standard deviations."""
-        with np.errstate(all="ignore"):
-            return np.nan_to_num(
-                self.deviation.max(-1) / (1.4826 * median(self.deviation, self.live))
-            )
-
-    @cached_property
-    def noise(self) -> np.ndarray:
-        """A robust standard deviation, from the differences between neighbours."""
-        return 1.05 * median(abs(np.diff(self.signal)), self.live[:, 1:])
-
-    def probes(self, random: np.random.Generator, count: int, plain: int) -> np.ndarray:
-        """Points of shape (predictors, N_PROBES, lanes, count). The first `plain` aren't random."""
-        lanes, k = len(self.signal), self.x.shape[1]
-        low, high = (end.T[..., None] for end in (self.x.min(-1), self.x.max(-1)))
-        peak, extent, middle, shoulder = self._landmarks
-        style = np.where(
-            np.arange(count) < plain, np.arange(count) % 3, random.integers(0, 6, count)
+        data, signal = problem.data, np.atleast_2d(signal)
+        live = data.live()
+        x = np.where(live[:, None], data.x, np.inf)  # Rows that don't count go to the end.
+        order = np.lexsort(x.swapaxes(0, 1))
+        mass = np.where(live, 1.0 if data.weight is None else data.weight**2, 0)
+        self._mass, self.signal = (
+            np.take_along_axis(np.where(live, a, 0), order, -1) for a in (mass, signal)
         )
+        self.n, self.live = live.sum(-1, keepdims=True), self._mass > 0
+        x = np.take_along_axis(x, order[:, None], -1)
+        self.x = np.where(self.live[:, None], x, x[..., :1])
+        self.centred = (self.signal - self._mean(self.signal)) * self.live
+        self.height = abs(self.signal).max(-1, keepdims=True)
 
-        anywhere = (random.random((2, lanes, count)) * self.n).astype(int)
-        choices: list[Any] = [peak, middle, 0, anywhere[0], anywhere[0], anywhere[0]]
-        if count > plain:
-            choices[3] = choices[4] = _draw(random, self.deviation**2, count)
-        anchor = self._points(np.choose(style, choices))
-        finest = np.log(0.5 * np.maximum(self.n, 2) ** (-1 / k))
-        share = np.exp(finest * (1.15 * random.random((lanes, count)) - 0.15))
-        share = np.where(style == 0, extent, np.where(style == 2, 1 / 3, share))
-        beside = anchor + share * (high - low) * np.where(anchor - low < high - anchor, 1, -1)
-        row = self._points(np.where(style == 1, shoulder, anywhere[1]))
-        beside = np.where(((style == 1) | (style == 5)) & (row != anchor), row, beside)
+    def probes(self, random: Generator, count: int, plain: int) -> np.ndarray:
+        """Points of shape (predictors, N_PROBES, lanes, count). The first `plain` aren't random."""
+        low, high = (end.T[..., None] for end in (self.x.min(-1), self.x.max(-1)))
+        deviation = abs(self.signal - median(self.signal, self.live)[:, None]) * self.live
+        k, peak = len(low), deviation.argmax(-1)[:, None]
+        upper_half = (deviation > deviation.max(-1, keepdims=True) / 2).sum(-1, keepdims=True)
+        anywhere, elsewhere = (random.random((2, 1, count)) * self.n).astype(int)
+        finest = 0.5 * np.maximum(self.n, 2) ** (-1 / k)
+        any_share = finest * (_WIDEST / finest) ** random.random(count)
+        bump, bump_rows = self._bumps(random, count)
+        # Each style has an anchor's row, and a second row or else a share of the range.
+        styles: list[tuple] = [
+            (peak, peak, 0.6 * (np.maximum(upper_half, 1) / self.n) ** (1 / k)),
+            (self._way_up(0.5), self._way_up(0.75), any_share),
+            (0, 0, 1 / 3),
+            (bump + bump_rows // 2, bump if k == 1 else bump + bump_rows // 2, any_share),
+            (outlying := _draw(random, deviation**2 * self._mass, count), outlying, any_share),
+            (anywhere, elsewhere, any_share),
+        ]
+        style = random.integers(0, len(styles), count)
+        style[:plain] = np.arange(plain) % 3
+        first, second, share = (np.choose(style, each) for each in zip(*styles, strict=True))
+        anchor, beside = (
+            np.take_along_axis(self.x, rows[:, None], -1).swapaxes(0, 1) for rows in (first, second)
+        )
+        inwards = np.where(anchor - low < high - anchor, high - low, low - high)
+        beside = np.where(beside != anchor, beside, anchor + share * inwards)
         return np.stack(np.broadcast_arrays(anchor, beside, low, high), 1)
 
-    @cached_property
-    def _landmarks(self) -> tuple[np.ndarray, ...]:
-        """The highest peak's row and its share of the range; rows half and 3/4 way up a step."""
-        deviation, signal = self.deviation, self.centred
-        above = (deviation > deviation.max(-1, keepdims=True) / 2).sum(-1, keepdims=True)
-        extent = 0.6 * (np.maximum(above, 1) / np.maximum(self.n, 1)) ** (1 / self.x.shape[1])
-        low, high = signal.min(-1, keepdims=True), signal.max(-1, keepdims=True)
-        rising = signal[:, :1] < np.take_along_axis(signal, np.maximum(self.n - 1, 0), -1)
-        steps = [
-            np.minimum(
-                (((signal < low + level * (high - low)) == rising) & self.live).sum(
-                    -1, keepdims=True
-                ),
-                self.n - 1,
-            )
-            for level in (0.5, 0.75)
-        ]
-        return deviation.argmax(-1)[:, None], extent, *steps
-
-    def _points(self, rows: np.ndarray) -> np.ndarray:
-        return np.take_along_axis(self.x, rows[:, None], -1).swapaxes(0, 1)
-
-    def cycles(self, random: np.random.Generator, count: int, plain: int) -> np.ndarray:
+    def cycles(self, random: Generator, count: int, plain: int) -> np.ndarray:
         """Likely numbers of cycles across the range of x, of shape (lanes, count)."""
-        power = self._power
-        strongest = power.argmax(-1)[:, None]
-        if count <= plain:
-            return np.broadcast_to(strongest / 4, (len(power), count))
-        drawn = _draw(random, power**1.5, count) + random.uniform(-0.5, 0.5, (len(power), count))
-        blind = np.exp(random.uniform(0, 1, drawn.shape) * np.log(2 * self.n))
-        return (
-            np.where(
-                np.arange(count) < plain,
-                strongest,
-                np.where(random.random(count) < 0.2, blind, drawn),
-            )
-            / 4
-        )
-
-    def has_signal(self, waves: bool, leniency: float = 1) -> np.ndarray:
-        """Whether each lane can be told from noise. A very short one is taken on trust."""
-        n = self.n[:, 0]
-        signal = (
-            (leniency * self.correlation > np.minimum(4, n**0.5 / 2))
-            | (leniency * self.spike > 8)
-            | (n < 12)
-        )
-        return signal | self.has_wave if waves else signal
+        drawn = _draw(random, self._power**1.5, count) + random.uniform(-0.5, 0.5, count)
+        unprompted = (_PER_CYCLE * self.n / 2) ** random.random(count)
+        drawn = np.where(random.random(count) < _UNPROMPTED, unprompted, drawn)
+        drawn[:, :plain] = self._power.argmax(-1)[:, None]
+        return drawn / _PER_CYCLE
 
     @property
     def has_wave(self) -> np.ndarray:
         """Whether one frequency stands out more than it would in noise."""
         return self._power.mean(-1) * (np.log(self._power.shape[-1]) + 2) < 1
 
+    def _mean(self, values: np.ndarray) -> np.ndarray:
+        total = np.maximum(self._mass.sum(-1, keepdims=True), np.finfo(float).tiny)
+        return (values * self._mass).sum(-1, keepdims=True) / total
+
+    def _way_up(self, level: float) -> np.ndarray:
+        """The row at which the signal, if it is a step, has gone this share of the way up."""
+        signal = self.centred
+        low, high = signal.min(-1, keepdims=True), signal.max(-1, keepdims=True)
+        rising = signal[:, :1] < np.take_along_axis(signal, np.maximum(self.n - 1, 0), -1)
+        before = ((signal < low + level * (high - low)) == rising) & self.live
+        return np.minimum(before.sum(-1, keepdims=True), self.n - 1)
+
+    def _bumps(self, random: Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The first rows and the lengths of some runs whose means stand out from the noise."""
+        n = self.signal.shape[-1]
+        lengths = 1 << np.arange(n.bit_length())
+        firsts = [np.arange(0, n - length + 1, max(length // 2, 1)) for length in lengths]
+        first, length = np.concatenate(firsts), np.repeat(lengths, [len(f) for f in firsts])
+        totals = (
+            np.cumsum(np.pad(a, [(0, 0), (1, 0)]), -1)
+            for a in (self.centred * self._mass, self._mass)
+        )
+        excess, mass = (total[:, first + length] - total[:, first] for total in totals)
+        significance = np.where((first + length <= self.n) & (mass > 0), abs(excess) / mass**0.5, 0)
+        significance /= significance.max(-1, keepdims=True)
+        drawn = _draw(random, significance**_BUMP_POWER, count)
+        return first[drawn], length[drawn]
+
     @cached_property
     def _power(self) -> np.ndarray:
-        """A periodogram, at four frequencies to each cycle across the range."""
-        x, lanes = self.x[:, 0], len(self.signal)
+        """Each lane's periodogram, less any trend, and scaled to peak at 1."""
+        x = self.x[:, 0]
         with np.errstate(all="ignore"):
-            place = np.nan_to_num((x - x[:, :1]) / (x.max(-1, keepdims=True) - x[:, :1]))
-            centred = (place - (place * self.live).sum(-1, keepdims=True) / self.n) * self.live
-            trend = (centred * self.centred).sum(-1, keepdims=True) / (centred**2).sum(
-                -1, keepdims=True
-            )
-        gaps = np.diff(place[0])
-        gaps = gaps[gaps > 0] if (gaps > 0).any() else np.ones(1)
-        # On an even grid, higher frequencies are aliases. Uneven samples can tell them apart.
-        even = (
-            np.allclose(gaps / gaps.min(), np.round(gaps / gaps.min()), atol=0.02)
-            and gaps.min() * len(gaps) > 0.05
-        )
-        bins = round(1 / gaps.min()) if even else int(min(4 / np.median(gaps), 32 * len(gaps)))
-        bins = min(max(bins, 2), _MOST_FREQUENCIES)
-        cell = np.rint(place * bins).astype(int) + (bins + 1) * np.arange(lanes)[:, None]
-        values = self.centred - np.nan_to_num(trend) * centred
-        grid = np.bincount(cell.ravel(), values.ravel(), lanes * (bins + 1)).reshape(lanes, -1)
-        power = abs(np.fft.rfft(grid, 4 * bins)[:, : 2 * bins if even else bins]) ** 2
-        power[:, 0] = 0
-        return power / np.maximum(power.max(-1, keepdims=True), 1e-300)
+            low = x.min(-1, keepdims=True)
+            place = np.nan_to_num((x - low) / (x.max(-1, keepdims=True) - low))
+            ramp = place - self._mean(place)
+            slope = np.nan_to_num(self._mean(ramp * self.centred) / self._mean(ramp * ramp))
+        values = (self.centred - slope * ramp) * self._mass
+        if len(place) == 1:
+            return _periodogram(place[0], values)
+        each = [_periodogram(*lane)[0] for lane in zip(place, values[:, None], strict=True)]
+        return np.array([np.pad(power, (0, max(map(len, each)) - len(power))) for power in each])
 
 
-def median(values: np.ndarray, live: Any, skip: int = 0) -> np.ndarray:
+def _periodogram(place: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Of values (lanes, rows) at places from 0 to 1."""
+    gaps = np.diff(np.unique(np.r_[0, place, 1]))
+    steps = gaps / gaps.min()
+    # On an even grid, even one with holes, higher frequencies are aliases. Otherwise they aren't.
+    even = abs(steps - steps.round()).max() < 0.02 and steps.mean() < 20
+    cells = round(steps.sum()) if even else int(min(4 / np.median(gaps), 32 * len(gaps)))
+    cells = min(max(cells, 2), _MOST_CELLS)
+    grid = sums_by_cell(np.rint(place * cells).astype(int), values, cells + 1)
+    limit = _PER_CYCLE * cells // (2 if even else 4)
+    power = abs(np.fft.rfft(grid, _PER_CYCLE * cells)[:, :limit]) ** 2
+    power[:, 0] = 0
+    return power / np.maximum(power.max(-1, keepdims=True), np.finfo(float).tiny)
+
+
+def sums_by_cell(cells: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
+    """Each lane's values added up in `count` cells. Lanes may share either array."""
+    cells, values = np.broadcast_arrays(cells, values)
+    flat = cells + count * np.arange(len(cells))[:, None] if len(cells) > 1 else cells
+    return np.bincount(flat.ravel(), values.ravel(), len(cells) * count).reshape(-1, count)
+
+
+def is_placed(data: Data[np.ndarray]) -> np.ndarray:
+    """The rows that have an x, whatever their weights."""
+    return np.isfinite(data.x).all(1) & (np.arange(data.x.shape[-1]) < data.count[:, None])
+
+
+def median(values: np.ndarray, live: np.ndarray, skip: int | np.ndarray = 0) -> np.ndarray:
     """Of the live values along the last axis, but for the `skip` smallest."""
     ordered = np.sort(values if live.all() else np.where(live, values, np.inf))
     twice = np.broadcast_to(np.clip(live.sum(-1) + skip - 1, 0, 2 * live.sum(-1) - 2), len(ordered))
@@ -170,31 +195,20 @@ def median(values: np.ndarray, live: Any, skip: int = 0) -> np.ndarray:
     return (ordered[lanes, twice // 2] + ordered[lanes, (twice + 1) // 2]) / 2
 
 
-def _draw(random: np.random.Generator, weights: np.ndarray, count: int) -> np.ndarray:
+def _draw(random: Generator, weights: np.ndarray, count: int) -> np.ndarray:
     """Column numbers for each row of `weights`, in proportion to them."""
     lanes, n = weights.shape
-    offset = np.arange(lanes)[:, None]
+    lane = np.arange(lanes)[:, None]
     totals = np.cumsum(np.nan_to_num(weights, posinf=0), -1)
-    totals = totals / np.maximum(totals[:, -1:], 1e-300) + offset
-    drawn = np.searchsorted(totals.ravel(), random.random((lanes, count)) + offset)
-    return np.clip(drawn - n * offset, 0, n - 1)
+    shares = np.where(totals[:, -1:] > 0, totals / totals[:, -1:], 1)
+    drawn = np.searchsorted((shares + lane).ravel(), random.random(count) + lane, "right")
+    return np.clip(drawn - n * lane, 0, n - 1)
 
 
-def binned(problem: Problem, rows: int) -> Problem:
-    """On the host, with neighbouring rows averaged so that about `rows` are left."""
-    problem = problem.on_host()
-    data = problem.data
-    if data.y.shape[-1] <= rows or not problem.curve.pointwise or data.whiten is not None:
-        return problem
-    order = np.lexsort(data.x[0])
-    starts = np.arange(rows) * len(order) // rows
-    mass = data.live() * (1.0 if data.weight is None else data.weight**2)
-    total = np.add.reduceat(mass[:, order], starts, -1)
-
-    def mean(values: np.ndarray) -> np.ndarray:
-        sums = np.add.reduceat(np.where(mass > 0, values * mass, 0)[:, order], starts, -1)
-        return sums / np.where(total > 0, total, 1)
-
-    x = np.stack([mean(predictor) for predictor in data.x.swapaxes(0, 1)], 1)
-    count = np.array([rows])
-    return problem.with_data(x=x, y=mean(data.y), weight=total**0.5, count=count, x_sigma=None)
+def _evenly_spread(random: Generator, dimensions: int, count: int) -> np.ndarray:
+    """Points in the unit cube that leave smaller holes than random ones: a Kronecker sequence."""
+    ratio = 2.0
+    for _ in range(20):  # the golden ratio's counterpart in these dimensions
+        ratio = (1 + ratio) ** (1 / (dimensions + 1))
+    steps = ratio ** -np.arange(1.0, dimensions + 1)[:, None]
+    return (random.random((dimensions, 1)) + steps * random.permutation(count)) % 1

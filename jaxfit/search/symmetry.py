@@ -1,174 +1,239 @@
 """Of the parameter values that give the very same curve, the ones that a person would write.
 
-That means positive widths and amplitudes, phases within half a turn, and like terms in order.
+That means positive widths and amplitudes, phases within half a turn, and like terms in order. A
+model's symmetries are found by trying them.
 """
 
+from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from jaxfit.problem.problem import Problem
-from jaxfit.search.candidates import is_periodic
+from jaxfit.search.structure import graph_of, is_periodic, members, terms_of
 from jaxfit.solvers.assess import Outcome
-from jaxfit.tracing.graph import Graph
+from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.nodes import Node
 
-_MOST_PARAMETERS = 24
+Result = TypeVar("Result", bound=Outcome)
+
+_MOST_PARAMETERS = 16  # in one term; the trials grow as their cube
+_SAME = 1e-11  # relatively; curves this close differ only by rounding
 
 
-class Symmetries(NamedTuple):
+@dataclass(frozen=True)
+class Flip:
+    """`theta @ matrix + shifts` negates a parameter, and leaves the curve as it is."""
+
+    parameter: int
+    matrix: np.ndarray
+    shifts: np.ndarray
+
+
+@dataclass(frozen=True)
+class Symmetries:
     phases: list[int]  # unchanged by a whole turn
-    flips: list[tuple[int, np.ndarray, np.ndarray]]  # `theta @ matrix + shifts` negates a parameter
+    flips: list[Flip]
     alike: list[np.ndarray]  # (terms, parameters) that can trade places, sorted by the first column
+    swaps: list[tuple[int, int]]  # pairs in one term that can trade places, if the others adjust
 
 
-_FOUND: WeakKeyDictionary = WeakKeyDictionary()
+_FOUND: WeakKeyDictionary[Curve, dict[bytes, Symmetries]] = WeakKeyDictionary()
 
 
-def conventional(problem: Problem, theta: np.ndarray, given: np.ndarray) -> np.ndarray:
-    """Tidy each row of `theta`, where that moves no `given` parameter and breaks no bound."""
-    found, (lower, upper) = _symmetries(problem), (problem.lower, problem.upper)
-
-    def adopt(new: np.ndarray, wanted: Any = True) -> np.ndarray:
-        new[:, found.phases] -= 2 * np.pi * np.round(new[:, found.phases] / (2 * np.pi))
-        allowed = ((new >= lower) & (new <= upper) & ~(given & (new != theta))).all(1)
-        return np.where((allowed & wanted)[:, None], new, theta)
-
+def symmetries(problem: Problem, theta: np.ndarray) -> Symmetries:
+    """A curve that can't be tried just anywhere is tried about `theta`, the first lane's fit."""
+    curve = problem.curve
+    known = _FOUND.setdefault(curve, {})
+    key = problem.lower[0].tobytes() + problem.upper[0].tobytes() if curve.numerical else b""
+    if key in known:
+        return known[key]
     with np.errstate(all="ignore"):
-        for j, matrix, shifts in found.flips:
-            if (theta[:, j] < 0).any():
-                theta = adopt(theta @ matrix + shifts, theta[:, j] < 0)
-        for terms in found.alike:
-            ordered = theta.copy()
-            ordered[:, terms] = np.take_along_axis(
-                theta[:, terms], theta[:, terms[:, :1]].argsort(1), 1
-            )
-            theta = adopt(ordered)
-        return adopt(theta.copy()) if found.phases else theta
+        probe = _Probe(problem, theta)
+        found = probe.symmetries()
+    if curve.pointwise or probe.matters.all():  # A degenerate fit hides some.
+        known.clear()
+        known[key] = found
+    return found
 
 
-def with_signs_of_start(problem: Problem, outcome: Outcome, start: np.ndarray) -> Outcome:
+def conventional(problem: Problem, theta: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """Tidy theta, (lanes, count, p), where that moves no `known` value and breaks no bound."""
+    found = symmetries(problem, theta[0, 0])
+    theta = upright(problem, theta, known)
+    for terms in found.alike:
+        ordered, order = theta.copy(), theta[..., terms[:, :1]].argsort(2)
+        ordered[..., terms] = np.take_along_axis(theta[..., terms], order, 2)
+        theta = _where_allowed(problem, known, ordered, theta)
+    return theta
+
+
+def upright(problem: Problem, theta: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """As `conventional`, but with each term left in its place."""
+    found = symmetries(problem, theta[0, 0])
+
+    def adopt(new: np.ndarray) -> np.ndarray:
+        new[..., found.phases] -= 2 * np.pi * np.round(new[..., found.phases] / (2 * np.pi))
+        return _where_allowed(problem, known, new, theta)
+
+    for flip in found.flips:
+        if (negative := theta[..., flip.parameter, None] < 0).any():
+            theta = adopt(np.where(negative, theta @ flip.matrix + flip.shifts, theta))
+    return adopt(theta.copy()) if found.phases else theta
+
+
+def _where_allowed(
+    problem: Problem, known: np.ndarray, new: np.ndarray, old: np.ndarray
+) -> np.ndarray:
+    allowed = (new >= problem.lower[:, None]) & (new <= problem.upper[:, None])
+    allowed &= np.isnan(known[:, None]) | (new == old)
+    return np.where(allowed.all(-1, keepdims=True), new, old)
+
+
+def with_signs_of_start(problem: Problem, outcome: Result, start: np.ndarray) -> Result:
     """Undo any crossing to a mirror image, such as a peak of negative width."""
     theta = outcome.theta
-    if not np.count_nonzero(np.signbit(theta) != np.signbit(start)):
+    if not np.count_nonzero(theta * start < 0):
         return outcome
-    signs, (lower, upper) = np.ones_like(theta), (problem.lower, problem.upper)
-    for j, matrix, shifts in _symmetries(problem).flips:
-        if not shifts.any() and np.count_nonzero(matrix) == np.count_nonzero(np.diag(matrix)):
-            flipped = signs * np.diag(matrix)
-            inside = ((flipped * theta >= lower) & (flipped * theta <= upper)).all(1)
-            signs = np.where(
-                (inside & (signs[:, j] * theta[:, j] * start[:, j] < 0))[:, None], flipped, signs
-            )
+    signs = np.ones_like(theta)
+    for flip in symmetries(problem, theta[0]).flips:
+        j, diagonal = flip.parameter, np.diag(flip.matrix)
+        if not flip.shifts.any() and np.count_nonzero(flip.matrix) == np.count_nonzero(diagonal):
+            flipped = signs * diagonal * theta
+            inside = ((flipped >= problem.lower) & (flipped <= problem.upper)).all(1)
+            signs[inside & (flipped[:, j] * start[:, j] > 0)] *= diagonal
     if outcome.factor is not None:
         by_column = np.c_[signs, np.ones(len(signs))][:, None]
         outcome = outcome.but(factor=outcome.factor * by_column)
     return outcome.but(theta=signs * theta)
 
 
-def _symmetries(problem: Problem) -> Symmetries:
-    curve = problem.curve
-    if len(curve.linear) > _MOST_PARAMETERS or not curve.pointwise:
-        return Symmetries([], [], [])
-    if curve not in _FOUND:
-        _FOUND[curve] = _discover(curve, *problem.data.x.shape[-2:])
-    return _FOUND[curve]
+class _Probe:
+    """Tries moves from one point, at which nothing is special."""
 
+    def __init__(self, problem: Problem, theta: np.ndarray) -> None:
+        self.curve, random, p = problem.curve, np.random.default_rng(0), len(theta)
+        self.lower, self.upper = problem.lower[0], problem.upper[0]
+        if self.curve.pointwise:
+            self.x, self.base = _generic_rows(problem, random), random.uniform(0.7, 1.4, p)
+        else:
+            self.x = np.asarray(problem.data.x[0], float)
+            self.base = np.clip(theta * random.uniform(0.99, 1.01, p), self.lower, self.upper)
+        self.linear, self.unit = np.array(self.curve.linear), np.eye(p)
+        self.reference = self.values(self.base[None])[0]
+        self.terms = [members(term.parameters) for term in terms_of(self.curve)] or [range(p)]
+        self.terms = [term for term in self.terms if len(term) <= _MOST_PARAMETERS]
+        self.matters = np.zeros(p, bool)
+        tried = sorted(set().union(*self.terms))
+        self.matters[tried] = ~self.same(self.base * (1 + 0.01 * self.unit[tried]))
 
-def _discover(curve: Any, k: int, n: int) -> Symmetries:
-    random, p = np.random.default_rng(0), len(curve.linear)
-    x, base = random.uniform(0.3, 2, (k, 12 if curve.pointwise else n)), random.uniform(0.7, 1.4, p)
-    reference, unit = curve.values(x, base), np.eye(p)
-
-    def same(thetas: np.ndarray) -> np.ndarray:
-        with np.errstate(all="ignore"):
-            return (abs(curve.values(x, thetas) - reference) <= 1e-11 * abs(reference).max()).all(
-                -1
-            )
-
-    matters = ~same(base + 0.1 * unit)
-    phases = (
-        np.flatnonzero(matters & same(base + 2 * np.pi * unit)).tolist()
-        if is_periodic(curve)
-        else []
-    )
-    order = sorted(
-        set(np.flatnonzero(matters).tolist()) - set(phases), key=lambda j: curve.linear[j]
-    )
-    flips = []
-    shifts = np.pi * np.vstack([np.zeros(p), unit[phases]])
-    for position, j in enumerate(order):
-        others = order[position + 1 :] + phases
-        groups = [
-            [j, *rest]
-            for size in range(3 if isinstance(curve, Graph) else 2)
-            for rest in combinations(others, size)
-        ]
-        signs = np.repeat([1 - 2 * unit[group].sum(0) for group in groups], len(shifts), 0)
-        moves = np.tile(shifts, (len(groups), 1))
-        found = [(np.diag(signs[i]), moves[i]) for i in np.flatnonzero(same(base * signs + moves))]
-        if not found and not curve.linear[j] and any(curve.linear):
-            matrix = _mirror(curve, x, base, j)
-            found = [(matrix, np.zeros(p))] if same((base @ matrix)[None])[0] else []
-        flips += [(j, *move) for move in found[:1]]
-
-    alike = []
-    for terms in _like_terms(curve):
-        swapped = base.copy()
-        swapped[terms] = np.roll(base[terms], 1, 0)
-        if same(swapped[None])[0]:
-            alike.append(terms)
-    return Symmetries(phases, flips, alike)
-
-
-def _mirror(curve: Any, x: np.ndarray, base: np.ndarray, j: int) -> np.ndarray:
-    """Negate parameter j, and mix the linear ones to make up for it, as a sigmoid's offset can."""
-    linear, matrix = np.array(curve.linear), np.eye(len(base))
-    each = np.where(linear, matrix[linear], base)
-    matrix[j, j] = -1
-    before, after = (
-        np.nan_to_num(curve.values(x, t), posinf=0, neginf=0) for t in (each, each @ matrix)
-    )
-    matrix[np.ix_(linear, linear)] = np.linalg.lstsq(after.T, before.T)[0].T.round().clip(-2, 2)
-    return matrix
-
-
-def terms_of(curve: Any) -> list[Node]:
-    """The terms of a model's outermost sum."""
-
-    def split(node: Any) -> list[Node]:
-        if not isinstance(node, Node):
-            return []
-        return (
-            [term for arg in node.args for term in split(arg)]
-            if node.op in ("add", "sub")
-            else [node]
+    def values(self, thetas: np.ndarray) -> np.ndarray:
+        """NaN for a user's own function outside the bounds, where it may not be called."""
+        inside = ((thetas >= self.lower) & (thetas <= self.upper)).all(1) | (
+            not self.curve.numerical
         )
+        values = np.full((len(thetas), self.x.shape[-1]), np.nan)
+        if inside.any():
+            values[inside] = self.curve.values(self.x, thetas[inside])
+        return values
 
-    return split(curve.value) if isinstance(curve, Graph) else []
+    def same(self, thetas: np.ndarray) -> np.ndarray:
+        rows = np.isfinite(self.reference)
+        gaps = abs(self.values(thetas) - self.reference)[:, rows]
+        return (gaps <= _SAME * abs(self.reference[rows]).max(initial=0)).all(1) & rows.any()
+
+    def symmetries(self) -> Symmetries:
+        phases = []
+        if is_periodic(self.curve):
+            phases = [j for j in np.flatnonzero(self.matters).tolist() if self._is_phase(j)]
+        alike = [terms for terms in _like_terms(self.curve) if self.same(self._rolled(terms))[0]]
+        pairs = {pair for term in self.terms for pair in combinations(term, 2)}
+        swaps = [pair for pair in sorted(pairs) if self._can_swap(*pair)]
+        return Symmetries(phases, list(self._flips(phases)), alike, swaps)
+
+    def _is_phase(self, j: int) -> bool:
+        return self.same(self.base + 2 * np.pi * self.unit[[j]])[0]
+
+    def _rolled(self, terms: np.ndarray) -> np.ndarray:
+        rolled = self.base.copy()
+        rolled[terms] = np.roll(self.base[terms], 1, 0)
+        return rolled[None]
+
+    def _flips(self, phases: list[int]) -> Iterator[Flip]:
+        """A parameter may flip along with up to two that come later: the linear ones come last."""
+        order = sorted(
+            set(np.flatnonzero(self.matters).tolist()) - set(phases), key=lambda j: self.linear[j]
+        )
+        for position, j in enumerate(order):
+            near = {k for term in self.terms if j in term for k in term}
+            others = [k for k in order[position + 1 :] + phases if k in near][:_MOST_PARAMETERS]
+            sizes = range(2 if graph_of(self.curve) is None else 3)
+            groups = [[j, *rest] for size in sizes for rest in combinations(others, size)]
+            turns = np.vstack([0 * self.base, np.pi * self.unit[[k for k in phases if k in near]]])
+            signs = np.repeat([1 - 2 * self.unit[group].sum(0) for group in groups], len(turns), 0)
+            shifts = np.tile(turns, (len(groups), 1))
+            if len(found := np.flatnonzero(self.same(self.base * signs + shifts))):
+                yield Flip(j, np.diag(signs[found[0]]), shifts[found[0]])
+            elif not self.linear[j] and 0 < self.linear.sum() <= _MOST_PARAMETERS:
+                matrix = self._mixing(j)
+                if self.same(self.base[None] @ matrix)[0]:
+                    yield Flip(j, matrix, turns[0])
+
+    def _columns(self, theta: np.ndarray) -> np.ndarray:
+        """(rows, linear parameters): the curve with each of them alone."""
+        each = np.where(self.linear, self.unit[self.linear], theta)
+        return np.nan_to_num(self.values(each), posinf=0, neginf=0).T
+
+    def _mixing(self, j: int) -> np.ndarray:
+        """Negate parameter j, and mix the linear ones to make up for it, as a sigmoid's offset can."""
+        matrix = self.unit.copy()
+        matrix[j, j] = -1
+        mix = np.linalg.lstsq(self._columns(self.base @ matrix), self._columns(self.base))[0]
+        matrix[np.ix_(self.linear, self.linear)] = mix.T.round().clip(-2, 2)
+        return matrix
+
+    def _can_swap(self, i: int, j: int) -> bool:
+        """Whether they can trade places at the price of a scale, as two rates in series can."""
+        if self.linear[[i, j]].any() or not self.matters[[i, j]].all():
+            return False
+        swapped, target = (
+            self._rolled(np.array([i, j])),
+            np.nan_to_num(self.reference, posinf=0, neginf=0),
+        )
+        whole = np.nan_to_num(self.values(swapped), posinf=0, neginf=0).T
+        span = np.c_[whole, self._columns(swapped[0])]
+        if 2 * span.shape[1] > len(span):  # So many columns could match anything.
+            return False
+        left = target - span @ np.linalg.lstsq(span, target)[0]
+        return abs(left).max() < _SAME * abs(target).max()
 
 
-def _like_terms(curve: Any) -> list[np.ndarray]:
-    def shape(node: Any, met: list[int], seen: dict) -> Any:
+def _generic_rows(problem: Problem, random: np.random.Generator) -> np.ndarray:
+    """Values of x near 1. A last predictor that may number the outputs takes whole numbers too."""
+    x = random.uniform(0.3, 2, (problem.data.x.shape[1], 24))
+    if len(x) > 1:
+        x[-1, ::2] = np.arange(12) % 6
+    return x
+
+
+def _like_terms(curve: Curve) -> list[np.ndarray]:
+    def shape(node: Node | float, met: list[int], seen: dict[Node, int]) -> float:
         if not isinstance(node, Node):
             return node
         if node not in seen:
             met += node.args if node.op == "theta" else []
-            seen[node] = hash(
-                (node.op, *(shape(arg, met, seen) for arg in node.args if node.op != "theta"))
-            )
+            inputs = (shape(arg, met, seen) for arg in node.args if node.op != "theta")
+            seen[node] = hash((node.op, *inputs))
         return seen[node]
 
-    by_shape: dict[Any, list[list[int]]] = {}
+    by_shape: dict[float, list[list[int]]] = {}
     for term in terms_of(curve):
         met: list[int] = []
         by_shape.setdefault(shape(term, met, {}), []).append(met)
-    groups = [np.array(terms) for terms in by_shape.values() if len(terms) > 1 and terms[0]]
+    groups = [np.array(terms) for terms in by_shape.values() if len(terms) > 1]
     groups = [terms[:, terms[0] != terms[1]] for terms in groups]
-    return [
-        terms[:, np.argsort([curve.linear[j] for j in terms[0]], kind="stable")]
-        for terms in groups
-        if terms.size
-    ]
+    linear = np.array(curve.linear)
+    return [terms[:, np.argsort(linear[terms[0]], kind="stable")] for terms in groups if terms.size]

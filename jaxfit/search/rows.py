@@ -1,0 +1,91 @@
+"""The rows that a search works on: few enough, and with a cost that is always finite."""
+
+import numpy as np
+
+from jaxfit.problem.data import Data
+from jaxfit.problem.likelihoods import Likelihood
+from jaxfit.problem.problem import Block, Problem
+from jaxfit.search.survey import is_placed, median, sums_by_cell
+
+_MOST_BINNED_PREDICTORS = 3  # with more, a cell is too wide for its mean to stand for it
+_SPIKE = 4  # standard deviations from its neighbours' median, past which a point is an outlier
+_LOSS_SCALE = 3  # standard deviations; a generous scale, so that a poor start isn't all outliers
+
+
+def stand_in(problem: Problem) -> Problem:
+    """A problem with nearly the same optimum, by least squares or by its robust loss."""
+    problem, loss = problem.on_host(), problem.likelihood.loss
+    data = problem.likelihood.surrogate(problem.data)
+    if loss and data.scale is None:
+        data = data.but(scale=_LOSS_SCALE * _roughness(data))
+    # Priors can't be weighed against data whose variance is still unknown.
+    priors = problem.priors if problem.likelihood.known_variance else None
+    measured = Block(problem.curve, data, Likelihood(loss))
+    return problem.but(measured=measured, priors=priors, dtype="float64")
+
+
+def _roughness(data: Data[np.ndarray]) -> np.ndarray:
+    """Each lane's standard deviation, in sigmas, from the differences between neighbours."""
+    live, weight = data.live(), 1 if data.weight is None else data.weight[:, 1:]
+    jumps, paired = abs(np.diff(data.y)) * weight, live[:, 1:] & live[:, :-1]
+    # Most jumps are zero in coarsely rounded data.
+    floor = 1e-2 * np.where(paired, jumps, 0).sum(-1) / np.maximum(paired.sum(-1), 1)
+    noise = np.maximum(median(jumps, paired) / (0.6745 * 2**0.5), floor)
+    return np.where((noise > 0) & (noise < np.inf), noise, 1)
+
+
+def despiked(problem: Problem) -> Problem:
+    """Under a robust loss, with each outlier replaced by the median of the five points about it."""
+    data = problem.data
+    if problem.likelihood.loss is None or data.y.shape[-1] < 5:
+        return problem
+    padded = np.pad(np.where(data.live(), data.y, np.nan), [(0, 0), (2, 2)], constant_values=np.nan)
+    around = np.lib.stride_tricks.sliding_window_view(padded, 5, -1).reshape(-1, 5)
+    usual = median(around, ~np.isnan(around)).reshape(len(padded), -1)
+    distance = abs(data.y - usual) * (1 if data.weight is None else data.weight)
+    spikes = distance > _SPIKE * _roughness(data)[:, None]
+    return problem.with_data(y=np.where(spikes, usual, data.y))
+
+
+def binned(problem: Problem, rows: int) -> Problem:
+    """On the host, with neighbouring rows averaged in any lane that has more than `rows`.
+
+    Unlike a sample, this keeps all of a faint signal. The likelihood must be a normal one.
+    """
+    problem = problem.on_host()
+    data = problem.data
+    if data.count.max() <= rows or not problem.curve.pointwise or data.whiten is not None:
+        return problem
+    placed = is_placed(data)
+    each = zip(np.broadcast_to(data.x, (len(placed), *data.x.shape[1:])), placed, strict=True)
+    cells = np.array([_cells(x, usable, rows) for x, usable in each])
+
+    def mean(values: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        total = sums_by_cell(cells, mass, rows + 1)[:, :rows]
+        sums = sums_by_cell(cells, np.where(mass > 0, values * mass, 0), rows + 1)[:, :rows]
+        return sums / np.where(total > 0, total, np.nan), total
+
+    x = np.stack([mean(each, placed * 1.0)[0] for each in data.x.swapaxes(0, 1)], 1)
+    y, mass = mean(data.y, np.where(data.live(), 1.0 if data.weight is None else data.weight**2, 0))
+    count = np.where(cells < rows, cells, 0).max(-1) + 1
+    return problem.with_data(x=x, y=y, weight=np.sqrt(mass), count=count, x_sigma=None)
+
+
+def _cells(x: np.ndarray, usable: np.ndarray, rows: int) -> np.ndarray:
+    """For each row of one lane's x, its cell in a grid of quantiles, or `rows` to leave it out."""
+    kept, cells = np.flatnonzero(usable), np.zeros(len(usable), int)
+    chosen = np.random.default_rng(0).choice(kept, min(len(kept), 4 * rows), replace=False)
+    if len(kept) <= rows or len(x) > _MOST_BINNED_PREDICTORS:
+        chosen = np.sort(chosen[:rows])
+        cells += rows
+        cells[chosen] = np.arange(len(chosen))
+        return cells
+    levels = [np.unique(predictor[chosen]) for predictor in x]
+    room, sizes = rows, [0] * len(x)
+    for done, i in enumerate(np.argsort([len(each) for each in levels])):
+        sizes[i] = min(len(levels[i]), int(room ** (1 / (len(x) - done))))
+        room //= sizes[i]
+    for predictor, values, size in reversed(list(zip(x, levels, sizes, strict=True))):
+        edges = values[np.arange(1, size) * len(values) // size]
+        cells = cells * size + np.searchsorted(edges, predictor, "right")
+    return np.where(usable, cells, rows)

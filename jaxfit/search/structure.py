@@ -1,0 +1,112 @@
+"""What a model's graph says of its make-up: its terms, its parts and its baseline."""
+
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from jaxfit.tracing.curve import Curve
+from jaxfit.tracing.graph import Graph
+from jaxfit.tracing.nodes import Node, evaluate, in_numpy, needed
+
+WAVES = {"sin", "cos", "tan", "j0", "j1", "jv", "y0", "y1", "yv"}
+OFFSET = -1  # in place of a linear parameter: what is left of the curve when they all are zero
+
+
+@dataclass(frozen=True)
+class Part:
+    """A share of the model, such as one peak, that can be placed while the rest stands."""
+
+    shape: tuple[int, ...]  # its nonlinear parameters that need a value
+    columns: tuple[int, ...]  # the linear parameters that scale it, and last perhaps OFFSET
+
+
+def graph_of(curve: Curve) -> Graph | None:
+    """A graph that uses the parameters as the curve does, if there is one."""
+    return curve if isinstance(curve, Graph) else cast(Graph | None, getattr(curve, "sketch", None))
+
+
+def is_periodic(curve: Curve) -> bool:
+    """Whether a parameter may be a frequency. It is assumed so of a model that can't be read."""
+    graph = graph_of(curve)
+    return graph is None or any(n.op in WAVES and n.on_x and n.parameters for n in graph.nodes)
+
+
+def members(bits: int) -> tuple[int, ...]:
+    """The parameters in a node's set of them."""
+    return tuple(j for j in range(bits.bit_length()) if bits >> j & 1)
+
+
+def bits_of(chosen: np.ndarray | tuple[bool, ...]) -> int:
+    """The inverse of `members`, from a truth value for each parameter."""
+    return sum(1 << int(j) for j in np.flatnonzero(chosen))
+
+
+def terms_of(curve: Curve) -> list[Node]:
+    """The terms of a model's outermost sum, or of each of its outputs' sums."""
+
+    def split(node: Node | float) -> list[Node]:
+        if not isinstance(node, Node) or not node.parameters:
+            return []
+        if node.op == "select_n" and not node.args[0].parameters:
+            return split(node.args[1]) + split(node.args[2])
+        if node.op in ("add", "sub"):
+            return split(node.args[0]) + split(node.args[1])
+        return [node]
+
+    graph = graph_of(curve)
+    return [] if graph is None else split(graph.value)
+
+
+def parts_of(curve: Curve, wanted: int, solved: int) -> tuple[Part, ...]:
+    """The baseline, which has no shape, and then the other parts, the simplest first.
+
+    `wanted` are the nonlinear parameters that need values, and `solved` the free linear ones.
+    """
+    graph = graph_of(curve)
+    uses = dict.fromkeys((*members(solved), OFFSET), wanted)
+    if graph is not None:
+        uses = {j: getattr(graph.columns[j], "parameters", 0) & wanted for j in members(solved)}
+        if (offset := _offset_parameters(graph, solved)) is not None:
+            uses[OFFSET] = offset & wanted
+    shapes = {a for a in uses.values() if a and not any(a != b == a | b for b in uses.values())}
+    parts = []
+    for shape in (0, *sorted(shapes, key=lambda bits: (bits.bit_count(), bits))):
+        columns = tuple(j for j, bits in uses.items() if bits | shape == shape)
+        uses = {j: bits for j, bits in uses.items() if j not in columns}
+        parts.append(Part(members(shape), columns))
+    return tuple(parts)
+
+
+def _offset_parameters(graph: Graph, solved: int) -> int | None:
+    """Those that the curve still depends on where `solved` are zero. None, if it vanishes there."""
+    left: dict[Node | float, int | None] = {0.0: None}
+    for node in graph.nodes:
+        if node.op in ("x", "theta"):
+            left[node] = None if node.parameters & solved else node.parameters
+            continue
+        args = [left.get(arg, 0) for arg in node.args]
+        gone = [bits is None for bits in args]
+        rules = {"mul": any(gone), "div": gone[0], "select_n": all(gone[1:])}
+        vanishes = rules.get(node.op, all(gone))
+        left[node] = None if vanishes else int(np.bitwise_or.reduce([b or 0 for b in args], 0, "O"))
+    return left.get(graph.value, 0)
+
+
+def basis(curve: Curve, x: np.ndarray, theta: np.ndarray, columns: tuple[int, ...]) -> list:
+    """Each of `columns`, shaped as `curve.values` would be. The free linear entries must be 0."""
+    if not isinstance(curve, Graph):
+        offset, unit = curve.values(x, theta), np.eye(theta.shape[-1])
+        return [
+            offset if j == OFFSET else curve.values(x, theta + unit[j]) - offset for j in columns
+        ]
+    outputs = [curve.value if j == OFFSET else curve.columns[j] for j in columns]
+    by_predictor, by_parameter = np.moveaxis(x, -2, 0), np.moveaxis(theta, -1, 0)[..., None]
+    known = evaluate(needed(outputs), by_predictor, by_parameter, in_numpy, {})
+    rows = np.zeros(x[..., 0, :].shape)
+    return [rows + known.get(output, output) for output in outputs]
+
+
+def is_polynomial(column: Node | float) -> bool:
+    """Whether it is a polynomial in x alone, as a term of a baseline is."""
+    return all(n.op in ("x", "add", "sub", "mul", "neg", "integer_pow") for n in needed([column]))
