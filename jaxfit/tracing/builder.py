@@ -1,123 +1,257 @@
-"""Turning a jaxpr's array operations into scalar nodes."""
+"""Turning a program's array operations into scalar nodes."""
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxfit.tracing.jaxprs import Marked, name_of
-from jaxfit.tracing.nodes import Node
-from jaxfit.tracing.operations import ELEMENTWISE, IDENTITIES, REARRANGEMENTS, REDUCTIONS
+from jaxfit.tracing.complexes import COMPLEX, Complex
+from jaxfit.tracing.jaxprs import Value, flattened
+from jaxfit.tracing.nodes import Entry, Node, divide, make, power, where
+from jaxfit.tracing.operations import (
+    ELEMENTWISE,
+    IDENTITIES,
+    INDEXINGS,
+    REARRANGEMENTS,
+    REDUCTIONS,
+    in_jax,
+)
 
-MAX_NODES = 4000
+Scalar = Entry | Complex
+Places = np.ndarray  # for each row of a graph, the flat index of one entry of an array
+_MOST_ENTRIES = 6000  # about 2,000 nodes; a larger graph would take too long to compile
+_MOST_INDICES = 256
 
 
 class NotAGraphError(Exception):
     """The program needs more than scalar operations."""
 
 
-def entries(value: Any) -> np.ndarray:
-    """An array of nodes and Python floats or booleans."""
-    array = np.asarray(value)
-    if array.dtype == object:
-        return array
-    if array.size > MAX_NODES or array.dtype.kind not in "biuf":
-        raise NotAGraphError
-    return (array if array.dtype == bool else array.astype(float)).astype(object)
+def _rounded(x: Entry, to_even: bool) -> Entry:
+    low = make("floor", x)
+    tie_rises = make("ne", make("rem", low, 2.0), 0.0) if to_even else make("gt", x, 0.0)
+    is_tie, rises = make("eq", x - low, 0.5), make("gt", x - low, 0.5)
+    return where(make("or", rises, make("and", is_tie, tie_rises)), low + 1.0, low)
+
+
+# Primitives that aren't nodes as they stand.
+_COMPOSITES: dict[str, Callable[..., Entry]] = {
+    "div": divide,
+    "pow": power,
+    "integer_pow": power,
+    "square": lambda a: a * a,
+    "one_minus_square": lambda a: (1.0 - a) * (1.0 + a),
+    "add_any": lambda a, b: a + b,
+    "log2": lambda a: make("log", a) * (1 / np.log(2).item()),
+    "clamp": lambda low, a, high: make("min", make("max", a, low), high),
+    "xor": lambda a, b: make("and", make("or", a, b), make("not", make("and", a, b))),
+    "round": _rounded,
+    "polynomial": lambda x, *terms: reduce(lambda total, term: total * x + term, terms[::-1]),
+}
+_LAST_OPERAND = {"integer_pow": "y", "round": "rounding_method"}  # is this parameter
 
 
 class Builder:
-    """Makes each distinct node once, and simplifies as it goes."""
+    """Finds the scalar expression for some entries of an array, working back from the result.
+
+    This one serves a program of one row. Whatever it can't express goes to `beyond`.
+    """
+
+    most_terms = _MOST_ENTRIES  # of a sum that is written out
 
     def __init__(self) -> None:
-        self.made: dict[tuple, Node] = {}
+        self._found: dict[tuple[Value, bytes], Scalar] = {}
+        self._sources: dict[Value, np.ndarray] = {}
 
-    def node(self, op: str, *args: Any) -> Node:
-        if (op, args) not in self.made:
-            if len(self.made) > MAX_NODES:
+    def entry(self, value: Value, places: Places) -> Scalar:
+        """The expression that gives these entries, one on each row."""
+        if (key := (value, places.tobytes())) not in self._found:
+            if len(self._found) > _MOST_ENTRIES:
                 raise NotAGraphError
-            self.made[op, args] = Node(op, args, len(self.made))
-        return self.made[op, args]
+            found = self._expression(value, places)
+            self._found[key] = self.beyond(value, places) if found is None else found
+        return self._found[key]
 
-    def apply(self, eqn: Any, marked: list[Marked]) -> Sequence[Any]:
-        name, params = name_of(eqn), eqn.params
-        args = [entries(arg.value) for arg in marked]
-        tangent = any(arg.marks for arg in marked)
-        kinds = [var.aval.dtype.kind for var in (*eqn.invars[:1], eqn.outvars[0])]
-
-        def each(op: str, *operands: Any) -> Any:
-            return np.frompyfunc(lambda *a: self.scalar(op, a, tangent), len(operands), 1)(
-                *operands
-            )
-
-        def fold(op: str, array: np.ndarray, axes: tuple) -> Any:
-            return reduce(lambda a, b: each(op, a, b), _moved(array, axes))
-
-        if name in REARRANGEMENTS:
-            result = REARRANGEMENTS[name](*args, **params)
-            return result if eqn.primitive.multiple_results else [result]
-        if name == "iota":
-            return [np.indices(params["shape"])[params["dimension"]]]
-        if kinds[-1] in "iu" and (kinds[0] == "f" or name in ("div", "and", "or", "not")):
-            raise NotAGraphError  # Nodes are floats, and these differ for integers.
-        if name == "convert_element_type" and kinds.count("b") == 1:
-            return [
-                each("ne", args[0], 0.0) if kinds[1] == "b" else each("select_n", args[0], 0.0, 1.0)
-            ]
-        if name in IDENTITIES and kinds[-1] != "c":
-            return args
-        if name in REDUCTIONS and args[0].size:
-            return [fold(REDUCTIONS[name], args[0], params["axes"])]
-        if name == "dot_general" and not any(params["dimension_numbers"][1]) and args[0].size:
-            left, right = map(_moved, args, params["dimension_numbers"][0])
-            left = left.reshape(left.shape + (1,) * (right.ndim - 1))
-            right = np.expand_dims(right, tuple(range(1, left.ndim - right.ndim + 1)))
-            return [fold("add", each("mul", left, right), (0,))]
-        if name == "integer_pow":
-            return [each(name, args[0], float(params["y"]))]
-        if name == "select_n" and (len(args) != 3 or kinds[0] != "b"):
+    def beyond(self, value: Value, places: Places) -> Scalar:
+        """An entry that no scalar operation gives."""
+        if value.name != "x":
             raise NotAGraphError
-        if name in ELEMENTWISE or name == "add_any":
-            return [each(name.removesuffix("_any"), *args)]
+        return Node("x", places.item())
+
+    def choice(self, which: np.ndarray, option: Callable[[int], Scalar]) -> Scalar:
+        """On each row, the option with that row's number."""
+        return option(which.item())
+
+    def _expression(self, value: Value, places: Places) -> Scalar | None:
+        name, args = value.name, value.args
+        if name == "theta":
+            return self.choice(places, lambda i: Node("theta", value.position + i))
+        if name == "constant" and value.kind in "biufc":
+            return _constant(np.asarray(value.array).flat[places])
+        if name == "iota":
+            return _constant(np.unravel_index(places, value.shape)[value.eqn.params["dimension"]])
+        if name in REARRANGEMENTS or name in INDEXINGS:
+            return self._rearranged(value, places)
+        if name in REDUCTIONS or name == "dot_general":
+            terms = contracted(value, places)
+            count = terms[0].shape[1]
+            return self._folded(value, terms) if 0 < count <= self.most_terms else None
+        if not _is_scalar_operation(value):
+            return None
+        operands = [self.entry(arg, _broadcast(arg, value, places)) for arg in args]
+        if name in _LAST_OPERAND:
+            operands.append(float(value.eqn.params[_LAST_OPERAND[name]]))
+        if name == "convert_element_type":
+            return _converted(operands[0], args[0].kind, value.kind)
+        return operands[0] if name in IDENTITIES else applied(name, *operands)
+
+    def _rearranged(self, value: Value, places: Places) -> Scalar | None:
+        arrays = value.args[:1] if value.name in INDEXINGS else value.args
+        starts = np.cumsum([0, *(array.size for array in arrays)])
+        if value not in self._sources:
+            numbered = [_numbered(array) + s for array, s in zip(arrays, starts, strict=False)]
+            indices = [self._integers(arg) for arg in value.args[len(arrays) :]]
+            if any(index is None for index in indices):
+                return None
+            params = {name: _on_one_row(param) for name, param in value.eqn.params.items()}
+            result = (REARRANGEMENTS | INDEXINGS)[value.name](*numbered, *indices, **params)
+            if result is None:
+                return None
+            several = value.eqn.primitive.multiple_results
+            self._sources[value] = result[value.position] if several else result
+        sources = self._sources[value].flat[places]
+        if len(arrays) == 1:
+            return self.entry(arrays[0], sources)
+        which = np.searchsorted(starts, sources, "right") - 1
+
+        def option(i: int) -> Scalar:  # other rows repeat one of its own
+            own = np.where(which == i, sources, sources[np.argmax(which == i)])
+            return self.entry(value.args[i], own - starts[i])
+
+        return self.choice(which, option)
+
+    def _integers(self, value: Value) -> np.ndarray | None:
+        """A small constant array."""
+        if value.on_x or value.on_theta or value.size > _MOST_INDICES:
+            return None
+        numbers = [self.entry(value, np.array([i])) for i in range(value.size)]
+        if not all(isinstance(number, float) for number in numbers):
+            return None
+        return np.array(numbers, int).reshape(value.shape)
+
+    def term(self, value: Value, places: Sequence[Places]) -> Scalar:
+        """One term of a reduction or a matrix product, from its places in each operand."""
+        first, *others = map(self.entry, value.args, places)
+        return applied("mul", first, *others) if others else first
+
+    def _folded(self, value: Value, terms: list[np.ndarray]) -> Scalar:
+        each = (self.term(value, places) for places in zip(*(t.T for t in terms), strict=True))
+        return reduce(lambda a, b: applied(REDUCTIONS.get(value.name, "add"), a, b), each)
+
+
+def contracted(value: Value, places: Places) -> list[np.ndarray]:
+    """For each operand of a reduction or a matrix product, the places of the (rows, terms)."""
+
+    def grouped(arg: Value, batch: Sequence[int], summed: Sequence[int]) -> np.ndarray:
+        free = [axis for axis in range(len(arg.shape)) if axis not in (*batch, *summed)]
+        sizes = [int(np.prod([arg.shape[a] for a in axes])) for axes in (batch, free, summed)]
+        return _numbered(arg).transpose(*batch, *free, *summed).reshape(sizes)
+
+    if value.name != "dot_general":
+        return [grouped(value.args[0], (), value.eqn.params["axes"])[0, places]]
+    summed, batch = value.eqn.params["dimension_numbers"]
+    left, right = map(grouped, value.args, batch, summed)
+    layer, row, column = np.unravel_index(places, (*left.shape[:2], right.shape[1]))
+    return [left[layer, row], right[layer, column]]
+
+
+def applied(name: str, *operands: Any) -> Any:
+    """A primitive, on real or complex scalars."""
+    if not any(isinstance(operand, Complex) for operand in operands) and name != "complex":
+        if name == "surrogate":
+            return Node(name, *operands) if any(type(o) is Node for o in operands) else operands[0]
+        return _COMPOSITES[name](*operands) if name in _COMPOSITES else make(name, *operands)
+    pairs = [o if isinstance(o, Complex) else Complex(o) for o in operands]
+    if name in COMPLEX:
+        return COMPLEX[name](*pairs)
+    if name not in ("select_n", "surrogate"):
         raise NotAGraphError
-
-    def scalar(self, op: str, args: tuple, tangent: bool) -> Any:
-        first, last = args[0], args[-1]
-        if tangent and ((op == "mul" and 0 in args) or (op == "div" and first == 0)):
-            return 0.0
-        if not any(isinstance(arg, Node) for arg in args):
-            with np.errstate(all="ignore"):
-                return np.asarray(ELEMENTWISE[op](*args)).item()
-        if op in ("pow", "integer_pow") and isinstance(last, float):
-            return self._power(first, last, tangent)
-        if op == "select_n" and (not isinstance(first, Node) or args[1] == last):
-            return last if first else args[1]
-        if (op, last) in (("add", 0), ("sub", 0), ("mul", 1), ("div", 1)):
-            return first
-        if (op, first) in (("add", 0), ("mul", 1)):
-            return last
-        # A reciprocal is shared, or leaves the loop over rows, and a product is far cheaper.
-        divides = op == "div" and first != 1 and isinstance(last, Node)
-        if divides and (tangent or (getattr(first, "on_x", False) and not last.on_x)):
-            return self.scalar("mul", (first, self.node("div", 1.0, last)), tangent)
-        if op == "mul" and tangent and all(isinstance(arg, Node) for arg in args):
-            op = "strong_mul" if first.unbounded or last.unbounded else op
-        return self.node(op, *args)
-
-    def _power(self, base: Node, exponent: float, tangent: bool) -> Any:
-        if exponent in (0, 1):
-            return base if exponent else 1.0
-        if exponent < 0 and exponent.is_integer():
-            return self._power(self.node("div", 1.0, base), -exponent, tangent)
-        if exponent == 0.5:
-            return self.node("sqrt", base)
-        return self.node(
-            "integer_pow" if exponent.is_integer() and exponent < 99 else "pow", base, exponent
-        )
+    condition, pairs = (operands[:1], pairs[1:]) if name == "select_n" else ((), pairs)
+    real = applied(name, *condition, *(pair.real for pair in pairs))
+    return Complex(real, applied(name, *condition, *(pair.imag for pair in pairs)))
 
 
-def _moved(array: np.ndarray, axes: Sequence[int]) -> np.ndarray:
-    """With `axes` merged into a first one."""
-    rest = [size for axis, size in enumerate(array.shape) if axis not in axes]
-    return np.moveaxis(array, list(axes), range(len(axes))).reshape(-1, *rest)
+def _is_scalar_operation(value: Value) -> bool:
+    name, kinds = value.name, [arg.kind for arg in value.args]
+    if value.kind in "iu" and ("f" in kinds or name in ("div", "and", "or", "xor", "not")):
+        return False  # Nodes are floats, and these differ for integers.
+    if name == "select_n":
+        return len(kinds) == 3 and kinds[0] == "b"
+    if name in IDENTITIES or name == "surrogate":
+        return True
+    return name in COMPLEX if "c" in (value.kind, *kinds) else name in {*ELEMENTWISE, *_COMPOSITES}
+
+
+def _converted(scalar: Scalar, before: str, after: str) -> Scalar:
+    if after == "b" and before != "b":
+        return applied("ne", scalar, 0.0)
+    if isinstance(scalar, Complex):
+        return scalar if after == "c" else scalar.real
+    number = where(scalar, 1.0, 0.0) if before == "b" != after else scalar
+    return Complex(number) if after == "c" else number
+
+
+def _constant(numbers: np.ndarray) -> Scalar | None:
+    """The number that all rows have, if they do."""
+    number = numbers[0].item()
+    if len(numbers) > 1 and not np.array_equal(numbers[1:], numbers[:-1], equal_nan=True):
+        return None
+    if isinstance(number, complex):
+        return Complex(number.real, number.imag)
+    return number if isinstance(number, bool) else float(number)
+
+
+def _numbered(value: Value) -> np.ndarray:
+    return np.arange(value.size).reshape(value.shape)
+
+
+def _broadcast(operand: Value, result: Value, places: Places) -> Places:
+    if operand.shape == result.shape:
+        return places
+    if operand.size == 1:
+        return np.zeros_like(places)
+    return np.broadcast_to(_numbered(operand), result.shape).flat[places]
+
+
+def _on_one_row(param: object) -> object:
+    if type(param) is tuple:
+        return tuple(map(_on_one_row, param))
+    return 1 if jax.export.is_symbolic_dim(param) else param
+
+
+@lru_cache
+def _rule(op: str, arity: int, i: int) -> Value:
+    def slope(*args: jax.Array) -> jax.Array:
+        def moved(arg: jax.Array) -> jax.Array:
+            return in_jax(op)(*args[:i], arg, *args[i + 1 :])
+
+        return jax.jvp(moved, [args[i]], [np.float64(1)])[1]
+
+    inputs = [Value("theta", (), "f", position=j) for j in range(arity)]
+    return flattened(jax.make_jaxpr(slope)(*np.ones(arity)), inputs, rules=False)[0]
+
+
+def slope_from_jax(node: Node, i: int) -> Entry:
+    """The derivative of a node by one of its arguments, as JAX's own rule gives it."""
+
+    class OfArguments(Builder):
+        def _expression(self, value: Value, places: Places) -> Scalar | None:
+            if value.name == "theta":
+                return node.args[value.position]
+            return super()._expression(value, places)
+
+    slope = OfArguments().entry(_rule(node.op, len(node.args), i), np.zeros(1, int))
+    assert not isinstance(slope, Complex)
+    return slope

@@ -1,4 +1,4 @@
-"""A pointwise model and its JAX derivatives, as one graph of scalar operations.
+"""A pointwise model and its derivatives, as one graph of scalar operations.
 
 Most models fit this form. It shares work between the Jacobian's columns, makes small kernels, runs
 in NumPy with no compiling, and shows the start search how each parameter is used.
@@ -6,73 +6,102 @@ in NumPy with no compiling, and shows the start search how each parameter is use
 
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.tracing.builder import Builder, entries
-from jaxfit.tracing.jaxprs import Linearity, Marked, walk
-from jaxfit.tracing.nodes import Node, evaluate, in_numpy, needed
+from jaxfit.tracing.derivatives import gradient
+from jaxfit.tracing.jaxprs import Linearity
+from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, needed, shared
 from jaxfit.tracing.operations import in_jax
+
+_IN_CACHE = 1 << 14  # values of each node that NumPy works on at once
 
 
 class Graph:
+    """A `Curve` whose value, `columns` (by theta) and `slopes` (by x) are scalar expressions."""
+
     key: Hashable
     consts: tuple[np.ndarray, ...] = ()
     numerical = False
     pointwise = True
 
-    def __init__(self, jvp: Any, n_predictors: int, shapes: Sequence[tuple[int, ...]]) -> None:
-        """From the jaxpr of `jax.jvp` on one row. It takes (x, *parameters), then the tangents."""
-        builder = Builder()
-        p = sum(int(np.prod(shape)) for shape in shapes)
-        inputs = [builder.node("x", i) for i in range(n_predictors)]
-        inputs += [builder.node("theta", j) for j in range(p)]
-        ends = np.cumsum([n_predictors, *(int(np.prod(shape)) for shape in shapes)])[:-1]
-
-        def arranged(flat: Sequence[Any], mark: int) -> list[Marked]:
-            parts = np.split(np.array(flat, object), ends)
-            pairs = zip(parts, [(n_predictors, 1), *shapes], strict=True)
-            return [Marked(part.reshape(shape), mark) for part, shape in pairs]
-
-        derivatives = []
-        for direction in np.eye(len(inputs)).tolist():
-            outputs = walk(jvp, arranged(inputs, 0) + arranged(direction, 1), builder.apply)
-            self.value, derivative = (entries(output.value).item() for output in outputs)
-            derivatives.append(derivative)
-        self.slopes, self.columns = derivatives[:n_predictors], derivatives[n_predictors:]
+    def __init__(self, value: Entry, k: int, p: int, parts: Sequence[Entry] = ()) -> None:
+        """For k predictors and p parameters. `parts` of the value are finite all together."""
+        value, *parts = shared([value, *parts])
+        found = gradient(value, parts or [value])
+        inputs = [*(("theta", j) for j in range(p)), *(("x", i) for i in range(k))]
+        outputs = shared([value, *(found.get(each, 0.0) for each in inputs)], bare=True)
+        self.value, self.columns, self.slopes = outputs[0], outputs[1 : p + 1], outputs[p + 1 :]
         self.nodes = needed([self.value])
 
         self.linearity = Linearity(p)
         for node in self.nodes:
             self.linearity.note(node.op, [getattr(arg, "parameters", 0) for arg in node.args])
-        self.linear = tuple(self.linearity.largest_linear_set())
-        steps = [(node.op, node.args) for node in needed([self.value, *derivatives])]
-        steps.append(("outputs", (self.value, *derivatives)))
-        text = repr([(op, [getattr(arg, "index", [arg]) for arg in args]) for op, args in steps])
-        self.key = (n_predictors, hashlib.sha256(text.encode()).hexdigest())
+        self.linear = self.linearity.largest_linear_set()
+        places: dict[Entry, int] = {node: i for i, node in enumerate(needed(outputs))}
+        steps = [*((node.op, node.args) for node in needed(outputs)), ("outputs", outputs)]
+        text = repr([(op, [places.get(arg, [arg]) for arg in args]) for op, args in steps])
+        self.key = (k, hashlib.sha256(text.encode()).hexdigest())
 
     def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        return self._in_numpy(self.nodes, [self.value], x, theta)[0]
+        """(..., predictors, rows) and (..., p) give (..., rows)."""
+        return _in_numpy(self.nodes, [self.value], x, theta)[..., 0, :]
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        outputs = [*self.columns, *self.slopes]
-        every = np.stack(self._in_numpy(needed(outputs), outputs, x, theta), -2)
+        """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
+        every = _in_numpy(self._derivative_nodes, [*self.columns, *self.slopes], x, theta)
         return every[..., : len(self.columns), :], every[..., len(self.columns) :, :]
 
-    def _in_numpy(self, nodes: list[Node], outputs: list, x: np.ndarray, theta: np.ndarray) -> list:
-        with np.errstate(all="ignore"):
-            known = evaluate(nodes, x.swapaxes(0, -2), theta.T[..., None], in_numpy, {})
-        zeros = np.zeros(np.broadcast_shapes(x[..., 0, :].shape, theta[..., :1].shape))
-        return [zeros + known.get(output, output) for output in outputs]
+    @cached_property
+    def _derivative_nodes(self) -> list[Node]:
+        return needed([*self.columns, *self.slopes])
 
-    def in_kernel(self, consts: Any) -> "DeviceGraph":
+    def in_kernel(self, consts: Sequence[Array]) -> "DeviceGraph":
+        """The same curve, on JAX arrays."""
         return DeviceGraph(self)
 
 
+@np.errstate(all="ignore")
+def _in_numpy(
+    nodes: list[Node], outputs: list[Entry], x: np.ndarray, theta: np.ndarray
+) -> np.ndarray:
+    """(..., outputs, rows)."""
+
+    def fill(result: np.ndarray, x: np.ndarray, theta: np.ndarray) -> None:
+        if result.size > _IN_CACHE * len(outputs):
+            axis = next(a for a in (*range(-result.ndim, -2), -1) if result.shape[a] > 1)
+            middle = result.shape[axis] // 2
+            for half in (slice(middle), slice(middle, None)):
+                cut = (..., half, *[slice(None)] * (-axis - 1))
+                fill(
+                    *(
+                        a[cut] if a.ndim >= -axis and a.shape[axis] > 1 else a
+                        for a in (result, x, theta)
+                    )
+                )
+            return
+        by_predictor = [x[..., i, :] for i in range(x.shape[-2])]
+        if theta.size == theta.shape[-2]:  # scalars are quicker
+            by_parameter = list(theta.flat)
+        else:
+            by_parameter = [theta[..., j, :] for j in range(theta.shape[-2])]
+        known = evaluate(nodes, by_predictor, by_parameter, in_numpy, {})
+        for i, output in enumerate(outputs):
+            result[..., i, :] = known.get(output, output)
+
+    lead, other = theta.shape[:-1], x.shape[:-2]
+    lead = lead if other in ((), lead) else np.broadcast_shapes(lead, other)
+    result = np.empty((*lead, len(outputs), x.shape[-1]))
+    fill(result, np.asarray(x, float), np.asarray(theta, float)[..., None])
+    return result
+
+
 class DeviceGraph:
+    """A graph as a `KernelCurve`."""
+
     numerical = False
 
     def __init__(self, graph: Graph) -> None:
@@ -93,20 +122,20 @@ class DeviceGraph:
         value, columns = self.linearised(theta, lower, upper)(x)
         return value, lambda r: jnp.stack([(column * r).sum(0) for column in columns])
 
-    def _with_derivatives(self, derivatives: list, theta: Array) -> Callable:
+    def _with_derivatives(self, derivatives: list[Entry], theta: Array) -> Callable:
         outputs = [self.graph.value, *derivatives]
         nodes, number = needed(outputs), theta.dtype.type
 
-        def apply(node: Node, *args: Any) -> Array:
+        def apply(node: Node, *args: Array | float) -> Array:
             if node.op == "integer_pow":
-                return lax.integer_pow(args[0], int(args[1]))
+                return lax.integer_pow(args[0], int(node.args[1]))
             return in_jax(node.op)(*(number(a) if isinstance(a, float) else a for a in args))
 
         # What doesn't depend on x is computed here, outside the loop over rows.
         by_parameter = [lax.slice_in_dim(theta, j, j + 1) for j in range(len(theta))]
         fixed = evaluate([node for node in nodes if not node.on_x], (), by_parameter, apply, {})
 
-        def at(x: Array) -> tuple[Any, list]:
+        def at(x: Array) -> tuple[Array | np.ndarray, list]:
             by_predictor = [lax.index_in_dim(x, i, keepdims=False) for i in range(len(x))]
             known = evaluate(
                 [node for node in nodes if node.on_x], by_predictor, (), apply, {**fixed}

@@ -1,21 +1,31 @@
 """Reading a traced program: what depends on what, which parameters are linear, and do rows mix?"""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from functools import reduce
+from itertools import accumulate
 from operator import or_
 from typing import Any, NamedTuple
 
-from jax.extend.core import Literal, jaxprs_in_params
+import jax
+import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxfit.tracing.operations import ELEMENTWISE, IDENTITIES, REARRANGEMENTS, REDUCTIONS
+from jaxfit.tracing.special import ON_HOST, PREFIX
 
 _CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
 _SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "pad", "copy", *REARRANGEMENTS}
+_SUMS |= {"fft", "complex", "real", "imag", "conj"}
 _PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 _INDEXING = {"gather": [0], "dynamic_slice": [0], "dynamic_update_slice": [0, 1], "div": [0]}
 _INDEXING |= {"scatter": [0, 2], "scatter-add": [0, 2]}
 _ROW_BY_ROW = {*ELEMENTWISE, *IDENTITIES, *REARRANGEMENTS, *REDUCTIONS} - {"rev"}
 _ROW_BY_ROW |= {"dot_general", "gather", "clamp", "complex", "real", "imag", "conj", "polynomial"}
+_ROW_BY_ROW |= {"add_any", "round", "log2", "one_minus_square", "xor", "bitcast_convert_type"}
+_ROW_BY_ROW |= {"shift_right_arithmetic", "igamma", "igammac", "regularized_incomplete_beta"}
 
 
 class Marked(NamedTuple):
@@ -23,32 +33,158 @@ class Marked(NamedTuple):
     marks: int  # a bit for each marked input that it depends on
 
 
-def name_of(eqn: Any) -> str:
+def name_of(eqn: JaxprEqn) -> str:
     """An equation's primitive, or the special function that it calls."""
-    called = eqn.params.get("name", "")
-    return called if str(called).startswith("faddeeva_") else eqn.primitive.name
+    called = str(eqn.params.get("name", ""))
+    special = called.removeprefix(PREFIX)
+    return special if special != called and special in ON_HOST else eqn.primitive.name
 
 
 def walk(
-    closed: Any, inputs: Sequence[Marked], apply: Callable[[Any, list[Marked]], Sequence[Any]]
+    closed: ClosedJaxpr | Jaxpr,
+    inputs: Sequence[Marked],
+    apply: Callable[[JaxprEqn, list[Marked]], Sequence[Any]],
+    inlined: Collection[str] = _CALLS,
 ) -> list[Marked]:
     """Interpret a jaxpr with `apply`, which gives an equation's outputs. Calls are inlined."""
-    jaxpr = getattr(closed, "jaxpr", closed)
+    jaxpr: Any = getattr(closed, "jaxpr", closed)
     constants = [Marked(value, 0) for value in getattr(closed, "consts", ())]
     known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
 
-    def read(var: Any) -> Marked:
+    def read(var: Var | Literal) -> Marked:
         return Marked(var.val, 0) if isinstance(var, Literal) else known[var]
 
     for eqn in jaxpr.eqns:
         args = [read(var) for var in eqn.invars]
-        if name_of(eqn) in _CALLS:
-            outputs = walk(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], args, apply)
+        if name_of(eqn) in inlined:
+            called = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+            outputs = walk(called, args, apply, inlined)
         else:
             marks = reduce(or_, (arg.marks for arg in args), 0)
             outputs = [Marked(value, marks) for value in apply(eqn, args)]
         known.update(zip(eqn.outvars, outputs, strict=True))
     return [read(var) for var in jaxpr.outvars]
+
+
+def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Array]:
+    """Carry out one equation in JAX."""
+    result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
+    return result if eqn.primitive.multiple_results else [result]
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """An array in a program whose calls have been inlined."""
+
+    name: str  # a primitive's, or "x", "theta", "constant" or "surrogate"
+    shape: tuple[int, ...]
+    kind: str  # its dtype's
+    args: tuple["Value", ...] = ()
+    on_x: bool = False
+    on_theta: bool = False
+    eqn: Any = None
+    position: int = 0  # among its equation's outputs; or else, of its first entry in theta
+    array: Any = None  # of a constant
+
+    @property
+    def size(self) -> int:
+        """How many entries it has."""
+        return math.prod(self.shape)
+
+    @staticmethod
+    def of(given: Any) -> "Value":
+        """A value as it is, and anything else as a constant."""
+        if isinstance(given, Value):
+            return given
+        array = given if isinstance(given, Array) else np.asarray(given)
+        return Value("constant", array.shape, array.dtype.kind, array=array)
+
+    @staticmethod
+    def made(name: str, like: Any, args: Sequence["Value"], **details: Any) -> "Value":
+        """From its operands. A symbolic number of rows becomes one row."""
+        shape = tuple(size if isinstance(size, int) else 1 for size in like.shape)
+        kind = like.kind if isinstance(like, Value) else getattr(like.dtype, "kind", "")
+        on_x, on_theta = any(a.on_x for a in args), any(a.on_theta for a in args)
+        return Value(name, shape, kind, tuple(args), on_x, on_theta, **details)
+
+
+def flattened(closed: ClosedJaxpr, inputs: Sequence[Value], rules: bool = True) -> list[Value]:
+    """A jaxpr's outputs. With `rules`, a custom derivative is kept as a surrogate.
+
+    That is the rule's tangent, with the arguments themselves as their own tangents, and held still
+    everywhere else. So its derivatives are the rule's.
+    """
+    traced: dict[tuple[int, ...], ClosedJaxpr] = {}  # since a sum of peaks repeats its calls
+
+    def held(value: Value) -> Value:
+        return Value.made("surrogate", value, [value, Value.of(0.0)])
+
+    def apply(eqn: JaxprEqn, marked: list[Marked]) -> list[Value]:
+        name, args = name_of(eqn), [Value.of(arg.value) for arg in marked]
+        if name == "stop_gradient" and rules:
+            return [held(args[0])]
+        if name != "custom_jvp_call":
+            return [
+                Value.made(name, var.aval, args, eqn=eqn, position=i)
+                for i, var in enumerate(eqn.outvars)
+            ]
+        moving = [i for i, a in enumerate(args) if a.kind in "fc" and (a.on_x or a.on_theta)]
+        if not moving:
+            return flattened(eqn.params["call_jaxpr"], args, rules=False)
+        if (call := (id(eqn), *moving)) not in traced:
+            traced[call] = _tangents(eqn, moving)
+        still = [held(arg) if i in moving else arg for i, arg in enumerate(args)]
+        both = flattened(traced[call], still + [args[i] for i in moving], rules=False)
+        pairs = zip(both[: len(eqn.outvars)], both[len(eqn.outvars) :], strict=True)
+        return [Value.made("surrogate", v, [v, t]) if v.kind in "fc" else v for v, t in pairs]
+
+    inlined = _CALLS - {"custom_jvp_call", "custom_vjp_call"} if rules else _CALLS
+    outputs = walk(closed, [Marked(value, 0) for value in inputs], apply, inlined)
+    return [Value.of(output.value) for output in outputs]
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a traced function takes: x with k predictors, then parameters of these shapes."""
+
+    k: int
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def starts(self) -> list[int]:
+        """Where each parameter begins in theta, and last, where theta ends."""
+        return list(accumulate(map(math.prod, self.shapes), initial=0))
+
+    @property
+    def size(self) -> int:
+        """The length of theta."""
+        return self.starts[-1]
+
+    def traced(self, function: Callable, rows: int) -> ClosedJaxpr:
+        """The function's jaxpr, for this number of rows."""
+        shapes = ((self.k, rows), *self.shapes)
+        return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(s, float) for s in shapes))
+
+    def result(self, closed: ClosedJaxpr, rows: int) -> Value:
+        """The output of such a jaxpr."""
+        inputs = [Value("x", (self.k, rows), "f", on_x=True)]
+        for shape, start in zip(self.shapes, self.starts, strict=False):
+            inputs.append(Value("theta", shape, "f", on_theta=True, position=start))
+        return flattened(closed, inputs)[0]
+
+
+def _tangents(eqn: JaxprEqn, moving: Sequence[int]) -> ClosedJaxpr:
+    """From an equation's operands and the tangents of some, to its outputs and their tangents."""
+
+    def jvp(args: list[Array], tangents: list[Array]) -> Any:
+        def moved(*some: Array) -> list[Array]:
+            replaced = dict(enumerate(args)) | dict(zip(moving, some, strict=True))
+            return bind(eqn, list(replaced.values()))
+
+        return jax.jvp(moved, [args[i] for i in moving], tangents)
+
+    avals = [var.aval for var in eqn.invars]
+    return jax.make_jaxpr(jvp)(avals, [avals[i] for i in moving])
 
 
 class Linearity:
@@ -77,22 +213,26 @@ class Linearity:
             if these >> j & 1:
                 self.conflicts[j] |= those
 
-    def largest_linear_set(self) -> list[bool]:
+    def largest_linear_set(self) -> tuple[bool, ...]:
+        """For each parameter, whether it is in the set."""
         chosen = 0
         for j in sorted(range(len(self.conflicts)), key=lambda j: self.conflicts[j].bit_count()):
             if not self.conflicts[j] & (chosen | 1 << j):
                 chosen |= 1 << j
-        return [bool(chosen >> j & 1) for j in range(len(self.conflicts))]
+        return tuple(bool(chosen >> j & 1) for j in range(len(self.conflicts)))
 
 
-def is_pointwise(jaxpr: Any) -> bool:
+def is_pointwise(jaxpr: ClosedJaxpr | Jaxpr) -> bool:
     """Whether a program traced with a symbolic number of rows keeps each row to itself."""
     return all(map(_keeps_rows, jaxpr.eqns))
 
 
-def _keeps_rows(eqn: Any) -> bool:
-    def row_axes(var: Any) -> list[str]:
-        return [str(size) for size in getattr(var.aval, "shape", ()) if not isinstance(size, int)]
+def _keeps_rows(eqn: JaxprEqn) -> bool:
+    def sizes(var: Var | Literal) -> tuple:
+        return getattr(var.aval, "shape", ())
+
+    def row_axes(var: Var | Literal) -> list[str]:
+        return [str(size) for size in sizes(var) if not isinstance(size, int)]
 
     name = name_of(eqn)
     if name in _CALLS | {"scan", "while", "cond"}:
@@ -103,9 +243,7 @@ def _keeps_rows(eqn: Any) -> bool:
     if name not in _ROW_BY_ROW or any(row_axes(var) != ["n"] for var in eqn.outvars):
         return False
     if name == "reshape":
-        before, after = (
-            [str(s) for s in v.aval.shape if s != 1] for v in (*eqn.invars, *eqn.outvars)
-        )
+        before, after = ([str(s) for s in sizes(v) if s != 1] for v in (*eqn.invars, *eqn.outvars))
         return before == after
     if name == "gather" and row_axes(eqn.invars[0]):
         return "n" in map(str, eqn.params["slice_sizes"])

@@ -1,34 +1,115 @@
-"""The nodes of a scalar graph, and how to evaluate them."""
+"""The nodes of a scalar graph: making them, sharing them and evaluating them."""
 
-from collections.abc import Callable, Iterable
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import count
 from typing import Any
+
+import numpy as np
 
 from jaxfit.tracing.operations import ELEMENTWISE
 
-CHEAP = {"add", "sub", "mul", "strong_mul", "neg", "abs", "square", "integer_pow", "select_n"}
-CHEAP |= {"max", "min", "lt", "le", "gt", "ge", "eq", "ne", "and", "or", "not", "is_finite"}
-_BOUNDED = {"sin", "cos", "tanh", "atan", "erf", "erfc", "logistic", "sign"}
+_SERIAL = count()
+_MOST_FACTORS = 98  # of a power that is multiplied out; each adds to its rounding error
 
 
 class Node:
-    """An operation on other nodes and floats. "x" and "theta" have their position as argument."""
+    """An operation on other entries. "x" and "theta" have their position as argument."""
 
-    __slots__ = ("args", "index", "on_x", "op", "parameters", "unbounded")
+    __slots__ = ("args", "index", "on_x", "op", "parameters")
 
-    def __init__(self, op: str, args: tuple, index: int) -> None:
-        self.op, self.args, self.index = op, args, index
-        inputs = [arg for arg in args if isinstance(arg, Node)]
-        self.on_x: bool = op == "x" or any(node.on_x for node in inputs)
+    def __init__(self, op: str, *args: Any) -> None:
+        self.op, self.args = op, args
+        self.index = next(_SERIAL)  # higher than any of its arguments'
+        self.on_x: bool = op == "x"
         self.parameters: int = 1 << args[0] if op == "theta" else 0  # a bit for each
-        for node in inputs:
-            self.parameters |= node.parameters
-        inherited = any(node.unbounded for node in inputs)
-        self.unbounded: bool = (
-            self.on_x and op not in {"x", *_BOUNDED} and (inherited or op not in CHEAP)
-        )
+        for arg in args:
+            if isinstance(arg, Node):
+                self.on_x |= arg.on_x
+                self.parameters |= arg.parameters
+
+    def __add__(self, other: Entry) -> Entry:
+        return make("add", self, other)
+
+    def __sub__(self, other: Entry) -> Entry:
+        return make("sub", self, other)
+
+    def __rsub__(self, other: Entry) -> Entry:
+        return make("sub", other, self)
+
+    def __mul__(self, other: Entry) -> Entry:
+        return make("mul", self, other)
+
+    def __neg__(self) -> Entry:
+        return make("neg", self)
+
+    def __radd__(self, other: Entry) -> Entry:
+        return make("add", other, self)
+
+    def __rmul__(self, other: Entry) -> Entry:
+        return make("mul", other, self)
 
 
-def needed(outputs: Iterable[Any]) -> list[Node]:
+Entry = Node | float  # a constant is a Python float or bool
+
+
+def make(op: str, *args: Entry) -> Entry:
+    """The result of an operation, which is a new node only if nothing simpler will do."""
+    if not any(isinstance(arg, Node) for arg in args):
+        with np.errstate(all="ignore"):
+            return np.asarray(ELEMENTWISE[op](*args)).item()
+    match op, args:
+        case ("mul", (0, _) | (_, 0)) | ("div", (0, _)):
+            return 0.0
+        case ("add" | "sub" | "or", (same, 0)) | ("mul" | "div" | "and", (same, 1)):
+            return same
+        case ("add" | "or", (0, same)) | ("mul" | "and", (1, same)):
+            return same
+        case "neg", (Node(op="neg", args=(same,)),):
+            return same
+        case ("sub", (0, negated)) | ("mul", (-1, negated) | (negated, -1)):
+            return -negated
+        case "mul", (left, right) if left is right:
+            return Node("integer_pow", left, 2.0)
+        case "select_n", (which, no, yes) if no == yes or not isinstance(which, Node):
+            return yes if which else no
+    return Node(op, *args)
+
+
+def where(condition: Entry, if_true: Entry, if_false: Entry) -> Entry:
+    """As in NumPy."""
+    return make("select_n", condition, if_false, if_true)
+
+
+def divide(top: Entry, bottom: Entry) -> Entry:
+    """By a reciprocal where that leaves the loop over rows, since a product is far cheaper."""
+    if on_x(top) and isinstance(bottom, Node) and not bottom.on_x:
+        return top * make("div", 1.0, bottom)
+    return make("div", top, bottom)
+
+
+def power(base: Entry, exponent: Entry) -> Entry:
+    """By products or a root, where the exponent allows."""
+    if isinstance(exponent, Node) or not isinstance(base, Node):
+        return make("pow", base, exponent)
+    if exponent in (0, 1):
+        return base if exponent else 1.0
+    if exponent == 0.5:
+        return make("sqrt", base)
+    if exponent % 1 or abs(exponent) > _MOST_FACTORS:
+        return make("pow", base, exponent)
+    if exponent < 0:
+        return power(make("div", 1.0, base), -exponent)
+    return make("integer_pow", base, exponent)
+
+
+def on_x(entry: Entry) -> bool:
+    """Whether it can differ from row to row."""
+    return isinstance(entry, Node) and entry.on_x
+
+
+def needed(outputs: Iterable[Entry]) -> list[Node]:
     """The nodes that `outputs` depend on, each after its arguments."""
     found: set[Node] = set()
     pending = list(outputs)
@@ -40,15 +121,43 @@ def needed(outputs: Iterable[Any]) -> list[Node]:
     return sorted(found, key=lambda node: node.index)
 
 
+def shared(
+    outputs: Sequence[Entry], swaps: Mapping[Node, Entry] | None = None, bare: bool = False
+) -> list[Entry]:
+    """A copy that has each distinct node once. If `bare`, it has no surrogates.
+
+    A "surrogate" has the value of its first argument, and the derivatives of its second.
+    """
+    copies: dict[Any, Entry] = {}
+    distinct: dict[tuple, Node] = {}
+    for node in needed(outputs):
+        args = [copies[arg] if isinstance(arg, Node) else arg for arg in node.args]
+        if swaps and node in swaps:
+            copies[node] = swaps[node]
+            continue
+        if node.op == "surrogate":
+            copy = args[0] if bare else Node(node.op, *args)
+        else:
+            copy = node if node.op in ("x", "theta") else make(node.op, *args)
+        if isinstance(copy, Node):
+            # By their text, since 1.0 equals True, and NaN doesn't equal itself.
+            parts = [arg if isinstance(arg, Node) else repr(arg) for arg in copy.args]
+            commutes = copy.op in ("add", "mul")
+            copy = distinct.setdefault((copy.op, (frozenset if commutes else tuple)(parts)), copy)
+        copies[node] = copy
+    return [copies.get(output, output) for output in outputs]
+
+
 def evaluate(nodes: Iterable[Node], x: Any, theta: Any, apply: Callable, known: dict) -> dict:
     """Add the values of `nodes` to `known`. x and theta are indexed by predictor and parameter."""
     for node in nodes:
         if node.op in ("x", "theta"):
             known[node] = (x if node.op == "x" else theta)[node.args[0]]
         else:
-            known[node] = apply(node, *(known.get(arg, arg) for arg in node.args))
+            known[node] = apply(node, *map(known.get, node.args, node.args))
     return known
 
 
-def in_numpy(node: Node, *args: Any) -> Any:
+def in_numpy(node: Node, *args: np.ndarray | float) -> np.ndarray:
+    """A node's value, from those of its arguments."""
     return ELEMENTWISE[node.op](*args)

@@ -1,22 +1,16 @@
 """The JAX primitives that a scalar graph can hold, and how to carry each out."""
 
 from collections.abc import Callable
-from importlib import import_module
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import lax
 
-from jaxfit.tracing import special
-
-
-def _special(name: str) -> Callable:
-    # SciPy takes long to import, and most models need none of it.
-    return lambda *args: getattr(import_module("scipy.special"), name)(*args)
+from jaxfit.tracing.special import IN_JAX, ON_HOST, in_scipy
 
 
-def _integer_power(base: Any, exponent: float) -> Any:
+def _integer_power(base: np.ndarray, exponent: float) -> np.ndarray:
     # NumPy is quick only at squares and reciprocals.
     if exponent in (3, 4):
         return np.square(base) * (base if exponent == 3 else np.square(base))
@@ -51,28 +45,31 @@ ELEMENTWISE: dict[str, Callable] = {
     "rsqrt": lambda a: 1 / np.sqrt(a),
     "logistic": lambda a: 1 / (1 + np.exp(-a)),
     "select_n": lambda which, if_false, if_true: np.where(which, if_true, if_false),
-    "erf": _special("erf"),
-    "erfc": _special("erfc"),
-    "erf_inv": _special("erfinv"),
-    "lgamma": _special("gammaln"),
-    "digamma": _special("digamma"),
-    "bessel_i0e": _special("i0e"),
-    "bessel_i1e": _special("i1e"),
-    "faddeeva_real_part": lambda x, y: _special("wofz")(x + 1j * y).real,
-    "faddeeva_imag_part": lambda x, y: _special("wofz")(x + 1j * y).imag,
-    # A product in a derivative. Where one factor is zero, the other's overflow doesn't matter.
-    "strong_mul": lambda a, b: np.where((a == 0) | (b == 0), 0.0, np.multiply(a, b)),
+    "erf": in_scipy("erf"),
+    "erfc": in_scipy("erfc"),
+    "erf_inv": in_scipy("erfinv"),
+    "lgamma": in_scipy("gammaln"),
+    "digamma": in_scipy("digamma"),
+    "bessel_i0e": in_scipy("i0e"),
+    "bessel_i1e": in_scipy("i1e"),
+    "polygamma": in_scipy("polygamma"),
+    **ON_HOST,
 }
+SCIPY = {op for op in ON_HOST if not op.startswith("faddeeva")}  # only SciPy has their values
 IDENTITIES = {"copy", "stop_gradient", "convert_element_type"}
 REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "max", "reduce_min": "min"}
 
 
-def _broadcast(array: np.ndarray, shape: tuple, broadcast_dimensions: tuple, **_: Any) -> Any:
+def _broadcast(
+    array: np.ndarray, shape: tuple, broadcast_dimensions: tuple, **_: Any
+) -> np.ndarray:
     sizes = dict(zip(broadcast_dimensions, array.shape, strict=True))
     return np.broadcast_to(array.reshape([sizes.get(i, 1) for i in range(len(shape))]), shape)
 
 
-def _slice(array: np.ndarray, start_indices: tuple, limit_indices: tuple, strides: Any) -> Any:
+def _slice(
+    array: np.ndarray, start_indices: tuple, limit_indices: tuple, strides: tuple | None
+) -> np.ndarray:
     return array[tuple(map(slice, start_indices, limit_indices, strides or [1] * array.ndim))]
 
 
@@ -91,22 +88,36 @@ REARRANGEMENTS: dict[str, Callable] = {
 }
 
 
-def _strong_mul(a: Any, b: Any) -> Array:
-    # Testing the product too keeps this differentiable where one factor is zero.
-    product = lax.mul(a, b)
-    return jnp.where(lax.ne(product, product) & ((a == 0) | (b == 0)), 0, product)
+def _window(array: np.ndarray, *starts: int, slice_sizes: tuple) -> np.ndarray | None:
+    window = array[tuple(slice(i, i + size) for i, size in zip(starts, slice_sizes, strict=True))]
+    return window if window.shape == slice_sizes and min(starts, default=0) >= 0 else None
 
+
+def _gather(
+    array: np.ndarray, indices: np.ndarray, dimension_numbers: Any, slice_sizes: tuple, **_: Any
+) -> np.ndarray | None:
+    starts = np.zeros((indices[..., 0].size, array.ndim), int)
+    starts[:, dimension_numbers.start_index_map] = indices.reshape(len(starts), -1)
+    windows: list[Any] = [_window(array, *start, slice_sizes=slice_sizes) for start in starts]
+    if dimension_numbers.operand_batching_dims or any(window is None for window in windows):
+        return None
+    kept, collapsed = dimension_numbers.offset_dims, dimension_numbers.collapsed_slice_dims
+    stacked = np.reshape(windows, indices.shape[:-1] + windows[0].squeeze(collapsed).shape)
+    return np.moveaxis(stacked, range(-len(kept), 0), kept)
+
+
+# Likewise, with indices after the array. Each gives None if they leave it.
+INDEXINGS: dict[str, Callable] = {"dynamic_slice": _window, "gather": _gather}
 
 _IN_JAX: dict[str, Callable] = {
     "and": jnp.logical_and,
     "or": jnp.logical_or,
     "not": jnp.logical_not,
     "select_n": lambda which, if_false, if_true: jnp.where(which, if_true, if_false),
-    "strong_mul": _strong_mul,
-    "faddeeva_real_part": special.faddeeva_real_part,
-    "faddeeva_imag_part": special.faddeeva_imag_part,
+    **IN_JAX,
 }
 
 
 def in_jax(op: str) -> Callable:
+    """The JAX function that carries out a node's operation."""
     return _IN_JAX.get(op) or getattr(lax, op)

@@ -1,154 +1,119 @@
-"""Any model that JAX can trace, kept as a program: ODEs, convolutions, wide matrix products."""
+"""Any model that JAX can trace, kept as a program: ODEs, loops, wide matrix products."""
 
 import hashlib
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from contextlib import suppress
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jaxfit.runtime.compile import call, primitives, tracing
+from jaxfit.runtime.compile import KERNELS_KEPT, call, primitives, tracing
+from jaxfit.runtime.devices import default_device
 from jaxfit.tolerances import WIDE
-from jaxfit.tracing.jaxprs import Linearity, Marked, name_of, walk
+from jaxfit.tracing.jaxprs import Linearity, Marked, Signature, name_of, walk
+
+_STEP = 1e-7  # relative, of the difference quotient that stands in for a lost derivative
+_FEWEST_ROWS = 256  # that a host's kernel is compiled for, so that one serves most calls
+_MOST_VALUES = 1 << 18  # that it computes at once, unless one lane has more
 
 
 class Program:
-    key: Hashable
+    """A `Curve` that XLA compiles from its jaxpr."""
+
     numerical = False
 
-    def __init__(
-        self, function: Callable, k: int, parameters: Sequence[tuple[int, ...]], rows: int | None
-    ) -> None:
+    def __init__(self, function: Callable, signature: Signature, rows: int | None) -> None:
         """`function` takes x, of shape (k, rows), and the parameters. No `rows` means pointwise."""
+        self.function, self.signature, self.rows = function, signature, rows
         self.pointwise = rows is None
-        self._function, self._k, self._parameters, self._rows = function, k, parameters, rows
-        shapes, self._sizes = [(k, rows or 1), *parameters], [*map(math.prod, parameters)]
-        closed = jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(s, float) for s in shapes))
-        self._jaxpr = closed.jaxpr
-        self.consts = tuple(np.array(const) for const in closed.consts)
-        self.linear = _linear_entries(closed, self._sizes)
+        self.closed = signature.traced(function, rows or 1)
+        self.consts = tuple(np.array(const) for const in self.closed.consts)
+        self.linear = _linear_entries(self.closed, signature)
+        wide = self.pointwise and signature.size > WIDE
+        self.reverse = wide or any("custom_vjp" in name for name in primitives(self.closed))
+        self._resized = lru_cache(8)(partial(Program, function, signature))
+        self.key: Hashable = self
+        with suppress(TypeError):  # a primitive's parameter has no hash
+            self.key = _token((rows, _structure(self.closed.jaxpr)))
 
-        used = primitives(closed)
-        wide = self.pointwise and sum(self._sizes) > WIDE
-        self.reverse = wide or any("custom_vjp" in name for name in used)
-        # Unlike a jaxpr's text, this one holds nested constants and custom derivative rules.
-        example = (self.consts, np.ones(shapes[0]), np.ones(sum(self._sizes)))
-        text = jax.jit(self.jacobian).lower(*example).as_text()
-        calls_python = any("callback" in name for name in used)
-        self.key = self if calls_python else (rows, hashlib.sha256(text.encode()).hexdigest())
-
-    def evaluate(self, consts: Any, x: Array, theta: Array) -> Array:
-        """One lane, on the traced number of rows."""
-        parts = jnp.split(theta.astype(float), np.cumsum(self._sizes)[:-1])
-        arguments = map(jnp.reshape, parts, self._parameters)
-        (values,) = jax.core.eval_jaxpr(self._jaxpr, consts, x.astype(float), *arguments)
-        return values.astype(theta.dtype)
-
-    def jacobian(self, consts: Any, x: Array, theta: Array, by: int = 1) -> tuple[Array, Array]:
-        """The values, and their derivatives by x (0) or theta (1), with the rows first."""
-        differentiate = jax.jacrev if self.reverse else jax.jacfwd
-        twice = differentiate(lambda *a: (self.evaluate(consts, *a),) * 2, by, has_aux=True)
-        derivatives, values = twice(x, theta)
-        return values, derivatives
-
-    def over_rows(self, function: Callable) -> Callable:
-        """Extend a function of the traced rows to any number."""
-        if not self.pointwise:
-            return function
-
-        def one(row: Array, theta: Array) -> Any:
-            return jax.tree.map(lambda a: a[0], function(row[:, None], theta))
-
-        return jax.vmap(one, (1, None))
-
-    def in_kernel(self, consts: Any) -> "DeviceProgram":
+    def in_kernel(self, consts: Sequence[Array]) -> "DeviceProgram":
+        """The same curve, on JAX arrays."""
         return DeviceProgram(self, consts)
 
     def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        lead = np.broadcast_shapes(x.shape[:-2], theta.shape[:-1])
-        x, theta = (
-            np.broadcast_to(x, lead + x.shape[-2:]),
-            np.broadcast_to(theta, (*lead, theta.shape[-1])),
-        )
-        each = [self._on_host("evaluate", x[i], theta[i]) for i in np.ndindex(lead)]
-        return np.reshape(each, (*lead, x.shape[-1]))
+        """(..., predictors, rows) and (..., p) give (..., rows)."""
+        return self._on_host(DeviceProgram.values, x, theta)
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        lead = np.broadcast_shapes(x.shape[:-2], theta.shape[:-1])
-        x = np.broadcast_to(x, lead + x.shape[-2:])
-        theta = np.broadcast_to(theta, (*lead, theta.shape[-1]))
-        each = [self._on_host("_gradients", x[i], theta[i]) for i in np.ndindex(lead)]
-        by_theta, by_x = (np.reshape(a, lead + a[0].shape).mT for a in zip(*each, strict=True))
-        return by_theta, by_x
+        """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
+        both = self._on_host(DeviceProgram.gradients, x, theta)
+        return both[..., : self.signature.size, :], both[..., self.signature.size :, :]
 
-    def _gradients(self, consts: Any, x: Array, theta: Array) -> tuple[Array, Array]:
-        return self.mended_jacobian(consts, x, theta)[1], self.slopes(consts, x, theta)[1]
-
-    def slopes(self, consts: Any, x: Array, theta: Array) -> tuple[Array, Array]:
-        if not self.pointwise:  # a row has no slope of its own
-            return self.evaluate(consts, x, theta), jnp.full(x.T.shape, np.nan)
-        values, by_x = self.jacobian(consts, x, theta, 0)
-        return values, by_x[..., 0]
-
-    def mended_jacobian(self, consts: Any, x: Array, theta: Array) -> tuple[Array, Array]:
-        """With a difference quotient where a finite value has no finite derivative."""
-        values, derivatives = self.jacobian(consts, x, theta)
-        if all(self.linear) or self.reverse:
-            return values, derivatives
-        step = 1e-7 * jnp.where(theta == 0, 1, theta)
-        moved = jax.vmap(partial(self.evaluate, consts, x), 0, 1)(theta + jnp.diag(step))
-        quotient = (moved - values[:, None]) / step
-        return values, jnp.where(jnp.isfinite(derivatives), derivatives, quotient)
-
-    def _on_host(self, method: str, x: np.ndarray, theta: np.ndarray) -> Any:
-        n, program = x.shape[-1], self
+    def _on_host(self, method: Callable, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """Run a method of the device's program, in few enough shapes that it is seldom compiled."""
+        lead, (k, n) = np.broadcast_shapes(x.shape[:-2], theta.shape[:-1]), x.shape[-2:]
+        lanes, program = math.prod(lead), self
+        x = x if x.size == k * n else np.broadcast_to(x, (*lead, k, n))
+        x = np.asarray(x, float).reshape(-1, k, n)
+        theta = np.broadcast_to(np.asarray(theta, float), (*lead, theta.shape[-1]))
+        theta = theta.reshape(lanes, -1)
         if self.pointwise:
-            x = np.pad(x, [(0, 0), (0, max(256, 1 << (n - 1).bit_length()) - n)], "edge")
-        elif n != self._rows:
+            padding = max(_FEWEST_ROWS, 1 << (n - 1).bit_length()) - n
+            x = np.pad(x, [(0, 0), (0, 0), (0, padding)], "edge")
+        elif n != self.rows:
             with tracing():
-                program = Program(self._function, self._k, self._parameters, n)
+                program = self._resized(n)
 
-        def kernel(consts: Any, x: Array, theta: Array) -> Any:
-            return program.over_rows(partial(getattr(program, method), consts))(x, theta)
+        def kernel(consts: Sequence[Array], x: Array, theta: Array) -> Array:
+            result = method(program.in_kernel(consts), jnp.moveaxis(x, 0, -1), theta.T)
+            return jnp.moveaxis(result, -1, 0)
 
-        args = (program.consts, np.array(x, float), np.array(theta, float))
-        result = call((method, program.key, x.shape), lambda: kernel, args, jax.devices()[0])
-        return jax.tree.map(lambda a: np.asarray(a)[:n], result)
+        width = 1 if lanes < 4 else 16 if lanes < 256 else 256
+        width = min(width, max(_MOST_VALUES // x.shape[-1], 1))
+        parts = []
+        for first in range(0, lanes, width):
+            some = np.minimum(np.arange(first, first + width), lanes - 1)
+            args = (program.consts, x[some] if len(x) > 1 else x, theta[some])
+            key = (method, program.key, args[1].shape, width)
+            parts.append(np.asarray(call(key, lambda: kernel, args, default_device()))[..., :n])
+        return np.concatenate(parts)[:lanes].reshape(*lead, *parts[0].shape[1:])
 
 
 class DeviceProgram:
+    """A program as a `KernelCurve`."""
+
     numerical = False
 
-    def __init__(self, program: Program, consts: Any) -> None:
+    def __init__(self, program: Program, consts: Sequence[Array]) -> None:
         self.program, self.consts, self.linear = program, consts, program.linear
 
-    def _on_lanes(self, method: Callable, x: Array, theta: Array) -> Any:
-        one = self.program.over_rows(partial(method, self.consts))
-        if theta.shape[1] == 1:
-            return jax.tree.map(lambda a: a[..., None], one(x[..., 0], theta[:, 0]))
-        if x.shape[-1] == 1:
-            return jax.vmap(one, (None, 1), -1)(x[..., 0], theta)
-        return jax.vmap(one, -1, -1)(x, theta)
+    def values(self, x: Array, theta: Array) -> Array:
+        """(rows, lanes)."""
+        return self._on_lanes(self._one_lane, x, theta)
+
+    def gradients(self, x: Array, theta: Array) -> Array:
+        """The derivatives by theta and then by x, (p + predictors, rows, lanes)."""
+        return jnp.concatenate([self._with_columns(x, theta)[1], self.slopes(x, theta)[1]])
 
     def linearised(
         self, theta: Array, lower: Array, upper: Array
     ) -> Callable[[Array], tuple[Array, Array]]:
         # A finished lane is NaN, at which an adaptive solver inside the model might never stop.
-        theta = jnp.where(jnp.isnan(theta), 1, theta)
-
-        def at(x: Array) -> tuple[Array, Array]:
-            values, derivatives = self._on_lanes(self.program.mended_jacobian, x, theta)
-            return values, derivatives.swapaxes(0, 1)
-
-        return at
+        return partial(self._with_columns, theta=jnp.where(jnp.isnan(theta), 1, theta))
 
     def slopes(self, x: Array, theta: Array) -> tuple[Array, Array]:
-        values, slopes = self._on_lanes(self.program.slopes, x, theta)
-        return values, slopes.swapaxes(0, 1)
+        if not self.program.pointwise:  # a row has no slope of its own
+            values = self.values(x, theta)
+            return values, jnp.full((len(x), *values.shape), np.nan, values.dtype)
+        slopes, values = self._on_lanes(partial(self._jacobian, 0), x, theta)
+        slopes = slopes[:, :, 0].swapaxes(0, 1)
+        return values, jnp.where(jnp.isfinite(slopes), slopes, 0)
 
     def pullback(
         self, x: Array, theta: Array, lower: Array, upper: Array
@@ -156,20 +121,93 @@ class DeviceProgram:
         if not (self.program.reverse or all(self.linear)):
             values, columns = self.linearised(theta, lower, upper)(x)
             return values, lambda r: (columns * r).sum(1)
-        values, pull = jax.vjp(partial(self._on_lanes, self.program.evaluate, x), theta)
+        values, pull = jax.vjp(partial(self.values, x), theta)
         return values, lambda r: pull(lax.broadcast_in_dim(r, values.shape, (0, 1)))[0]
 
+    def _with_columns(self, x: Array, theta: Array) -> tuple[Array, Array]:
+        """With a difference quotient where a finite value has no finite derivative."""
+        columns, values = self._on_lanes(partial(self._jacobian, 1), x, theta)
+        columns = columns.swapaxes(0, 1)
+        if all(self.linear):
+            return values, columns
 
-def _linear_entries(closed: Any, sizes: Sequence[int]) -> tuple[bool, ...]:
-    linearity = Linearity(len(sizes))
+        def quotient(j: Array) -> Array:
+            step = _STEP * jnp.where(theta[j] == 0, 1, theta[j])
+            return (self.values(x, theta.at[j].add(step)) - values) / step
 
-    def note(eqn: Any, args: list[Marked]) -> Sequence[None]:
+        def mended() -> Array:
+            quotients = lax.map(quotient, jnp.arange(len(theta)))
+            # NaN is a step past the edge of the domain, as in sqrt(x - c) where x is c.
+            return jnp.where(lost, jnp.where(jnp.isnan(quotients), 0, quotients), columns)
+
+        lost = jnp.isfinite(values) & ~jnp.isfinite(columns)
+        return values, lax.cond(lost.any(), mended, lambda: columns)
+
+    def _one_lane(self, x: Array, theta: Array) -> Array:
+        signature, jaxpr = self.program.signature, self.program.closed.jaxpr
+        parts = jnp.split(theta.astype(float), signature.starts[1:-1])
+        arguments = map(jnp.reshape, parts, signature.shapes)
+        (values,) = jax.core.eval_jaxpr(jaxpr, self.consts, x.astype(float), *arguments)
+        return values.astype(theta.dtype)
+
+    def _jacobian(self, by: int, x: Array, theta: Array) -> tuple[Array, Array]:
+        """One lane's derivatives by x (0) or theta (1), with the rows first, and its values."""
+        differentiate = jax.jacrev if self.program.reverse else jax.jacfwd
+        return differentiate(lambda *a: (self._one_lane(*a),) * 2, by, has_aux=True)(x, theta)
+
+    def _on_lanes(self, function: Callable, x: Array, theta: Array) -> Any:
+        """Extend a function of one lane, and of the traced rows, to all of both."""
+
+        def one_row(row: Array, theta: Array) -> Any:
+            return jax.tree.map(lambda a: a[0], function(row[:, None], theta))
+
+        one = jax.vmap(one_row, (1, None)) if self.program.pointwise else function
+        if theta.shape[1] == 1:
+            return jax.tree.map(lambda a: a[..., None], one(x[..., 0], theta[:, 0]))
+        if x.shape[-1] == 1:
+            return jax.vmap(one, (None, 1), -1)(x[..., 0], theta)
+        return jax.vmap(one, -1, -1)(x, theta)
+
+
+@lru_cache(KERNELS_KEPT)
+def _token(structure: Hashable) -> Hashable:
+    """The same object for equal structures, which is quicker to compare than they are."""
+    return object()
+
+
+def _structure(part: object) -> Hashable:
+    """Equal only for jaxprs that compute the same. A function in one, such as a custom rule for
+    its derivative, is equal only to itself."""
+    if isinstance(part, tuple | list):
+        return tuple(map(_structure, part))
+    if isinstance(part, Literal):
+        return part.aval, _structure(np.asarray(part.val))
+    if isinstance(part, np.ndarray | Array):
+        return part.shape, part.dtype, hashlib.sha256(np.asarray(part).tobytes()).digest()
+    if not isinstance(part, Jaxpr | ClosedJaxpr):
+        return part
+    jaxpr: Any = getattr(part, "jaxpr", part)
+    made = [var for eqn in jaxpr.eqns for var in eqn.outvars]
+    numbers = {var: i for i, var in enumerate([*jaxpr.constvars, *jaxpr.invars, *made])}
+
+    def named(variables: Sequence) -> list:
+        return [var if isinstance(var, Literal) else numbers[var] for var in variables]
+
+    steps = [(eqn.primitive, named(eqn.invars), [*eqn.params.items()]) for eqn in jaxpr.eqns]
+    avals = [var.aval for var in numbers]
+    return _structure((avals, steps, named(jaxpr.outvars), getattr(part, "consts", ())))
+
+
+def _linear_entries(closed: ClosedJaxpr, signature: Signature) -> tuple[bool, ...]:
+    linearity = Linearity(len(signature.shapes))
+
+    def note(eqn: JaxprEqn, args: list[Marked]) -> Sequence[None]:
         name = name_of(eqn)
-        if name == "convert_element_type" and eqn.params["new_dtype"].kind == "f":
+        if name == "convert_element_type" and eqn.params["new_dtype"].kind in "fc":
             name = "copy"
         linearity.note(name, [arg.marks for arg in args])
         return [None] * len(eqn.outvars)
 
-    inputs = [Marked(None, 1 << j) for j in range(len(sizes))]
+    inputs = [Marked(None, 1 << j) for j in range(len(signature.shapes))]
     walk(closed, [Marked(None, 0), *inputs], note)
-    return tuple(np.repeat(linearity.largest_linear_set(), sizes).tolist())
+    return tuple(np.repeat(linearity.largest_linear_set(), np.diff(signature.starts)).tolist())

@@ -1,26 +1,30 @@
-"""Choosing the best form that a traceable function allows: a graph, or else a program."""
+"""Choosing the best form that a traceable function allows: a graph, stages, or a program."""
 
 import math
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr
+from jax.typing import ArrayLike
 
 from jaxfit.errors import ModelError
 from jaxfit.runtime.compile import tracing
-from jaxfit.tracing.builder import NotAGraphError
+from jaxfit.tracing.builder import Builder, NotAGraphError
+from jaxfit.tracing.complexes import Complex
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form, Outputs
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.jaxprs import is_pointwise
+from jaxfit.tracing.jaxprs import Signature, is_pointwise
+from jaxfit.tracing.nodes import Entry, Node, make, where
 from jaxfit.tracing.program import Program
 
-_MOST_GRAPH_INPUTS = 64
+_MOST_GRAPH_PARAMETERS = 64  # with more, matrix routines beat a column for each
 
 
 def trace(
@@ -31,22 +35,30 @@ def trace(
     outputs: Outputs,
     plain: bool = False,
 ) -> Curve:
-    """`function` takes x in its `form`, then arrays of these shapes. If `plain`, it is pointwise."""
-    k, n = x.shape
+    """`function` takes x in its `form`, then arrays of these shapes. `plain` says it is pointwise.
 
-    def flat(x: Any, *arguments: Any) -> Any:
-        x = outputs.points(x)
-        return outputs.flattened(
-            checked(function(form.arrange(x), *arguments), x.shape[1], outputs)
-        )
+    x is (predictors, rows), as `outputs.repeated` gives it.
+    """
 
+    def on_points(x: Array, *arguments: Array) -> Array:
+        return _checked(function(form.arrange(x), *arguments), x.shape[1], outputs)
+
+    def on_rows(x: Array, *arguments: Array) -> Array:
+        return outputs.flattened(on_points(outputs.points(x), *arguments))
+
+    (k, rows), several = x.shape, outputs.count > 1
+    of_points, of_rows = Signature(k - several, tuple(shapes)), Signature(k, tuple(shapes))
+    is_narrow = of_rows.size <= _MOST_GRAPH_PARAMETERS
     with tracing(), warnings.catch_warnings(action="ignore"):
-        if outputs.count == 1 and (plain or _keeps_rows_apart(flat, k, shapes)):
-            return _pointwise(flat, k, shapes)
-        return Program(flat, k, shapes, n)
+        one_row = of_points.traced(on_points, 1) if plain else _if_pointwise(on_points, of_points)
+        if one_row is not None and is_narrow:
+            with suppress(NotAGraphError, RecursionError):
+                return _graph(one_row, of_points, outputs)
+        return Program(on_rows, of_rows, None if one_row is not None and not several else rows)
 
 
-def checked(returned: Any, points: int, outputs: Outputs) -> Any:
+def _checked(returned: ArrayLike | None, points: int, outputs: Outputs) -> Array:
+    """What a model returned, as (points, *outputs.shape)."""
     if returned is None:
         raise ModelError("The model returned None. It must return the fitted values.")
     values, shape = jnp.asarray(returned), (points, *outputs.shape)
@@ -65,25 +77,25 @@ def checked(returned: Any, points: int, outputs: Outputs) -> Any:
 
 
 @lru_cache
-def _any_number() -> Any:
+def _any_number() -> int:
     return jax.export.symbolic_shape("n")[0]
 
 
-def _shapes(k: int, rows: Any, shapes: Sequence[tuple[int, ...]]) -> list:
-    return [jax.ShapeDtypeStruct(s, float) for s in ((k, rows), *shapes)]
+def _if_pointwise(function: Callable, signature: Signature) -> ClosedJaxpr | None:
+    # Whatever stops this trace, one with a known number of rows works or shows the real error.
+    with suppress(Exception):
+        closed = signature.traced(function, _any_number())
+        return closed if is_pointwise(closed) else None
+    return None
 
 
-def _keeps_rows_apart(function: Callable, k: int, shapes: Sequence[tuple[int, ...]]) -> bool:
-    try:
-        return is_pointwise(jax.make_jaxpr(function)(*_shapes(k, _any_number(), shapes)))
-    except Exception:
-        return False
-
-
-def _pointwise(function: Callable, k: int, shapes: Sequence[tuple[int, ...]]) -> Curve:
-    if k + sum(map(math.prod, shapes)) <= _MOST_GRAPH_INPUTS:
-        inputs = tuple(_shapes(k, 1, shapes))
-        with suppress(NotAGraphError, TypeError):  # TypeError: it has only a reverse derivative
-            jvp = jax.make_jaxpr(lambda point, step: jax.jvp(function, point, step))(inputs, inputs)
-            return Graph(jvp, k, shapes)
-    return Program(function, k, shapes, None)
+def _graph(one_row: ClosedJaxpr, signature: Signature, outputs: Outputs) -> Graph:
+    result, builder = signature.result(one_row, 1), Builder()
+    scalars = [builder.entry(result, np.array([i])) for i in range(result.size)]
+    runs: list[Entry] = [s.real if isinstance(s, Complex) else s for s in scalars]
+    runs += [s.imag for s in scalars if isinstance(s, Complex)]
+    value, run = runs[0], Node("x", signature.k)
+    for number, entry in enumerate(runs[1:], 1):
+        value = where(make("gt", run, number - 0.5), entry, value)
+    together = runs if len(scalars) == 1 else ()
+    return Graph(value, signature.k + (len(runs) > 1), signature.size, together)
