@@ -1,4 +1,5 @@
 import functools
+import json
 import math
 import pickle
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.integrate
+import scipy.interpolate
 import scipy.special
 import scipy.stats
 from helpers import DECAY, assert_matches, decay, noisy, scipy_fit, values
@@ -16,6 +19,9 @@ from numpy import exp
 from pytest import approx
 
 import jaxfit as jf
+from jaxfit.models.formula import Formula
+from jaxfit.tracing.forms import SINGLE, Form, Region
+from jaxfit.tracing.graph import Graph
 
 X, Y = noisy(decay, [3, 0.5, 1])
 EXPECTED = scipy_fit(decay, X, Y, [3, 0.5, 1])
@@ -58,6 +64,8 @@ TRACED = {
     "method": Decay().__call__,
     "partial": functools.partial(lambda x, a, k, c, base: a * base ** (-k * x) + c, base=math.e),
     "keyword only": lambda x, a, *, k, c, kind="plain": decay(x, a, k, c),
+    "math": lambda x, a, k, c: a * math.exp(-k * x) + c,
+    "a model inside": lambda x, a, k, c: jf.models.exponential(x, a, -k) + c,
     "filled": filled,
     "column": lambda x, a, k, c: decay(x, a, k, c)[:, None],
     "rows that mix": lambda x, a, k, c: a * np.exp(-k * np.cumsum(np.diff(x, prepend=0))) + c,
@@ -69,8 +77,8 @@ UNTRACED = {
     "branch": branching,
     "masks": masked,
     "vectorized": np.vectorize(lambda x, a, k, c: a * math.exp(-k * x) + c),
-    "scalar": lambda x, a, k, c: a * math.exp(-k * x) + c,
-    "stats": lambda x, a, k, c: a * scipy.stats.expon.sf(x, scale=1 / k) + c,
+    "scalar": lambda x, a, k, c: a * math.exp(-k * float(x)) + c,
+    "stats": lambda x, a, k, c: a * scipy.stats.weibull_min.sf(x, 1, scale=1 / k) + c,
 }
 
 
@@ -160,6 +168,9 @@ TRUTHS = {
     "hill": [1, 4, 3, 2],
     "arrhenius": [5, 30],
     "voigt": [4, 5, 0.6, 0.4],
+    "pseudo_voigt": [2, 0.3, 4, 1.5],
+    "fano": [2, 1.5, 4, 0.7],
+    "emg": [4, 3, 0.5, 1.2],
     "gaussian": [2, 4, 0.7],
     "lorentzian": [2, 4, 0.7],
     "logistic": [2, 1.5, 4],
@@ -198,6 +209,107 @@ def test_models_add_and_multiply():
     product = jf.Model(decay) * jf.Model("sin(w*x)")
     assert product(x, a=1, k=2, c=3, w=4) == approx(decay(x, 1, 2, 3) * np.sin(4 * x))
     assert pickle.loads(pickle.dumps(product)).param_names == ("a", "k", "c", "w")
+
+
+def test_emg_is_scipys_on_either_side_and_never_overflows():
+    x = np.linspace(-40, 40, 81)
+    for sigma, tau in [(1, 2), (0.01, 30), (2, 0.02)]:
+        expected = scipy.stats.exponnorm.pdf(x, tau / sigma, 1, sigma)
+        assert jf.models.emg(x, 1, 1, sigma, tau) == approx(expected, rel=1e-9)
+        assert jf.models.emg(2 - x, 1, 1, sigma, -tau) == approx(expected, rel=1e-9)
+    assert jf.models.emg(x, 1, 0, 1, 1e-12) == approx(scipy.stats.norm.pdf(x))
+
+
+@pytest.mark.parametrize("name", [n for n, m in jf.models.BUILT_IN.items() if m.part.peak])
+def test_the_closed_forms_of_peaks(name):
+    model, truth = jf.models.BUILT_IN[name], TRUTHS[name]
+    x = np.linspace(-5, 15, 200_001)
+    y = model(x, *truth)
+    measured = {"center": x[y.argmax()], "height": y.max(), "fwhm": np.ptp(x[y > y.max() / 2])}
+    if "area" in model.part.peak:
+        measured["area"] = scipy.integrate.quad(model, -np.inf, np.inf, tuple(truth))[0]
+    for measure, formula in model.part.peak.items():
+        value = Formula(formula)(dict(zip(model.param_names, truth, strict=True)))
+        assert value == approx(measured[measure], rel=2e-4)
+
+
+@pytest.mark.parametrize("knots", [[0, 10], [1, 4, 9], [0, 1, 5, 10], np.linspace(1, 9, 20)])
+def test_a_spline_is_scipys_and_linear(knots):
+    model = jf.models.spline(knots)
+    reference = scipy.interpolate.make_interp_spline(knots, np.sin(knots), min(3, len(knots) - 1))
+    assert model(X, *reference.c) == approx(reference(X))
+    curve = traced(model).curve
+    assert isinstance(curve, Graph) and all(curve.linear)
+    assert curve.values(X[None], reference.c) == approx(reference(X))
+
+
+@pytest.mark.parametrize("knots", [5, [1], [0, 1, 1, 2], [0, np.nan], "abc", np.arange(1000)])
+def test_bad_knots_are_refused(knots):
+    with pytest.raises(jf.ModelError, match="knots"):
+        jf.models.spline(knots)
+
+
+def traced(model, form=SINGLE, x=X[None], tied=None):
+    parameters = model.parameters(form, None, tied=tied)
+    sides = (np.full(parameters.size, side) for side in (np.nan, -np.inf, np.inf))
+    return model.trace(form, parameters, x, Region(*sides))
+
+
+def test_a_sum_keeps_its_parts_under_ties():
+    peak = jf.models.gaussian
+    model = peak.named("main") + peak + peak + jf.Model(decay) * jf.Model("g")
+    assert model.param_names[:5] == ("a_main", "mu_main", "sigma_main", "a_1", "mu_1")
+    found = traced(model, tied={"mu_1": "mu_main + 1"})
+    theta = np.linspace(1, 2, found.parameters.size)
+    named = found.parameters.named(found.parameters.expanded(theta))
+    parts = found.components(X[None], theta)
+    assert list(parts) == ["main", "gaussian_1", "gaussian_2", "decay * g"]
+    assert parts["gaussian_1"].peak["center"] == "mu_1" and parts["decay * g"].peak is None
+    expected = peak(X, named["a_1"], named["mu_main"] + 1, named["sigma_1"])
+    assert parts["gaussian_1"].curve.values(X[None], theta) == approx(expected)
+    assert sum(part.curve.values(X[None], theta) for part in parts.values()) == approx(
+        model(X, **named)
+    )
+    with pytest.raises(jf.ModelError, match="Two parts are named 'main'"):
+        model + peak.named("main")
+
+
+def test_a_sum_keeps_its_predictors():
+    spots = jf.models.gaussian_2d + jf.models.gaussian_2d
+    assert spots.param_names[:6] == ("a_1", "mu1_1", "mu2_1", "sigma_1", "c_1", "a_2")
+    assert spots((X, -X), 1, 2, 3, 4, 0, 0, 1, 1, 1, 5) == approx(
+        np.exp(-((X - 2) ** 2 + (X + 3) ** 2) / 32) + 5
+    )
+    model = jf.Model("a*t") + jf.Model("a*exp(-t) + b*u")
+    found = traced(model, Form("named", ("u", "t")), np.array([X, X**2]))
+    assert found.model.equation == "a_1*t + a_2*exp(-t) + b_2*u"
+    assert found.curve.values(np.array([X, -X]), np.ones(3)) == approx(np.exp(X))
+    with pytest.raises(jf.ModelError, match="must use its predictors"):
+        traced(jf.models.gaussian + model, Form("named", ("u", "t")), np.array([X, X]))
+
+
+def test_a_document_keeps_the_parts():
+    model = jf.models.voigt.named("main") + jf.models.spline([0, 4, 9]) * jf.Model("exp(-k*x)")
+    loaded = jf.Model.from_document(json.loads(json.dumps(model.to_document())))
+    assert loaded.part == model.part and loaded(X, *range(1, 9)) == approx(model(X, *range(1, 9)))
+    assert (model + decay).to_document() is None
+    for damaged in ({}, {"name": "a", "sum": [3]}, {"name": "a", "formula": "open(x)"}):
+        with pytest.raises(jf.ModelError):
+            jf.Model.from_document(damaged)
+
+
+def test_calls_keep_shapes_and_complex_values():
+    grid = X.reshape(5, 8)
+    impedance = 2 / (1 + 3j * grid)
+    assert jf.Model("r/(1 + 1j*x*t)")(grid, 2, t=3) == approx(impedance)
+    assert jf.Model("real(conj(r/(1 + 3j*x))) + imag(x*1j)")(grid, 2) == approx(
+        impedance.real + grid
+    )
+    assert jf.Model(lambda x, a: np.c_[x, a * x])(grid, 2).shape == (5, 8, 2)
+    assert jf.Model("c")(grid, 2).shape == (5, 8) and jf.models.linear(1, 2, 3) == 5
+    for arguments, words in [({"a": 1}, "no value for b"), ({"a": 1, "bb": 2}, "Did you mean 'b'")]:
+        with pytest.raises(jf.InputError, match=words):
+            jf.models.linear(X, **arguments)
 
 
 def test_guess_is_near_without_iterating():

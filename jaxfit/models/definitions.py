@@ -13,6 +13,7 @@ import numpy as np
 
 from jaxfit.errors import ModelError
 from jaxfit.models.formula import Formula
+from jaxfit.models.structures import is_tensor
 from jaxfit.records import Record
 from jaxfit.tracing.capture import Holder
 from jaxfit.tracing.forms import SINGLE, Form
@@ -175,12 +176,10 @@ class Coded(Definition):
 
 
 def _is_numeric(default: Any) -> bool:
-    if isinstance(default, Real):
-        return not isinstance(default, bool)
-    try:
-        return np.ndim(default) > 0 and np.asarray(default).dtype.kind in "iuf"
-    except ValueError:
-        return False
+    is_array = isinstance(default, list | tuple) or hasattr(default, "__array__")
+    if is_array and not isinstance(default, type) and is_tensor(default):
+        return np.asarray(default).dtype.kind in "iuf"
+    return isinstance(default, Real) and not isinstance(default, bool)
 
 
 def _with_keywords(function: Callable, keywords: tuple[str, ...], x: Any, *values: Any) -> Any:

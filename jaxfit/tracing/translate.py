@@ -32,6 +32,7 @@ _TWIN_MODULES = {
 }
 # In these, JAX's functions are right for all real arguments, derivatives included.
 _DISTRIBUTIONS = ("norm", "cauchy", "expon", "laplace", "logistic", "gamma", "chi2", "uniform")
+_INTERPOLATORS = ("interp1d", "CubicSpline", "PchipInterpolator", "Akima1DInterpolator", "BSpline")
 _DENSITIES = ("pdf", "logpdf", "cdf", "logcdf", "sf", "logsf")
 
 
@@ -55,12 +56,43 @@ def _extreme(builtin: Callable, pairwise: Callable, *values: Any, **options: Any
     return builtin(*values, **options)
 
 
+def _cumulative_trapezoid(y: Any, x: Any = None, dx: float = 1.0, *, initial: Any = None) -> Any:
+    areas = jnp.cumsum((dx if x is None else jnp.diff(x)) * (y[..., 1:] + y[..., :-1]) / 2, -1)
+    return areas if initial is None else jnp.concatenate([0 * y[..., :1], areas], -1)
+
+
+def _interpolated(curve: Any, x: Any) -> Any:
+    """One of SciPy's interpolators, as a template that is shifted or stretched."""
+    scipy = import_module("scipy.interpolate")
+    outside = np.full(2, np.nan)
+    if isinstance(curve, scipy.interp1d):
+        pieces = scipy.PPoly.from_spline(scipy.make_interp_spline(curve.x, curve.y, 1))
+        between = curve.x[1:] - np.diff(curve.x) / 3
+        if not np.allclose(pieces(between), curve(between), 1e-12, 0):  # It doesn't tell its kind.
+            pieces = scipy.PPoly.from_spline(scipy.make_interp_spline(curve.x, curve.y, 3))
+        extends = isinstance(curve.fill_value, str)
+        outside[:] = np.nan if extends else curve.fill_value
+    else:
+        pieces, extends = curve, curve.extrapolate
+        if isinstance(curve, scipy.BSpline):
+            pieces = scipy.PPoly.from_spline(curve)
+    proper = np.flatnonzero(np.diff(pieces.x))
+    starts = pieces.x[proper]
+    piece = jnp.searchsorted(starts[1:], x, "right")
+    coefficients = [jnp.asarray(row)[piece] for row in pieces.c[:, proper]]
+    values = _polyval(coefficients, x - jnp.asarray(starts)[piece])
+    if extends:
+        return values
+    return jnp.where(x < pieces.x[0], outside[0], jnp.where(x > pieces.x[-1], outside[1], values))
+
+
 _OWN_TWINS: dict[tuple[str, str], Callable] = {
     ("numpy", "polyval"): _polyval,
     ("numpy", "asanyarray"): jnp.asarray,
     ("numpy", "ascontiguousarray"): jnp.asarray,
     ("numpy", "float64"): partial(jnp.asarray, dtype="float64"),
     ("numpy.polynomial.polynomial", "polyval"): lambda x, c: _polyval(c[::-1], x),
+    ("scipy.integrate", "cumulative_trapezoid"): _cumulative_trapezoid,
     ("math", "erf"): jax.lax.erf,
     ("math", "erfc"): jax.lax.erfc,
     ("math", "lgamma"): jax.lax.lgamma,
@@ -105,6 +137,12 @@ class Translation(Copy):
                 if owner is value
                 else getattr(self.of(owner), value.__name__)
             )
+        if (
+            type(value).__module__.startswith("scipy.interpolate")
+            and type(value).__name__ in _INTERPOLATORS
+        ):
+            curve = super().leaf(value)
+            return _Either(curve, partial(_interpolated, curve), self)
         name = getattr(value, "__name__", None)
         if callable(value) and isinstance(name, str) and (twin := _twin(value, name)):
             return _Either(value, twin, self)
