@@ -11,6 +11,8 @@ from typing import Any
 import jax
 from jax.extend.core import jaxprs_in_params
 
+from jaxfit.runtime.forks import claim_xla
+
 KERNELS_KEPT = 96
 
 
@@ -55,14 +57,13 @@ def call(key: Hashable, build: Callable[[], Callable], args: Sequence, device: j
 
     `key` must determine the function and its arguments' shapes.
     """
+    claim_xla()
     slot = _slot(key, device)
     with slot.lock:
         if slot.kernel is None:
             start = time.perf_counter()
-            place = jax.sharding.SingleDeviceSharding(device)
-            with tracing():
-                jitted = jax.jit(build(), in_shardings=place, out_shardings=place)
-                slot.kernel = jitted.lower(*args).compile()
+            with tracing(), jax.default_device(device):
+                slot.kernel = jax.jit(build()).lower(*args).compile()
             compile_time.seconds += time.perf_counter() - start
     with float64():
         return slot.kernel(*args)

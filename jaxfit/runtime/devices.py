@@ -6,6 +6,8 @@ from jaxfit.errors import InputError
 
 Devices = tuple[jax.Device, ...]
 
+_WORTH_SENDING = 1 << 20  # values; a smaller fit is all latency, which is the CPU's strength
+
 
 def chosen_devices(device: object) -> Devices | None:
     """A `device=` argument: a device, several of them, or a platform's name for all of its own."""
@@ -21,10 +23,25 @@ def chosen_devices(device: object) -> Devices | None:
     return devices
 
 
+def placement(devices: Devices | None, values: int) -> Devices | None:
+    """Where a Jacobian of this many values is worked on. None is the host."""
+    if devices is None and (values >= _WORTH_SENDING or jax.default_device.value is not None):
+        return (default_device(),)
+    return devices
+
+
 def default_device() -> jax.Device:
     """Where JAX would put a new array, in this thread."""
     default = jax.default_device.value
     return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+
+
+def host_device() -> jax.Device:
+    """The CPU, unless JAX has been told to leave it out."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return default_device()
 
 
 def is_cpu(device: jax.Device) -> bool:

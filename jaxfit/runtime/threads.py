@@ -9,6 +9,8 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import jax
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -21,10 +23,12 @@ _worker = _Worker()
 
 
 def cores() -> int:
+    """How many this process may use."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def stop_if_cancelled() -> None:
+    """In a worker, raise if its caller has stopped waiting, as after a Ctrl-C."""
     if _worker.cancelled is not None and _worker.cancelled.is_set():
         raise CancelledError
 
@@ -36,12 +40,17 @@ def in_threads(
     if workers <= 1 or _worker.cancelled is not None:
         yield from map(function, items)
         return
-    cancelled = threading.Event()
+    cancelled, device = threading.Event(), jax.default_device.value
+
+    def on_device(item: Item) -> Result:
+        with jax.default_device(device):  # JAX's settings are each thread's own.
+            return function(item)
+
     pool = ThreadPoolExecutor(workers, "jaxfit", setattr, (_worker, "cancelled", cancelled))
     pending: deque[Future] = deque()
     try:
         for item in items:
-            pending.append(pool.submit(function, item))
+            pending.append(pool.submit(on_device, item))
             if len(pending) > 2 * workers:
                 yield pending.popleft().result()
         while pending:

@@ -6,78 +6,114 @@ import jax
 import numpy as np
 
 from jaxfit.backends.backend import Run
-from jaxfit.backends.xla.fused import FUSED, MOST_FUSED
+from jaxfit.backends.xla.fused import FUSED, MOST_FUSED, Tile
 from jaxfit.backends.xla.kernel import Plan, launch
+from jaxfit.errors import ModelError
 from jaxfit.problem.problem import Problem
 from jaxfit.records import take
-from jaxfit.runtime.devices import default_device, is_cpu
+from jaxfit.runtime.devices import Devices, host_device, is_cpu
 from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
 from jaxfit.solvers import lm
-from jaxfit.solvers.assess import Outcome
+from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.solvers.linalg import GRAM, stable_factorisation
 from jaxfit.solvers.solver import Limits, Solver
 from jaxfit.tolerances import LONG
 
-_FEW = 32  # lanes; on a CPU, so few go one by one through the kernel that a lone fit compiles
+FEW = 32  # lanes; on a CPU, so few go one by one through the kernel that a lone fit compiles
 _CPU_TILE = 1 << 18  # values in a tile's Jacobian, which should stay in the cache
 _CPU_LANES = 256  # a wider tile only waits longer for its slowest lane
-_GPU_TILE = 1 << 26  # values in a tile's Jacobian
+_GPU_TILE = 1 << 26  # values in a tile's Jacobian, at most
+_GPU_IDLE = 1 << 16  # values of y; a smaller tile takes no less time, and would be another kernel
+_STRAGGLERS = 16  # a GPU's tile returns when only one lane in so many is still running
 _LM_HISTORY, _DESCENT_HISTORY = 1 << 10, 1 << 15  # steps
 
 
 class Xla:
-    """It takes any problem that JAX can trace, on any device."""
+    """It takes any problem, on any device."""
 
     def supports(self, problem: Problem, run: Run) -> bool:
         return True
 
     def solve(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
-        devices = problem.devices or (default_device(),)
+        devices = problem.devices or (host_device(),)
+        if problem.curve.numerical and not is_cpu(devices[0]):
+            raise ModelError(
+                "This fit of a model that JAX can't trace needs JAX's CPU backend. "
+                "Add 'cpu' to JAX_PLATFORMS, as in 'cuda,cpu'."
+            )
         plan = planned(problem, -(-len(starts) // len(devices)), run, is_cpu(devices[0]))
-        limits = Limits(*np.array([[run.max_steps], [run.tol], [run.seed]], float), run.rates)
-
-        def solve_tile(number: int) -> Outcome[np.ndarray]:
-            stop_if_cancelled()
-            lanes = slice(number * plan.lanes, (number + 1) * plan.lanes)
-            own = jax.tree.map(lambda array: take(array, lanes), limits)
-            device = devices[number % len(devices)]
-            return launch(plan, problem.take(lanes), starts[lanes], own, device)
-
-        tiles = -(-len(starts) // plan.lanes)
-        # A second thread for each accelerator sends one tile while another is being solved.
-        workers = cores() if is_cpu(devices[0]) else 2 * len(devices)
-        return Outcome.joined(list(in_threads(solve_tile, range(tiles), min(workers, tiles))))
+        return _in_tiles(plan, problem, starts, run, devices)
 
 
 XLA = Xla()
 
 
+def _in_tiles(
+    plan: Plan, problem: Problem, starts: np.ndarray, run: Run, devices: Devices
+) -> Outcome[np.ndarray]:
+    limits = Limits(*np.array([[run.max_steps], [run.tol], [run.seed]], float), run.rates)
+
+    def solve_tile(number: int) -> Outcome[np.ndarray]:
+        stop_if_cancelled()
+        lanes = slice(number * plan.lanes, (number + 1) * plan.lanes)
+        own = jax.tree.map(lambda array: take(array, lanes), limits)
+        return launch(plan, problem.take(lanes), starts[lanes], own, devices[number % len(devices)])
+
+    tiles = -(-len(starts) // plan.lanes)
+    # A second thread for each accelerator sends one tile while another is being solved.
+    workers = cores() if is_cpu(devices[0]) else 2 * len(devices)
+    if problem.curve.numerical:  # The user's function may not be safe in threads.
+        workers = 1
+    outcome = Outcome.joined(list(in_threads(solve_tile, range(tiles), min(workers, tiles))))
+    left = np.flatnonzero(outcome.stop == Stop.RUNNING)
+    if not len(left):
+        return outcome
+    # They start afresh in a narrower tile, and so take the very steps that they would have.
+    narrower = planned(problem, plan.lanes // _STRAGGLERS, run, on_cpu=False)
+    return outcome.put(left, _in_tiles(narrower, problem.take(left), starts[left], run, devices))
+
+
 def planned(problem: Problem, lanes: int, run: Run, on_cpu: bool) -> Plan:
     """The kernel for this many lanes on one device."""
-    rows, p = problem.data.y.shape[-1], problem.lower.shape[-1]
-    stride = None
-    if problem.curve.pointwise and problem.data.whiten is None:
-        rows = ceiling(rows, 256 if on_cpu and lanes <= _FEW else 16)
-        if rows > LONG:  # Finer steps, since padding now costs real memory.
-            rows = -(-problem.data.y.shape[-1] // (rows // 8)) * (rows // 8)
-            stride = LONG // 8 if on_cpu else None
+    p, is_lm = problem.lower.shape[-1], run.solver is lm.minimise
+    rows, stride = _rows(problem, 256 if on_cpu and lanes <= FEW else 16, on_cpu)
+    jacobian = max(stride or rows, p) * (p + 1)
+    solver, algebra = cast(Solver, run.solver), stable_factorisation(p) if run.stable else GRAM
     if on_cpu:
         # Other solvers' lanes stop at very different steps, so they gain nothing side by side.
-        alone = lanes <= _FEW or run.solver is not lm.minimise
-        width = 1 if alone else min(ceiling(_CPU_TILE // (rows * p)), _CPU_LANES)
+        alone = lanes <= FEW or not is_lm or problem.curve.numerical
+        width = 1 if alone else min(ceiling(_CPU_TILE // jacobian), _CPU_LANES)
     else:
-        width = min(ceiling(lanes), ceiling(_GPU_TILE // (max(rows, p) * (p + 1))))
-    stable = run.stable or run.detail
-    history = _LM_HISTORY if run.solver is lm.minimise else _DESCENT_HISTORY
+        least = 1 if run.detail else ceiling(_GPU_IDLE // rows)
+        width = min(ceiling(lanes, least), ceiling(_GPU_TILE // jacobian))
+        if is_lm and not run.detail:
+            solver = Tile(width // _STRAGGLERS if width > least else 0)
+        if not run.stable and p <= MOST_FUSED:
+            algebra = FUSED
+    history = _LM_HISTORY if is_lm else _DESCENT_HISTORY
     return Plan(
-        solver=cast(Solver, run.solver),
-        algebra=stable_factorisation(p) if stable else GRAM if on_cpu or p > MOST_FUSED else FUSED,
-        lanes=width,
+        solver=solver,
+        algebra=algebra,
+        lanes=1 if is_lm and run.detail else width,  # LM keeps the history of one lane
         rows=rows,
         stride=stride,
-        dtype="float64" if stable else problem.dtype,
+        dtype="float64" if run.stable else problem.dtype,
         record=history if run.detail else 0,
     )
+
+
+def _rows(problem: Problem, least: int, on_cpu: bool) -> tuple[int, int | None]:
+    """The capacity in rows, and how many are visited at a time."""
+    rows = problem.data.y.shape[-1]
+    if not problem.curve.pointwise or problem.data.whiten is not None:
+        return rows, None
+    if rows <= LONG:
+        return ceiling(rows, least), None
+    step = ceiling(rows) // 8  # finer than powers of two, since padding now costs real memory
+    p = problem.lower.shape[-1]
+    stride = min(step, LONG // 8 if on_cpu else ceiling(_GPU_TILE // (p + 1)))
+    rows = -(-rows // step) * step
+    return rows, stride if on_cpu or rows * (p + 1) > _GPU_TILE else None
 
 
 def ceiling(size: int, least: int = 1) -> int:

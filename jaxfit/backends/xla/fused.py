@@ -1,15 +1,45 @@
-"""The normal equations, written so that a GPU's compiler fuses them into a few launches."""
+"""LM on a tile of lanes, written so that a GPU's compiler fuses an iteration into a few launches."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxfit.solvers import lm
+from jaxfit.solvers.assess import Outcome, Stop, assess
 from jaxfit.solvers.linalg import Gram, Step
+from jaxfit.solvers.objective import Objective
+from jaxfit.solvers.solver import Limits
 from jaxfit.tracing.curve import Columns
 
 MOST_FUSED = 8  # parameters; the sums of more don't fit in one launch
+
+
+@dataclass(frozen=True)
+class Tile:
+    """A solver. It returns once only `stragglers` lanes are still running."""
+
+    stragglers: int
+
+    def __call__(
+        self, objective: Objective, theta: Array, limits: Limits, record: int
+    ) -> Outcome[Array]:
+        space, moments = objective.space, objective.moments(theta.shape[1])
+
+        def iterate(state: lm.State) -> lm.State:
+            there = objective.linearise(state.trial)
+            # The sum over adjacent residuals would have them all stored, and no step reads it.
+            return lm.step(space, moments, limits, state, there._replace(sums=state.here.sums))
+
+        def unfinished(state: lm.State) -> Array:
+            return (state.stop == Stop.RUNNING).sum() > self.stragglers
+
+        start = lm.init(space, theta, objective.measured.likelihood.loss is not None)
+        end = lax.while_loop(unfinished, iterate, start)
+        here = end.here._replace(sums=objective.linearise(end.theta).sums)
+        return assess(space, end.theta, here, moments, end.memory.steps, end.stop)
 
 
 class Fused(Gram):
