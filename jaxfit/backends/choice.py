@@ -1,19 +1,24 @@
 """The one place that chooses a backend, and that decides when a lane needs more digits."""
 
+from importlib.util import find_spec
+
 import numpy as np
 
 from jaxfit.backends.backend import Backend, Run
-from jaxfit.backends.native.backend import NATIVE
 from jaxfit.backends.xla.backend import XLA, ceiling
 from jaxfit.problem.problem import Problem
-from jaxfit.runtime.devices import Devices, chosen_devices, default_device, is_cpu
+from jaxfit.runtime.devices import Devices, chosen_devices, default_device, is_cpu, placement
 from jaxfit.solvers import lm, lstsq
 from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.tolerances import ILL_CONDITIONED, STATIONARY, WIDE
 
 __all__ = ["chosen_devices", "slab_size", "solve"]
 
-BACKENDS: list[Backend] = [NATIVE, XLA]  # the first that supports a problem solves it
+BACKENDS: list[Backend] = [XLA]  # the first that supports a problem solves it
+if find_spec("llvmlite"):
+    from jaxfit.backends.native.backend import NATIVE
+
+    BACKENDS[:0] = [NATIVE]
 
 _SINGLE_INFLATION = 1e3  # past this, float32's normal equations keep under four digits
 _SINGLE_BLUR = 1e-5  # of a variance: the most that float32's rounding may add to the rss
@@ -23,30 +28,58 @@ def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]
     """Minimise from each row of `starts`, as quickly as gives the right answer."""
     if run.solver is lstsq.solve:
         return lstsq.solve(problem, starts, run.detail)
-    backend = next(backend for backend in BACKENDS if backend.supports(problem, run))
-    if backend is XLA and (run.detail or starts.shape[1] > WIDE or run.solver is not lm.minimise):
+    placed = _placed(problem, starts)
+    for backend in BACKENDS:
+        if backend.supports(placed, run):
+            break
+    if _wants_qr(backend, placed, run):
         run = run.but(stable=True)
-    outcome = backend.solve(problem, starts, run)
+    outcome = backend.solve(placed, starts, run)
     if run.stable or run.rough:
         return outcome
-    lanes = _short_of_digits(outcome, run, problem.dtype).nonzero()[0]
+    if placed.dtype == "float64":
+        lanes, run = _short_of_digits(outcome, run), run.but(stable=True)
+    else:
+        lanes, problem = _blurred(outcome, run), problem.but(dtype="float64")
     if not len(lanes):
         return outcome
-    again = solve(problem.take(lanes), starts[lanes], run.but(stable=True))
-    return outcome.put(lanes, again)
+    return outcome.put(lanes, solve(problem.take(lanes), starts[lanes], run))
 
 
-def _short_of_digits(outcome: Outcome[np.ndarray], run: Run, dtype: str) -> np.ndarray:
-    """The lanes that the normal equations, or float32, may have let down."""
-    near = outcome.distance <= max(run.tol, STATIONARY)
-    sound = outcome.inflation < (ILL_CONDITIONED if dtype == "float64" else _SINGLE_INFLATION)
-    if dtype != "float64":
-        return ~(near & sound & (outcome.rounding * outcome.used <= _SINGLE_BLUR * outcome.rss))
-    doubtful = ~(near & sound)
-    if not doubtful.any():
-        return doubtful
-    out_of_steps = sound & (outcome.stop == Stop.MAX_STEPS)
-    return doubtful & ~out_of_steps & (outcome.stop != Stop.NOT_FINITE)
+def _placed(problem: Problem, starts: np.ndarray) -> Problem:
+    """On its devices. Only an accelerator gains by float32."""
+    values = starts.size * problem.data.y.shape[-1]
+    devices = None if problem.curve.numerical else placement(problem.devices, values)
+    dtype = "float64" if devices is None or is_cpu(devices[0]) else problem.dtype
+    if devices is problem.devices and dtype == problem.dtype:
+        return problem
+    return problem.but(devices=devices, dtype=dtype)
+
+
+def _wants_qr(backend: Backend, problem: Problem, run: Run) -> bool:
+    """Whether a second solve would cost more than the normal equations could save."""
+    if backend is not XLA:
+        return False
+    wide = problem.lower.shape[1] > WIDE
+    return run.detail or wide or problem.curve.numerical or run.solver is not lm.minimise
+
+
+def _short_of_digits(outcome: Outcome[np.ndarray], run: Run) -> np.ndarray:
+    """The lanes that the normal equations leave ill-conditioned, or stalled short of stationary."""
+    near = max(run.tol, STATIONARY)
+    if len(outcome.cost) == 1 and outcome.distance[0] <= near:  # Arrays would slow a small fit.
+        return np.arange(0 if outcome.inflation[0] < ILL_CONDITIONED else 1)
+    stalled = ~(outcome.distance <= near) & (outcome.stop != Stop.MAX_STEPS)
+    doubtful = stalled | ~(outcome.inflation < ILL_CONDITIONED)
+    return np.flatnonzero(doubtful & (outcome.stop != Stop.NOT_FINITE))
+
+
+def _blurred(outcome: Outcome[np.ndarray], run: Run) -> np.ndarray:
+    """The lanes that float32 may have let down."""
+    sound = (outcome.distance <= max(run.tol, STATIONARY)) & (outcome.inflation < _SINGLE_INFLATION)
+    return np.flatnonzero(
+        ~(sound & (outcome.rounding * outcome.used <= _SINGLE_BLUR * outcome.rss))
+    )
 
 
 def slab_size(rows: int, p: int, devices: Devices | None) -> int:

@@ -27,9 +27,12 @@ class Tile:
         self, objective: Objective, theta: Array, limits: Limits, record: int
     ) -> Outcome[Array]:
         space, moments = objective.space, objective.moments(theta.shape[1])
+        blocks = [block for block in (objective.measured, objective.priors) if block]
 
         def iterate(state: lm.State) -> lm.State:
             there = objective.linearise(state.trial)
+            if all(block.likelihood.is_least_squares for block in blocks):  # One sum the fewer.
+                there = there._replace(cost=space.algebra.squared_norms(there.factor)[-1])
             # The sum over adjacent residuals would have them all stored, and no step reads it.
             return lm.step(space, moments, limits, state, there._replace(sums=state.here.sums))
 

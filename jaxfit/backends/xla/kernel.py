@@ -20,6 +20,7 @@ from jaxfit.solvers.assess import Outcome, rank_noise
 from jaxfit.solvers.linalg import Factorisation
 from jaxfit.solvers.objective import KernelBlock, Objective, Space
 from jaxfit.solvers.solver import Limits, Solver
+from jaxfit.tracing.host import HostCurve
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class Arguments(NamedTuple):
 def launch(
     plan: Plan, problem: Problem, starts: np.ndarray, limits: Limits, device: jax.Device
 ) -> Outcome[np.ndarray]:
-    """Solve at most `plan.lanes` lanes. The outcome's factor is as the plan's algebra left it."""
+    """Solve at most `plan.lanes` lanes."""
     args = arguments(plan, problem, starts, limits)
     leaves, tree = jax.tree.flatten(args)
     if any(isinstance(leaf, Array) for leaf in leaves):
@@ -58,7 +59,10 @@ def launch(
     models = tuple((block.curve.key, block.likelihood) for block in problem.blocks)
     key = (plan, models, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
     outcome = call(key, lambda: partial(kernel, plan, problem), (args,), device)
-    return jax.device_get(outcome).map(lambda array: array[: len(starts)].astype(float))
+    outcome = jax.device_get(outcome)
+    if isinstance(problem.curve, HostCurve):
+        problem.curve.raise_interrupt()
+    return outcome.map(lambda array: array[: len(starts)].astype(float))
 
 
 def arguments(plan: Plan, problem: Problem, starts: np.ndarray, limits: Limits) -> Arguments:
