@@ -5,36 +5,40 @@ from typing import TYPE_CHECKING, Any
 
 from jaxfit.errors import FitWarning, InputError, ModelError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from jaxfit import models
     from jaxfit.analysis.prediction import Estimate
-    from jaxfit.api.batch import BatchResult, fit_batch
+    from jaxfit.api.batch import fit_batch
     from jaxfit.api.compare import ModelComparison, compare_models
-    from jaxfit.api.fit import fit, guess
-    from jaxfit.api.groups import GroupResult, fit_groups
+    from jaxfit.api.fit import fit, guess, load
+    from jaxfit.api.groups import fit_groups
     from jaxfit.api.race import SolverComparison, compare_solvers
     from jaxfit.api.scipy_compatible import curve_fit
     from jaxfit.api.solve import Solution, solve
     from jaxfit.files.table import read_table
-    from jaxfit.fitting.options import Optax
+    from jaxfit.fitting.optimizers import Optax
     from jaxfit.models.model import Model
-    from jaxfit.results.fit import FitResult, load
+    from jaxfit.results.batch import BatchResult
+    from jaxfit.results.fit import FitResult
+    from jaxfit.results.groups import GroupResult
 
 # Each loads on first use, so that the command line's help doesn't wait for JAX.
 _HOMES = {
     "analysis.prediction": ("Estimate",),
-    "api.batch": ("BatchResult", "fit_batch"),
+    "api.batch": ("fit_batch",),
+    "results.batch": ("BatchResult",),
     "api.compare": ("ModelComparison", "compare_models"),
-    "api.fit": ("fit", "guess"),
-    "api.groups": ("GroupResult", "fit_groups"),
+    "api.fit": ("fit", "guess", "load"),
+    "api.groups": ("fit_groups",),
+    "results.groups": ("GroupResult",),
     "api.race": ("SolverComparison", "compare_solvers"),
-    "results.fit": ("FitResult", "load"),
+    "results.fit": ("FitResult",),
     "api.scipy_compatible": ("curve_fit",),
     "api.solve": ("Solution", "solve"),
     "files.table": ("read_table",),
-    "fitting.options": ("Optax",),
+    "fitting.optimizers": ("Optax",),
     "models.model": ("Model",),
 }
 __all__ = [

@@ -2,94 +2,117 @@
 
 import numpy as np
 
-from jaxfit.fitting.single import Fit, draws_same_curve
-from jaxfit.fitting.verdict import FAILURES, Flag, at_bounds, is_far_from_origin
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.fits import FAILURES, WARNED, Flag
+from jaxfit.fitting.verdict import draws_same_curve, is_far_from_origin, running_away
 from jaxfit.solvers.assess import Stop
 
-WARNED = FAILURES | int(Flag.UNIDENTIFIABLE | Flag.NO_DOF)
+_MOST_NAMED = 12  # parameters in a message
 
 
 def deserves_warning(fit: Fit) -> bool:
-    if fit.rival is None or fit.flags & WARNED:
-        return bool(fit.flags & WARNED)
-    return not draws_same_curve(fit.problem, fit.outcome, fit.rival[None])[0]
+    flags, rival = int(fit.fits.flags[0]), fit.fits.rival
+    if rival is None or flags & WARNED or not flags & Flag.AMBIGUOUS:
+        return bool(flags & WARNED)
+    return not draws_same_curve(fit.problem, fit.fits, rival)[0]
 
 
 def message(fit: Fit) -> str:
-    flags, outcome = Flag(fit.flags), fit.outcome
-    labels = np.array(fit.task.bound.parameters.labels)
-
-    def names(which: np.ndarray) -> str:
-        return ", ".join(labels[which][:12]) + (", ..." if which.sum() > 12 else "")
-
-    steps = f"{int(outcome.steps[0])} step{'' if outcome.steps[0] == 1 else 's'}"
-    if Flag.DIVERGED in flags:
-        parts = [f"Diverged after {steps}; the best point seen is kept. Lower the learning rate."]
-    elif Flag.NO_FINITE_OPTIMUM in flags and fit.runaway is not None:
-        parts = [
-            f"No finite optimum: the fit is no worse with {names(fit.runaway)} ever larger. "
-            "Try a simpler model, or bound or fix a parameter."
-        ]
-    elif Flag.NOT_CONVERGED in flags:
-        remedy = (
-            "Raise max_steps,"
-            if outcome.stop[0] == Stop.MAX_STEPS
-            else "Give another p0 or bounds,"
-        )
-        parts = [
-            f"Not converged: stopped after {steps}, {outcome.distance[0]:.2g} standard errors "
-            f"from a stationary point. {remedy} or try another solver."
-        ]
-    elif flags & FAILURES:
-        parts = [
-            "Not a sound fit: part of the model has dropped out. Try a simpler model or another p0."
-        ]
-    else:
-        parts = [
-            "Solved in closed form."
-            if fit.task.options.solver == "lstsq"
-            else f"Converged in {steps}."
-        ]
-
-    if flags & FAILURES and is_far_from_origin(fit.problem):
+    flags, fits = Flag(int(fit.fits.flags[0])), fit.fits
+    is_closed = fit.setup.options.solver_for(fit.task.problem) == "lstsq"
+    parts = [_verdict(fit, flags, is_closed)]
+    if flags & FAILURES and is_far_from_origin(fit.problem)[0]:
         parts.append("x lies far from zero, which float64 may not cope with. Subtract an origin.")
     if Flag.UNIDENTIFIABLE in flags:
-        shortest = (
-            " This is the minimum-norm solution." if fit.task.options.solver == "lstsq" else ""
-        )
-        lost = names(np.isinf(outcome.variance[0]))
-        parts.append(
-            f"Unidentifiable: the data can't determine {lost}. Fix or remove a parameter.{shortest}"
-        )
+        lost = _names(fit, np.isinf(fits.variance))
+        parts.append(f"Unidentifiable: the data can't determine {lost}. Fix or remove a parameter.")
+        parts += ["This is the minimum-norm solution."] * is_closed
     if Flag.NO_DOF in flags:
         parts.append("No degrees of freedom are left to judge the fit by. Add data.")
-    if Flag.AMBIGUOUS in flags and fit.rival is not None:
-        other = ", ".join(
-            f"{label} = {value:.6g}" for label, value in zip(labels, fit.rival, strict=True)
-        )
+    other = "" if fits.rival is None else f" ({values_of(fit, fits.rival)})"
+    if Flag.LEFT_OPTIMUM in flags:
         parts.append(
-            f"Ambiguous: another solution fits equally well ({other}). Choose with p0 or bounds."
+            f"p0 led to another optimum{other}, and this one ({values_of(fit, fits.theta)}) fits "
+            "better. To stay there, pass search=False or bounds."
         )
-    if Flag.AT_BOUND in flags:
-        parts.append(f"At a bound: {names(at_bounds(fit.problem, fit.theta))}.")
-    if Flag.RESTARTED in flags:
+    elif Flag.RESTARTED in flags:
         parts.append("Restarted: a search found a better fit than the one from p0.")
+    if Flag.AMBIGUOUS in flags:
+        parts.append(
+            f"Ambiguous: another solution fits equally well{other}. Choose with p0 or bounds."
+        )
+    if Flag.NO_SIGNAL in flags:
+        parts.append("No signal: the model would fit pure noise about as well.")
+    if Flag.AT_BOUND in flags:
+        parts.append(_at_bound(fit))
     if Flag.NUMERICAL_DERIVATIVES in flags:
-        parts.append("JAX can't trace the model, so its derivatives were numerical.")
+        reason = fit.setup.traced.obstacle.rstrip(".")
+        parts.append(f"The derivatives were numerical, as JAX can't trace the model: {reason}.")
     return " ".join(parts)
+
+
+def _verdict(fit: Fit, flags: Flag, is_closed: bool) -> str:
+    fits = fit.fits
+    steps = f"{int(fits.steps[0])} step{'' if fits.steps[0] == 1 else 's'}"
+    if Flag.DIVERGED in flags:
+        return f"Diverged after {steps}; the best point seen is kept. Lower the learning rate."
+    if Flag.NO_FINITE_OPTIMUM in flags:
+        names = _names(fit, running_away(fit.problem, fits)) or "a parameter"
+        return (
+            f"No finite optimum: the fit is no worse with {names} ever larger. "
+            "Try a simpler model, or bound or fix a parameter."
+        )
+    if Flag.NOT_CONVERGED in flags and is_closed:
+        return (
+            f"Not converged: rounding the coefficients moves the fit {fits.distance[0]:.2g} "
+            "standard errors from the optimum."
+        )
+    if Flag.NOT_CONVERGED in flags:
+        remedy = (
+            "Raise max_steps" if fits.stop[0] == Stop.MAX_STEPS else "Give another p0 or bounds"
+        )
+        return (
+            f"Not converged: stopped after {steps}, {fits.distance[0]:.2g} standard errors "
+            f"from a stationary point. {remedy}, or try another solver."
+        )
+    if flags & FAILURES:
+        return (
+            "Not a sound fit: part of the model has dropped out. Try a simpler model or another p0."
+        )
+    return "Solved in closed form." if is_closed else f"Converged in {steps}."
+
+
+def _at_bound(fit: Fit) -> str:
+    if names := _names(fit, fit.problem.at_bounds(fit.fits.theta)):
+        return f"At a bound: {names}."
+    return "At the edge of what the model can draw, as where a mean or a square is zero."
+
+
+def _names(fit: Fit, which: np.ndarray) -> str:
+    labels = np.array(fit.setup.parameters.free_labels)[which[0]]
+    return ", ".join(labels[:_MOST_NAMED]) + (", ..." if len(labels) > _MOST_NAMED else "")
+
+
+def values_of(fit: Fit, theta: np.ndarray) -> str:
+    pairs = zip(fit.setup.parameters.free_labels[:_MOST_NAMED], theta[0], strict=False)
+    return ", ".join(f"{label} = {value:.6g}" for label, value in pairs)
 
 
 def equation(fit: Fit, digits: int = 4) -> str:
     """The model with its fitted values, to more than these digits where the curve needs them."""
-    model, parameters, _ = fit.task.bound
-    y = fit.task.observed.layout.y
+    model, parameters, y = fit.setup.traced.model, fit.setup.parameters, fit.setup.layout.y
     if not parameters.all_scalar:
         return f"{y} = {model.equation}"
-    norms = np.linalg.norm(fit.outcome.factor[0, :, :-1], axis=0)
+    theta, factor = fit.fits.theta[0], fit.fits.factor
+    assert factor is not None
     with np.errstate(all="ignore"):
-        needed = np.log10(abs(fit.theta) * norms / np.sqrt(fit.outcome.total[0])) + 3
-    shown = np.clip(np.nan_to_num(needed, posinf=0), digits, 16).astype(int)
-    values = {n: f"{v:.{d}g}" for n, v, d in zip(parameters.names, fit.theta, shown, strict=True)}
+        effects = (
+            abs(theta) * np.linalg.norm(factor[0, :, :-1], axis=0) / np.sqrt(fit.fits.total[0])
+        )
+        needed = np.nan_to_num(np.log10(effects) + 3, posinf=0)[parameters.positions]
+    shown = np.clip(needed, digits, 16).astype(int)
+    triples = zip(parameters.names, parameters.expanded(theta), shown, strict=True)
+    values = {name: f"{value:.{count}g}" for name, value, count in triples}
     if not model.formula:
         return f"{y} = {model.name}(x, {', '.join(f'{n}={v}' for n, v in values.items())})"
     return f"{y} = {model.formula.with_values(values)}"

@@ -1,88 +1,147 @@
-"""`fit` and `guess`."""
+"""`fit`, `guess` and `load`."""
 
+import os
 import warnings
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Never
 
 import numpy as np
 
-from jaxfit.analysis.wording import deserves_warning, message
+from jaxfit.analysis.wording import deserves_warning
+from jaxfit.api.arguments import (
+    Bounds,
+    Column,
+    Columns,
+    Device,
+    Loss,
+    ModelLike,
+    NanPolicy,
+    Noise,
+    Precision,
+    Priors,
+    Search,
+    Solver,
+    Table,
+    Ties,
+    Values,
+)
+from jaxfit.data.curves import Measurements
 from jaxfit.errors import FitWarning
-from jaxfit.fitting import search
 from jaxfit.fitting.options import Options
-from jaxfit.fitting.single import fit_one, task_from
+from jaxfit.fitting.request import Request
+from jaxfit.fitting.single import fit_one, only_task, prepare_one
 from jaxfit.results.fit import FitResult
+from jaxfit.search.search import guess as guess_start
 
 
 def fit(
-    model: Any,
-    x: Any,
-    y: Any,
+    model: ModelLike,
+    x: Columns,
+    y: Columns,
     *,
-    data: Any = None,
-    p0: Any = None,
-    sigma: Any = None,
+    data: Table | None = None,
+    p0: Values | None = None,
+    sigma: Columns | None = None,
     absolute_sigma: bool = False,
-    bounds: Any = None,
-    fixed: Any = None,
-    loss: str = "squared",
-    solver: Any = "auto",
-    search: bool | str = "auto",
-    nan_policy: str = "raise",
+    bounds: Bounds | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    tied: Ties | None = None,
+    priors: Priors | None = None,
+    loss: Loss = "squared",
+    noise: Noise = "constant",
+    trials: Column | None = None,
+    solver: Solver = "auto",
+    search: Search = "auto",
+    nan_policy: NanPolicy = "raise",
     max_steps: int | None = None,
     tol: float | None = None,
-    dtype: Any = "float64",
+    dtype: Precision = "float64",
     seed: int = 0,
-    x_sigma: Any = None,
+    x_sigma: Columns | None = None,
     f_scale: float | None = None,
-    device: Any = None,
+    device: Device | None = None,
+    **others: Never,
 ) -> FitResult:
     """Fit a model to one curve.
 
     Args:
         model: A function `f(x, a, b, ...)`, a formula, a built-in or its name, or a `Model`.
         x: An array, a mapping of named predictors, or a tuple or `(k, n)` array of them.
-        y: The observations.
+        y: The observations: real or complex, and of the shape `(n, k)` for several outputs.
         data: A table, whose columns `x`, `y`, `sigma` and `x_sigma` may name.
         p0: Starting values, by name or in order. Those left out are searched for.
         sigma: The standard deviations of y, or their covariance matrix.
         absolute_sigma: Take `sigma` as it is, and don't scale the errors by the residuals.
         bounds: `{"b": (0, None)}`, or `(lower, upper)`.
         fixed: `{"c": 0.0}`
-        loss: "squared", "huber", "soft_l1", "cauchy", "arctan" or "poisson".
+        tied: Parameters that follow from others: `{"mu_2": "mu_1 + 1.18"}`.
+        priors: Normal priors on parameters or formulas of them: `{"k": (mean, sd)}`.
+        loss: "squared", "huber", "soft_l1", "cauchy", "arctan", "poisson", "binomial", or a
+            function of the scaled residual.
+        noise: How the scatter grows with the curve: "constant", "lognormal", "relative" or "power".
+        trials: For the binomial loss, the number of tries behind each y.
         solver: "auto", "lstsq", "lm", "sgd", "adam", "lbfgs", an Optax transformation or `Optax`.
         search: "auto" looks for a start if one is missing or leads nowhere. Or True, or False.
         nan_policy: "raise", or "omit" to leave out rows that hold NaN.
         max_steps: The most steps that the solver may take.
         tol: The solver stops within this many standard errors of the optimum.
-        dtype: "float32" speeds up a batch. One curve is always fitted in float64.
+        dtype: "float32" lets a batch on a GPU use it, where it gives the same answer.
         seed: For the search and for minibatches.
         x_sigma: The standard deviations of x, for a fit by orthogonal distance.
         f_scale: The scale of a robust loss. By default it comes from the residuals.
         device: A JAX device, or a platform such as "gpu".
+
+    Example:
+        >>> result = fit("a*x**b", [1, 2, 3, 4], [2.1, 7.9, 18.2, 31.8])
+        >>> round(result.params["b"], 1)
+        2.0
     """
-    options = Options(
-        solver,
-        search,
-        loss,
-        f_scale,
-        absolute_sigma,
-        nan_policy,
-        max_steps,
-        tol,
-        dtype,
-        seed,
-        device,
-    )
-    fitted = fit_one(
-        task_from(model, x, y, options.checked(), data, sigma, x_sigma, p0, bounds, fixed)
-    )
-    if deserves_warning(fitted):
-        warnings.warn(message(fitted), FitWarning, stacklevel=2)
-    return FitResult(fitted)
+    setup, slab, rows = prepare_one(Request.of(model, locals()))
+    result = FitResult(fit_one(setup, slab, rows), rows)
+    if deserves_warning(result._fit):
+        warnings.warn(result.message, FitWarning, stacklevel=2)
+    return result
 
 
-def guess(model: Any, x: Any, y: Any, *, seed: int = 0, **arguments: Any) -> dict[str, Any]:
-    """Starting values read from the data, with no iteration. It takes `data`, `p0` and `bounds`."""
-    task = task_from(model, x, y, Options(), **arguments)
-    theta = search.guess(task.problem, task.start[None], seed)[0]
-    return task.bound.parameters.named(np.where(np.isnan(task.start), theta, task.start))
+def guess(
+    model: ModelLike,
+    x: Columns,
+    y: Columns,
+    *,
+    data: Table | None = None,
+    p0: Values | None = None,
+    sigma: Columns | None = None,
+    x_sigma: Columns | None = None,
+    bounds: Bounds | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    tied: Ties | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """Starting values read from the data, by name, with no iteration. The arguments are `fit`'s."""
+    given = Measurements(x, y, data, sigma, x_sigma)
+    setup, slab, _ = prepare_one(Request(model, given, Options(), p0, bounds, fixed, tied))
+    task = only_task(setup, slab)
+    theta = np.where(np.isnan(task.start), guess_start(task.problem, task.start, seed), task.start)
+    return setup.parameters.named(setup.parameters.expanded(theta[0]))
+
+
+def load(
+    path: str | os.PathLike[str],
+    model: ModelLike | None = None,
+    *,
+    tied: Ties | None = None,
+    loss: Loss | None = None,
+    p0: Mapping[str, Any] | None = None,
+) -> FitResult:
+    """Read a result that `FitResult.save` wrote. A file holds no code, so hand back any it used.
+
+    Args:
+        model: The model, if it was a Python function. It is checked against saved values.
+        tied: The ties that were Python functions.
+        loss: A loss of your own. Only profiles and the bootstrap need it.
+        p0: For a parameter that was an object, such as an Equinox module, one of the same structure.
+    """
+    from jaxfit.files.saved import Code, read
+
+    saved = read(path, Code(model, tied, loss, p0))
+    return FitResult(saved.fit, saved.rows, saved.spread)

@@ -12,8 +12,9 @@ from jaxfit.data.predictors import Shape
 from jaxfit.data.reading import SlabIndex
 from jaxfit.errors import InputError, unknown
 from jaxfit.models.parameters import ParameterMap
+from jaxfit.models.structures import is_tensor
 from jaxfit.problem.data import Data
-from jaxfit.problem.problem import Block, unbounded
+from jaxfit.problem.problem import unbounded
 from jaxfit.records import Lanes
 from jaxfit.tracing.forms import Region
 
@@ -154,7 +155,7 @@ def _vector(
         if name not in parameters.names:
             raise unknown(f"parameter in {role}:", name, parameters.names)
         if value is not None and name not in parameters.tied:
-            entries = _entries(parameters, name, value, role, lead)
+            entries = _entries(parameters, name, value, role, blank, lead)
             if entries.ndim > 1 and vector.shape != (*lead, p):
                 vector = np.broadcast_to(vector[0], (*lead, p)).copy()
             vector[..., parameters.slices[name]] = entries
@@ -162,13 +163,15 @@ def _vector(
 
 
 def _entries(
-    parameters: ParameterMap, name: str, value: Given, role: str, lead: Shape
+    parameters: ParameterMap, name: str, value: Given, role: str, blank: float, lead: Shape
 ) -> np.ndarray:
     """One parameter's, after the batch's axes if they differ between curves."""
     if isinstance(value, float | int):
         return np.array(value, float)
     shape = parameters.shapes[name]
-    array = _numbers(parameters.flat(name, value) if shape else value, f"{role} for {name}")
+    array = _numbers(
+        value if is_tensor(value) else parameters.flat(name, value, blank), f"{role} for {name}"
+    )
     own = lead if array.ndim > len(shape) else ()
     try:
         return np.broadcast_to(array, own + shape).reshape(*own, -1)
@@ -188,13 +191,13 @@ def _first(parameters: ParameterMap, wrong: np.ndarray) -> str:
     return parameters.free_labels[int(wrong.reshape(-1, parameters.size).any(0).argmax())]
 
 
-def prior_block(parameters: ParameterMap, priors: Given, lead: Shape = ()) -> Block:
+def prior_data(parameters: ParameterMap, priors: Given, lead: Shape = ()) -> Data[np.ndarray]:
     """A row for each entry of each prior. Its data have the batch's axes, where they need them."""
     if not hasattr(priors, "keys") or not all(
         hasattr(pair, "__len__") and len(pair) == 2 for _, pair in priors.items()
     ):
         raise InputError('priors maps names or formulas to (mean, sd), as in {"k": (0.5, 0.1)}.')
-    curve, x, shapes = parameters.prior_curve(list(priors.keys()))
+    _, x, shapes = parameters.prior_curve(list(priors.keys()))
     means, deviations = [], []
     for (key, pair), shape in zip(priors.items(), shapes, strict=True):
         mean, sd = (_prior_entries(parameters, key, value, shape, lead) for value in pair)
@@ -206,13 +209,15 @@ def prior_block(parameters: ParameterMap, priors: Given, lead: Shape = ()) -> Bl
         means.append(mean)
         deviations.append(sd)
     y, sd = (_side_by_side(parts) for parts in (means, deviations))
-    return Block(curve, Data(x[None], y, np.array([y.shape[-1]]), 1 / sd))
+    return Data(x[None], y, np.array([y.shape[-1]]), 1 / sd)
 
 
 def _prior_entries(
     parameters: ParameterMap, key: str, value: Given, shape: Shape, lead: Shape
 ) -> np.ndarray:
-    value = parameters.flat(key, value) if key in parameters.shapes and shape else value
+    value = (
+        parameters.flat(key, value) if key in parameters.shapes and not is_tensor(value) else value
+    )
     array = _numbers(value, f"The prior on {key}")
     own = lead if array.ndim > len(shape) else ()
     try:

@@ -3,39 +3,65 @@
 import hashlib
 import json
 import os
-from importlib.metadata import version
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
-from jaxfit.analysis.statistics import Spread
-from jaxfit.data.columns import Axis
-from jaxfit.data.inputs import Layout, Observations
+from jaxfit import __version__
+from jaxfit.data.columns import Given
+from jaxfit.data.predictors import Layout
+from jaxfit.data.times import Axis
 from jaxfit.errors import InputError, ModelError
+from jaxfit.files import schema
 from jaxfit.files.output import write_atomically
-from jaxfit.fitting.options import Options
-from jaxfit.fitting.single import Fit, Task, require_unchanged
-from jaxfit.fitting.verdict import Flag, flag_names
-from jaxfit.models import as_model
-from jaxfit.models.model import Model
-from jaxfit.problem.problem import Problem
-from jaxfit.solvers.assess import Outcome
+from jaxfit.files.schema import FORMAT, VERSION, Document
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.fits import Fits, Flag, flag_names
+from jaxfit.fitting.options import SOLVERS, Options, likelihood_of, solver_name
+from jaxfit.fitting.request import Setup
+from jaxfit.fitting.single import Rows, require_unchanged
+from jaxfit.fitting.spread import Spread
+from jaxfit.fitting.tasks import Task
+from jaxfit.models import Model, as_model
+from jaxfit.problem.data import Data
+from jaxfit.problem.losses import ROBUST, Loss
+from jaxfit.problem.problem import Block, Problem, unbounded
+from jaxfit.solvers.assess import Stop
 from jaxfit.solvers.descent import Descent
-from jaxfit.solvers.objective import Data
-from jaxfit.tracing.forms import Form
+from jaxfit.tracing.forms import Form, Outputs, Region
 
-FORMAT, FORMAT_VERSION = "jaxfit result", 1
-Saved = tuple[Fit, Spread | None]
+_PROBED_ROWS = 64
 
 
-def save(fit: Fit, spread: Spread | None, path: str | os.PathLike[str]) -> None:
-    document = encode(fit, spread)
+@dataclass(frozen=True)
+class Saved:
+    fit: Fit
+    rows: Rows
+    spread: Spread | None
+
+
+@dataclass(frozen=True)
+class Code:
+    """What a file can't hold, and so is handed back when it is read."""
+
+    model: Given = None
+    tied: Given = None
+    loss: Given = None
+    p0: Given = None
+
+
+def save(saved: Saved, path: str | os.PathLike[str]) -> None:
+    if not all(isinstance(key, str) for key in saved.fit.setup.prior_keys):
+        raise InputError("A prior on a function can't be saved. Write it as a formula.")
+    document = encode(saved)
     text = json.dumps({**document, "sha256": _checksum(document)}, allow_nan=False)
     write_atomically(path, f"{text}\n".encode())
 
 
-def read(path: str | os.PathLike[str], model: Any) -> Saved:
+def read(path: str | os.PathLike[str], code: Code) -> Saved:
     try:
         document = json.loads(Path(path).expanduser().read_bytes())
     except OSError as error:
@@ -45,7 +71,7 @@ def read(path: str | os.PathLike[str], model: Any) -> Saved:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise InputError(f"{path} is not a saved jaxfit result. Write one with save() or --save.")
     found = document.get("format_version")
-    if isinstance(found, int | float) and found > FORMAT_VERSION:
+    if isinstance(found, int | float) and found > VERSION:
         raise InputError(
             f"{path} has format version {found}, which is newer than this jaxfit. Upgrade jaxfit."
         )
@@ -55,117 +81,236 @@ def read(path: str | os.PathLike[str], model: Any) -> Saved:
     if document.pop("sha256", None) != _checksum(document):
         raise damaged
     try:
-        return decode(document, model)
+        return decode(schema.upgraded(document), code)
     except (InputError, ModelError):
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise damaged from error
 
 
-def encode(fit: Fit, spread: Spread | None) -> dict[str, Any]:
+def encode(saved: Saved) -> Document:
+    fit, kept = saved.fit, saved.rows.kept
     require_unchanged(fit)
-    (model, parameters, _), observed, problem, start, options = fit.task
-    steps = slice(int(fit.outcome.steps[0]) + 1)
-    logs = {name: getattr(fit.outcome, name) for name in ("history", "path")}
-    outcome = fit.outcome._replace(
-        **{name: log[:, steps] for name, log in logs.items() if log is not None}
+    setup, problem, fits = fit.setup, fit.task.problem, fit.fits
+    model, parameters, likelihood = setup.traced.model, setup.parameters, problem.likelihood
+    data = problem.data.map_rows(
+        lambda array: np.asarray(array[..., : problem.data.count[0]], float)
     )
-    layout = observed.layout
+    logs = {name: getattr(fits, name) for name in ("history", "path")}
+    fits = fits.but(
+        **{k: log[:, : int(fits.steps[0]) + 1] for k, log in logs.items() if log is not None}
+    )
+    options = {
+        **{key: getattr(setup.options, name) for key, name in schema.SETTINGS.items()},
+        "solver": solver_name(setup.options.solver_for(problem)),
+        "loss": likelihood.loss_name,
+        "own_loss": likelihood.loss not in (None, *ROBUST.values()),
+        "noise": likelihood.noise,
+        "absolute_sigma": likelihood.known_variance,
+    }
+    priors = problem.priors and {
+        "on": [str(key) for key in setup.prior_keys],
+        "mean": problem.priors.data.y[0],
+        "weight": _section(problem.priors.data, schema.DATA)["weight"],
+    }
     return _plain(
         {
             "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "jaxfit_version": version("jaxfit"),
+            "format_version": VERSION,
+            "jaxfit_version": __version__,
             "model": {
                 "name": model.name,
                 "formula": model.formula and model.formula.text,
-                "probes": _probes(problem, fit.theta),
+                "parts": model.to_document(),
+                "probes": _probes(setup, data, fits.theta[0]),
             },
-            "params": parameters.named(fit.theta),
-            "flags": flag_names(fit.flags),
-            "options": options._replace(solver=options.solver_name, device=None),
-            "layout": {"form": layout.form, "x": layout.x, "y": layout.y},
-            "start": start,
-            "runaway": fit.runaway,
-            "rival": fit.rival,
-            "spread": spread,
-            "outcome": outcome._replace(memory=None),
-            "omitted_rows": [] if observed.kept is None else np.flatnonzero(~observed.kept),
-            "data": problem.data,
+            "params": parameters.named(parameters.expanded(fits.theta[0])),
+            "tied": {
+                name: tie.formula and tie.formula.text for name, tie in parameters.tied.items()
+            },
+            "priors": priors,
+            "flags": flag_names(int(fits.flags[0])),
+            "stop": Stop(int(fits.stop[0])).name.lower(),
+            "options": options,
+            "layout": _layout_section(setup.layout),
+            "start": fit.task.start[0],
+            "bounds": [problem.lower[0], problem.upper[0]] if problem.is_bounded else None,
+            "data": _section(data, schema.DATA),
+            "rows": {
+                "count": data.count[0] if kept is None else len(kept),
+                "omitted": [] if kept is None else np.flatnonzero(~kept),
+            },
+            "outcome": _section(fits, schema.OUTCOME),
+            "spread": saved.spread
+            and {**_section(saved.spread, schema.SPREAD), "kind": saved.spread.kind},
         }
     )
 
 
-def decode(document: dict[str, Any], model: Any) -> Saved:
-    about, stored = document["model"], document["layout"]
-    if model is None and about["formula"] is None:
-        raise InputError(
-            f"This result was fitted with the Python function {about['name']}. Pass it as model=."
-        )
-    model = (
-        Model(as_model(about["formula"]), name=about["name"]) if model is None else as_model(model)
+def decode(document: Document, code: Code) -> Saved:
+    layout, about, params = _layout(document["layout"]), document["model"], document["params"]
+    model, data = _model(about, code.model), _data(document)
+    theta, (lower, upper) = (
+        _lanes(document["outcome"], schema.OUTCOME)["theta"][0],
+        _bounds(document),
     )
-    form = Form(stored["form"]["kind"], tuple(stored["form"]["names"]))
-    layout = Layout(form, tuple(Axis(**axis) for axis in stored["x"]), stored["y"])
-    data = Data(**_arrays(document["data"]))
-    data = data._replace(count=int(data.count))
-    outcome, params = Outcome(**_arrays(document["outcome"])), _arrays(document["params"])
-    options = Options(**document["options"])
-    if options.solver not in ("lm", "lstsq"):
-        options = options._replace(solver=Descent(options.solver, _not_saved, True, None))
-
-    bound = model.bind(form, params, data.x)
-    problem = Problem(bound.curve, data, options.loss)
-    if bound.parameters.names != tuple(params):
+    ties = document["tied"] | dict(code.tied or {})
+    structures = {name: _numbers(value) for name, value in params.items()} | dict(code.p0 or {})
+    for name in (name for name, given in structures.items() if given is None):
+        raise InputError(f"The parameter {name} was an object of its own class. Pass one in p0=.")
+    for name in (name for name, tie in ties.items() if tie is None):
+        raise InputError(f"The parameter {name} was tied by a Python function. Pass it in tied=.")
+    parameters = model.parameters(layout.form, structures, (), ties)
+    if parameters.names != tuple(params) or parameters.size != len(theta):
         raise ModelError(
             f"The saved result has the parameters {list(params)}, "
-            f"but this model has {list(bound.parameters.names)}."
+            f"but this model has {list(parameters.names)}."
         )
-    probes = np.array(about["probes"], float)
-    scale = np.nanmax(abs(probes), 1, keepdims=True, initial=0, where=np.isfinite(probes))
-    if not np.isclose(
-        _probes(problem, outcome.theta[0]), probes, 1e-6, 1e-7 * scale, equal_nan=True
-    ).all():
+    region = Region(theta, lower[0], upper[0])
+    traced = model.trace(layout.form, parameters, data.x[0], region, layout.outputs)
+    while not traced.matches(data.x, theta[None], data.live()):
+        traced = traced.fallback(data.x[0])
+    prior_keys = tuple(document["priors"]["on"]) if document["priors"] else ()
+    setup = Setup(traced, layout, _options(document["options"], code.loss), None, prior_keys)
+    saved = restored(document, setup)
+
+    probes, now = np.array(about["probes"], float), _probes(setup, data, theta)
+    probes = probes[:, _probed(probes.shape[1])]  # Version 1 kept every row of some models.
+    size = np.nanmax(abs(probes), 1, keepdims=True, initial=0, where=np.isfinite(probes))
+    same = np.isclose(now, probes, 1e-6, 1e-7 * size, equal_nan=True)
+    beyond_bounds = np.isnan(now[1]) | np.isnan(probes[1])  # where a function isn't called
+    if not (same[0].all() and (same[1] | beyond_bounds).all()):
         raise ModelError(
             f"This model doesn't give the values that {about['name']} gave when it was saved."
         )
+    return saved
 
-    omitted, kept = document["omitted_rows"], None
-    if omitted:
-        kept = ~np.isin(np.arange(data.count + len(omitted)), omitted)
-    extras = _arrays({name: document[name] for name in ("start", "runaway", "rival")})
-    task = Task(bound, Observations(layout, data, kept), problem, extras["start"], options)
-    flags = sum(int(Flag[name.upper()]) for name in document["flags"])
-    fit = Fit(
-        task,
-        outcome,
-        flags,
-        None if extras["runaway"] is None else extras["runaway"] > 0,
-        extras["rival"],
+
+def restored(document: Document, setup: Setup) -> Saved:
+    """Given all of it that is code."""
+    priors = None
+    if stored := document["priors"]:
+        curve, x, _ = setup.parameters.prior_curve(setup.prior_keys)
+        mean, weight = (np.array([stored[key]], float) for key in ("mean", "weight"))
+        priors = Block(curve, Data(x[None], mean, np.array([mean.size]), weight))
+    measured = Block(setup.traced.curve, _data(document), setup.options.likelihood)
+    problem = Problem(measured, *_bounds(document), priors)
+    fits = Fits(
+        **_lanes(document["outcome"], schema.OUTCOME),
+        stop=np.array([Stop[document["stop"].upper()]]),
+        flags=np.array([sum(Flag[name.upper()].value for name in document["flags"])]),
     )
-    if document["spread"] is None:
-        return fit, None
-    parts = _arrays({**document["spread"], "kind": None})
-    return fit, Spread(
-        parts["root"],
-        parts["null"],
-        parts["lost"] > 0,
-        float(parts["dof"]),
-        document["spread"]["kind"],
+    rows, spread = document["rows"], None
+    kept = ~np.isin(np.arange(rows["count"]), rows["omitted"]) if rows["omitted"] else None
+    if stored := document["spread"]:
+        parts = _lanes(stored, schema.SPREAD)
+        spread = Spread(**(parts | {"lost": parts["lost"] > 0}), kind=stored["kind"])
+    task = Task(setup, problem, np.array([document["start"]], float))
+    return Saved(Fit(task, fits), Rows(kept), spread)
+
+
+def _section(record: object, keys: Mapping[str, str]) -> Document:
+    """Of one lane."""
+    arrays = {key: getattr(record, name) for key, name in keys.items()}
+    return {key: None if array is None else array[0] for key, array in arrays.items()}
+
+
+def _lanes(section: Document, keys: Mapping[str, str]) -> dict[str, Any]:
+    """The inverse of `_section`."""
+    values = {name: section.get(key) for key, name in keys.items()}
+    return {name: None if v is None else np.array([v], float) for name, v in values.items()}
+
+
+def _data(document: Document) -> Data[np.ndarray]:
+    return Data(
+        **_lanes(document["data"], schema.DATA), count=np.array([len(document["data"]["y"])])
     )
 
 
-def _probes(problem: Problem, theta: np.ndarray) -> np.ndarray:
+def _bounds(document: Document) -> tuple[np.ndarray, np.ndarray]:
+    if document["bounds"] is None:
+        return unbounded(len(document["start"]))
+    lower, upper = np.array(document["bounds"], float)[:, None]
+    return lower, upper
+
+
+def _layout_section(layout: Layout) -> Document:
+    outputs = layout.outputs
+    return {
+        "form": {"kind": layout.form.kind, "names": layout.form.names},
+        "x": [{key: getattr(axis, name) for key, name in schema.AXIS.items()} for axis in layout.x],
+        "y": layout.y,
+        "outputs": {
+            "shape": outputs.shape,
+            "complex": outputs.is_complex,
+            "labels": layout.output_labels,
+        },
+    }
+
+
+def _layout(section: Document) -> Layout:
+    form, outputs = section["form"], section["outputs"]
+    return Layout(
+        Form(form["kind"], tuple(form["names"])),
+        tuple(
+            Axis(**{name: axis[key] for key, name in schema.AXIS.items()}) for axis in section["x"]
+        ),
+        section["y"],
+        Outputs(tuple(outputs["shape"]), outputs["complex"]),
+        tuple(outputs["labels"]),
+    )
+
+
+def _model(about: Document, given: Given) -> Model:
+    if given is not None:
+        return as_model(given)
+    if about["parts"] is not None:
+        return Model.from_document(about["parts"])
+    if about["formula"] is None:
+        raise InputError(
+            f"This result was fitted with the Python function {about['name']}. Pass it as model=."
+        )
+    return Model(as_model(about["formula"]), name=about["name"])
+
+
+def _options(section: Document, own_loss: Given) -> Options:
+    loss, solver = section["loss"], section["solver"]
+    if section["own_loss"]:
+        loss = own_loss or "huber"
+    likelihood = likelihood_of(loss, section["noise"], section["absolute_sigma"])
+    if section["own_loss"] and own_loss is None:
+        likelihood = likelihood.but(loss=Loss(section["loss"], _not_saved, 1.0))
+    solver = solver if solver in SOLVERS else Descent(solver, _not_saved, True, None)
+    return Options(
+        likelihood, solver, **{name: section[key] for key, name in schema.SETTINGS.items()}
+    )
+
+
+def _probes(setup: Setup, data: Data[np.ndarray], theta: np.ndarray) -> np.ndarray:
     """Values at the optimum and just beside it, by which to recognise the model again."""
-    x = problem.data.x
-    x = x[:, :: -(-x.shape[1] // 64)] if problem.curve.pointwise else x
-    return problem.curve.values(np.asarray(x, float), np.outer([1, 1.001], theta))
+    x, curve = data.x[0], setup.traced.curve
+    rows = _probed(x.shape[1])
+    thetas = np.outer([1, 1.001], theta)
+    return curve.values(x[:, rows], thetas) if curve.pointwise else curve.values(x, thetas)[:, rows]
+
+
+def _probed(count: int) -> slice:
+    return slice(None, None, -(-count // _PROBED_ROWS))
+
+
+def _numbers(value: Any) -> Any:
+    """A parameter's saved value, as a start of the same structure. None if it was an object."""
+    if isinstance(value, dict):
+        parts = {key: _numbers(part) for key, part in value.items()}
+        return None if any(part is None for part in parts.values()) else parts
+    try:
+        return None if value is None else np.array(value, float)
+    except (TypeError, ValueError):
+        return [_numbers(part) for part in value]
 
 
 def _plain(value: Any) -> Any:
     """As JSON's own types. It has no infinity or NaN, so those become text."""
-    if hasattr(value, "_asdict"):
-        value = value._asdict()
     if isinstance(value, np.ndarray | np.generic):
         if np.isfinite(np.asarray(value)).all():
             return value.tolist()
@@ -174,18 +319,17 @@ def _plain(value: Any) -> Any:
         return {name: _plain(part) for name, part in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(part) for part in value]
-    return str(value) if isinstance(value, float) and not np.isfinite(value) else value
-
-
-def _arrays(fields: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: None if value is None else np.array(value, float) for name, value in fields.items()
-    }
+    if isinstance(value, float) and not np.isfinite(value):
+        return str(value)
+    return value if isinstance(value, str | int | float) else None
 
 
 def _checksum(document: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()
 
 
-def _not_saved(rate: Any) -> Any:
-    raise InputError("A saved result doesn't hold its optimizer.")
+def _not_saved(*_: object) -> NoReturn:
+    raise InputError(
+        "A saved result holds neither its optimizer nor a loss of your own. Pass the loss to load, "
+        "as loss=."
+    )

@@ -7,15 +7,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxfit.fitting.fits import FAILURES, Fits, Flag
+from jaxfit.fitting.fits import Fits
 from jaxfit.fitting.pipeline import as_solved, fit_lanes
 from jaxfit.fitting.request import Setup
 from jaxfit.fitting.tasks import Task
 from jaxfit.problem.problem import Problem
 
 Result = TypeVar("Result")
-_FEW = 4  # lanes; so few are all checked
-_MOST_EXTREMES = 16  # parameters whose extremes are checked
 
 
 @dataclass(frozen=True)
@@ -45,27 +43,20 @@ class TraceMismatchError(Exception):
 
 def fit_task(task: Task, detail: bool = False) -> Fit:
     fits = fit_lanes(task.problem, task.start, task.setup.options, detail)
-    require_match(task, fits.theta, fits.flags)
+    require_match(task, fits.theta)
     return Fit(task, fits)
 
 
-def require_match(task: Task, theta: np.ndarray, flags: np.ndarray) -> None:
-    """Check the trace where it is likeliest to fail: at the extremes, and where fits went wrong."""
-    data = task.problem.data
-    if len(theta) == 1 and data.weight is None and data.count[0] == data.y.shape[-1]:
-        if not task.setup.traced.matches(data.x, theta):
-            raise TraceMismatchError(task.setup, data.x[0])
-        return
-    lanes = np.arange(len(theta))
-    if len(theta) > _FEW:
-        some = theta[:, :_MOST_EXTREMES]
-        wrong = [(flags & kind).argmax() for kind in (FAILURES, int(Flag.NOT_FINITE))]
-        lanes = np.unique([0, *wrong, *some.argmin(0), *some.argmax(0)])
-    for lane in lanes:
-        one = data.take(slice(lane, lane + 1))
-        x, live = one.x[..., : one.count[0]], one.live()[:, : one.count[0]]
-        if not task.setup.traced.matches(x, theta[lane : lane + 1], live):
-            raise TraceMismatchError(task.setup, x[0])
+def require_match(task: Task, theta: np.ndarray) -> None:
+    """On a sample of the lanes and their rows."""
+    data, traced = task.problem.data, task.setup.traced
+    if traced.curve.numerical and len(data.count) > 1:  # The function mustn't see the padding.
+        data, theta = data.take(slice(1)), theta[:1]
+    rows = data.count.max()
+    x = data.x if rows == data.x.shape[-1] else data.x[..., :rows]
+    live = None if data.weight is None and len(data.count) == 1 else data.live()[:, :rows]
+    if not traced.matches(x, theta, live):
+        raise TraceMismatchError(task.setup, x[0])
 
 
 def until_it_matches(setup: Setup, work: Callable[[Setup], Result]) -> Result:

@@ -1,14 +1,13 @@
 """The settings that every fitting call takes, checked: the likelihood, the solver and its limits."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Real
 from typing import Literal, TypeAlias, get_args
 
+import cloudpickle
 import jax
 import numpy as np
-from jax import Array
 
 from jaxfit.backends.backend import Run
 from jaxfit.data.columns import Given
@@ -23,15 +22,13 @@ from jaxfit.problem.likelihoods import (
     Relative,
     RobustRelative,
 )
-from jaxfit.problem.losses import ROBUST, Loss, own_loss
+from jaxfit.problem.losses import ROBUST, own_loss
 from jaxfit.problem.problem import Problem
 from jaxfit.records import Record
-from jaxfit.runtime.compile import tracing
 from jaxfit.runtime.devices import Devices, chosen_devices
 from jaxfit.solvers import lm, lstsq
 from jaxfit.solvers.descent import Descent
 from jaxfit.tolerances import POLISHED
-from jaxfit.tracing.capture import fingerprint
 
 LossName: TypeAlias = Literal[
     "squared", "huber", "soft_l1", "cauchy", "arctan", "poisson", "binomial"
@@ -72,6 +69,24 @@ class Options(Record):
             tol=(usual_tol or run.tol) if self.tol is None else self.tol,
             seed=self.seed,
         )
+
+    def __reduce__(self) -> tuple:
+        """A loss or an optimizer may be a closure, and a device is found again by its number."""
+        places = [(device.platform, device.id) for device in self.devices or ()]
+        return _unpickled, (cloudpickle.dumps(vars(self) | {"devices": None}), places)
+
+
+@lru_cache(maxsize=16)
+def _loaded(pickled: bytes) -> Options:
+    return Options(**cloudpickle.loads(pickled))
+
+
+def _unpickled(pickled: bytes, places: list[tuple[str, int]]) -> Options:
+    try:
+        devices = [d for kind, number in places for d in jax.devices(kind) if d.id == number]
+    except RuntimeError:  # A result can be read on a machine that lacks its device.
+        devices = []
+    return _loaded(pickled).but(devices=tuple(devices) or None)
 
 
 def checked_options(
@@ -118,11 +133,11 @@ def checked_options(
 def likelihood_of(loss: Given, noise: Given, known_variance: bool) -> Likelihood:
     _require_among("noise", noise, tuple(NOISES))
     if callable(loss):
-        robust = _own_loss(fingerprint(loss) or object(), _Unkeyed(loss))
+        robust = own_loss(loss)
     else:
         _require_among("loss", loss, get_args(LossName))
         robust = ROBUST.get(loss)
-    if loss in COUNTS:
+    if isinstance(loss, str) and loss in COUNTS:
         if noise != "constant":
             raise InputError(f"The {loss} loss sets its own variances. Leave out noise=.")
         return COUNTS[loss]()
@@ -130,43 +145,6 @@ def likelihood_of(loss: Given, noise: Given, known_variance: bool) -> Likelihood
         raise InputError('noise="power" estimates the size of the noise. Leave out absolute_sigma.')
     kind = RobustRelative if noise == "relative" and robust else NOISES[noise]
     return kind(robust, known_variance)
-
-
-@dataclass(frozen=True, eq=False)
-class _Unkeyed:
-    """An argument that a cache takes no notice of."""
-
-    function: Callable[[Array], Array]
-
-    def __eq__(self, other: object) -> bool:
-        return True
-
-    def __hash__(self) -> int:
-        return 0
-
-
-@lru_cache(maxsize=16)
-def _own_loss(key: object, given: _Unkeyed) -> Loss:
-    name = getattr(given.function, "__name__", "own")
-    try:
-        with tracing():
-            # Traced once, so that a later change to what it reads can't reach a result.
-            traced = jax.make_jaxpr(given.function)(0.0)
-            loss = own_loss(
-                jax.numpy.vectorize(
-                    lambda r: jax.core.eval_jaxpr(traced.jaxpr, traced.consts, r)[0]
-                ),
-                name,
-            )
-            cost, weight, _ = loss.unit_shape(jax.numpy.array([-1.0, 1.0]))
-    except Exception as error:
-        raise InputError(
-            f"The loss {name} raised {type(error).__name__}: {str(error).splitlines()[0]} "
-            "Write it in jax.numpy, as a function of one residual."
-        ) from error
-    if not all(0 < float(value) < np.inf for value in cost):
-        raise InputError(f"The loss {name} must be smooth, with a rounded minimum at zero.")
-    return loss
 
 
 def solver_of(solver: Given) -> str | Descent:

@@ -8,7 +8,7 @@ from operator import itemgetter
 import numpy as np
 
 from jaxfit.data.columns import Given
-from jaxfit.data.constraints import Constraints, constraints, labelled, prior_block
+from jaxfit.data.constraints import Constraints, constraints, labelled, prior_data
 from jaxfit.data.curves import Curves, Measurements
 from jaxfit.data.predictors import Layout, Shape
 from jaxfit.errors import InputError, unknown
@@ -74,22 +74,26 @@ class Setup(Record):
     def parameters(self) -> ParameterMap:
         return self.traced.parameters
 
+    def prior_block(self, data: Data[np.ndarray] | None) -> Block | None:
+        return data and Block(self.parameters.prior_curve(self.prior_keys)[0], data)
+
 
 @dataclass(frozen=True)
 class Beliefs(Record):
     """What the user has said of each curve's parameters."""
 
     limits: Constraints
-    priors: Block | None = None
+    priors: Data[np.ndarray] | None = None
 
     def at(self, index: tuple[int | slice, ...] | np.ndarray) -> "Beliefs":
         """For a slab, as lanes."""
         priors = self.priors
         if priors is not None:
-            n = priors.data.y.shape[-1]
-            own = {k: getattr(priors.data, k) for k in ("y", "weight")}
-            own = {k: a[index].reshape(-1, n) for k, a in own.items() if a.size > n}
-            priors = priors.but(data=priors.data.but(**own))
+            n = priors.y.shape[-1]
+            own = {name: getattr(priors, name) for name in ("y", "weight")}
+            priors = priors.but(
+                **{k: a[index].reshape(-1, n) for k, a in own.items() if a.shape != (1, n)}
+            )
         return Beliefs(self.limits.at(index), priors)
 
 
@@ -114,7 +118,7 @@ def prepared(
     traced = model.trace(layout.form, parameters, _known_rows(first), limits.region, layout.outputs)
     if priors is None or not len(priors):
         return Setup(traced, layout, options, curves.covariance), Beliefs(limits)
-    beliefs = Beliefs(limits, prior_block(parameters, priors, lead))
+    beliefs = Beliefs(limits, prior_data(parameters, priors, lead))
     return Setup(traced, layout, options, curves.covariance, tuple(priors.keys())), beliefs
 
 
@@ -128,10 +132,8 @@ def _known_rows(data: Data[np.ndarray]) -> np.ndarray:
 
 def _require_sensible(request: Request, curves: Curves) -> None:
     given, likelihood = request.measurements, request.options.likelihood
-    if (given.trials is None) == (likelihood.family == "binomial"):
-        raise InputError(
-            'loss="binomial" and trials=, the number of tries for each y, go together.'
-        )
+    if given.trials is not None and likelihood.family != "binomial":
+        raise InputError('trials= goes with loss="binomial".')
     if curves.layout.outputs.is_complex and (
         likelihood.is_discrete or likelihood.noise != "constant"
     ):

@@ -37,8 +37,6 @@ class Rows:
 def read_table_of(request: Request) -> tuple[Curves, Data[np.ndarray]]:
     """All the rows of a call as one lane, with an error for any bad value."""
     curves, options = curves_from(request.measurements), request.options
-    if curves.trials is None and options.likelihood.family == "binomial":
-        raise InputError('loss="binomial" needs trials=, the number of tries behind each y.')
     data, faults = read(curves, (), options.likelihood, options.omit_nan)
     if faults:
         raise faults[0].error(curves)

@@ -52,6 +52,10 @@ class Batch(Record):
     def shape(self) -> Shape:
         return self.curves.lead
 
+    @property
+    def is_lazy(self) -> bool:
+        return hasattr(self.curves.y, "dask")
+
     def indexes(self, setup: Setup) -> Iterator[Index]:
         curves = self.curves
         rows = math.prod(curves.points) * curves.layout.outputs.count

@@ -37,7 +37,7 @@ def too_few_points(slab: Slab, fewest: int = 2) -> np.ndarray:
     """The slab's flags, with this one added where there is no other."""
     data, limits, priors = slab.data, slab.beliefs.limits, slab.beliefs.priors
     used = data.count if data.weight is None else data.live().sum(-1)
-    needed = (limits.lower < limits.upper).sum(-1) - (priors.data.y.shape[-1] if priors else 0)
+    needed = (limits.lower < limits.upper).sum(-1) - (priors.y.shape[-1] if priors else 0)
     return slab.flags | where(
         (used < np.maximum(needed, fewest)) & (slab.flags == 0), Flag.TOO_FEW_POINTS
     )
@@ -50,7 +50,12 @@ def tasks(setup: Setup, slab: Slab) -> Iterator[tuple[LaneIndex, Task]]:
         data = data.but(scale=np.array([float(options.f_scale)]))
     measured = Block(setup.traced.curve, data, options.likelihood)
     problem = Problem(
-        measured, limits.lower, limits.upper, slab.beliefs.priors, options.dtype, options.devices
+        measured,
+        limits.lower,
+        limits.upper,
+        setup.prior_block(slab.beliefs.priors),
+        options.dtype,
+        options.devices,
     )
     start, count = limits.start, len(slab.flags)
     task = Task(

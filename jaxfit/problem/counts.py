@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.errors import InputError
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import Encoded, Likelihood, Rules, Terms, namespace
 from jaxfit.records import A
@@ -127,6 +128,8 @@ class Binomial(Counts):
         return ways + special.xlogy(wins, fitted) + special.xlog1py(losses, -fitted)
 
     def rules(self, y: np.ndarray, trials: np.ndarray | None) -> Rules:
+        if trials is None:
+            raise InputError('loss="binomial" needs trials=, the number of tries behind each y.')
         yield (y < 0) | (y > trials), "a count of successes, from zero to the number of trials"
 
     def encoded(

@@ -78,8 +78,13 @@ class Likelihood(Record):
 
     def log_density(self, fitted: A, y: A, weight: A, variance: A) -> A:
         """Of each y as the user gave it, so that any two likelihoods can be ranked."""
-        residual, gain = self.standardised(fitted, y, weight)
-        return _log_normal(residual, gain, variance)
+        residual, log = self.standardised(fitted, y, weight)[0], namespace(fitted).log
+        normal = -(residual * residual / variance + log(2 * math.pi * variance)) / 2
+        return normal + self.log_precision(fitted, y, weight)
+
+    def log_precision(self, fitted: A, y: A, weight: A) -> A:
+        """The logarithm of the residual's slope by y as the user gave it."""
+        return namespace(fitted).log(self.standardised(fitted, y, weight)[1])
 
     def perturbed(self, fitted: np.ndarray, weight: np.ndarray, noise: np.ndarray) -> np.ndarray:
         """The encoded y that lies `noise` standard deviations above the curve."""
@@ -113,8 +118,8 @@ class LogNormal(Likelihood):
     def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
         return (namespace(fitted).log(fitted) - y) * weight, weight / fitted
 
-    def log_density(self, fitted: A, y: A, weight: A, variance: A) -> A:
-        return _log_normal(self.standardised(fitted, y, weight)[0], weight, variance) - y
+    def log_precision(self, fitted: A, y: A, weight: A) -> A:
+        return namespace(fitted).log(weight) - y
 
     def perturbed(self, fitted: np.ndarray, weight: np.ndarray, noise: np.ndarray) -> np.ndarray:
         return np.log(fitted) + noise / weight
@@ -194,11 +199,6 @@ class RobustRelative(PowerOfMean):
 
 def namespace(array: np.ndarray | Array) -> ModuleType:
     return np if isinstance(array, np.ndarray | np.generic) else jnp
-
-
-def _log_normal(residual: A, gain: A, variance: A) -> A:
-    log = namespace(residual).log
-    return log(gain) - (residual * residual / variance + log(2 * math.pi * variance)) / 2
 
 
 def _sizes(data: Data[np.ndarray]) -> np.ndarray:

@@ -1,12 +1,21 @@
 """What a scaled residual costs. Each loss is minimised by least squares on reweighted residuals."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+
+from jaxfit.errors import InputError
+from jaxfit.runtime.compile import tracing
+from jaxfit.tracing.capture import fingerprint, frozen
+
+_NEAR_ZERO = 1e-9  # scales; a residual that small is as good as none
+_PROBES = (-7.3, -1.1, 0.0, 0.3, 1.1, 7.3)  # residuals at which a user's loss is tried
 
 
 class Shape(NamedTuple):
@@ -60,23 +69,43 @@ ROBUST = {
 }
 
 
-def own_loss(cost: Callable[[Array], Array], name: str) -> Loss:
+def own_loss(cost: Callable[[Array], Array]) -> Loss:
     """From a user's cost of the scaled residual. Any multiple of it, plus a constant, is the same."""
-
-    def with_slope(function: Callable[[Array], Array]) -> Callable[[Array], tuple[Array, Array]]:
-        return lambda r: jax.jvp(function, (r,), (jnp.ones_like(r),))
-
-    def unit_shape(r: Array) -> Shape:
-        # At zero the weight is 0 / 0, and a cost written with abs or sqrt may have no slope.
-        r = jnp.where(abs(r) < _NEAR_ZERO, _NEAR_ZERO, r)
-        least = cost(jnp.zeros((), r.dtype))
-        unit = with_slope(cost)(jnp.full((), _NEAR_ZERO, r.dtype))[1] / _NEAR_ZERO
-        slope, curvature = with_slope(lambda r: with_slope(cost)(r)[1])(r)
-        return Shape(
-            2 * (cost(r) - least) / unit, jnp.maximum(slope / r, 0) / unit, curvature / unit
+    name = getattr(cost, "__name__", type(cost).__name__)
+    try:
+        with tracing():
+            costs = np.asarray(jax.vmap(cost)(jnp.array(_PROBES)), float).reshape(len(_PROBES))
+            held = _seen(fingerprint(cost), costs.tobytes())
+            if not held:
+                loss = Loss(name, partial(_derived_shape, jnp.vectorize(frozen(cost))), 1.0)
+                unit = np.asarray(loss.unit_shape(jnp.array([-0.3, 0.3])).cost) / 0.3**2
+                held += [loss] * bool(((unit > 1e-3) & (unit < 1e3)).all())
+    except Exception as error:
+        raise InputError(
+            f"The loss {name} raised {type(error).__name__}: {str(error).splitlines()[:1]}. "
+            "Write it in jax.numpy, as a function of one residual."
+        ) from error
+    if not held or costs.min() < costs[_PROBES.index(0)]:
+        raise InputError(
+            f"The loss {name} must have a rounded minimum at zero, as r**2 has. For one with a "
+            'corner, use "huber" with a small f_scale.'
         )
+    return held[0]
 
-    return Loss(name, unit_shape, 1.0)
+
+@lru_cache(maxsize=16)
+def _seen(key: Hashable, costs: bytes) -> list[Loss]:
+    """The same function gives the same Loss, which keeps its kernels."""
+    return []
 
 
-_NEAR_ZERO = 1e-9  # scales; a residual that small is as good as none
+def _derived_shape(cost: Callable[[Array], Array], r: Array) -> Shape:
+    def slope(r: Array) -> Array:
+        return jax.jvp(cost, (r,), (jnp.ones_like(r),))[1]
+
+    # At zero the weight is 0 / 0, and a cost written with abs or sqrt may have no slope.
+    r = jnp.where(abs(r) < _NEAR_ZERO, _NEAR_ZERO, r)
+    unit = slope(jnp.full((), _NEAR_ZERO, r.dtype)) / _NEAR_ZERO
+    pull, curvature = jax.jvp(slope, (r,), (jnp.ones_like(r),))
+    excess = cost(r) - cost(jnp.zeros((), r.dtype))
+    return Shape(2 * excess / unit, jnp.maximum(pull / r / unit, 0), curvature / unit)

@@ -1,128 +1,136 @@
 """`FitResult`."""
 
-import html
 import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxfit.analysis import intervals, prediction, reference, statistics, wording
-from jaxfit.analysis.prediction import Estimate
-from jaxfit.analysis.statistics import Spread
-from jaxfit.data.columns import Axis, as_numbers
-from jaxfit.data.inputs import cluster_codes, new_points
-from jaxfit.errors import InputError, printable, unknown
-from jaxfit.fitting.options import require_count
-from jaxfit.fitting.single import Fit, require_unchanged
-from jaxfit.fitting.verdict import FAILURES, flag_names, free_parameters, status_of
+from jaxfit.analysis import reference, statistics, wording
+from jaxfit.data.columns import as_numbers
+from jaxfit.data.predictors import new_points
+from jaxfit.errors import InputError, printable, require_count, unknown
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.fits import FAILURES, flag_names, status_of
+from jaxfit.fitting.options import solver_name
+from jaxfit.fitting.request import Setup
+from jaxfit.fitting.single import Rows, require_unchanged
+from jaxfit.fitting.spread import Spread, reported, spread_of, standard_errors
 from jaxfit.models.model import Model
+from jaxfit.results.common import Immutable, as_html, read_only
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+    from jaxfit.analysis.prediction import Estimate
 
-class Immutable:
-    def __setattr__(self, name: str, value: Any) -> None:
-        raise AttributeError(f"A {type(self).__name__} is immutable.")
-
-    def __delattr__(self, name: str) -> None:
-        self.__setattr__(name, None)
-
-
-def read_only(array: np.ndarray) -> np.ndarray:
-    array.flags.writeable = False
-    return array
-
-
-def as_html(heading: str, table: "pd.DataFrame", notes: list[str]) -> str:
-    """For a notebook. MathJax is told to leave a user's dollar signs alone."""
-    cells = table.to_html(max_rows=40, float_format="{:.7g}".format)
-    text = "<br>".join(map(html.escape, notes))
-    body = f"<p><strong>{html.escape(heading)}</strong></p>{cells}<p>{text}</p>"
-    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+_MOST_PRINTED = 40  # parameters
 
 
 class FitResult(Immutable):
     """The estimates, their uncertainty and the verdict of one fit. Print it for a summary."""
 
     _fit: Fit
-    _given_spread: Spread | None
+    _rows: Rows
+    _given_spread: Spread | None  # of theta, where it isn't the fit's own
 
-    def __init__(self, fit: Fit, spread: Spread | None = None) -> None:
-        vars(self).update(_fit=fit, _given_spread=spread)
+    def __init__(self, fit: Fit, rows: Rows, spread: Spread | None = None) -> None:
+        vars(self).update(_fit=fit, _rows=rows, _given_spread=spread)
 
     @cached_property
     def _spread(self) -> Spread:
-        return self._given_spread or statistics.spread_of(self._fit)
+        return self._given_spread or spread_of(self._fit)
 
     @cached_property
-    def _criteria(self) -> tuple[float, float, float]:
-        return statistics.information_criteria(self._fit)
+    def _criteria(self) -> statistics.Criteria:
+        require_unchanged(self._fit)
+        return statistics.criteria(self._fit)
+
+    @property
+    def _values(self) -> np.ndarray:
+        return self._fit.setup.parameters.expanded(self._fit.fits.theta[0])
 
     @property
     def _errors(self) -> np.ndarray:
         if self._given_spread:
-            return self._given_spread.stderr
-        return statistics.standard_errors(
-            self._fit.outcome, self._fit.flags, self._fit.task.options
-        )[0]
+            return reported(self._fit, self._given_spread).stderr[0]
+        return standard_errors(self._fit)[0]
+
+    @property
+    def _flags(self) -> int:
+        return int(self._fit.fits.flags[0])
 
     @property
     def model(self) -> Model:
-        return self._fit.task.bound.model
+        """The model, frozen as it was when it was fitted."""
+        return self._fit.setup.traced.model
 
     @property
     def solver(self) -> str:
-        return self._fit.task.options.solver_name
+        """The name of the solver that ran."""
+        return solver_name(self._fit.setup.options.solver_for(self._fit.task.problem))
 
     @property
     def params(self) -> dict[str, Any]:
-        return self._fit.task.bound.parameters.named(self._fit.theta)
+        """The estimates by name, in the model's order: floats, arrays or pytrees."""
+        return self._fit.setup.parameters.named(self._values)
 
     @property
     def stderr(self) -> dict[str, Any]:
         """Zero for a fixed parameter, and infinite for one that the data can't determine."""
-        return self._fit.task.bound.parameters.named(self._errors)
+        return self._fit.setup.parameters.named(self._errors)
 
     @cached_property
     def cov(self) -> np.ndarray:
-        return read_only(self._spread.covariance)
+        """The covariance of the estimates, in the order of `table()`."""
+        return read_only(reported(self._fit, self._spread).covariance[0])
 
     @cached_property
     def corr(self) -> np.ndarray:
-        errors = self._spread.stderr
+        """Their correlations."""
+        errors = np.sqrt(np.diag(self.cov))
         with np.errstate(invalid="ignore"):
             corr = np.where(np.outer(errors, errors) == 0, 0, self.cov / errors / errors[:, None])
         np.fill_diagonal(corr, 1)
         return read_only(np.clip(corr, -1, 1))
 
     @property
+    def noise_power(self) -> float:
+        """The power of the curve that the noise follows: estimated, 1 or 0, as `noise` says."""
+        power, noise = self._fit.fits.power, self._fit.task.problem.likelihood.noise
+        return float(noise != "constant" if power is None else power[0])
+
+    @property
     def success(self) -> bool:
         """True only at a verified stationary point."""
-        return not self._fit.flags & FAILURES
+        return not self._flags & FAILURES
 
     @property
     def status(self) -> str:
-        return status_of(self._fit.flags)
+        """Either "converged" or the name of the first failure."""
+        return status_of(self._flags)
 
     @property
     def flags(self) -> frozenset[str]:
-        return frozenset(flag_names(self._fit.flags))
+        """All that the verdict found, such as "at_bound"."""
+        return frozenset(flag_names(self._flags))
 
-    @property
+    @cached_property
     def message(self) -> str:
+        """The verdict in words, with what to do about it."""
         return wording.message(self._fit)
 
     @property
     def equation(self) -> str:
+        """The model with its fitted values."""
         return wording.equation(self._fit)
 
     @property
     def rss(self) -> float:
-        return float(self._fit.outcome.rss[0])
+        """The sum of the squared residuals, each over its sigma. It leaves out any priors."""
+        return float(self._fit.fits.rss[0])
 
     @property
     def rmse(self) -> float:
@@ -131,65 +139,93 @@ class FitResult(Immutable):
 
     @property
     def r2(self) -> float:
-        total = float(self._fit.outcome.total[0])
+        """The share of a constant's `rss` that the model removes."""
+        total = float(self._fit.fits.total[0])
         return 1 - self.rss / total if total > 0 else np.nan
 
     @property
     def aic(self) -> float:
-        return self._criteria[0]
+        """Akaike's criterion, from the full likelihood of y."""
+        return float(self._criteria.aic[0])
 
     @property
     def aicc(self) -> float:
-        return self._criteria[1]
+        """Akaike's criterion, corrected for a small sample."""
+        return float(self._criteria.aicc[0])
 
     @property
     def bic(self) -> float:
-        return self._criteria[2]
+        """The Bayesian information criterion."""
+        return float(self._criteria.bic[0])
 
     @property
     def n_points(self) -> int:
-        return int(self._fit.outcome.used[0])
+        """The number of residuals. Each output, and each part of a complex value, is one."""
+        return int(self._fit.fits.used[0])
 
     @property
     def n_omitted(self) -> int:
-        return self._fit.task.observed.n_omitted
+        """The number of residuals that were masked or left out."""
+        return self._rows.n_omitted
 
     @property
     def dof(self) -> int:
-        return self.n_points - statistics.rank_of(self._fit)
+        """`n_points`, less the parameters that the data determine."""
+        return self.n_points - round(float(statistics.rank_of(self._fit)[0]))
 
     @property
     def n_steps(self) -> int:
-        return int(self._fit.outcome.steps[0])
+        """The steps of the solver's last run."""
+        return int(self._fit.fits.steps[0])
+
+    @cached_property
+    def _curve(self) -> np.ndarray:
+        require_unchanged(self._fit)
+        problem = self._fit.problem
+        x = np.asarray(problem.data.x[0, :, : problem.data.count[0]], float)
+        return problem.curve.values(x, self._fit.fits.theta[0])
+
+    def _at_used_points(self, rows: np.ndarray) -> np.ndarray:
+        outputs, live = (
+            self._fit.setup.layout.outputs,
+            self._fit.problem.data.live()[0, : len(rows)],
+        )
+        return read_only(outputs.restored(rows)[live.reshape(outputs.count, -1).any(0)])
 
     @cached_property
     def fitted(self) -> np.ndarray:
-        """The curve at each row that was used."""
-        require_unchanged(self._fit)
-        problem = self._fit.problem
-        return read_only(problem.curve.values(np.asarray(problem.data.x, float), self._fit.theta))
+        """The curve at each point that was used."""
+        return self._at_used_points(self._curve)
 
     @cached_property
     def residuals(self) -> np.ndarray:
-        """`y - fitted`"""
-        return read_only(self._fit.problem.data.y - self.fitted)
+        """`y - fitted`. Under the binomial loss, y is the share of successes."""
+        problem, rows = self._fit.problem, slice(len(self._curve))
+        y = problem.likelihood.decode(np.asarray(problem.data.y[0, rows], float))
+        return self._at_used_points(np.where(problem.data.live()[0, rows], y, np.nan) - self._curve)
 
     @cached_property
     def history(self) -> np.ndarray:
         """The mean of half the loss, at the start and after each step."""
-        outcome = self._fit.outcome
-        costs = outcome.cost if outcome.history is None else outcome.history[0, : self.n_steps + 1]
+        fits = self._fit.fits
+        costs = fits.cost if fits.history is None else fits.history[0, : self.n_steps + 1]
         return read_only(costs / (2 * self.n_points))
 
     def predict(self, x: Any) -> np.ndarray:
-        points, shape = new_points(self._fit.task.observed.layout, x)
-        return self._fit.problem.curve.values(points, self._fit.theta).reshape(shape)
+        """The curve at new values of x, given as in the fit or as a mapping."""
+        require_unchanged(self._fit)
+        (points, shape), outputs = (
+            new_points(self._fit.setup.layout, x),
+            self._fit.setup.layout.outputs,
+        )
+        values = self._fit.problem.curve.values(outputs.repeated(points), self._fit.fits.theta[0])
+        return outputs.restored(values).reshape(shape + outputs.shape)
 
     def band(
         self, x: Any, kind: str = "confidence", level: float = 0.95, sigma: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """`(lower, upper)`. A weighted fit's "prediction" band needs the new points' `sigma`."""
-        points, shape = new_points(self._fit.task.observed.layout, x)
+        points, shape = new_points(self._fit.setup.layout, x)
         half = prediction.half_width(
             self._fit, self._spread, points, kind, level, _new_sigma(sigma, shape)
         )
@@ -217,17 +253,18 @@ class FitResult(Immutable):
         return self._by_parameter(lower=lower, upper=upper)
 
     def _wald(self, level: float) -> np.ndarray:
-        half = np.where(self._errors > 0, self._spread.multiplier(level), 0) * self._errors
-        return np.clip(
-            [self._fit.theta - half, self._fit.theta + half], *self._fit.problem.bounds()
+        problem, positions = self._fit.problem, self._fit.setup.parameters.positions
+        half = np.where(self._errors > 0, self._spread.multiplier(level)[0], 0) * self._errors
+        lower, upper = (
+            np.append(side[0], end)[positions]
+            for side, end in ((problem.lower, -np.inf), (problem.upper, np.inf))
         )
+        return np.clip([self._values - half, self._values + half], lower, upper)
 
     def _by_parameter(self, **columns: np.ndarray) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame(
-            columns, pd.Index(self._fit.task.bound.parameters.labels, name="parameter")
-        )
+        return pd.DataFrame(columns, pd.Index(self._fit.setup.parameters.labels, name="parameter"))
 
     def invert(
         self,
@@ -237,9 +274,9 @@ class FitResult(Immutable):
         within: Any = None,
         kind: str = "confidence",
         sigma: Any = None,
-    ) -> Estimate:
+    ) -> "Estimate":
         """The x at which the curve reaches `y`. Among several, choose with `within=(low, high)`."""
-        layout = self._fit.task.observed.layout
+        layout = self._fit.setup.layout
         if within is not None:
             within = np.sort(new_points(layout, within)[0][0])
             if len(within) != 2 or not np.isfinite(within).all():
@@ -259,7 +296,7 @@ class FitResult(Immutable):
             value=restore(found.value), lower=restore(found.lower), upper=restore(found.upper)
         )
 
-    def derive(self, quantity: Any, level: float = 0.95) -> Estimate:
+    def derive(self, quantity: Any, level: float = 0.95) -> "Estimate":
         """A formula in the parameters, or a function of them by name, such as `"log(2)/k"`."""
         return prediction.derive(self._fit, self._spread, quantity, level)
 
@@ -276,9 +313,7 @@ class FitResult(Immutable):
 
     def table(self, level: float = 0.95) -> "pd.DataFrame":
         lower, upper = self._wald(level)
-        return self._by_parameter(
-            value=self._fit.theta, stderr=self._errors, lower=lower, upper=upper
-        )
+        return self._by_parameter(value=self._values, stderr=self._errors, lower=lower, upper=upper)
 
     def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
         """The data, curve, bands and equation. See `jaxfit.plots.fit.curve` for the options."""
@@ -309,23 +344,21 @@ class FitResult(Immutable):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit and its data as JSON, for `jaxfit.load`."""
-        from jaxfit.files.saved import save
+        from jaxfit.files.saved import Saved, save
 
-        save(self._fit, self._given_spread, path)
+        save(Saved(self._fit, self._rows, self._given_spread), path)
 
     def _notes(self) -> list[str]:
         fit = self._fit
-        loss = "" if fit.problem.loss == "squared" else f", {fit.problem.loss} loss"
+        likelihood = fit.task.problem.likelihood
+        loss = "" if likelihood.loss_name == "squared" else f", {likelihood.loss_name} loss"
+        loss += "" if likelihood.noise == "constant" else f", {likelihood.noise} noise"
         omitted = f" ({self.n_omitted} omitted)" if self.n_omitted else ""
         notes = [
             f"{self.n_points} points{omitted}, {self.dof} degrees of freedom, "
             f"solver {self.solver}{loss}",
             f"RSS {self.rss:.6g}, RMSE {self.rmse:.4g}, R2 {self.r2:.6g}, AICc {self.aicc:.6g}",
-            *(
-                f"{axis.label} is in {axis.unit}."
-                for axis in fit.task.observed.layout.x
-                if axis.unit
-            ),
+            *(f"{axis.label} is in {axis.unit}." for axis in fit.setup.layout.x if axis.unit),
         ]
         if self._spread.kind != "standard":
             notes.append(f"The standard errors are {self._spread.kind}.")
@@ -342,13 +375,19 @@ class FitResult(Immutable):
             if self.model.formula and self.model.name != self.model.equation
             else ""
         )
-        return f"{name}{self._fit.task.observed.layout.y} = {self.model.equation}"
+        return f"{name}{self._fit.setup.layout.y} = {self.model.equation}"
 
     def __repr__(self) -> str:
         fit, rows = self._fit, [["", "value", "stderr", "95% lower", "95% upper"]]
-        labels, free = fit.task.bound.parameters.labels, free_parameters(fit.problem)
+        parameters = fit.setup.parameters
+        labels, free = parameters.labels, np.append(fit.problem.free[0], True)[parameters.positions]
         for label, value, error, ends, is_free in zip(
-            labels[:40], fit.theta, self._errors, self._wald(0.95).T, free, strict=False
+            labels[:_MOST_PRINTED],
+            self._values,
+            self._errors,
+            self._wald(0.95).T,
+            free,
+            strict=False,
         ):
             value, *ends = (wording.to_its_error(number, error) for number in (value, *ends))
             rows.append(
@@ -356,7 +395,11 @@ class FitResult(Immutable):
                 if is_free
                 else [label, value, "fixed", "", ""]
             )
-        more = [f"... and {len(labels) - 40} more: see table()"] if len(labels) > 40 else []
+        more = (
+            [f"... and {len(labels) - _MOST_PRINTED} more: see table()"]
+            if len(labels) > _MOST_PRINTED
+            else []
+        )
         lines = [self._heading(), "", *wording.aligned_rows(rows), *more, "", *self._notes()]
         return "\n".join(map(printable, lines))
 
@@ -364,22 +407,21 @@ class FitResult(Immutable):
         return as_html(self._heading(), self.table(), self._notes())
 
     def __reduce__(self) -> tuple:
-        from jaxfit.files.saved import encode
+        from jaxfit.files.saved import Saved, encode
 
-        return _restored, (encode(self._fit, self._given_spread), self.model)
+        document = encode(Saved(self._fit, self._rows, self._given_spread))
+        return _unpickled, (
+            document,
+            self._fit.setup.but(traced=self._fit.setup.traced.frozen()),
+            self._rows,
+        )
 
 
-def _restored(document: dict, model: Model) -> FitResult:
-    from jaxfit.files.saved import decode
+def _unpickled(document: dict[str, Any], setup: Setup, rows: Rows) -> FitResult:
+    from jaxfit.files.saved import restored
 
-    return FitResult(*decode(document, model))
-
-
-def load(path: str | os.PathLike[str], model: Any = None) -> FitResult:
-    """Read a saved result. One fitted with a Python function needs it again, as `model`."""
-    from jaxfit.files.saved import read
-
-    return FitResult(*read(path, model))
+    saved = restored(document, setup)
+    return FitResult(saved.fit, rows, saved.spread)
 
 
 def _new_sigma(sigma: Any, shape: tuple[int, ...]) -> np.ndarray | None:

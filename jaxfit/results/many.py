@@ -3,51 +3,25 @@
 import os
 import warnings
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from jaxfit.analysis.statistics import Spread, standard_errors
-from jaxfit.analysis.wording import WARNED
-from jaxfit.data.curves import Setup
-from jaxfit.data.inputs import Observations
+from jaxfit.data.predictors import Shape
 from jaxfit.errors import FitWarning, InputError, printable, unknown
-from jaxfit.fitting.many import fit_usable
-from jaxfit.fitting.options import Options
-from jaxfit.fitting.pipeline import fit_lanes
-from jaxfit.fitting.single import Task, conclude
-from jaxfit.fitting.verdict import FAILURES, Flag, flag_names, status_of
-from jaxfit.problem.problem import Problem
-from jaxfit.results.fit import FitResult, Immutable, as_html
-from jaxfit.solvers.objective import map_rows
+from jaxfit.fitting.fits import FAILURES, UNFITTED, WARNED, Flag, flag_names, status_of
+from jaxfit.fitting.many import Estimates, fits_at
+from jaxfit.fitting.request import Setup
+from jaxfit.fitting.single import rows_of
+from jaxfit.fitting.sources import Index, Source
+from jaxfit.results.common import Immutable, as_html, read_only
+from jaxfit.results.fit import FitResult
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# A table of results has a row for each parameter, one for each error, and then these.
-RSS, TOTAL, STEPS, SCALE, FLAGS = range(-5, 0)
-N_EXTRAS = 5
-_UNFITTED = int(Flag.INVALID_DATA | Flag.TOO_FEW_POINTS | Flag.NOT_FINITE)
-
-
-def fit_slab(
-    problem: Problem, start: np.ndarray, flags: np.ndarray, options: Options
-) -> np.ndarray:
-    """The table of results, with a column for each lane."""
-    lanes, p = start.shape
-    table = np.full((2 * p + N_EXTRAS, lanes), np.nan)
-    table[FLAGS], table[STEPS] = flags, 0
-    for where, (solved, outcome, found, _) in fit_usable(problem, start, flags, options):
-        table[:p, where], table[p : 2 * p, where] = (
-            outcome.theta.T,
-            standard_errors(outcome, found, options).T,
-        )
-        table[RSS, where], table[TOTAL, where] = outcome.rss, outcome.total
-        table[STEPS, where], table[FLAGS, where] = outcome.steps, found
-        if solved.data.scale is not None:
-            table[SCALE, where] = solved.data.scale
-    table[:STEPS, np.flatnonzero(table[FLAGS].astype(int) & _UNFITTED)] = np.nan
-    return table
+S = TypeVar("S", bound=Source)
+Values = Any  # a NumPy array or, as Y was, a Dask or xarray one
 
 
 @lru_cache
@@ -55,95 +29,111 @@ def _statuses() -> np.ndarray:
     return np.array([status_of(flags) for flags in range(FAILURES + 1)], object)
 
 
-class ManyResults(Immutable):
+class ManyResults(Immutable, Generic[S]):
     _setup: Setup
-    _table: Any
+    _source: S
+    _estimates: Estimates
     _noun = "curves"
 
-    def _shaped(self, array: Any) -> Any:
-        return array
-
-    def _by_name(self, offset: int) -> dict[str, Any]:
-        parameters = self._setup.bound.parameters
-        values = np.moveaxis(self._table[offset : offset + parameters.size], 0, -1)
-        return {name: self._shaped(array) for name, array in parameters.split(values).items()}
+    def __init__(self, setup: Setup, source: S, estimates: Estimates) -> None:
+        vars(self).update(_setup=setup, _source=source, _estimates=estimates)
+        if not self._is_lazy:
+            estimates.map(read_only)
 
     @property
-    def _flags(self) -> Any:
-        return self._table[FLAGS].astype(np.int16)
+    def _is_lazy(self) -> bool:
+        return hasattr(self._estimates.flags, "dask")
+
+    def _shaped(self, array: np.ndarray) -> Values:
+        return array
+
+    def _by_name(self, entries: np.ndarray) -> dict[str, Values]:
+        return {name: self._shaped(a) for name, a in self._setup.parameters.split(entries).items()}
 
     @property
     def equation(self) -> str:
-        return self._setup.bound.model.equation
+        """The model."""
+        return self._setup.traced.model.equation
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self._table.shape[1:]
+    def shape(self) -> Shape:
+        """That of each array of results."""
+        return self._estimates.flags.shape
 
     @property
-    def params(self) -> dict[str, Any]:
-        return self._by_name(0)
+    def params(self) -> dict[str, Values]:
+        """The estimates by name. They are NaN where a curve wasn't fitted."""
+        return self._by_name(self._estimates.values)
 
     @property
-    def stderr(self) -> dict[str, Any]:
-        return self._by_name(self._setup.bound.parameters.size)
+    def stderr(self) -> dict[str, Values]:
+        """Their standard errors."""
+        return self._by_name(self._estimates.stderr)
 
     @property
-    def success(self) -> Any:
-        return self._shaped(self._flags & FAILURES == 0)
-
-    @property
-    def status(self) -> Any:
-        """Each is "converged" or the name of a failure."""
-        codes = self._flags & FAILURES
-        lazy = hasattr(codes, "map_blocks")
+    def noise_power(self) -> Values:
+        """The power of the curve that the noise follows: estimated, 1 or 0, as `noise` says."""
+        power, noise = self._estimates.power, self._setup.options.likelihood.noise
         return self._shaped(
-            codes.map_blocks(_statuses().take, dtype=object) if lazy else _statuses()[codes]
+            0 * self._estimates.rss + (noise != "constant") if power is None else power
         )
 
-    def flagged(self, flag: str) -> Any:
-        """Which fits have a flag, such as "at_bound"."""
+    @property
+    def success(self) -> Values:
+        """True only at a verified stationary point."""
+        return self._shaped(self._estimates.flags & FAILURES == 0)
+
+    @property
+    def status(self) -> Values:
+        """Each is "converged" or the name of a failure."""
+        codes: Values = self._estimates.flags & FAILURES
+        names = (
+            codes.map_blocks(_statuses().take, dtype=object)
+            if self._is_lazy
+            else _statuses()[codes]
+        )
+        return self._shaped(names)
+
+    def flagged(self, flag: str) -> Values:
+        """Which fits have a flag, such as "at_bound" or "no_signal"."""
         if flag.upper() not in Flag.__members__:
             raise unknown("flag", flag, flag_names(~Flag(0)))
-        return self._shaped(self._flags & int(Flag[flag.upper()]) > 0)
+        return self._shaped(self._estimates.flags & Flag[flag.upper()].value > 0)
 
     @property
-    def rss(self) -> Any:
-        return self._shaped(self._table[RSS])
+    def rss(self) -> Values:
+        """The sum of the squared residuals, each over its sigma."""
+        return self._shaped(self._estimates.rss)
 
     @property
-    def r2(self) -> Any:
-        return self._shaped(
-            1 - self._table[RSS] / np.where(self._table[TOTAL] > 0, self._table[TOTAL], np.nan)
-        )
+    def r2(self) -> Values:
+        """The share of a constant's `rss` that the model removes."""
+        return self._shaped(_r2(self._estimates))
 
     @property
-    def n_steps(self) -> Any:
-        return self._shaped(self._table[STEPS].astype(int))
+    def n_steps(self) -> Values:
+        """The steps of the solver's last run."""
+        return self._shaped(self._estimates.steps)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def _columns(self, taken: Any = ()) -> dict[str, Any]:
+    def _columns(self, taken: list[Any]) -> dict[str, np.ndarray]:
         """Flat, by name. A name that would clash with a parameter or a key gets a prefix."""
-        labels = self._setup.bound.parameters.labels
-        table, p = np.asarray(self._table).reshape(len(self._table), -1), len(labels)
-        codes, which = np.unique(table[FLAGS].astype(int), return_inverse=True)
-        pairs = [
-            (name, table[j + p * i])
-            for j, label in enumerate(labels)
-            for i, name in enumerate((label, f"{label}_stderr"))
-        ]
-        with np.errstate(all="ignore"):
-            pairs += [("rss", table[RSS]), ("r2", 1 - table[RSS] / table[TOTAL])]
+        estimates = self._estimates.at(())
+        pairs = []
+        for j, label in enumerate(self._setup.parameters.labels):
+            pairs += [(label, estimates.values[:, j]), (f"{label}_stderr", estimates.stderr[:, j])]
+        codes, which = np.unique(estimates.flags, return_inverse=True)
+        flags = np.array([" ".join(flag_names(int(code))) for code in codes], object)
         pairs += [
+            ("rss", estimates.rss),
+            ("r2", _r2(estimates)),
             ("success", (codes & FAILURES == 0)[which]),
             ("status", _statuses()[codes & FAILURES][which]),
+            ("flags", flags[which]),
         ]
-        pairs += [
-            ("flags", np.array([" ".join(flag_names(int(code))) for code in codes], object)[which])
-        ]
-        columns: dict[str, Any] = {}
+        columns: dict[str, np.ndarray] = {}
         for name, values in pairs:
             while name in columns or name in taken:
                 name = f"fit_{name}"
@@ -151,6 +141,7 @@ class ManyResults(Immutable):
         return columns
 
     def to_frame(self) -> "pd.DataFrame":
+        """A row for each fit."""
         raise NotImplementedError
 
     def export(self, path: str | os.PathLike[str]) -> None:
@@ -159,36 +150,19 @@ class ManyResults(Immutable):
 
         write_table(self.to_frame(), path)
 
-    def _one(self, problem: Problem, column: np.ndarray, spread: Spread | None = None) -> FitResult:
-        """A full result for one lane, given its problem and its column of the table."""
-        bound, layout, options, _ = self._setup
-        flags, theta = int(column[FLAGS]), np.array(column[: bound.parameters.size])
-        if flags & _UNFITTED:
+    def _one(self, index: Index) -> FitResult:
+        flags = int(np.ravel(self._estimates.flags[index])[0])
+        if flags & UNFITTED:
             raise InputError(
                 f"This one was not fitted ({status_of(flags)}). Pass it to jaxfit.fit to see why."
             )
-        live, problem = problem.live(), problem.on_host()
-        data = map_rows(lambda a: a[..., live], problem.data)._replace(count=int(live.sum()))
-        problem = problem._replace(
-            data=data._replace(scale=None if np.isnan(column[SCALE]) else column[SCALE])
-        )
-        fitted = fit_lanes(
-            problem, theta[None], options._replace(solver="lm", max_steps=0, search=False)
-        )
-        outcome = fitted.outcome._replace(steps=column[STEPS, None], history=None, path=None)
-        if not np.isclose(
-            outcome.rss[0], column[RSS], 1e-3, 1e-9 * column[TOTAL] + 1e4 * outcome.rounding[0]
-        ):
-            raise InputError("The data have changed since they were fitted. Fit them again.")
-        task = Task(bound, Observations(layout, problem.data), problem, theta, options)
-        return FitResult(
-            conclude(task, fitted._replace(outcome=outcome, flags=np.array([flags]))), spread
-        )
+        ((_, fit),) = fits_at(self._setup, self._source, self._estimates, index)
+        return FitResult(fit, rows_of(self._source.slab(index, self._setup).data))
 
     def _verdict(self) -> str:
-        if hasattr(self._table, "dask"):
+        if self._is_lazy:
             return f"{np.prod(self.shape, dtype=int)} {self._noun}, not yet computed."
-        counts = np.bincount(np.ravel(self._flags & WARNED))
+        counts = np.bincount(np.ravel(self._estimates.flags & (WARNED | FAILURES)))
         tally: dict[str, int] = {}
         for code in np.flatnonzero(counts):
             name = (flag_names(int(code)) or ["converged"])[0]
@@ -197,11 +171,14 @@ class ManyResults(Immutable):
         return f"{counts.sum()} {self._noun}: {listed}."
 
     def _warn(self) -> None:
-        if not hasattr(self._table, "dask") and (self._flags & WARNED).any():
+        if np.bitwise_or.reduce(self._estimates.flags, None) & WARNED:
             warnings.warn(f"{self._verdict()} See success and status.", FitWarning, stacklevel=3)
 
     def _notes(self) -> list[str]:
-        return [self._verdict()]
+        notes = [self._verdict()]
+        if not self._is_lazy and (empty := np.count_nonzero(self.flagged("no_signal"))):
+            notes.append(f"{empty} show no signal: the model would fit pure noise about as well.")
+        return notes
 
     def _preview(self) -> "pd.DataFrame":
         return self.to_frame()
@@ -215,3 +192,7 @@ class ManyResults(Immutable):
 
     def _repr_html_(self) -> str:
         return as_html(self.equation, self._preview(), self._notes())
+
+
+def _r2(estimates: Estimates) -> np.ndarray:
+    return 1 - estimates.rss / np.where(estimates.total > 0, estimates.total, np.nan)

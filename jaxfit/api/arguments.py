@@ -1,0 +1,44 @@
+"""The types of the public calls' arguments."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, Protocol, TypeAlias
+
+import jax
+from jax import Array
+from numpy.typing import ArrayLike, DTypeLike
+
+from jaxfit.fitting.optimizers import Optax
+from jaxfit.fitting.options import LossName, NoiseName
+from jaxfit.models.model import Model
+
+
+class Table(Protocol):
+    """A pandas, Polars or Arrow table, a dict of columns, or a structured array."""
+
+    def __getitem__(self, name: Any, /) -> Any: ...
+
+
+class Transformation(Protocol):
+    """An Optax gradient transformation."""
+
+    @property
+    def init(self) -> Callable[..., Any]: ...
+
+    @property
+    def update(self) -> Callable[..., Any]: ...
+
+
+ModelLike: TypeAlias = str | Callable[..., Any] | Model
+Column: TypeAlias = ArrayLike | str  # the values, or their name in `data`
+Columns: TypeAlias = Column | Sequence[Column] | Table
+Values: TypeAlias = Mapping[str, Any] | Sequence[Any] | ArrayLike  # by name, or in order
+Bounds: TypeAlias = Mapping[str, Sequence[Any]] | Sequence[Any]
+Ties: TypeAlias = Mapping[str, str | Callable[..., Any]]
+Priors: TypeAlias = Mapping[str, Sequence[Any]]
+Loss: TypeAlias = LossName | Callable[[Array], Array]
+Noise: TypeAlias = NoiseName
+Solver: TypeAlias = str | Optax | Transformation
+Search: TypeAlias = bool | Literal["auto"]
+NanPolicy: TypeAlias = Literal["raise", "omit"]
+Precision: TypeAlias = DTypeLike
+Device: TypeAlias = str | jax.Device | Sequence[jax.Device]

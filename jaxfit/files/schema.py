@@ -1,0 +1,89 @@
+"""The saved format. Its names are its own: nothing here follows from how the code calls things.
+
+A change to what is written needs a new VERSION, a step in `upgraded`, and a file in tests/fixtures.
+"""
+
+from typing import Any, TypeAlias
+
+Document: TypeAlias = dict[str, Any]  # of JSON's types, with "nan", "inf" and "-inf" as text
+
+FORMAT, VERSION = "jaxfit result", 2
+
+# For each section, the key in a file and the attribute that it is read from and into.
+DATA = {
+    "x": "x",
+    "y": "y",  # its logarithm under lognormal noise, and the share of successes for a binomial
+    "weight": "weight",
+    "x_sigma": "x_sigma",
+    "whiten": "whiten",
+    "f_scale": "scale",
+}
+OUTCOME = {
+    "theta": "theta",
+    "variance": "variance",
+    "cost": "cost",
+    "rss": "rss",
+    "total": "total",
+    "used": "used",
+    "dispersion": "dispersion",
+    "distance": "distance",
+    "rounding": "rounding",
+    "inflation": "inflation",
+    "pattern": "pattern",
+    "steps": "steps",
+    "factor": "factor",
+    "history": "history",
+    "path": "path",
+    "rival": "rival",
+    "robust_scale": "scale",
+    "noise_power": "power",
+    "noise_variance": "noise_variance",
+}
+SPREAD = {"root": "root", "null": "null", "lost": "lost", "dof": "dof"}
+AXIS = {"label": "label", "origin": "origin", "seconds": "seconds", "zone": "zone"}
+SETTINGS = {
+    "search": "search",
+    "f_scale": "f_scale",
+    "max_steps": "max_steps",
+    "tol": "tol",
+    "seed": "seed",
+}
+STOPS = ("running", "tolerance", "stalled", "max_steps", "not_finite", "diverged")
+
+
+def upgraded(document: Document) -> Document:
+    """A document of any released version, as one of this version."""
+    return _from_version_1(document) if document["format_version"] == 1 else document
+
+
+def _from_version_1(old: Document) -> Document:
+    options, data, layout = old["options"], old["data"], old["layout"]
+    outcome = {key: value and value[0] for key, value in old["outcome"].items()}
+    estimated_scale = data["scale"] if options["f_scale"] is None else None
+    formula, omitted = old["model"]["formula"], old["omitted_rows"]
+    return {
+        "model": {**old["model"], "parts": None, "formula": formula},
+        "params": old["params"],
+        "tied": {},
+        "priors": None,
+        "flags": old["flags"],
+        "stop": STOPS[int(outcome["stop"])],
+        "options": {**options, "noise": "constant", "own_loss": False},
+        "layout": {
+            **layout,
+            # Its dates were in UTC if they had a zone, and it didn't say whether they had.
+            "x": [{**axis, "zone": axis["origin"] and "UTC"} for axis in layout["x"]],
+            "outputs": {"shape": [], "complex": False, "labels": []},
+        },
+        "start": old["start"],
+        "bounds": None if data["lower"] is None else [data["lower"], data["upper"]],
+        "data": {**data, "f_scale": options["f_scale"]},
+        "rows": {"count": data["count"] + len(omitted), "omitted": omitted},
+        "outcome": {
+            **outcome,
+            "pattern": 0.0,
+            "rival": old["rival"],
+            "robust_scale": estimated_scale,
+        },
+        "spread": old["spread"],
+    }

@@ -1,0 +1,91 @@
+"""`BatchResult`."""
+
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxfit.errors import InputError
+from jaxfit.fitting.fits import FAILURES
+from jaxfit.fitting.many import Estimates
+from jaxfit.fitting.request import Setup
+from jaxfit.fitting.sources import Batch
+from jaxfit.results.fit import FitResult
+from jaxfit.results.many import ManyResults, Values
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.figure import Figure
+
+
+class BatchResult(ManyResults[Batch]):
+    """Arrays with the batch's shape. `result[i]` is one curve's `FitResult`."""
+
+    _template: Values  # for xarray, an array with the results' coordinates
+
+    def __init__(self, setup: Setup, batch: Batch, estimates: Estimates, template: Values) -> None:
+        super().__init__(setup, batch, estimates)
+        vars(self)["_template"] = template
+
+    def _shaped(self, array: np.ndarray) -> Values:
+        if (like := self._template) is None:
+            return array
+
+        def labelled(leaf: np.ndarray) -> Values:
+            extra = [f"index_{i}" for i in range(leaf.ndim - len(self.shape))]
+            return type(like)(leaf, like.coords, [*like.dims, *extra])
+
+        return jax.tree.map(labelled, array)
+
+    def compute(self, **options: Any) -> "BatchResult":
+        """Run a lazy result, once for all of its arrays. The options are Dask's."""
+        if not self._is_lazy:
+            return self
+        import dask
+
+        (arrays,) = dask.compute(vars(self._estimates), **options)
+        result = BatchResult(self._setup, self._source, Estimates(**arrays), self._template)
+        result._warn()
+        return result
+
+    def __getitem__(self, index: int | tuple[int, ...]) -> FitResult:
+        index = index if isinstance(index, tuple) else (index,)
+        if len(index) != len(self.shape) or not all(isinstance(i, int | np.integer) for i in index):
+            raise InputError(
+                f"Choose one curve, with an integer for each axis of the shape {self.shape}."
+            )
+        return self._one(tuple(range(size)[i] for size, i in zip(self.shape, index, strict=True)))
+
+    def to_frame(self) -> "pd.DataFrame":
+        """A row for each curve, under Y's own labels if it has any."""
+        import pandas as pd
+
+        if self._is_lazy:
+            return self.compute().to_frame()
+        if self._template is not None:
+            axes = [self._template.get_index(dim).rename(dim) for dim in self._template.dims]
+        elif self._source.curves.curve_labels is not None:
+            axes = [self._source.curves.curve_labels]
+        else:
+            names = [f"axis_{i}" if len(self.shape) > 1 else None for i in range(len(self.shape))]
+            axes = [
+                pd.RangeIndex(size, name=name) for size, name in zip(self.shape, names, strict=True)
+            ]
+        index = pd.MultiIndex.from_product(axes) if len(axes) > 1 else axes[0] if axes else None
+        return pd.DataFrame(self._columns([name for axis in axes for name in axis.names]), index)
+
+    def _preview(self) -> "pd.DataFrame":
+        import pandas as pd
+
+        labels = pd.Index(self._setup.parameters.labels, name="parameter")
+        columns = ["5%", "median", "95%"]
+        if self._is_lazy or not (good := self._estimates.flags & FAILURES == 0).any():
+            return pd.DataFrame(np.nan, labels, columns)
+        quantiles = np.quantile(self._estimates.values[good], [0.05, 0.5, 0.95], axis=0)
+        return pd.DataFrame(quantiles.T, labels, columns)
+
+    def plot(self, ax: Any = None, **options: Any) -> "Figure":
+        """A map of each parameter for a 2-D batch, and otherwise histograms."""
+        from jaxfit.plots.many import batch
+
+        return batch(self.compute(), ax, **options)
