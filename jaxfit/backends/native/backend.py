@@ -1,48 +1,53 @@
-"""The native backend: what it takes on, and how a problem is handed to the compiled loop."""
+"""The native backend: what it takes on, and how it shares the work among the cores."""
 
-from array import array
+from collections.abc import Callable
 from functools import lru_cache
 
 import numpy as np
 
 from jaxfit.backends.backend import Run
-from jaxfit.backends.native.driver import LOGGED, RUN, Job, compiled_driver
+from jaxfit.backends.native.call import Call
 from jaxfit.backends.native.lowering import operation
 from jaxfit.backends.native.machine import WIDTH
-from jaxfit.backends.native.rows import Form, compiled_pass
-from jaxfit.backends.native.triangles import compiled_triangles
-from jaxfit.problem.problem import Block, Problem
+from jaxfit.problem.problem import Problem
 from jaxfit.runtime.devices import is_cpu
-from jaxfit.runtime.threads import stop_if_cancelled
+from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome
+from jaxfit.solvers.objective import Linearisation, Moments, Sums
 from jaxfit.tolerances import WIDE
+from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import needed
 
-_ABREAST = 128  # rows; a longer curve is worth dealing out to the lanes
-_ROWS_PER_CALL = 1 << 21  # before Python gets its chance to see a Ctrl-C
-_HISTORY = 1 << 10  # steps
-_VECTOR = 8 * WIDTH  # bytes
+_SHARE = 1 << 18  # entries of a Jacobian that are worth a thread's while
+_SLAB = 1 << 18  # rows of a long curve that a thread takes at once
 
 
 class Native:
     """It runs Levenberg-Marquardt on graphs, on the CPU."""
 
     def supports(self, problem: Problem, run: Run) -> bool:
-        return (
-            run.solver is lm.minimise
-            and 0 < problem.lower.shape[-1] <= WIDE
-            and all(map(is_cpu, problem.devices or ()))
-            and all(
-                block.data.whiten is None and _can_write(block.curve) for block in problem.blocks
-            )
-        )
+        """Whether it can solve this problem in this way."""
+        if run.solver is not lm.minimise or not 0 < problem.lower.shape[-1] <= WIDE:
+            return False
+        if problem.devices and not all(map(is_cpu, problem.devices)):
+            return False
+        return all(b.data.whiten is None and _can_write(b.curve) for b in problem.blocks)
 
     def solve(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
-        call = _Call(problem, starts, run)
-        while call.advance():
-            stop_if_cancelled()
+        """From `starts`, (lanes, p). A lane's outcome doesn't depend on the other lanes."""
+        lanes, rows = len(starts), problem.data.y.shape[-1]
+        if rows > _SLAB:
+            each = (slice(i, i + 1) for i in range(lanes))
+            return Outcome.joined([_solve_long(problem.take(i), starts[i], run) for i in each])
+        call = Call(problem, starts, run)
+        if lanes == 1 or (shares := min(starts.size * rows // _SHARE, lanes // WIDTH)) < 2:
+            call.finish(range(lanes))
+        else:
+            size = -(-lanes // min(shares, 2 * cores()))
+            parts = [range(lanes)[i : i + size] for i in range(0, lanes, size)]
+            list(in_threads(call.finish, parts, cores()))
         return call.outcome()
 
 
@@ -50,105 +55,59 @@ NATIVE = Native()
 
 
 @lru_cache(16)
-def _can_write(curve: object) -> bool:
+def _can_write(curve: Curve) -> bool:
     if not isinstance(curve, Graph):
         return False
     nodes = needed([curve.value, *curve.columns, *curve.slopes])
     return all(node.op in ("x", "theta") or operation(node.op, len(node.args)) for node in nodes)
 
 
-def _address(values: np.ndarray) -> int:
-    return values.ctypes.data
+def minimise(
+    evaluate: Callable[[np.ndarray], tuple[Linearisation, Moments]],
+    problem: Problem,
+    start: np.ndarray,
+    run: Run,
+) -> Outcome[np.ndarray]:
+    """One lane, from (1, p), with more rows than the problem's own: those that `evaluate` sums.
+
+    It gives plain numbers but for the factor, which is any matrix with the normal equations of
+    those rows of [J r], such as several triangles on top of each other.
+    """
+    call = Call(problem, start, run.but(stable=True), stepwise=True, supplied=True)
+    padding = np.zeros((start.size + 1,) * 2)
+    while len(trials := call.trials()[1]):
+        stop_if_cancelled()
+        there, moments = evaluate(trials[0])
+        triangle = np.linalg.qr(np.vstack([there.factor, padding]), "r")
+        call.supply(there._replace(factor=triangle), moments)
+        call.advance()
+    return call.outcome()
 
 
-class _Call:
-    """A job for the driver. It holds on to all the code and memory that the job points to."""
+def _solve_long(problem: Problem, start: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+    """One lane, whose rows are measured a slab at a time on every core."""
+    data, count = problem.data, int(problem.data.count[0])
 
-    def __init__(self, problem: Problem, starts: np.ndarray, run: Run) -> None:
-        self.lanes, p = len(starts), len(problem.curve.linear)
-        self.held: list[object] = []
-        self.driver = driver = compiled_driver(p, problem.likelihood.loss is not None)
-        library, routines = compiled_triangles(p, run.stable)
-        self.held.append(library)
+    def slab(first: int, size: int) -> Problem:
+        rows = data.map_rows(lambda array: array[..., first : first + size])
+        return problem.with_data(**vars(rows.but(count=np.array([count - first]))))
 
-        linear = problem.curve.linear
-        if problem.priors is not None:
-            linear = np.logical_and(linear, problem.priors.curve.linear)
-        words = [*routines]
-        for given in (starts, problem.lower, problem.upper):
-            words += self._source(given, p)
-        words += self._source([[*linear, run.max_steps, run.tol]], p + 2)
-        rows, size = problem.data.y.shape[-1], driver.size
-        dealt = rows > _ABREAST
-        for block in problem.blocks:
-            size += self._add_block(words, block, block is problem.measured, p, size, dealt)
+    slabs = [slab(first, _SLAB).but(priors=None) for first in range(0, count or 1, _SLAB)]
 
-        self.memory = np.zeros((size + 1) * WIDTH)
-        address = _address(self.memory)
-        self.work, self.first = address + -address % _VECTOR, -address % _VECTOR // 8
-        fields = driver.root + driver.square if run.detail else driver.steps.outcome.size
-        pitch = self.lanes | 8 if self.lanes > 1 else 1  # A power of two would thrash the cache.
-        self.out = np.empty((fields, pitch))
-        rounds = max(_ROWS_PER_CALL // (WIDTH * (rows + RUN)), 1)
-        job = Job(self.lanes, len(problem.blocks), dealt, rounds, _address(self.out), fields, pitch)
-        self.log = None
-        if run.detail:
-            self.log = np.zeros((self.lanes, min(run.max_steps + 1, _HISTORY), LOGGED))
-            job = Job(*job[:7], _address(self.log), self.log.shape[1])
-        self.words = array("q", [*job, *words]).tobytes()
+    def evaluate(theta: np.ndarray) -> tuple[Linearisation, Moments]:
+        def measure(slab: Problem) -> tuple:
+            call = Call(slab, theta[None], run.but(max_steps=0, detail=True))
+            call.finish(range(1))
+            outcome = call.outcome()
+            return outcome.factor[0], outcome.cost, *call.totals()
 
-    def _source(self, given: np.ndarray | None, *shape: int) -> tuple[int, int, int]:
-        """The one way that an array reaches native code, which trusts its shape and dtype."""
-        if given is None:
-            return 0, 0, 0
-        values = np.ascontiguousarray(given, float)
-        if values.shape[1:] != shape or len(values) not in (1, self.lanes):
-            raise ValueError(f"Expected {self.lanes} lanes of {shape}, but got {values.shape}.")
-        self.held.append(values)
-        size = values.size // len(values)
-        return _address(values), size if len(values) > 1 else 0, size
+        factors, costs, moments, sums = zip(*in_threads(measure, slabs, cores()), strict=True)
+        summed = (None if s[0] is None else np.sum(s) for s in zip(*sums, strict=True))
+        used, weights, means, totals = np.hstack(moments)
+        with np.errstate(all="ignore"):
+            mean = means[0] + weights @ (means - means[0]) / (weights.sum() or 1)
+            total = totals.sum() + weights @ (means - mean) ** 2
+        there = Linearisation(np.vstack(factors), np.sum(costs), Sums(*summed))
+        return there, Moments(used.sum(), weights.sum(), mean, total)
 
-    def _add_block(
-        self, words: list[int], block: Block, is_measured: bool, p: int, place: int, dealt: bool
-    ) -> int:
-        """Returns the vectors of workspace that it needs."""
-        data, curve = block.data, block.curve
-        if len(curve.linear) != p:
-            raise ValueError(f"Expected a curve of {p} parameters, but got {len(curve.linear)}.")
-        k, rows = len(curve.slopes), data.y.shape[-1]
-        has_weight, has_x_sigma = data.weight is not None, data.x_sigma is not None
-        form = Form(
-            curve.key,
-            block.likelihood,
-            k,
-            has_weight,
-            has_x_sigma,
-            data.scale is not None,
-            is_measured,
-            curve,
-        )
-        library, visit = compiled_pass(form)
-        self.held.append(library)
-        words += (visit, rows, place, *self._source(data.count))
-        words += self._source(data.count if data.scale is None else data.scale)
-        words += self._source(data.x, k, rows) + self._source(data.y, rows)
-        words += self._source(data.weight, rows) + self._source(data.x_sigma, k, rows)
-        return 2 + (k + 1 + has_weight + k * has_x_sigma) * (RUN if dealt else rows)
-
-    def advance(self) -> bool:
-        """Do some of the work, and say whether any is left."""
-        self.driver.run(self.words, self.work)
-        tickets = self.first + self.driver.places.ticket * WIDTH
-        return any(self.memory[tickets : tickets + WIDTH].tolist())
-
-    def outcome(self) -> Outcome[np.ndarray]:
-        driver, out = self.driver, self.out[:, : self.lanes]
-        stored, p = driver.steps.outcome, driver.p
-        fields = [
-            out[at.start] if len(shape) == 1 else out[at.start : at.stop].T
-            for at, shape in zip(stored.leaves, stored.shapes, strict=True)
-        ]
-        if self.log is None:
-            return Outcome(*fields)
-        factor = out[driver.root :].T.reshape(-1, p + 1, p + 1)
-        return Outcome(*fields, factor, self.log[..., 0], self.log[..., 1:] if p == 2 else None)
+    return minimise(evaluate, slab(0, 0), start, run)

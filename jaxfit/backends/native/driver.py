@@ -5,15 +5,15 @@ lanes. Either way a curve's digits depend on nothing but its own data.
 """
 
 import ctypes
+import math
 import operator
 from collections.abc import Iterator
-from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, SCALAR, Array, Operand, Value, spread, where
-from jaxfit.backends.native.machine import FEATURES, WIDTH, Library, kept
+from jaxfit.backends.native.machine import WIDTH, Library
 from jaxfit.backends.native.rows import COST, LATEST, TRIANGLE, Visit, pool
 from jaxfit.backends.native.steps import Steps
 from jaxfit.backends.native.triangles import Routines, Triangles
@@ -21,48 +21,46 @@ from jaxfit.solvers.assess import Stop
 
 RUN = 32  # vectors of rows at a time, so that their Jacobian stays in the nearest cache
 LOGGED = 3  # numbers for each step: the cost, and the first two parameters
-Row = TypeVar("Row", bound=tuple)
+VECTOR = 8 * WIDTH  # bytes
+Words = TypeVar("Words", "Job", "Block", "Source", Routines)
 
 
 class Job(NamedTuple):
-    """Integers and addresses. In memory they are followed by `Routines`, and by the sources.
+    """In memory it is followed by `Routines`, each `Block` and each `Source`."""
 
-    First come the sources of `Steps`' inputs. Then, for each block, a `Block` and its sources.
-    """
-
-    lanes: Operand
     blocks: Operand
+    loaded: Operand  # how many of the sources are copied into a curve's lane
     dealt: Operand
-    rounds: Operand  # before control goes back to Python
-    out: Operand  # (fields, pitch)
+    supplied: Operand  # rows of [J r] that Python leaves in the workspace before each round
+    out: Operand  # an array of (fields, pitch)
     fields: Operand
     pitch: Operand
-    log: Operand = 0  # (lanes, log_length, LOGGED); if it is given, R is wanted too
-    log_length: Operand = 0
-    parts: Operand = 0  # totals that were measured elsewhere, for the first lane
-    part_count: Operand = 0
+    log: Operand  # an array of (curves, log_length, LOGGED)
+    log_length: Operand  # if it isn't zero, R is wanted too
 
 
 class Block(NamedTuple):
+    """Places are counted in vectors from the start of the workspace."""
+
     visit: Operand  # the address of its pass
     rows: Operand
-    place: Operand  # of its count and scale, and then its tile, in the workspace
+    controls: Operand  # the place of its count and scale
+    table: Operand  # the place for the addresses of its arrays of rows
+    first_source: Operand  # of those arrays
+    last_source: Operand
 
 
 class Source(NamedTuple):
-    """An array of floats on the host."""
+    """A C-contiguous array of floats, with a part for each curve."""
 
-    address: Operand
-    stride: Operand  # from one lane to the next, or zero if they share it
+    array: Operand
+    stride: Operand  # zero if they all share one part
     size: Operand
-
-
-_INPUT_SOURCES = 4  # the starts, the two bounds, and the rest
-_CONTROLS, _BLOCK_SOURCES = 2, 6  # count and scale; then x, y, weight and x_sigma
+    place: Operand
 
 
 class Workspace(NamedTuple):
-    """What lasts from one call to the next, in vectors. It starts as zeros."""
+    """What lasts from one call to the next. It starts as zeros."""
 
     taken: Any  # the number of curves that have been started
     ticket: Any  # the number of each lane's curve, counted from 1; zero if the lane is vacant
@@ -75,68 +73,30 @@ class Workspace(NamedTuple):
 
 
 class Driver:
-    """The compiled loop for models of `p` parameters."""
+    """The compiled loop for models of `p` parameters.
+
+    `run(job, workspace, first, last, rounds)` works on that range of curves for so many rounds. It
+    sets the workspace's first float, which lies before the first whole vector, if work is left.
+    """
 
     def __init__(self, p: int, robust: bool) -> None:
         module = ir.Module()
-        self.p, self.steps = p, Steps(module, p, robust)
-        self.square, self.totals = (p + 1) ** 2, TRIANGLE + (p + 1) ** 2
-        self.root = self.steps.outcome.size + 2 * p + 1  # where R starts among the fields
-        sizes = Workspace(
-            1,
-            1,
-            self.steps.state.size,
-            COST,
-            self.square,
-            self.totals,
-            RUN * (p + 1),
-            self.steps.inputs,
-        )
+        self.p, self.steps, self.square = p, Steps(module, p, robust), (p + 1) ** 2
+        self.root = self.steps.assessed.size + 2 * p + 1  # where R starts among the fields
+        state, totals, rows = self.steps.state.size, TRIANGLE + self.square, (RUN + 1) * (p + 1)
+        sizes = Workspace(1, 1, state, COST, self.square, totals, rows, self.steps.inputs)
         *places, self.size = accumulate(sizes, initial=0)
         self.places = Workspace(*places)
-        with module.function("run", POINTER, POINTER) as arguments, _without_subnormals():
+        with module.function("run", POINTER, *[INDEX] * 4) as arguments, ir.without_subnormals():
             _Loop(self, *arguments).run()
         self._library = Library(str(module))
-        signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.c_void_p)
+        signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object, *[ctypes.c_int64] * 3)
         self.run = signature(self._library.address("run"))
 
 
-compiled_driver = kept(Driver)
-
-
-@contextmanager
-def _without_subnormals() -> Iterator[None]:
-    """Round tiny results to zero, as XLA does: x86 takes 100 times as long over a peak's tails."""
-    if not FEATURES.get("sse"):
-        yield
-        return
-    before, during = (ir.variables(0, kind="i32") for _ in range(2))
-    ir.call("llvm.x86.sse.stmxcsr", before)
-    during[0] = before[0] | 0x8000
-    ir.call("llvm.x86.sse.ldmxcsr", during)
-    yield
-    ir.call("llvm.x86.sse.ldmxcsr", before)
-
-
-def _read(kind: type[Row], words: Array) -> tuple[Row, Array]:
-    """A row of the job, and the words after it."""
+def _read(kind: type[Words], words: Array, i: Operand = 0) -> Words:
     size = len(kind._fields)
-    return kind(*(words[i] for i in range(size))), words.at(size)
-
-
-def _sources(words: Array, *limits: int) -> Iterator[Source]:
-    return (_read(Source, words.at(i * len(Source._fields)))[0] for i in ir.loop(*limits))
-
-
-def _lanes_where(mask: Value) -> Iterator[Value]:
-    left = ir.variables(mask.cast("bitcast", f"i{WIDTH}").cast("zext", INDEX), kind=INDEX)
-    with ir.as_long_as(lambda: left[0] > 0):
-        yield ir.call("llvm.cttz.i64", left[0], ir.typed(1, ir.FLAG), returns=INDEX)
-        left[0] &= left[0] - 1
-
-
-def _index(vector: Value, lane: Operand = 0) -> Value:
-    return vector.lane(lane).cast("fptosi", INDEX)
+    return kind(*(words.at(i * size)[j] for j in range(size)))
 
 
 def _replace(target: Array, mask: Value, source: Array | None, size: int) -> None:
@@ -144,34 +104,53 @@ def _replace(target: Array, mask: Value, source: Array | None, size: int) -> Non
         target[i] = where(mask, source[i] if source else 0, target[i])
 
 
+def _total(vector: Value) -> Value:
+    return ir.across(operator.add, vector)
+
+
 class _Loop:
     """Writes the function `run`."""
 
-    def __init__(self, driver: Driver, words: Array, memory: Array) -> None:
-        self.driver, self.p, self.memory = driver, driver.p, memory
-        self.job, words = _read(Job, words.viewed(INDEX))
-        self.routines, self.sources = _read(Routines, words)
-        self.work = Workspace(*map(memory.at, driver.places))
+    def __init__(
+        self,
+        driver: Driver,
+        words: Array,
+        workspace: Value,
+        first: Value,
+        last: Value,
+        rounds: Value,
+    ) -> None:
+        self.driver, self.p, self.at = driver, driver.p, driver.steps.state.at
+        self.first, self.curves, self.rounds = first, last - first, rounds
+        words = words.viewed(INDEX)
+        self.job, self.routines = _read(Job, words), _read(Routines, words.at(len(Job._fields)))
+        self.blocks = words.at(len(Job._fields) + len(Routines._fields))
+        self.sources = self.blocks.at(self.job.blocks * len(Block._fields))
+        self.unfinished = ir.numpy_data(workspace)
+        self.memory = ir.at_address((self.unfinished.address() + VECTOR) & -VECTOR)
+        self.work = Workspace(*map(self.memory.at, driver.places))
         self.taken = self.work.taken.viewed(INDEX)
-        self.at = driver.steps.state.at
 
     def run(self) -> None:
-        rounds = ir.variables(self.job.rounds, kind=INDEX)
-        with ir.as_long_as(lambda: rounds[0] > 0):
+        rounds = ir.variables(self.rounds, kind=INDEX)
+
+        def is_ready() -> Value:
             # Changing curves costs about as much as a step, so idle lanes wait for company.
-            busy = _index(ir.across(operator.add, where(self._running(), 1, 0)))
-            with ir.when(
-                busy <= where(self.taken[0] < self.job.lanes, ir.typed(WIDTH // 2, INDEX), 0)
-            ):
+            busy, waiting = _total(where(self._running(), 1, 0)), self.taken[0] < self.curves
+            with ir.when((busy <= where(waiting, WIDTH // 2, 0)).any()):
                 with ir.when((self.work.ticket[0] > 0).any()):
                     self._retire()
-                with ir.when(self.taken[0] < self.job.lanes):
+                with ir.when(waiting):
                     self._refill()
+            return self._running().any() & (rounds[0] > 0)
+
+        with ir.as_long_as(is_ready):
             running = self._running()
-            rounds[0] = where(running.any(), rounds[0] - 1, 0)
-            with ir.when(running.any()):
-                self._measure(running)
-                self._step(running)
+            self._measure(running)
+            self._step()
+            self._log(running)
+            rounds[0] -= 1
+        self.unfinished[0] = self._running().any().cast("uitofp", SCALAR)
 
     def _state(self, places: range) -> Value:
         return self.work.state[places[0]]
@@ -180,170 +159,155 @@ class _Loop:
         return (self.work.ticket[0] > 0) & self._state(self.at.stop).equals(Stop.RUNNING)
 
     def _curve(self, lane: Value) -> Value:
-        return _index(self.work.ticket[0], lane) - 1
+        return self.work.ticket[0].index(lane) - 1
 
-    def _blocks(self) -> Iterator[tuple[Block, Array]]:
-        """Each block, with the words of its sources."""
-        size = len(Block._fields) + _BLOCK_SOURCES * len(Source._fields)
-        words = self.sources.at(_INPUT_SOURCES * len(Source._fields))
-        return (_read(Block, words.at(i * size)) for i in ir.loop(self.job.blocks))
+    def _each_block(self) -> Iterator[Block]:
+        return (_read(Block, self.blocks, i) for i in ir.loop(self.job.blocks))
+
+    def _each_source(self, first: Operand, last: Value) -> Iterator[Source]:
+        return (_read(Source, self.sources, i) for i in ir.loop(first, last))
 
     def _retire(self) -> None:
         """Assess the lanes that have finished, and hand over their outcomes."""
-        job, work, driver = self.job, self.work, self.driver
+        job, work, driver, solve = self.job, self.work, self.driver, self.routines.solve
         outcome = ir.variables(size=driver.root + driver.square)
-        ir.call(
-            "assess", work.inputs, work.state, work.moments, work.here, outcome, self.routines.solve
-        )
-        with ir.when(job.log.differs(0)):
+        ir.call("assess", work.inputs, work.state, work.moments, work.here, outcome, solve)
+        with ir.when(job.log_length > 0):
             norms = [work.state[i] for i in self.at.here.factor[: self.p]]
             undamped = ir.variables(*[0] * (self.p + 1), *norms)
             ir.clear(outcome.at(driver.root), driver.square)
-            solution = outcome.at(driver.steps.outcome.size)
-            ir.call(self.routines.solve, work.here, work.here, undamped, solution, 2)
+            ir.call(
+                solve, work.here, work.here, undamped, outcome.at(driver.steps.assessed.size), 2
+            )
         running = self._running()
-        for lane in _lanes_where((work.ticket[0] > 0) & ~running):
-            out = ir.at_address(job.out, SCALAR).at(self._curve(lane))
+        for lane in ir.lanes_where((work.ticket[0] > 0) & ~running):
+            out = ir.numpy_data(job.out).at(self._curve(lane))
             for i in ir.loop(job.fields):
                 out[i * job.pitch] = outcome.lane(i, lane)[0]
         work.ticket[0] = where(running, work.ticket[0], 0)
 
     def _refill(self) -> None:
-        job, work = self.job, self.work
-        vacant = work.ticket[0].equals(0)
-        for lane in _lanes_where(vacant):
-            curve = self.taken[0]
-            with ir.when(curve < job.lanes):
-                self.taken[0] = curve + 1
+        """Start the next curves in the vacant lanes."""
+        work, vacant = self.work, self.work.ticket[0].equals(0)
+        for lane in ir.lanes_where(vacant):
+            taken = self.taken[0]
+            with ir.when(taken < self.curves):
+                self.taken[0], curve = taken + 1, self.first + taken
                 work.ticket.lane(0, lane)[0] = (curve + 1).cast("sitofp", SCALAR)
-                self._load(self.sources, _INPUT_SOURCES, work.inputs, curve, lane)
-                for block, words in self._blocks():
-                    count = where(job.dealt > 0, ir.typed(_CONTROLS, INDEX), _BLOCK_SOURCES)
-                    self._load(words, count, self.memory.at(block.place), curve, lane)
+                for source in self._each_source(0, self.job.loaded):
+                    with ir.when((source.stride > 0) | (taken < WIDTH)):  # or it is there already
+                        values = ir.numpy_data(source.array).at(curve * source.stride)
+                        for i in ir.loop(source.size):
+                            self.memory.lane(source.place + i, lane)[0] = values[i]
         fresh = ir.variables(size=self.driver.steps.state.size)
         ir.call("init", work.inputs, fresh)
         _replace(work.state, vacant, fresh, self.driver.steps.state.size)
         _replace(work.here, vacant, None, self.driver.square)
 
-    def _load(self, words: Array, count: Operand, target: Array, curve: Value, lane: Value) -> None:
-        """Copy a curve's part of some sources into a lane, one after another."""
-        place = ir.variables(0, kind=INDEX)
-        for source in _sources(words, count):
-            values, first = (
-                ir.at_address(source.address, SCALAR).at(curve * source.stride),
-                place[0],
-            )
-            with ir.when((source.stride > 0) | (curve < WIDTH)):  # The rest is in place by now.
-                for i in ir.loop(source.size):
-                    target.lane(first + i, lane)[0] = values[i]
-            place[0] = first + source.size
-
     def _measure(self, running: Value) -> None:
+        """Add up the totals at each lane's trial."""
         job, work, p = self.job, self.work, self.p
-        fresh = running & self._state(self.at.here.cost).equals(float("inf"))
-        point = ir.variables(size=3 * p)
-        ir.copy(point, work.state.at(self.at.trial[0]), p * WIDTH)
-        ir.copy(point.at(p), work.inputs.at(p), 2 * p * WIDTH)
-        ir.clear(work.there, self.driver.totals)
+        fresh = running & self._state(self.at.here.cost).equals(math.inf)
+        with ir.when(job.supplied > 0):
+            ir.call(self.routines.absorb, work.there.at(TRIANGLE), work.rows, job.supplied)
+        # Each parameter's value, and then whether it is fixed.
+        point = ir.variables(*(work.state[i] for i in self.at.trial), size=2 * p)
+        for j in ir.loop(p):
+            point[p + j] = where(running & (work.inputs[p + j] >= work.inputs[2 * p + j]), 1, 0)
         with ir.when(job.dealt.equals(0)):
             self._measure_abreast(point, running, fresh.any().cast("zext", INDEX))
         with ir.when(job.dealt > 0):
-            for lane in _lanes_where(running):
+            for lane in ir.lanes_where(running):
                 is_fresh = fresh.lane(lane).cast("zext", INDEX)
                 self._collect(self._measure_dealt(point, lane, is_fresh), lane, is_fresh)
-        for i in ir.loop(job.part_count):
-            part = ir.at_address(job.parts).at(i * self.driver.totals)
-            self._collect(part, ir.typed(0, INDEX), ir.typed(1, INDEX))
         _replace(work.moments, fresh, work.there, COST)
 
     def _measure_abreast(self, point: Array, running: Value, fresh: Value) -> None:
-        for block, _ in self._blocks():
-            controls = self.memory.at(block.place)
-            longest = _index(ir.across(ir.greatest, where(running, controls[0], 0)))
-            count = ir.least(longest, block.rows)
+        for block in self._each_block():
+            controls = self.memory.at(block.controls)
+            longest = ir.across(ir.greatest, where(running & (controls[0] > 0), controls[0], 0))
+            count = ir.least(longest, spread(block.rows)).index(0)
             for first in ir.loop(0, count, RUN):
-                tile, last = controls.at(_CONTROLS), ir.least(first + RUN, count)
-                visit = Visit(
-                    point,
-                    controls,
-                    tile,
-                    self.work.rows,
-                    self.work.there,
-                    block.rows,
-                    first,
-                    last,
-                    fresh,
-                    0,
-                )
-                self._visit(block, visit)
+                for entry, source, _, start in self._each_array(block):
+                    entry[0] = self.memory.at(source.place + start + first).address()
+                left = ir.variables(controls[0] - spread(first), controls[1])
+                size = ir.least(count - first, RUN)
+                self._visit(block, point, left, self.work.there, first, size, fresh, 0)
 
     def _measure_dealt(self, points: Array, lane: Value, fresh: Value) -> Array:
-        """The totals of one lane's curve, in parts."""
-        point, parts = ir.variables(size=3 * self.p), ir.variables(size=self.driver.totals)
-        for j in ir.loop(3 * self.p):
+        """The totals of one lane's curve, in a part for each lane."""
+        point, parts = (
+            ir.variables(size=2 * self.p),
+            ir.variables(size=TRIANGLE + self.driver.square),
+        )
+        for j in ir.loop(2 * self.p):
             point[j] = spread(points.lane(j, lane)[0])
-        ir.clear(parts, self.driver.totals)
-        for block, words in self._blocks():
-            given = self.memory.at(block.place)
-            count, tile = ir.least(_index(given[0], lane), block.rows), given.at(_CONTROLS)
+        ir.clear(parts, TRIANGLE + self.driver.square)
+        for block in self._each_block():
+            controls = self.memory.at(block.controls)
+            count = ir.least(ir.greatest(controls[0], 0), spread(block.rows)).index(lane)
             for first in ir.loop(0, count, RUN * WIDTH):
-                size, place = ir.least(count - first, RUN * WIDTH), ir.variables(0, kind=INDEX)
-                for source in _sources(words, _CONTROLS, _BLOCK_SOURCES):
-                    values = ir.at_address(source.address, SCALAR).at(
-                        self._curve(lane) * source.stride
-                    )
-                    for start in ir.loop(first, source.size, block.rows):
-                        ir.copy(tile.at(place[0]), values.at(start), size)
-                        place[0] += RUN
+                size = ir.least(count - first, RUN * WIDTH)
+                for entry, source, part, start in self._each_array(block):
+                    values = ir.numpy_data(source.array).at(self._curve(lane) * source.stride)
+                    entry[0] = values.at(start + first).address()
+                    with ir.when((size & (WIDTH - 1)) > 0):  # Its last vector would overrun.
+                        spare = self.memory.at(source.place + part * RUN)
+                        ir.copy(spare, values.at(start + first), size)
+                        entry[0] = spare.address()
                 each = (spread(size) - ir.LANE_NUMBERS) * (1 / WIDTH)
-                controls = ir.variables(each, spread(given[1].lane(lane)))
-                last = (size + WIDTH - 1) / WIDTH
-                self._visit(
-                    block,
-                    Visit(point, controls, tile, self.work.rows, parts, RUN, 0, last, fresh, 1),
-                )
+                left = ir.variables(each, spread(controls.lane(1, lane)[0]))
+                self._visit(block, point, left, parts, first, (size + WIDTH - 1) / WIDTH, fresh, 1)
         return parts
 
-    def _visit(self, block: Block, visit: Visit) -> None:
+    def _each_array(self, block: Block) -> Iterator[tuple[Array, Source, Value, Value]]:
+        """For each array of rows: its entry in the table, its source, and its number and start there."""
+        table, done = self.memory.at(block.table).viewed(INDEX), ir.variables(0, kind=INDEX)
+        for source in self._each_source(block.first_source, block.last_source):
+            before = done[0]
+            for start in ir.loop(0, source.size, block.rows):
+                yield table.at(done[0]), source, done[0] - before, start
+                done[0] += 1
+
+    def _visit(
+        self, block: Block, point: Array, left: Array, totals: Array, *rest: Operand
+    ) -> None:
+        p, rows = self.p, self.work.rows
+        visit = Visit(point, left, self.memory.at(block.table), rows, totals, *rest)
         ir.call(block.visit, *visit)
-        ir.call(
-            self.routines.absorb, visit.totals.at(TRIANGLE), visit.rows, visit.last - visit.first
-        )
+        for j in ir.loop(p):
+            fixed = point[p + j] > 0
+            with ir.when(fixed.any()):
+                for i in ir.loop(j, visit.size * (p + 1), p + 1):
+                    rows[i] = where(fixed, 0, rows[i])
+        ir.call(self.routines.absorb, totals.at(TRIANGLE), rows, visit.size)
 
     def _collect(self, parts: Array, lane: Value, fresh: Value) -> None:
         """Add up all the lanes of `parts` in one lane of the totals."""
         there, is_lane = self.work.there, ir.LANE_NUMBERS.equals(spread(lane))
         for i in range(COST, LATEST):
-            there[i] += where(is_lane, ir.across(operator.add, parts[i]), 0)
+            there[i] += where(is_lane, _total(parts[i]), 0)
         ir.call(self.routines.collect, there.at(TRIANGLE), parts.at(TRIANGLE), lane)
         for part in ir.loop(fresh * WIDTH):
             pool(there, [where(is_lane, spread(parts.lane(i, part)[0]), 0) for i in range(COST)])
 
-    def _step(self, running: Value) -> None:
-        job, work, there = self.job, self.work, self.work.there.at(TRIANGLE)
-        measured = ir.variables(
-            *(work.there[i] for i in range(COST, LATEST)), size=LATEST - COST + 2 * self.p + 1
-        )
-        ir.call(self.routines.summarise, there, measured.at(LATEST - COST))
-        ir.call(
-            "step",
-            work.inputs,
-            work.state,
-            work.moments,
-            work.here,
-            there,
-            measured,
-            self.routines.solve,
-        )
+    def _step(self) -> None:
+        work, there, solve = self.work, self.work.there.at(TRIANGLE), self.routines.solve
+        sums = [work.there[i] for i in range(COST, LATEST)]
+        measured = ir.variables(*sums, size=len(sums) + 2 * self.p + 1)
+        ir.call(self.routines.summarise, there, measured.at(len(sums)))
+        ir.call("step", work.inputs, work.state, work.moments, work.here, there, measured, solve)
         which = self.at.here.factor[-1]
-        accepted = work.state[which].differs(0)
+        accepted, work.state[which] = work.state[which].differs(0), 0
         for i in Triangles(self.p).upper():
-            work.here[i] = where(accepted, there[i], work.here[i])
-        work.state[which] = 0
-        for lane in _lanes_where(running & (spread(job.log_length) > 0)):
-            step = ir.least(_index(self._state(self.at.memory.steps), lane), job.log_length - 1)
-            entry = ir.at_address(job.log, SCALAR).at(
-                (self._curve(lane) * job.log_length + step) * LOGGED
-            )
+            work.here[i], there[i] = where(accepted, there[i], work.here[i]), 0
+        for i in range(TRIANGLE):
+            work.there[i] = 0
+
+    def _log(self, running: Value) -> None:
+        job = self.job
+        for lane in ir.lanes_where(running & (spread(job.log_length) > 0)):
+            step = ir.least(self._state(self.at.memory.steps).index(lane), job.log_length - 1)
+            entry = ir.numpy_data(job.log).at((self._curve(lane) * job.log_length + step) * LOGGED)
             for i, place in enumerate([*self.at.here.cost, *self.at.theta][:LOGGED]):
-                entry[i] = work.state.lane(place, lane)[0]
+                entry[i] = self.work.state.lane(place, lane)[0]

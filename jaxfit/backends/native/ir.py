@@ -13,7 +13,7 @@ from functools import wraps
 from itertools import count
 from typing import Any, TypeVar
 
-from jaxfit.backends.native.machine import WIDTH
+from jaxfit.backends.native.machine import FEATURES, WIDTH
 
 FLOATS, BITS, MASK = (f"<{WIDTH} x {entry}>" for entry in ("double", "i64", "i1"))
 SCALAR, INDEX, FLAG, POINTER = "double", "i64", "i1", "ptr"
@@ -123,7 +123,7 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
 
-    __add__, __radd__ = _both_ways("fadd contract", "add")
+    __add__, __radd__ = _both_ways("fadd contract nsz", "add")
     __sub__, __rsub__ = _both_ways("fsub contract", "sub")
     __mul__, __rmul__ = _both_ways("fmul contract", "mul")
     __truediv__, __rtruediv__ = _both_ways("fdiv", "sdiv")
@@ -149,6 +149,9 @@ class Value:
 
     def lane(self, lane: Operand) -> "Value":
         return compute(_ENTRY[self.type], f"extractelement {self}, {typed(lane, INDEX)}")
+
+    def index(self, lane: Operand) -> "Value":
+        return self.lane(lane).cast("fptosi", INDEX)
 
     def any(self) -> "Value":
         return self.cast("bitcast", f"i{WIDTH}").differs(0)
@@ -211,6 +214,9 @@ class Array:
         instruction = f"getelementptr inbounds {self.type}, {self.pointer}, {typed(i, INDEX)}"
         return Array(compute(POINTER, instruction), self.type)
 
+    def address(self) -> Value:
+        return self.pointer.cast("ptrtoint", INDEX)
+
     def viewed(self, kind: str) -> "Array":
         return Array(self.pointer, kind)
 
@@ -219,7 +225,7 @@ class Array:
         return self.at(i).viewed(SCALAR).at(lane)
 
     def __getitem__(self, i: Operand) -> Value:
-        return assign(self.type, f"load {self.type}, {self.at(i).pointer}")
+        return assign(self.type, f"load {self.type}, {self.at(i).pointer}, align 4")
 
     def __setitem__(self, i: Operand, value: Operand) -> None:
         write(f"store {typed(value, self.type)}, {self.at(i).pointer}")
@@ -227,6 +233,11 @@ class Array:
 
 def at_address(address: Value, kind: str = FLOATS) -> Array:
     return Array(address.cast("inttoptr", POINTER), kind)
+
+
+def numpy_data(identity: Value) -> Array:
+    """The floats of the NumPy array with this `id`, found as the C API's PyArray_DATA does."""
+    return at_address(at_address(identity + object.__basicsize__, INDEX)[0], SCALAR)
 
 
 def variables(*values: Operand, size: int = 0, kind: str = FLOATS) -> Array:
@@ -292,3 +303,25 @@ def loop(*limits: Operand) -> Iterator[Value]:
     with as_long_as(lambda: counter[0] < stop):
         yield counter[0]
         counter[0] += step
+
+
+def lanes_where(mask: Value) -> Iterator[Value]:
+    """A loop over the lanes in which the mask holds."""
+    left = variables(mask.cast("bitcast", f"i{WIDTH}").cast("zext", INDEX), kind=INDEX)
+    with as_long_as(lambda: left[0] > 0):
+        yield call("llvm.cttz.i64", left[0], typed(1, FLAG), returns=INDEX)
+        left[0] &= left[0] - 1
+
+
+@contextmanager
+def without_subnormals() -> Iterator[None]:
+    """Round tiny results to zero, as XLA does: x86 takes 100 times as long over a peak's tails."""
+    if not FEATURES.get("sse"):
+        yield
+        return
+    before, during = (variables(0, kind="i32") for _ in range(2))
+    call("llvm.x86.sse.stmxcsr", before)
+    during[0] = before[0] | 0x8000
+    call("llvm.x86.sse.ldmxcsr", during)
+    yield
+    call("llvm.x86.sse.ldmxcsr", before)

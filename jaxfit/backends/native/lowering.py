@@ -77,6 +77,27 @@ OPERATIONS: dict[str, Callable] = {
     "faddeeva_real_part": lambda *z: vector_math.faddeeva(*map(ir.typed, z))[0],
     "faddeeva_imag_part": lambda *z: vector_math.faddeeva(*map(ir.typed, z))[1],
 }
+CHEAP = {
+    *[
+        "add",
+        "sub",
+        "mul",
+        "neg",
+        "abs",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "eq",
+        "ne",
+        "and",
+        "or",
+        "not",
+        "is_finite",
+        "select_n",
+    ]
+}
+CHEAP |= {"max", "min", "square", "integer_pow"}
 _SCIPY_NAMES = {"erf_inv": "erfinv", "lgamma": "gammaln", "digamma": "psi"}
 _SCIPY_NAMES |= {"bessel_i0e": "i0e", "bessel_i1e": "i1e"}
 

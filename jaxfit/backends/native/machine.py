@@ -3,8 +3,8 @@
 import os
 import threading
 import time
-from collections.abc import Callable
-from functools import lru_cache, wraps
+from collections.abc import Callable, Hashable
+from functools import lru_cache
 from typing import TypeVar
 
 from llvmlite import binding as llvm
@@ -53,18 +53,17 @@ class Library:
         return self._engine.get_function_address(function)
 
 
-def kept(build: Callable[..., Built]) -> Callable[..., Built]:
+@lru_cache(KERNELS_KEPT)
+def _slot(key: Hashable) -> list:
+    return []
+
+
+def kept(key: Hashable, build: Callable[..., Built], *args: object) -> Built:
     """Keep the latest kernels, and build each one once however many threads ask for it."""
-    slot: Callable[..., list[Built]] = lru_cache(KERNELS_KEPT)(lambda *key: [])
-
-    @wraps(build)
-    def cached(*key: object) -> Built:
-        if not (built := slot(*key)):
-            with _compiling:
-                if not built:
-                    start = time.perf_counter()
-                    built.append(build(*key))
-                    compile_time.seconds += time.perf_counter() - start
-        return built[0]
-
-    return cached
+    if not (built := _slot(key)):
+        with _compiling:
+            if not built:
+                start = time.perf_counter()
+                built.append(build(*args))
+                compile_time.seconds += time.perf_counter() - start
+    return built[0]

@@ -13,19 +13,19 @@ from jax import Array, lax
 
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, Operand, Value, where
-from jaxfit.backends.native.lowering import apply, directly, lane_array, lowered
-from jaxfit.backends.native.machine import WIDTH, Library, kept
+from jaxfit.backends.native.lowering import CHEAP, apply, directly, lane_array, lowered
+from jaxfit.backends.native.machine import WIDTH, Library
+from jaxfit.backends.native.vector_math import power
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import Likelihood
 from jaxfit.solvers.linalg import Factorisation
 from jaxfit.solvers.objective import Carry, KernelBlock, Moments, Space, Sums, Tally
 from jaxfit.tracing.curve import Columns
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.nodes import evaluate, needed
+from jaxfit.tracing.nodes import Node, evaluate, in_numpy, needed
 
 # The totals are vectors: the moments, the cost, the sums, the latest residual and a triangle.
 COST = len(Moments._fields)
-NEIGHBOURS = COST + 1 + Sums._fields.index("neighbours")
 LATEST = COST + 1 + len(Sums._fields)
 TRIANGLE = LATEST + 1
 
@@ -33,39 +33,27 @@ TRIANGLE = LATEST + 1
 class Visit(NamedTuple):
     """The arguments of a pass."""
 
-    point: ir.Array  # theta, then its lower and upper bounds
-    controls: ir.Array  # the count of rows, and the likelihood's scale
-    tile: ir.Array  # the rows of each predictor, of y, and of the weights and x_sigma if any
+    theta: ir.Array
+    controls: ir.Array  # the number of rows left in each lane, and the likelihood's scale
+    table: ir.Array  # addresses of rows: x, y, any weights, any x_sigma, and any hoisted nodes
     rows: ir.Array
     totals: ir.Array
-    pitch: Operand  # from one of the tile's arrays to the next
     first: Operand
-    last: Operand
+    size: Operand  # of the run, in vectors
     fresh: Operand  # 1 if the moments are wanted too
     dealt: Operand  # 1 if the lanes hold consecutive rows of one curve
 
 
-@dataclass(frozen=True)
-class Form:
-    """All that decides a pass's code."""
-
-    key: object
-    likelihood: Likelihood
-    predictors: int
-    has_weight: bool
-    has_x_sigma: bool
-    has_scale: bool
-    is_measured: bool
-    graph: Graph = field(compare=False)
-
-
 class _Curve:
-    """A graph, whose nodes are written as they are, with no trip through JAX."""
+    """A graph, whose nodes are written as they are, with no trip through JAX.
+
+    After its predictors, x has the values of the hoisted nodes.
+    """
 
     numerical = False
 
-    def __init__(self, graph: Graph, theta: list[Value]) -> None:
-        self.graph, self.linear = graph, graph.linear
+    def __init__(self, graph: Graph, hoisted: list[Node], theta: ir.Array) -> None:
+        self.graph, self.hoisted, self.linear = graph, hoisted, graph.linear
         every = needed([graph.value, *graph.columns, *graph.slopes])
         self.fixed = evaluate([node for node in every if not node.on_x], (), theta, _apply, {})
 
@@ -83,16 +71,32 @@ class _Curve:
         outputs = [self.graph.value, *derivatives]
 
         def write(x: list[Value]) -> list[Operand]:
+            given = dict(zip(self.hoisted, x[len(self.graph.slopes) :], strict=True))
+            logs = {node.args[0]: value for node, value in given.items() if node.op == "log"}
+
+            def written(node: Node, *args: Operand) -> Operand:
+                if node in given:
+                    return given[node]
+                if node.op == "pow" and node.args[0] in logs:
+                    return power(*args, logs[node.args[0]])
+                return _apply(node, *args)
+
             nodes = [node for node in needed(outputs) if node.on_x]
-            known = evaluate(nodes, x, (), _apply, dict(self.fixed))
+            known = evaluate(nodes, x, (), written, dict(self.fixed))
             return [known.get(output, output) for output in outputs]
 
         value, *rest = lax.split(directly(write, len(outputs), x), [1] * len(outputs))
         return value, rest
 
 
-def _apply(node: Any, *args: Operand) -> Operand:
+def _apply(node: Node, *args: Operand) -> Operand:
     return apply(node.op, *args)
+
+
+def _worth_hoisting(graph: Graph) -> list[Node]:
+    """The costly nodes that depend on x alone, and so are the same at every step."""
+    nodes = needed([graph.value, *graph.columns])
+    return [n for n in nodes if n.on_x and not n.parameters and n.op not in ("x", *CHEAP)]
 
 
 class _Buffer(Factorisation):
@@ -114,8 +118,7 @@ class _Buffer(Factorisation):
 @dataclass(frozen=True)
 class _RowByRow(KernelBlock):
     read: Callable[[Array], Data[Array]] = field(kw_only=True)
-    first: Array = field(kw_only=True)
-    last: Array = field(kw_only=True)
+    size: Array = field(kw_only=True)
 
     def fold(self, add: Callable[[Carry, Data[Array], Array], Carry], start: Carry) -> Carry:
         def visit(i: Array, both: tuple[Carry, Array]) -> tuple[Carry, Array]:
@@ -123,61 +126,86 @@ class _RowByRow(KernelBlock):
             live = left > 0 if row.weight is None else (left > 0) & (row.weight != 0)
             return add(carry, row, live), left - 1
 
-        return lax.fori_loop(self.first, self.last, visit, (start, self.data.count[None]))[0]
+        return lax.fori_loop(np.int64(0), self.size, visit, (start, self.data.count[None]))[0]
 
 
-def _write_pass(form: Form, visit: Visit) -> None:
-    k, p = form.predictors, len(form.graph.linear)
-    point = [visit.point[j] for j in range(3 * p)]
-    curve = _Curve(form.graph, point[:p])
-    sizes = [k, 1, form.has_weight, k * form.has_x_sigma]
+class Pass:
+    """The compiled pass for one graph, one likelihood and one kind of data."""
 
-    def block(count: Array, scale: Array, first: Array, last: Array) -> KernelBlock:
-        def write(i: list[Value]) -> list[Value]:
-            return [visit.tile.at(a * visit.pitch)[i[0]] for a in range(sum(sizes))]
+    def __init__(
+        self,
+        graph: Graph,
+        likelihood: Likelihood,
+        has_weight: bool,
+        has_x_sigma: bool,
+        has_scale: bool,
+        is_measured: bool,
+    ) -> None:
+        self.hoisted = [] if has_x_sigma else _worth_hoisting(graph)
+        self._nodes = needed(self.hoisted)
+        k, p = len(graph.slopes), len(graph.linear)
+        sizes = [k, 1, has_weight, k * has_x_sigma, len(self.hoisted)]
 
-        def read(i: Array) -> Data[Array]:
-            x, y, weight, x_sigma = lax.split(directly(write, sum(sizes), i), sizes)
-            return Data(
-                x=x[:, None],
-                y=y,
-                count=count,
-                weight=weight if form.has_weight else None,
-                x_sigma=x_sigma[:, None] if form.has_x_sigma else None,
-                scale=scale if form.has_scale else None,
-            )
+        def block(count: Array, scale: Array, size: Array) -> KernelBlock:
+            def read(i: Array) -> Data[Array]:
+                row = directly(lambda i: [array[i[0]] for array in arrays], len(arrays), i)
+                x, y, weight, x_sigma, hoisted = lax.split(row, sizes)
+                return Data(
+                    x=lax.concatenate([x, hoisted], 0)[:, None],
+                    y=y,
+                    count=count,
+                    weight=weight if has_weight else None,
+                    x_sigma=x_sigma[:, None] if has_x_sigma else None,
+                    scale=scale if has_scale else None,
+                )
 
-        return _RowByRow(curve, read(first), form.likelihood, read=read, first=first, last=last)
+            return _RowByRow(curve, read(np.int64(0)), likelihood, read=read, size=size)
 
-    def tallied(rows: tuple, theta: Array, lower: Array, upper: Array, latest: Array) -> Tally:
-        space = Space(lower, upper, np.array(curve.linear)[:, None], 0.0, _Buffer(visit.rows))
-        zero = np.zeros(1)
-        sums = Sums(*[zero] * (2 if form.likelihood.loss is None else 5))
-        return block(*rows).tallied(space, theta, Tally(np.int64(0), zero, sums, latest))
+        def tallied(rows: tuple, latest: Array) -> Tally:
+            # The driver clears the columns of fixed parameters, where there are any.
+            zero, no_bound = np.zeros(1), np.full((p, 1), np.inf)
+            space = Space(-no_bound, no_bound, np.zeros((p, 1), bool), 0.0, _Buffer(visit.rows))
+            sums = Sums(*[zero] * (2 if likelihood.loss is None else 5))
+            start = Tally(np.int64(0), zero, sums, latest)
+            return block(*rows).tallied(space, np.zeros((p, 1)), start)
 
-    totals = visit.totals
-    count = visit.controls[0] - ir.spread(visit.first)
-    rows = (*lane_array([count, visit.controls[1]]), visit.first, visit.last)
-    tally = lowered(tallied, rows, *lane_array(point).reshape(3, p, 1), lane_array(totals[LATEST]))
-    totals[COST] += tally.cost.item()
-    if not form.is_measured:
-        return
+        module = ir.Module()
+        with module.function("pass", *[POINTER] * 5, *[INDEX] * 4) as arguments:
+            visit = Visit(*arguments)
+            curve = _Curve(graph, self.hoisted, visit.theta)
+            arrays = [ir.at_address(visit.table.viewed(INDEX)[a]) for a in range(sum(sizes))]
+            rows = (*lane_array([visit.controls[0], visit.controls[1]]), visit.size)
+            tally = lowered(tallied, rows, lane_array(visit.totals[LATEST]))
+            visit.totals[COST] += tally.cost.item()
+            if is_measured:
+                _add_sums(visit, tally, p)
+                with ir.when(visit.fresh > 0):
+                    moments = lowered(lambda *rows: block(*rows).moments(1), *rows)
+                    pool(visit.totals, [moment.item() for moment in moments])
+        self._library = Library(str(module))
+        self.address = self._library.address("pass")
+
+    @np.errstate(all="ignore")
+    def features(self, x: np.ndarray) -> np.ndarray:
+        """The hoisted nodes' values, as (lanes, nodes, rows)."""
+        known = evaluate(self._nodes, np.asarray(x, float).swapaxes(0, 1), (), in_numpy, {})
+        return np.array([known[node] for node in self.hoisted], float).swapaxes(0, 1)
+
+
+def _add_sums(visit: Visit, tally: Tally, p: int) -> None:
     neighbours = ir.variables(tally.sums.neighbours.item())
     with ir.when(visit.dealt > 0):
         neighbours[0] = _neighbours_in_turn(visit, p)
     for i, part in enumerate(tally.sums._replace(neighbours=lane_array(neighbours[0]))):
         if part is not None:
-            totals[COST + 1 + i] += part.item()
-    totals[LATEST] = tally.last.item()
-    with ir.when(visit.fresh > 0):
-        moments = lowered(lambda *rows: block(*rows).moments(1), *rows)
-        pool(totals, [moment.item() for moment in moments])
+            visit.totals[COST + 1 + i] += part.item()
+    visit.totals[LATEST] = tally.last.item()
 
 
 def _neighbours_in_turn(visit: Visit, p: int) -> Value:
     """The products of adjacent residuals, where a row's neighbour is in the lane before."""
     total, before = ir.variables(0), ir.variables(visit.totals[LATEST])
-    for i in ir.loop(visit.last):
+    for i in ir.loop(visit.size):
         residual = visit.rows[i * (p + 1) + p]
         total[0] += residual * ir.shuffled(before[0], residual, range(WIDTH - 1, 2 * WIDTH - 1))
         before[0] = residual
@@ -195,12 +223,3 @@ def pool(totals: ir.Array, moments: Sequence[Value]) -> None:
     )
     for i, moment in enumerate(pooled):
         totals[i] = moment
-
-
-@kept
-def compiled_pass(form: Form) -> tuple[Library, int]:
-    module = ir.Module()
-    with module.function("pass", *[POINTER] * 5, *[INDEX] * 5) as arguments:
-        _write_pass(form, Visit(*arguments))
-    library = Library(str(module))
-    return library, library.address("pass")

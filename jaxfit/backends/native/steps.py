@@ -13,7 +13,7 @@ from jaxfit.backends.native.ir import INDEX, POINTER, Operand, Value, where
 from jaxfit.backends.native.lowering import directly, lane_array, lowered
 from jaxfit.backends.native.rows import COST
 from jaxfit.solvers import lm
-from jaxfit.solvers.assess import Outcome, assess
+from jaxfit.solvers.assess import assess
 from jaxfit.solvers.linalg import Factorisation, Step
 from jaxfit.solvers.objective import Linearisation, Moments, Space, Sums
 from jaxfit.solvers.solver import Limits
@@ -22,7 +22,7 @@ from jaxfit.solvers.solver import Limits
 class Stored:
     """Where a tree of arrays lies in memory. Booleans are kept as 0 and 1."""
 
-    def __init__(self, like: Any, are_masks: Any = None) -> None:
+    def __init__(self, like: Any) -> None:
         leaves, self.tree = jax.tree.flatten(like)
         self.masks = [_is_mask(leaf.flat[0]) for leaf in leaves]
         ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
@@ -93,7 +93,9 @@ class Steps:
         with module.function("step", *[POINTER] * 6, INDEX) as arguments:
             self._step(*arguments)
         with module.function("assess", *[POINTER] * 5, INDEX) as arguments:
-            self.outcome = self._assess(*arguments)
+            self.assessed = self._assess(*arguments)
+        fields = len(jax.tree.leaves(self.assessed.at[0]))
+        self.outcome = list(zip(self.assessed.leaves, self.assessed.shapes, strict=True))[:fields]
 
     def _init(self, inputs: ir.Array, state: ir.Array) -> Stored:
         def init(space: Space, theta: Array) -> lm.State:
@@ -140,9 +142,9 @@ class Steps:
         outcome: ir.Array,
         solve: Value,
     ) -> Stored:
-        def assessed(space: Space, state: lm.State, moments: Moments) -> Outcome[Array]:
+        def assessed(space: Space, state: lm.State, moments: Moments) -> tuple:
             found = assess(space, state.theta, state.here, moments, state.memory.steps, state.stop)
-            return found.but(factor=None)
+            return found.but(factor=None), moments, state.here.sums
 
         found = self._lowered(
             assessed,

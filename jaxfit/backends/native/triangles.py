@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, Array, Operand, Value, where
-from jaxfit.backends.native.machine import WIDTH, Library, kept
+from jaxfit.backends.native.machine import WIDTH, Library
 from jaxfit.solvers.assess import rank_noise
 
 _UNDERFLOWING = 1e-290  # a smaller sum of squares may have lost some of them
@@ -227,8 +227,7 @@ def _inverse(pivot: Value, floor: Operand) -> Value:
     return where(pivot <= floor, 0, 1 / pivot)
 
 
-@kept
-def compiled_triangles(p: int, stable: bool) -> tuple[Library, Routines]:
+def compile_triangles(p: int, stable: bool) -> tuple[Library, Routines]:
     triangles, module = (Householder if stable else Gram)(p), ir.Module()
     signatures = Routines(
         absorb=(POINTER, POINTER, INDEX),

@@ -142,7 +142,7 @@ def log1p(x: Value) -> Value:
     )
 
 
-def power(x: Operand, y: Operand) -> Value:
+def power(x: Operand, y: Operand, log_x: Value | None = None) -> Value:
     if not isinstance(x, Value) and 0 < x < math.inf and x != 1:
         return exp(y * math.log(x))
     x, y = ir.typed(x), ir.typed(y)
@@ -154,7 +154,7 @@ def power(x: Operand, y: Operand) -> Value:
         signed = where(whole & ~even, intrinsic("copysign", size, x), size)
         return where((x < 0) & (x > -math.inf) & ~whole, math.nan, signed)
 
-    return _patched(exp(y * _log(x)), ~(_is_normal(x) & (abs(y) < math.inf)), by_cases)
+    return _patched(exp(y * (log_x or _log(x))), ~(_is_normal(x) & (abs(y) < math.inf)), by_cases)
 
 
 def _sine(x: Value, quarter_turns: int, name: str) -> Value:
