@@ -12,7 +12,8 @@ from jax import Array
 
 from jaxfit.errors import InputError
 from jaxfit.runtime.compile import tracing
-from jaxfit.tracing.capture import fingerprint, frozen
+from jaxfit.tracing.capture import fingerprint
+from jaxfit.tracing.copying import frozen
 
 _NEAR_ZERO = 1e-9  # scales; a residual that small is as good as none
 _PROBES = (-7.3, -1.1, 0.0, 0.3, 1.1, 7.3)  # residuals at which a user's loss is tried
@@ -75,7 +76,7 @@ def own_loss(cost: Callable[[Array], Array]) -> Loss:
     try:
         with tracing():
             costs = np.asarray(jax.vmap(cost)(jnp.array(_PROBES)), float).reshape(len(_PROBES))
-            held = _seen(fingerprint(cost), costs.tobytes())
+            held = _seen(fingerprint(cost) or object(), costs.tobytes())
             if not held:
                 loss = Loss(name, partial(_derived_shape, jnp.vectorize(frozen(cost))), 1.0)
                 unit = np.asarray(loss.unit_shape(jnp.array([-0.3, 0.3])).cost) / 0.3**2

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class Immutable:
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"A {type(self).__name__} is immutable.")
 
     def __delattr__(self, name: str) -> None:
