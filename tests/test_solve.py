@@ -1,9 +1,12 @@
+from types import ModuleType
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from helpers import DECAY, decay, noisy, scipy_fit, values
 from pytest import approx
+from scipy.signal import lfilter
 
 import jaxfit as jf
 
@@ -47,3 +50,34 @@ def test_status_bounds_and_traced_starts():
 def test_every_parameter_needs_a_start():
     with pytest.raises(jf.InputError, match="none for c"):
         jf.solve(DECAY, X, Y[0], {"a": 1.0, "k": 1.0})
+
+
+def test_rows_that_mix_and_fixed_values():
+    def filtered(x, a, k, c):
+        return jax.lax.scan(lambda s, v: (s / 2 + v,) * 2, 0.0, a * jnp.exp(-k * x))[1] + c
+
+    y = lfilter([1], [1, -0.5], 3 * np.exp(-0.5 * X)) + 1
+    fit = jax.jit(lambda y: jf.solve(filtered, X, y, {"a": 2.0, "k": 1.0}, fixed={"c": 1}))
+    assert list(fit(y).params.values()) == approx([3, 1, 0.5], rel=1e-5)
+
+
+def test_the_function_is_the_one_that_is_there_now():
+    class Line:
+        def __call__(self, x, a):
+            return a * x * units.factor
+
+    units = ModuleType("units")
+    for units.factor in (1.0, 2.0):
+        with jax.disable_jit(units.factor == 2):
+            assert jf.solve(Line(), X, 6 * X, [1.0]).params["a"] == approx(6 / units.factor)
+
+
+def test_what_solve_cannot_do_is_refused():
+    with pytest.raises(jf.ModelError, match="JAX can trace"):
+        jf.solve(lambda x, a: x * (a if a > 0 else 0), X, Y[0], [1.0])
+    with pytest.raises(jf.ModelError, match="closure"):
+        jax.jit(lambda b: jf.solve(lambda x, a: a * x + b, X, Y[0], [1.0]))(1.0)
+    with pytest.raises(jf.InputError, match="can't be traced"):
+        jax.jit(lambda c: jf.solve(DECAY, X, Y[0], START, fixed={"c": c}))(1.0)
+    with pytest.raises(jf.InputError, match="sigma has 2"):
+        jf.solve(DECAY, X, Y[0], START, sigma=[1, 2])

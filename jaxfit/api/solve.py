@@ -7,32 +7,38 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.backends.xla.implicit import differentiable_fit
+from jaxfit.backends.xla.implicit import CONVERGED, Sample, differentiable_fit
+from jaxfit.data.columns import Given
 from jaxfit.data.constraints import constraints
-from jaxfit.data.inputs import split_predictors
-from jaxfit.errors import InputError, ModelError
+from jaxfit.data.predictors import split_predictors
+from jaxfit.errors import InputError, ModelError, require_count
 from jaxfit.models import as_model
-from jaxfit.tracing.parameters import Parameters
+from jaxfit.models.parameters import ParameterMap
+from jaxfit.models.traced import TracedModel
+from jaxfit.runtime.forks import claim_xla
 
 
 class Solution(NamedTuple):
-    params: dict[str, Array]
+    """What `solve` returns: a pytree of JAX arrays."""
+
+    params: dict[str, Any]
     status: Array  # 0 converged, 1 not converged, 2 not finite at the start, 3 unidentifiable
 
     @property
     def success(self) -> Array:
-        return self.status == 0
+        """Whether it converged, to parameters that the data determine."""
+        return self.status == CONVERGED
 
 
 def solve(
     model: Any,
-    x: Any,
-    y: Any,
-    p0: Any,
+    x: Given,
+    y: Given,
+    p0: Given,
     *,
-    sigma: Any = None,
-    bounds: Any = None,
-    fixed: Any = None,
+    sigma: Given = None,
+    bounds: Given = None,
+    fixed: Given = None,
     max_steps: int = 500,
 ) -> Solution:
     """Levenberg-Marquardt from `p0`, with no search.
@@ -40,43 +46,78 @@ def solve(
     `x`, `y`, `sigma` and `p0` may be traced. Gradients come from the implicit function theorem. The
     work is done in float64, and the parameters come back in JAX's current precision.
     """
-    y = _array(y).ravel()
-    x = x if hasattr(x, "keys") or isinstance(x, tuple) else _array(x)
-    form, columns, _ = split_predictors(x, None, y.shape)
-    columns = [_array(column).ravel() for column in columns]
-    for length in {len(column) for column in columns} - {len(y)}:
-        raise InputError(f"x has length {length}, but y has length {len(y)}. They must match.")
+    claim_xla()
+    require_count("max_steps", max_steps, 0)
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((bounds, fixed))):
+        raise InputError("bounds and fixed can't be traced. Pass such a value as a predictor.")
+    y = _array(y, "y")
+    is_bare = not (hasattr(x, "keys") or hasattr(x, "shape") or isinstance(x, tuple))
+    form, columns = split_predictors(_array(x, "x") if is_bare else x, None, y.shape)
+    given = [column.values for column in columns]
+    sample = _sample(given, y, sigma)
 
-    # The real values may be traced, so stand-ins of their shapes serve for the checks.
+    model = as_model(model)
     p0 = dict(p0) if hasattr(p0, "keys") else p0
-    blank = jax.tree.map(lambda a: np.full(np.shape(a), np.nan), p0)
-    stand_in = np.tile(np.linspace(1, 2, len(y)), (len(columns), 1))
+    known_p0 = jax.tree.map(lambda leaf: _known(leaf, np.nan), p0)
+    parameters = model.parameters(form, known_p0)
+    limits = constraints(parameters, model.defaults, known_p0, bounds, fixed)
+    start = _start(parameters, p0, limits.start[0])
+    lower, upper = limits.lower[0], limits.upper[0]
+
+    # The trace is checked at the solution, or as near to it as traced values allow.
+    points = np.array([_known(each, np.linspace(1, 2, y.size)).ravel() for each in given])
+    guess = np.where(np.isnan(limits.start[0]), np.linspace(1, 1.5, len(lower)), limits.start[0])
     with jax.ensure_compile_time_eval():
-        bound = as_model(model).bind(form, blank, stand_in)
-    if bound.curve.numerical:
-        raise ModelError("solve needs a model that JAX can trace, with no traced closure.")
-    default, lower, upper = constraints(bound, blank, bounds, fixed)
-    if lower is None or upper is None:
-        lower, upper = np.full((2, len(default)), [[-np.inf], [np.inf]])
-
-    fit = differentiable_fit(bound.curve, (tuple(lower), tuple(upper)), max_steps, y.dtype)
-    data = (jnp.stack(columns), y, None if sigma is None else _array(sigma))
-    theta, status = fit(data, _start(bound.parameters, p0, default))
-    return Solution(bound.parameters.split(theta), status.astype(np.int32))
+        traced = model.trace(form, parameters, points, limits.region)
+    while True:
+        _require_traced(traced)
+        fit = differentiable_fit(traced.curve, tuple(lower), tuple(upper), max_steps, y.dtype)
+        theta, status = fit(sample, start)
+        with jax.ensure_compile_time_eval():
+            if traced.matches(points[None], np.clip(_known(theta, guess), lower, upper)[None]):
+                return Solution(parameters.split(theta), status.astype(np.int32))
+            traced = traced.fallback(points)
 
 
-def _start(parameters: Parameters, p0: Any, default: np.ndarray) -> Array:
+def _sample(columns: list[Given], y: Array, sigma: Given) -> Sample:
+    x = [_array(column, "x").ravel() for column in columns]
+    for length in {len(column) for column in x} - {y.size}:
+        raise InputError(f"x has length {length}, but y has length {y.size}. They must match.")
+    if sigma is not None:
+        sigma = _array(sigma, "sigma").ravel()
+        if sigma.size not in (1, y.size):
+            raise InputError(f"sigma has {sigma.size} values. Give one, or one for each of y's.")
+    return Sample(jnp.stack(x), y.ravel(), sigma)
+
+
+def _start(parameters: ParameterMap, p0: Given, default: np.ndarray) -> Array:
     if isinstance(p0, list | tuple) and len(p0) == len(parameters.names):
         p0 = dict(zip(parameters.names, p0, strict=True))
-    if not isinstance(p0, dict):
-        return _array(p0).ravel()
-    parts = []
+    if p0 is not None and not isinstance(p0, dict):
+        return jnp.concatenate([_array(leaf, "p0").ravel() for leaf in jax.tree.leaves(p0)])
+    given = {name: value for name, value in (p0 or {}).items() if value is not None}
     for name, where in parameters.slices.items():
-        if name not in p0 and np.isnan(default[where]).any():
+        if name not in given and np.isnan(default[where]).any():
             raise InputError(f"solve needs every start, and p0 has none for {name}.")
-        parts.append(_array(p0.get(name, default[where])).ravel())
-    return jnp.concatenate(parts)
+    return parameters.packed(parameters.named(default) | given)
 
 
-def _array(value: Any) -> Any:
+def _require_traced(traced: TracedModel) -> None:
+    if traced.curve.numerical:
+        raise ModelError(
+            "solve needs a model that JAX can trace, with no traced value in its closure. "
+            f"Here, {traced.obstacle}. Use fit, or pass such a value as a predictor."
+        )
+
+
+def _known(value: Given, stand_in: np.ndarray | float) -> np.ndarray:
+    """Its numbers or, while it is being traced, the stand-in's."""
+    if isinstance(value, jax.core.Tracer):
+        return np.resize(stand_in, value.shape)
+    return np.asarray(value, float)
+
+
+def _array(value: Given, role: str) -> Array:
+    if np.ma.is_masked(value) or any(map(np.iscomplexobj, jax.tree.leaves(value))):
+        raise InputError(f"solve takes only real {role}, with no mask. Use fit.")
     return jnp.asarray(value, float)

@@ -1,4 +1,4 @@
-"""LM on a tile of lanes, written so that a GPU's compiler fuses an iteration into a few launches."""
+"""LM on a tile of lanes, in a form that a GPU's compiler fuses into a few launches a step."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

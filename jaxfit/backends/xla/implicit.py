@@ -2,54 +2,74 @@
 
 from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.problem.problem import Traced
+from jaxfit.problem.data import Data
+from jaxfit.problem.likelihoods import LEAST_SQUARES
 from jaxfit.runtime.compile import tracing
-from jaxfit.solvers.assess import STATIONARY, Stop
+from jaxfit.solvers import lm
+from jaxfit.solvers.assess import Stop, rank_noise
 from jaxfit.solvers.linalg import stable_factorisation
-from jaxfit.solvers.lm import Limits, minimise
-from jaxfit.solvers.objective import Data, Objective
+from jaxfit.solvers.objective import KernelBlock, Objective, Space
+from jaxfit.solvers.solver import Limits
+from jaxfit.tolerances import POLISHED, STATIONARY
+from jaxfit.tracing.curve import Curve
+
+CONVERGED, NOT_CONVERGED, NOT_FINITE, UNIDENTIFIABLE = range(4)
+
+
+class Sample(NamedTuple):
+    """What a fit can be differentiated by."""
+
+    x: Array  # (predictors, rows)
+    y: Array
+    sigma: Array | None
 
 
 @lru_cache(maxsize=32)
-def differentiable_fit(curve: Traced, bounds: tuple, max_steps: int, dtype: Any) -> Callable:
-    """The map from ((x, y, sigma), start) to theta and a status. `bounds` is two tuples."""
-    lower, upper = np.array(bounds)[..., None]
+def differentiable_fit(
+    curve: Curve, lower: tuple, upper: tuple, max_steps: int, dtype: np.dtype
+) -> Callable[[Sample, Array], tuple[Array, Array]]:
+    """The map from a sample and a start to theta and a status."""
+    per_parameter = (np.array(each)[:, None] for each in (lower, upper, curve.linear))
+    space = Space(*per_parameter, rank_noise(False), stable_factorisation(len(lower)))
 
-    def objective(x: Array, y: Array, sigma: Array | None) -> Objective:
+    def objective(sample: Sample) -> Objective:
+        x, y, sigma = sample
         weight = None if sigma is None else jnp.broadcast_to(1 / sigma, y.shape)[:, None]
-        count = jnp.full(1, len(y), float)
-        data = Data(x[..., None], y[:, None], count, weight, lower=lower, upper=upper)
-        algebra = stable_factorisation(len(lower))
-        return Objective(curve.on_device(curve.consts, False), data, "squared", algebra, None)
+        data = Data(x[..., None], y[:, None], jnp.full(1, len(y), float), weight)
+        return Objective(space, KernelBlock(curve.in_kernel(curve.consts), data, LEAST_SQUARES))
 
-    def forward(data: tuple, start: Array) -> tuple[Array, Array]:
-        outcome = minimise(objective(*data), start[:, None], Limits(max_steps, 1e-9), None, 0)
-        status = jnp.where(outcome.distance <= STATIONARY, 3.0 * (outcome.inflation == np.inf), 1)
-        return outcome.theta[:, 0], jnp.where(outcome.stop == Stop.NOT_FINITE, 2, status)[0]
+    def forward(sample: Sample, start: Array) -> tuple[Array, Array]:
+        limits = Limits(jnp.full(1, max_steps, float), jnp.full(1, POLISHED))
+        outcome = lm.minimise(objective(sample), start[:, None], limits, 0)
+        status = jnp.where(outcome.inflation == np.inf, UNIDENTIFIABLE, CONVERGED)
+        status = jnp.where(outcome.distance <= STATIONARY, status, NOT_CONVERGED)
+        status = jnp.where(outcome.stop == Stop.NOT_FINITE, NOT_FINITE, status)
+        return outcome.theta[:, 0], status[0]
 
-    def gradient(data: tuple, theta: Array) -> Array:
-        return objective(*data).cost_and_gradient(theta[:, None])[1][:, 0]
+    def gradient(sample: Sample, theta: Array) -> Array:
+        return objective(sample).cost_and_gradient(theta[:, None])[1][:, 0]
 
-    def backward(data: tuple, theta: Array, cotangent: Array) -> tuple:
-        moves = objective(*data).movable(theta[:, None], gradient(data, theta)[:, None])[:, 0]
-        hessian = jax.jacrev(gradient, 1)(data, theta)
+    def backward(sample: Sample, theta: Array, cotangent: Array) -> Sample:
+        """The gradient stays zero as the sample moves, which says how theta must follow."""
+        moves = space.movable(theta[:, None], gradient(sample, theta)[:, None])[:, 0]
+        hessian = jax.jacrev(gradient, 1)(sample, theta)
         hessian = jnp.where(moves & moves[:, None], hessian, jnp.eye(len(theta)))
         scale = jnp.sqrt(abs(jnp.diag(hessian)))
         direction = jnp.linalg.solve(hessian / scale / scale[:, None], moves * cotangent / scale)
-        return jax.vjp(partial(gradient, theta=theta), data)[1](-direction / scale)[0]
+        return jax.vjp(partial(gradient, theta=theta), sample)[1](-direction / scale)[0]
 
     solved = jax.custom_vjp(_in_float64(forward, dtype))
 
-    def keep(data: tuple, start: Array) -> tuple:
-        theta, status = solved(data, start)
-        return (theta, status), (data, theta)
+    def keep(sample: Sample, start: Array) -> tuple:
+        theta, status = solved(sample, start)
+        return (theta, status), (sample, theta)
 
     def pull(kept: tuple, cotangents: tuple) -> tuple:
         return _in_float64(backward, dtype)(*kept, cotangents[0]), jnp.zeros_like(kept[1])
@@ -58,7 +78,7 @@ def differentiable_fit(curve: Traced, bounds: tuple, max_steps: int, dtype: Any)
     return jax.jit(solved)
 
 
-def _in_float64(function: Callable, dtype: Any) -> Callable:
+def _in_float64(function: Callable, dtype: np.dtype) -> Callable:
     """`vmap` traces a function again outside any scope, so its rule has to enter this one anew."""
 
     @jax.custom_batching.custom_vmap
