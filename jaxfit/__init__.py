@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from jaxfit import models
     from jaxfit.analysis.prediction import Estimate
     from jaxfit.api.batch import fit_batch
-    from jaxfit.api.compare import ModelComparison, compare_models
+    from jaxfit.api.compare import compare_models
     from jaxfit.api.fit import fit, guess, load
     from jaxfit.api.groups import fit_groups
     from jaxfit.api.race import SolverComparison, compare_solvers
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from jaxfit.fitting.optimizers import Optax
     from jaxfit.models.model import Model
     from jaxfit.results.batch import BatchResult
+    from jaxfit.results.comparison import ModelComparison
     from jaxfit.results.fit import FitResult
     from jaxfit.results.groups import GroupResult
 
@@ -29,7 +30,8 @@ _HOMES = {
     "analysis.prediction": ("Estimate",),
     "api.batch": ("fit_batch",),
     "results.batch": ("BatchResult",),
-    "api.compare": ("ModelComparison", "compare_models"),
+    "api.compare": ("compare_models",),
+    "results.comparison": ("ModelComparison",),
     "api.fit": ("fit", "guess", "load"),
     "api.groups": ("fit_groups",),
     "results.groups": ("GroupResult",),

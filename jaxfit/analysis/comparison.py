@@ -4,15 +4,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.data.inputs import Observations
-from jaxfit.errors import InputError, ModelError
+from jaxfit.errors import InputError
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.options import Options
 from jaxfit.fitting.pipeline import fit_lanes
-from jaxfit.fitting.single import Fit, fit_one
-from jaxfit.models import BUILT_IN, SUITS
-from jaxfit.models.model import Model
-from jaxfit.problem.problem import Problem
+from jaxfit.models import BUILT_IN, SUITS, Model
+from jaxfit.problem.data import Data
+from jaxfit.problem.likelihoods import LEAST_SQUARES
 from jaxfit.search.survey import Survey
-from jaxfit.solvers.objective import map_rows
+from jaxfit.tolerances import EXACT
+
+_IMITATED = 1e-10  # of a curve's variance; a model that leaves less can draw it
+_FOLD_VALUES = 1 << 22  # in the folds that are fitted at once
 
 
 class FTest(NamedTuple):
@@ -39,56 +42,42 @@ def f_test(
 
 def is_nested(simple: Fit, larger: Fit) -> bool:
     """Whether the larger model can draw the simpler one's curve."""
-    curve = simple.problem.curve.values(np.asarray(simple.problem.data.x, float), simple.theta)
-    problem = larger.problem._replace(loss="squared").with_data(y=curve, scale=None)
-    options = larger.task.options._replace(solver="lm", search=True, loss="squared", max_steps=None)
-    try:
-        imitation = fit_one(
-            larger.task._replace(problem=problem, start=larger.theta, options=options)
-        ).outcome
-    except (InputError, ModelError):
-        return False
-    return bool(imitation.rss[0] <= 1e-10 * imitation.total[0] + 1e4 * imitation.rounding[0])
+    curve = simple.problem.curve.values(np.asarray(simple.problem.data.x, float), simple.fits.theta)
+    problem = larger.task.problem.with_likelihood(LEAST_SQUARES).with_data(y=curve, scale=None)
+    options = Options(solver="lm", search=True)
+    imitation = fit_lanes(problem.but(priors=None), larger.fits.theta, options, detail=True)
+    return bool(imitation.rss <= _IMITATED * imitation.total + EXACT * imitation.rounding)
 
 
 def cross_validated_rmse(fit: Fit, folds: int) -> float:
-    """The error on held-out rows, weighted like `rmse`. Each refit starts from the full fit."""
-    problem, n = fit.problem, int(fit.problem.data.count)
-    if problem.data.whiten is not None:
+    """The error on held-out points, weighted like `rmse`. Each refit starts from the full fit."""
+    problem, outputs = fit.task.problem.on_host(), fit.setup.layout.outputs
+    data, live = problem.data, problem.data.live()
+    if data.whiten is not None:
         return np.nan  # Correlated rows can't be held out from each other.
-    options = fit.task.options._replace(search=False, max_steps=100, tol=1e-4)
-    options = options._replace(solver="lstsq" if options.solver == "lstsq" else "lm")
-    fold = np.empty(n, int)
-    fold[np.lexsort((problem.data.y, *problem.data.x))] = (
-        np.arange(n) % folds
-    )  # so each spans the range
-    weight, total = (
-        np.broadcast_to(1.0 if problem.data.weight is None else problem.data.weight, n),
-        0.0,
-    )
-    for held in (fold == k for k in range(min(folds, n))):
-        theta = fit_lanes(_without(problem, held), fit.theta[None], options).outcome.theta[0]
-        with np.errstate(all="ignore"):
-            fitted = problem.curve.values(np.asarray(problem.data.x, float), theta)
-            total += (((problem.data.y - fitted) * weight)[held] ** 2).sum()
-    return float(np.sqrt(total / n))
+    options = fit.setup.options.but(search=False, max_steps=100, tol=1e-4)
+    options = options if options.solver in ("auto", "lstsq") else options.but(solver="lm")
+    points, used = outputs.points(data.x[0]), live.reshape(outputs.count, -1).any(0)
+    order = np.lexsort((data.y[0, : len(used)], *points, ~used))
+    fold = np.tile(np.argsort(order) % folds, outputs.count)  # so that each spans the range
+    numbers, total = np.arange(min(folds, used.sum())), 0.0
+    for some in np.array_split(
+        numbers, min(len(numbers), -(-len(numbers) * fold.size // _FOLD_VALUES))
+    ):
+        held = fold == some[:, None]
+        rest = problem.with_data(weight=data.reweighted(1.0 * ~held).weight)
+        refits = fit_lanes(rest, np.repeat(fit.fits.theta, len(some), 0), options)
+        total += (fit.problem.residuals(refits.theta)[held] ** 2).sum()
+    return float(np.sqrt(total / live.sum()))
 
 
-def _without(problem: Problem, held: np.ndarray) -> Problem:
-    data = problem.data
-    if not problem.curve.pointwise and not problem.curve.numerical:
-        return problem.with_data(weight=~held * (1.0 if data.weight is None else data.weight))
-    return problem._replace(
-        data=map_rows(lambda a: a[..., ~held], data)._replace(count=int((~held).sum()))
-    )
-
-
-def suitable_models(observed: Observations) -> list[Model]:
-    """The built-ins whose domain and general shape match the data."""
-    data, n = observed.data, int(observed.data.count)
-    if len(data.x) != 1:
-        raise InputError("With several predictors, list the models to compare.")
-    survey = Survey(Problem(None, data), np.asarray(data.y, float))  # type: ignore[arg-type]
+def suitable_models(data: Data[np.ndarray]) -> list[Model]:
+    """The built-ins whose domain and general shape match one curve."""
+    if data.x.shape[1] != 1:
+        raise InputError("With several predictors or outputs, list the models to compare.")
+    live = data.live()[0]
+    x, y, n = data.x[..., live], np.asarray(data.y[:, live], float), int(live.sum())
+    survey = Survey(Data(x, y, np.array([n])), y)
     smooth = np.array([part.mean() for part in np.array_split(survey.signal[0], min(n, 40))])
     span, ends = np.ptp(smooth), smooth[[0, -1]]
     peak = max(smooth.max() - ends.max(), ends.min() - smooth.min()) > 0.3 * span
@@ -98,8 +87,8 @@ def suitable_models(observed: Observations) -> list[Model]:
     traits = {"any", *(["peak"] if peak else ["trend"])}
     if crossings >= 3 and survey.has_wave[0]:
         traits.add("wave")
-    if "trend" in traits and data.x.min() >= 0:
-        traits |= {"from zero", *(["positive"] if data.x.min() > 0 else [])}
+    if "trend" in traits and x.min() >= 0:
+        traits |= {"from zero", *(["positive"] if x.min() > 0 else [])}
     models = [BUILT_IN[name] for name, trait in SUITS.items() if trait in traits]
     models += [BUILT_IN[name] + BUILT_IN["constant"] for name in ("gaussian", "lorentzian") if peak]
     return [model for model in models if len(model.param_names) <= max(n - 3, 2)]

@@ -1,38 +1,216 @@
 """`compare_models`."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Never
 
 import numpy as np
 
 from jaxfit.analysis import comparison
-from jaxfit.analysis.statistics import variance_is_known
-from jaxfit.data.inputs import observations
-from jaxfit.errors import FitWarning, InputError, ModelError, printable, unknown
-from jaxfit.fitting.options import options_from, require_count
-from jaxfit.fitting.single import fit_one, make_task
+from jaxfit.api.arguments import (
+    Bounds,
+    Column,
+    Columns,
+    Device,
+    Loss,
+    ModelLike,
+    NanPolicy,
+    Noise,
+    Precision,
+    Priors,
+    Search,
+    Solver,
+    Table,
+    Ties,
+    Values,
+)
+from jaxfit.data.columns import Given
+from jaxfit.errors import FitWarning, InputError, ModelError, require_count, unknown
+from jaxfit.fitting.request import Request
+from jaxfit.fitting.single import fit_one, prepare_one, read_table_of
 from jaxfit.models import as_model
-from jaxfit.results.fit import FitResult, Immutable, as_html
+from jaxfit.results.comparison import ModelComparison
+from jaxfit.results.fit import FitResult
 from jaxfit.runtime.threads import cores, in_threads
+from jaxfit.tracing.forms import Form
 
 if TYPE_CHECKING:
     import pandas as pd
-    from matplotlib.axes import Axes
 
-_CLOSE = 2.0  # a difference in AICc that the data can't be said to support
+_COLUMNS = ["aicc", "delta_aicc", "weight", "bic", "rmse", "r2", "cv_rmse", "n_params"]
+_COLUMNS += ["success", "message"]
 
 
-def labelled(items: Any, label_of: Any) -> dict[str, Any]:
+def compare_models(
+    models: Iterable[ModelLike] | Mapping[str, ModelLike] | None,
+    x: Columns,
+    y: Columns,
+    *,
+    by: Columns | None = None,
+    shared: str | Sequence[str] | Sequence[Sequence[str]] = (),
+    folds: int = 10,
+    data: Table | None = None,
+    p0: Values | None = None,
+    sigma: Columns | None = None,
+    absolute_sigma: bool = False,
+    bounds: Bounds | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    tied: Ties | None = None,
+    priors: Priors | None = None,
+    loss: Loss = "squared",
+    noise: Noise | Sequence[Noise] = "constant",
+    trials: Column | None = None,
+    solver: Solver = "auto",
+    search: Search = "auto",
+    nan_policy: NanPolicy = "raise",
+    max_steps: int | None = None,
+    tol: float | None = None,
+    dtype: Precision = "float64",
+    seed: int = 0,
+    x_sigma: Columns | None = None,
+    f_scale: float | None = None,
+    device: Device | None = None,
+    **others: Never,
+) -> ModelComparison:
+    """Fit several models to the same rows, and rank them. The other arguments are those of `fit`.
+
+    A name in `p0`, `bounds`, `fixed`, `tied`, `priors` or `shared` applies to each model that has it.
+
+    Args:
+        models: A list, a dict by label, or None for the built-ins that suit the data.
+        by: Groups, as in `fit_groups`. Each model is then ranked over all of them together.
+        shared: The parameters that the groups share. A list of lists ranks each choice, so
+            `[[], ["b"]]` tries each model with and without a shared b.
+        noise: A list ranks each model under each noise model.
+        folds: For the cross-validation.
+
+    Example:
+        >>> x = [1, 2, 3, 4, 5, 6]
+        >>> compare_models(["linear", "power_law"], x, [1.1, 3.9, 9.2, 16, 24.8, 36]).best_label
+        'power_law'
+    """
+    arguments = dict(locals())
+    require_count("folds", folds, 2)
+    noises = [noise] if isinstance(noise, str) else list(noise)
+    requests = {kind: Request.of(None, arguments | {"noise": kind}) for kind in noises}
+    if not requests:
+        raise InputError("noise= is empty. Name at least one noise model.")
+    if shared and by is None:
+        raise InputError("shared= needs groups. Name them with by=.")
+    # Bad data are an error, unless they are so only for some of the noise models.
+    plain = (
+        requests[noises[0]]
+        if len(requests) == 1
+        else Request.of(None, arguments | {"noise": "constant"})
+    )
+    curves, table = read_table_of(plain)
+    if models is None:
+        models = comparison.suitable_models(table.but(y=plain.options.likelihood.decode(table.y)))
+    entrants = _entrants(labelled(models, _label), requests, _choices(shared), curves.layout.form)
+
+    def attempt(entrant: _Entrant) -> tuple[Any, dict[str, Any]]:
+        try:
+            if entrant.error:
+                raise entrant.error
+            return _one_curve(entrant, folds) if by is None else _over_groups(entrant, by)
+        except (InputError, ModelError) as error:
+            return None, {"success": False, "message": str(error)}
+
+    results, rows = zip(*in_threads(attempt, entrants.values(), cores()), strict=True)
+    ranking = _ranked(dict(zip(entrants, rows, strict=True)))
+    if not ranking["success"].any():
+        warnings.warn(
+            "No model gave a sound fit. See the table's messages.", FitWarning, stacklevel=2
+        )
+    fitted = {label: r for label, r in zip(entrants, results, strict=True) if r is not None}
+    return ModelComparison(ranking if by is None else ranking.drop(columns="cv_rmse"), fitted)
+
+
+@dataclass(frozen=True)
+class _Entrant:
+    request: Request
+    shared: tuple[str, ...] = ()
+    error: ModelError | None = None
+
+
+def _choices(shared: Given) -> list[tuple[str, ...]]:
+    shared = [shared] if isinstance(shared, str) else list(shared or ())
+    if all(isinstance(name, str) for name in shared):
+        return [tuple(shared)]
+    return [(choice,) if isinstance(choice, str) else tuple(choice) for choice in shared]
+
+
+def _entrants(
+    models: dict[str, Given],
+    requests: Mapping[Noise, Request],
+    choices: list[tuple[str, ...]],
+    form: Form,
+) -> dict[str, _Entrant]:
+    """Each model, under each noise model and each choice of shared parameters that it has."""
+    if not models:
+        raise InputError(
+            "There are no models to compare. List some, or pass None for the built-ins."
+        )
+    entrants, used = {}, set()
+    for label, model in models.items():
+        for kind, request in requests.items():
+            notes = [kind] * (len(requests) > 1)
+            try:
+                own, names = request.for_model(as_model(model), form)
+            except ModelError as error:
+                entrants[_with_notes(label, notes)] = _Entrant(request, error=error)
+                continue
+            used |= {*names, *own.mentioned}
+            for choice in choices:
+                shared = tuple(name for name in choice if name in names)
+                sharing = [f"shared {', '.join(shared)}"] * bool(shared and len(choices) > 1)
+                entrants[_with_notes(label, notes + sharing)] = _Entrant(own, shared)
+    for name in {*request.mentioned, *(name for choice in choices for name in choice)} - used:
+        raise unknown("parameter", name, sorted(used))
+    return entrants
+
+
+def _with_notes(label: str, notes: list[str]) -> str:
+    return f"{label} ({'; '.join(notes)})" if notes else label
+
+
+def _one_curve(entrant: _Entrant, folds: int) -> tuple[FitResult, dict[str, Any]]:
+    setup, slab, rows = prepare_one(entrant.request)
+    result = FitResult(fit_one(setup, slab, rows), rows)
+    row = {
+        name: getattr(result, name) for name in ("aicc", "bic", "rmse", "r2", "success", "message")
+    }
+    row["n_params"] = result.n_points - result.dof
+    if result.success:
+        row["cv_rmse"] = comparison.cross_validated_rmse(result._fit, folds)
+    return result, row
+
+
+def _over_groups(entrant: _Entrant, by: Given) -> tuple[Any, dict[str, Any]]:
+    raise NotImplementedError
+
+
+def _ranked(rows: dict[str, dict[str, Any]]) -> "pd.DataFrame":
+    import pandas as pd
+
+    table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="model"), _COLUMNS)
+    table = table.sort_values(["success", "aicc", "bic"], ascending=[False, True, True])
+    table["delta_aicc"] = table["aicc"] - table["aicc"].iloc[0]
+    likelihood = np.exp(-table["delta_aicc"].where(table["success"], np.inf) / 2)
+    table["weight"] = likelihood / (likelihood.sum() or np.nan)
+    return table
+
+
+def labelled(items: Given, label_of: Callable[[Given], str]) -> dict[str, Given]:
     """A mapping as it is, or a list by label, with repeats numbered."""
     if isinstance(items, Mapping):
         return dict(items)
     by_label: dict[str, Any] = {}
-    for item in (
-        items
-        if isinstance(items, Iterable) and not isinstance(items, str) and not hasattr(items, "init")
-        else [items]
-    ):
+    is_list = (
+        isinstance(items, Iterable) and not isinstance(items, str) and not hasattr(items, "init")
+    )
+    for item in items if is_list else [items]:
         label, number = label_of(item), 1
         while (numbered := label if number == 1 else f"{label} ({number})") in by_label:
             number += 1
@@ -40,180 +218,7 @@ def labelled(items: Any, label_of: Any) -> dict[str, Any]:
     return by_label
 
 
-class Comparison(Immutable):
-    """A table with a row for each label, and the `FitResult` behind each row."""
-
-    _table: "pd.DataFrame"
-    _results: dict[str, FitResult]
-
-    def __init__(self, table: "pd.DataFrame", results: dict[str, FitResult], **extras: Any) -> None:
-        vars(self).update(_table=table, _results=results, **extras)
-
-    @property
-    def table(self) -> "pd.DataFrame":
-        return self._table.copy()
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._table.index)
-
-    def __len__(self) -> int:
-        return len(self._table)
-
-    def __getitem__(self, label: str) -> FitResult:
-        if label not in self._table.index:
-            raise unknown("label", label, self._table.index)
-        if label not in self._results:
-            raise InputError(f"{label} has no result: {self._table['message'][label]}")
-        return self._results[label]
-
-    def _notes(self) -> list[str]:
-        return [
-            f"{label}: {text}"
-            for label, text in self._table["message"][~self._table["success"]].items()
-        ]
-
-    def __repr__(self) -> str:
-        table = self._table.drop(columns="message").rename(index=printable)
-        return "\n".join(
-            [table.to_string(float_format="{:.5g}".format), "", *map(printable, self._notes())]
-        ).rstrip()
-
-    def _repr_html_(self) -> str:
-        return as_html("", self._table.drop(columns="message"), self._notes())
-
-
-class ModelComparison(Comparison):
-    """Models ranked by AICc, best first. Those that failed come last."""
-
-    @property
-    def best_label(self) -> str:
-        return self._table.index[0]
-
-    @property
-    def best(self) -> FitResult:
-        return self[self.best_label]
-
-    def f_test(self, first: str, second: str) -> comparison.FTest:
-        """Test a model against one that contains it. A small `p_value` favours the larger."""
-        simple, larger = sorted((self[first], self[second]), key=lambda result: -result.dof)
-        options = larger._fit.task.options
-        if options.loss not in ("squared", "poisson"):
-            raise InputError("The F-test needs the squared or the Poisson loss.")
-        if simple.dof == larger.dof or not comparison.is_nested(simple._fit, larger._fit):
-            raise InputError(
-                f"{first} and {second} are not nested, so the F-test doesn't apply. Use AICc."
-            )
-        costs = [float(result._fit.outcome.cost[0]) for result in (simple, larger)]
-        return comparison.f_test(
-            costs[0], simple.dof, costs[1], larger.dof, variance_is_known(options)
-        )
-
-    def _notes(self) -> list[str]:
-        table = self._table
-        leaders = list(map(str, table.index[table["success"] & ~(table["delta_aicc"] >= _CLOSE)]))
-        if len(leaders) > 1:
-            verdict = f"The data can't separate {', '.join(leaders[:-1])} and {leaders[-1]}: "
-            verdict += f"they are within {_CLOSE:g} in AICc."
-        else:
-            verdict = (
-                f"Best: {leaders[0]}, with an Akaike weight of {table['weight'].iloc[0]:.2f}."
-                if leaders
-                else "No model gave a sound fit."
-            )
-        return [verdict, *super()._notes()]
-
-    def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
-        """The data, with the leading models' curves."""
-        from jaxfit.plots.comparisons import models
-
-        return models(self, ax, **options)
-
-
-def compare_models(
-    models: Any,
-    x: Any,
-    y: Any,
-    *,
-    data: Any = None,
-    sigma: Any = None,
-    x_sigma: Any = None,
-    p0: Any = None,
-    bounds: Any = None,
-    fixed: Any = None,
-    folds: int = 10,
-    **options: Any,
-) -> ModelComparison:
-    """Fit several models to the same rows, and rank them. It takes the keyword arguments of `fit`.
-
-    `models` is a list, a dict by label, or None for the built-ins that suit the data. A name in
-    `p0`, `bounds` or `fixed` applies to each model that has it. `folds` is for the cross-
-    validation.
-    """
-    import pandas as pd
-
-    checked = options_from(options)
-    require_count("folds", folds, 2)
-    observed = observations(x, y, data, sigma, x_sigma, checked)
-    by_label = labelled(comparison.suitable_models(observed) if models is None else models, _label)
-    if not by_label:
-        raise InputError(
-            "There are no models to compare. List some, or pass None for the built-ins."
-        )
-    used: set[str] = set()
-
-    def attempt(model: Any) -> tuple[FitResult | None, dict[str, Any]]:
-        try:
-            model = as_model(model)
-            used.update(names := model.names_for(observed.layout.form))
-            start, limits, held = [
-                {n: v for n, v in a.items() if n in names} or None if isinstance(a, Mapping) else a
-                for a in (p0, bounds, fixed)
-            ]
-            result = FitResult(fit_one(make_task(model, observed, start, limits, held, checked)))
-        except (InputError, ModelError) as error:
-            return None, {"success": False, "message": str(error)}
-        row = {
-            name: getattr(result, name)
-            for name in ("aicc", "bic", "rmse", "r2", "success", "message")
-        }
-        row |= {"n_params": result.n_points - result.dof}
-        return result, {
-            **row,
-            "cv_rmse": comparison.cross_validated_rmse(result._fit, folds)
-            if result.success
-            else np.nan,
-        }
-
-    results, rows = zip(*in_threads(attempt, by_label.values(), cores()), strict=True)
-    for name in {n for a in (p0, bounds, fixed) if isinstance(a, Mapping) for n in a} - used:
-        raise unknown("parameter", name, sorted(used))
-    columns = [
-        "aicc",
-        "delta_aicc",
-        "weight",
-        "bic",
-        "rmse",
-        "r2",
-        "cv_rmse",
-        "n_params",
-        "success",
-        "message",
-    ]
-    table = pd.DataFrame(list(rows), pd.Index(list(by_label), name="model"), columns)
-    table = table.sort_values(["success", "aicc", "bic"], ascending=[False, True, True])
-    table["delta_aicc"] = table["aicc"] - table["aicc"].iloc[0]
-    likelihood = np.exp(-table["delta_aicc"].where(table["success"], np.inf) / 2)
-    table["weight"] = likelihood / (likelihood.sum() or np.nan)
-    if not table["success"].any():
-        warnings.warn(
-            "No model gave a sound fit. See the table's messages.", FitWarning, stacklevel=2
-        )
-    return ModelComparison(
-        table, {label: r for label, r in zip(by_label, results, strict=True) if r is not None}
-    )
-
-
-def _label(model: Any) -> str:
+def _label(model: Given) -> str:
     if isinstance(model, str):
         return model
     return str(

@@ -3,35 +3,28 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxfit.analysis.statistics import spread_of
-from jaxfit.analysis.wording import message
-from jaxfit.errors import InputError, ModelError
-from jaxfit.fitting.options import Options
-from jaxfit.fitting.single import Fit, fit_one, task_from
-from jaxfit.fitting.verdict import Flag
-from jaxfit.problem.losses import LOSSES
+from jaxfit.analysis.wording import message, values_of
+from jaxfit.data.columns import Given, is_pandas
+from jaxfit.data.curves import Measurements
+from jaxfit.errors import FitWarning, InputError, ModelError
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.fits import Flag
+from jaxfit.fitting.options import Options, checked_options
+from jaxfit.fitting.request import Request
+from jaxfit.fitting.single import fit_one, prepare_one
+from jaxfit.fitting.spread import unit_spread
 from jaxfit.runtime.compile import float64
 
 # These tune SciPy's own solvers, and have nothing to act on here.
-_IGNORED = {
-    "ftol",
-    "xtol",
-    "gtol",
-    "epsfcn",
-    "factor",
-    "diag",
-    "col_deriv",
-    "Dfun",
-    "x_scale",
-    "diff_step",
-}
-_IGNORED |= {"tr_solver", "tr_options", "jac_sparsity", "verbose", "workers"}
+_IGNORED = {"ftol", "xtol", "gtol", "epsfcn", "factor", "diag", "col_deriv", "Dfun", "x_scale"}
+_IGNORED |= {"diff_step", "tr_solver", "tr_options", "jac_sparsity", "verbose", "workers"}
 _UNBOUNDED = (-np.inf, np.inf)
 _NO_OPTIMUM = int(Flag.NOT_CONVERGED | Flag.NO_FINITE_OPTIMUM)
 
@@ -39,9 +32,9 @@ _NO_OPTIMUM = int(Flag.NOT_CONVERGED | Flag.NO_FINITE_OPTIMUM)
 def curve_fit(
     f: Callable,
     xdata: Any,
-    ydata: Any,
-    p0: Any = None,
-    sigma: Any = None,
+    ydata: ArrayLike,
+    p0: ArrayLike | None = None,
+    sigma: ArrayLike | None = None,
     absolute_sigma: bool = False,
     check_finite: bool | None = None,
     bounds: Any = _UNBOUNDED,
@@ -55,6 +48,11 @@ def curve_fit(
     """Fit `f(xdata, *params)` to `ydata`, and return `(popt, pcov)`, as `scipy.optimize.curve_fit`.
 
     With no `p0` it searches for a start. Derivatives come from JAX, so `jac` is never called.
+
+    Example:
+        >>> popt, pcov = curve_fit(lambda x, a: a * x, [1, 2, 3], [2, 4, 6.1])
+        >>> popt.round()
+        array([2.])
     """
     lower, upper = (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
     bounded = bounds is not _UNBOUNDED and bool(
@@ -77,41 +75,47 @@ def curve_fit(
             f"data points={y.size}"
         )
 
-    model = partial(_positional, f)
-    if not (isinstance(x, np.ndarray) and y.ndim == 1 and x.ndim in (1, 2) and y.size in x.shape):
-        model, x = partial(_with_own_x, f, x), np.arange(y.size)
-    try:
-        fit = fit_one(
-            task_from(
-                model,
-                x,
-                y.ravel(),
-                options,
-                sigma=sigma,
-                p0=start,
-                bounds=(lower, upper) if bounded else None,
-            )
-        )
-    except ModelError as error:
-        raise (error.__cause__ or error) from None
-    if fit.flags & _NO_OPTIMUM:
-        raise RuntimeError(f"Optimal parameters not found: {message(fit)}")
-    popt, pcov = np.array(fit.theta), _covariance(fit, absolute_sigma)
+    model, x = _as_model(f, x, y)
+    given = Measurements(x, y.ravel(), sigma=sigma)
+    fit = _fit(Request(model, given, options, start, (lower, upper) if bounded else None))
+    popt, pcov = np.array(fit.fits.theta[0]), _covariance(fit, absolute_sigma)
     if not full_output:
         return popt, pcov
-    infodict = {"nfev": int(fit.outcome.steps[0]) + 1, "fvec": -fit.problem.residuals(fit.theta)}
-    if (method or ("trf" if bounded else "lm")) == "lm":
-        factor = fit.outcome.factor[0, :-1]
-        fjac = np.zeros((len(popt), max(len(infodict["fvec"]), len(popt))))  # type: ignore[arg-type]
+    residuals = -fit.problem.residuals(fit.fits.theta)[0]
+    infodict: dict[str, Any] = {"nfev": int(fit.fits.steps[0]) + 1, "fvec": residuals}
+    if (method or ("trf" if bounded else "lm")) == "lm" and fit.fits.factor is not None:
+        factor, fjac = fit.fits.factor[0, :-1], np.zeros((len(popt), max(y.size, len(popt))))
         fjac[:, : len(popt)] = factor[:, :-1].T
         infodict |= {"fjac": fjac, "ipvt": np.arange(len(popt)), "qtf": np.array(factor[:, -1])}
     return popt, pcov, infodict, message(fit), 1
 
 
+def _fit(request: Request) -> Fit:
+    """A sound optimum that p0 leads to is kept, as SciPy keeps it."""
+    try:
+        setup, slab, rows = prepare_one(request)
+        fit = best = fit_one(setup, slab, rows)
+        if best.fits.flags[0] & Flag.LEFT_OPTIMUM.value:
+            fit = fit_one(setup.but(options=setup.options.but(search=False)), slab, rows)
+            warnings.warn(
+                f"p0 led to a local optimum ({values_of(fit, fit.fits.theta)}), and another fits "
+                f"better ({values_of(best, best.fits.theta)}). To get that one, leave out p0.",
+                FitWarning,
+                stacklevel=3,
+            )
+    except ModelError as error:
+        raise (error.__cause__ or error) from None
+    if fit.fits.flags[0] & _NO_OPTIMUM:
+        raise RuntimeError(f"Optimal parameters not found: {message(fit)}")
+    return fit
+
+
 def _arrays(x: Any, y: Any, sigma: Any, check_finite: bool | None, nan_policy: str | None) -> tuple:
     """By SciPy's rules, which pass any x that isn't like an array straight to the model."""
-    y = np.asarray(y, complex if np.iscomplexobj(y) else float)
-    numeric = isinstance(x, list | tuple) or hasattr(x, "dtype")
+    if np.iscomplexobj(y):
+        raise InputError("`ydata` is complex, which curve_fit doesn't take. Use jaxfit.fit.")
+    y = np.asarray(y, float)
+    numeric = isinstance(x, list | tuple | np.ndarray)
     x = np.asarray(x, float) if numeric else x
     if y.size == 0:
         raise InputError("`ydata` must not be empty!")
@@ -125,16 +129,38 @@ def _arrays(x: Any, y: Any, sigma: Any, check_finite: bool | None, nan_policy: s
         if sigma.size != 1 and sigma.shape not in ((y.size,), (y.size, y.size)):
             raise InputError(f"`sigma` has incorrect shape: {sigma.shape}, for {y.size} points.")
         sigma = sigma.item() if sigma.size == 1 else sigma
-    if nan_policy and (np.isnan(y).any() or (numeric and np.isnan(x).any())):
+    if nan_policy and hasattr(x, "dtype") and np.isnan(y + np.asarray(x, float)).any():
         if nan_policy == "raise":
             raise InputError("The input contains nan values. To drop them, set nan_policy='omit'.")
-        kept = ~(np.isnan(y) | np.isnan(x).reshape(-1, y.size).any(0))
+        kept = ~(np.isnan(y) | np.isnan(np.asarray(x, float)).reshape(-1, y.size).any(0))
         return (
-            x[..., kept],
+            x[kept] if is_pandas(x) else x[..., kept],
             y[kept],
             sigma[np.ix_(*[kept] * sigma.ndim)] if np.ndim(sigma) else sigma,
         )
     return x, y, sigma
+
+
+def _as_model(f: Callable, x: Given, y: np.ndarray) -> tuple[Callable, np.ndarray]:
+    """The model and its predictors. `f` gets `xdata` as it was given, whatever that is."""
+    if isinstance(x, np.ndarray) and y.ndim == 1 and x.ndim in (1, 2) and y.size in x.shape:
+        return partial(_positional, f), x
+    if (
+        is_pandas(x)
+        and x.shape == y.shape == (y.size,)
+        and x.dtype == float
+        and np.isfinite(x).all()
+    ):
+        labels = None if x.index.equals(type(x)(y).index) else x.index
+        return partial(_with_series, f, type(x), labels, x.name), x.to_numpy()
+    return partial(_with_own_x, f, x), np.arange(y.size)
+
+
+def _with_series(f: Callable, kind: type, labels: Given, name: Given, x: Given, *p: Given) -> Given:
+    """Most functions take an array as well, which traces. The check of that trace gets a Series."""
+    if isinstance(x, np.ndarray):
+        x = kind(x, labels if labels is not None and len(labels) == len(x) else None, name=name)
+    return f(x, *p)
 
 
 def _positional(f: Callable, x: Any, *p: Any) -> Any:
@@ -175,19 +201,26 @@ def _options(
     evaluations = kwargs.pop("maxfev", None) or kwargs.pop("max_nfev", None)
     for name in kwargs.keys() - _IGNORED - {"max_nfev"}:
         raise TypeError(f"curve_fit() got an unexpected keyword argument {name!r}")
-    return Options(
+    if callable(loss):
+        raise InputError("curve_fit takes a loss by name. For one of your own, use jaxfit.fit.")
+    return _checked(loss, f_scale, bool(absolute_sigma), evaluations)
+
+
+@lru_cache
+def _checked(loss: str, f_scale: float, absolute_sigma: bool, evaluations: int | None) -> Options:
+    return checked_options(
         loss="squared" if loss == "linear" else loss,
         f_scale=None if loss == "linear" else f_scale,
         absolute_sigma=absolute_sigma,
-        max_steps=None if evaluations is None else min(int(evaluations), 1 << 20) - 1,
+        max_steps=None if evaluations is None else min(int(evaluations), 2**31) - 1,
         solver="auto" if evaluations is None else "lm",
-    ).checked()
+    )
 
 
 def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray:
-    problem, outcome, p = fit.problem, fit.outcome, len(fit.theta)
-    dof = outcome.used[0] - p
-    if fit.flags & int(Flag.UNIDENTIFIABLE) or (dof <= 0 and not absolute_sigma):
+    problem, fits, p = fit.problem, fit.fits, fit.fits.theta.shape[1]
+    dof, likelihood = fits.used[0] - p, problem.likelihood
+    if fits.flags[0] & Flag.UNIDENTIFIABLE.value or (dof <= 0 and not absolute_sigma):
         from scipy.optimize import OptimizeWarning
 
         warnings.warn(
@@ -196,25 +229,30 @@ def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray:
             stacklevel=3,
         )
         return np.full((p, p), np.inf)
-    scale = 1 if absolute_sigma else outcome.cost[0] / dof
-    if problem.loss == "squared" and problem.data.lower is None:
-        root = np.linalg.inv(outcome.factor[0, :p, :p])
-        return root @ root.T * scale
-    if not LOSSES[problem.loss].tuning:
-        known = fit._replace(task=fit.task._replace(options=Options(absolute_sigma=True)))
-        return spread_of(known).covariance * (1 if problem.loss == "poisson" else scale)
-    # SciPy weights each row of the Jacobian by the loss's curvature there.
-    data, residuals = problem.data, problem.residuals(fit.theta)
+    scale = 1 if absolute_sigma or likelihood.is_discrete else fits.cost[0] / dof
+    if likelihood.loss is not None:
+        return _by_curvature(fit) * scale
+    if problem.is_bounded or fits.factor is None:
+        return unit_spread(fit).covariance[0] * scale
+    root = np.linalg.inv(fits.factor[0, :p, :p])
+    return root @ root.T * scale
+
+
+def _by_curvature(fit: Fit) -> np.ndarray:
+    """Under a robust loss, SciPy weights each row of the Jacobian by the loss's curvature there."""
+    problem, theta, data, loss = (
+        fit.problem,
+        fit.fits.theta,
+        fit.problem.data,
+        fit.problem.likelihood.loss,
+    )
+    assert loss is not None
     with float64():
-        curvature = np.asarray(
-            LOSSES[problem.loss].terms(jnp.asarray(residuals), data.y, data.scale).curvature
-        )
-    jacobian = problem.curve.gradients(data.x, fit.theta)[0] * (
-        1 if data.weight is None else data.weight
-    )
-    jacobian = (jacobian if data.whiten is None else jacobian @ data.whiten.T) * np.sqrt(
-        np.maximum(curvature, 2.2e-16)
-    )
+        shape = loss.shape(jnp.asarray(problem.residuals(theta)), jnp.asarray(data.scale))
+    jacobian = problem.curve.gradients(data.x[0], theta[0])[0]
+    jacobian = jacobian if data.weight is None else jacobian * data.weight
+    jacobian = jacobian if data.whiten is None else jacobian @ data.whiten[0].T
+    jacobian = jacobian * np.sqrt(np.maximum(np.asarray(shape.curvature), np.finfo(float).eps))
     norms = np.linalg.norm(jacobian, axis=1, keepdims=True)
     root = np.linalg.pinv((jacobian / norms).T) / norms
-    return root @ root.T * scale
+    return root @ root.T

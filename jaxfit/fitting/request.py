@@ -13,14 +13,17 @@ from jaxfit.data.curves import Curves, Measurements
 from jaxfit.data.predictors import Layout, Shape
 from jaxfit.errors import InputError, unknown
 from jaxfit.fitting.options import Options, checked_options
-from jaxfit.models import as_model
-from jaxfit.models.parameters import ParameterMap
+from jaxfit.models import Model, as_model
+from jaxfit.models.parameters import ParameterMap, ordered_ties, with_new_names
+from jaxfit.models.quantities import expression
 from jaxfit.models.traced import TracedModel
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block
 from jaxfit.records import Record
+from jaxfit.tracing.forms import Form
 
 _MEASUREMENTS = tuple(field.name for field in fields(Measurements))
+_CONSTRAINTS = ("p0", "bounds", "fixed", "tied", "priors")
 _OPTIONS = tuple(checked_options.__kwdefaults__ or ())
 
 
@@ -49,6 +52,33 @@ class Request(Record):
         measurements = Measurements(*_measurement_values(arguments))
         return cls(model, measurements, options, *_constraint_values(arguments))
 
+    @property
+    def mentioned(self) -> set[str]:
+        """The names and formulas that its constraints are on."""
+        return {key for part in self._by_name().values() for key in part.keys()}  # noqa: SIM118
+
+    def for_model(self, model: Model, form: Form) -> tuple["Request", tuple[str, ...]]:
+        """With only those constraints that concern one model of several. Gives its names too."""
+        names, tied = model.names_for(form), dict(self.tied or {})
+        own_ties = {}
+        while fresh := {name: tied.pop(name) for name in names if name in tied}:
+            own_ties |= fresh
+            names = with_new_names(names, ordered_ties(own_ties, names))
+
+        def concerns(key: Given) -> bool:
+            variadic = model.variadic and str(key).startswith(model.variadic)
+            return bool(variadic) or set(expression(key, names).names) <= set(names)
+
+        own = {
+            role: {key: value for key, value in part.items() if concerns(key)} or None
+            for role, part in self._by_name().items()
+        }
+        return self.but(model=model, **(own | {"tied": own_ties or None})), names
+
+    def _by_name(self) -> dict[str, Given]:
+        parts = {role: getattr(self, role) for role in _CONSTRAINTS}
+        return {role: part for role, part in parts.items() if hasattr(part, "keys")}
+
 
 def _options(*settings: Given) -> Options:
     return checked_options(**dict(zip(_OPTIONS, settings, strict=True)))
@@ -57,7 +87,7 @@ def _options(*settings: Given) -> Options:
 _SIMPLE = {str, bool, int, float, type(None)}
 _simple_options = lru_cache(typed=True)(_options)
 _option_values, _measurement_values = itemgetter(*_OPTIONS), itemgetter(*_MEASUREMENTS)
-_constraint_values = itemgetter("p0", "bounds", "fixed", "tied", "priors")
+_constraint_values = itemgetter(*_CONSTRAINTS)
 
 
 @dataclass(frozen=True)
