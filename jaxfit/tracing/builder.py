@@ -21,7 +21,7 @@ from jaxfit.tracing.operations import (
 
 Scalar = Entry | Complex
 Places = np.ndarray  # for each row of a graph, the flat index of one entry of an array
-_MOST_ENTRIES = 6000  # about 2,000 nodes; a larger graph would take too long to compile
+_MOST_ENTRIES = 3000  # about 1,500 nodes; a larger graph would take too long to compile
 _MOST_INDICES = 256
 
 
@@ -97,7 +97,7 @@ class Builder:
         if name in REDUCTIONS or name == "dot_general":
             terms = contracted(value, places)
             count = terms[0].shape[1]
-            return self._folded(value, terms) if 0 < count <= self.most_terms else None
+            return self.folded(value, terms) if 0 < count <= self.most_terms else None
         if not _is_scalar_operation(value):
             return None
         operands = [self.entry(arg, _broadcast(arg, value, places)) for arg in args]
@@ -146,7 +146,8 @@ class Builder:
         first, *others = map(self.entry, value.args, places)
         return applied("mul", first, *others) if others else first
 
-    def _folded(self, value: Value, terms: list[np.ndarray]) -> Scalar:
+    def folded(self, value: Value, terms: list[np.ndarray]) -> Scalar:
+        """A reduction or a matrix product, written out term by term."""
         each = (self.term(value, places) for places in zip(*(t.T for t in terms), strict=True))
         return reduce(lambda a, b: applied(REDUCTIONS.get(value.name, "add"), a, b), each)
 

@@ -37,9 +37,7 @@ class Graph:
         self.value, self.columns, self.slopes = outputs[0], outputs[1 : p + 1], outputs[p + 1 :]
         self.nodes = needed([self.value])
 
-        self.linearity = Linearity(p)
-        for node in self.nodes:
-            self.linearity.note(node.op, [getattr(arg, "parameters", 0) for arg in node.args])
+        self.linearity = linearity_of(self.nodes, p)
         self.linear = self.linearity.largest_linear_set()
         places: dict[Entry, int] = {node: i for i, node in enumerate(needed(outputs))}
         steps = [*((node.op, node.args) for node in needed(outputs)), ("outputs", outputs)]
@@ -62,6 +60,14 @@ class Graph:
     def in_kernel(self, consts: Sequence[Array]) -> "DeviceGraph":
         """The same curve, on JAX arrays."""
         return DeviceGraph(self)
+
+
+def linearity_of(nodes: Sequence[Node], p: int) -> Linearity:
+    """How p parameters enter these nodes."""
+    linearity = Linearity(p)
+    for node in nodes:
+        linearity.note(node.op, [getattr(arg, "parameters", 0) for arg in node.args])
+    return linearity
 
 
 @np.errstate(all="ignore")

@@ -18,7 +18,7 @@ from jaxfit.tracing.special import ON_HOST, PREFIX
 
 _CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
 _SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "pad", "copy", *REARRANGEMENTS}
-_SUMS |= {"fft", "complex", "real", "imag", "conj"}
+_SUMS |= {"fft", "reduce_window_sum", "complex", "real", "imag", "conj"}
 _PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
 _INDEXING = {"gather": [0], "dynamic_slice": [0], "dynamic_update_slice": [0, 1], "div": [0]}
 _INDEXING |= {"scatter": [0, 2], "scatter-add": [0, 2]}

@@ -57,12 +57,8 @@ class Program:
 
     def _on_host(self, method: Callable, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """Run a method of the device's program, in few enough shapes that it is seldom compiled."""
-        lead, (k, n) = np.broadcast_shapes(x.shape[:-2], theta.shape[:-1]), x.shape[-2:]
-        lanes, program = math.prod(lead), self
-        x = x if x.size == k * n else np.broadcast_to(x, (*lead, k, n))
-        x = np.asarray(x, float).reshape(-1, k, n)
-        theta = np.broadcast_to(np.asarray(theta, float), (*lead, theta.shape[-1]))
-        theta = theta.reshape(lanes, -1)
+        lead, x, theta = with_lanes(x, theta)
+        lanes, n, program = len(theta), x.shape[-1], self
         if self.pointwise:
             padding = max(_FEWEST_ROWS, 1 << (n - 1).bit_length()) - n
             x = np.pad(x, [(0, 0), (0, 0), (0, padding)], "edge")
@@ -83,6 +79,18 @@ class Program:
             key = (method, program.key, args[1].shape, width)
             parts.append(np.asarray(call(key, lambda: kernel, args, default_device()))[..., :n])
         return np.concatenate(parts)[:lanes].reshape(*lead, *parts[0].shape[1:])
+
+
+def with_lanes(x: np.ndarray, theta: np.ndarray) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
+    """Their leading axes, and each with those as one. An x that all lanes share keeps one lane."""
+    lead, (k, n), p = (
+        np.broadcast_shapes(x.shape[:-2], theta.shape[:-1]),
+        x.shape[-2:],
+        theta.shape[-1],
+    )
+    x = x if x.size == k * n else np.broadcast_to(x, (*lead, k, n))
+    theta = np.broadcast_to(theta, (*lead, p)).reshape(math.prod(lead), p)
+    return lead, np.asarray(x, float).reshape(-1, k, n), np.asarray(theta, float)
 
 
 class DeviceProgram:

@@ -23,6 +23,7 @@ from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.jaxprs import Signature, is_pointwise
 from jaxfit.tracing.nodes import Entry, Node, make, where
 from jaxfit.tracing.program import Program
+from jaxfit.tracing.staged import Staged
 
 _MOST_GRAPH_PARAMETERS = 64  # with more, matrix routines beat a column for each
 
@@ -54,7 +55,11 @@ def trace(
         if one_row is not None and is_narrow:
             with suppress(NotAGraphError, RecursionError):
                 return _graph(one_row, of_points, outputs)
-        return Program(on_rows, of_rows, None if one_row is not None and not several else rows)
+        pointwise = one_row is not None and not several
+        if is_narrow:
+            with suppress(NotAGraphError):
+                return Staged(on_rows, of_rows, x, pointwise)
+        return Program(on_rows, of_rows, None if pointwise else rows)
 
 
 def _checked(returned: ArrayLike | None, points: int, outputs: Outputs) -> Array:

@@ -1,0 +1,264 @@
+"""Models that are row by row before and after a constant linear map, such as a convolution.
+
+They are graphs in all but that map, so they run in NumPy with no compiling, and in the native
+kernel. So do those that only read more than their own row of x, or an array with a value for each.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING
+
+import jax
+import numpy as np
+from jax import Array
+
+from jaxfit.runtime.compile import call, tracing
+from jaxfit.runtime.devices import default_device
+from jaxfit.tracing.builder import NotAGraphError
+from jaxfit.tracing.complexes import Complex
+from jaxfit.tracing.graph import Graph, linearity_of
+from jaxfit.tracing.jaxprs import Signature, Value
+from jaxfit.tracing.nodes import Entry, Node, needed, shared
+from jaxfit.tracing.program import Program, with_lanes
+from jaxfit.tracing.splitting import MOST_WEIGHTS, Feature, Mapped, Splitter, computed
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+_MOST_ROWS = 1 << 20  # every one has an index in each step of the split
+_MOST_FEATURES = 1 << 26  # values in all, where each lane has its own x
+_AT_ONCE = 1 << 18  # values of an inner graph that NumPy holds
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A graph on fixed nodes, and the map from its values there to the rows.
+
+    Row i is the sum over w of `band[i, w]` times the value at node `first[i] + w`.
+    """
+
+    graph: Graph
+    nodes: np.ndarray  # (lanes, predictors, nodes), with one lane if all share x
+    first: np.ndarray
+    band: np.ndarray
+    matrix: "csr_array"  # the same map
+
+    def mapped(self, values: np.ndarray) -> np.ndarray:
+        """(..., nodes) as (..., rows)."""
+        flat = values.reshape(-1, values.shape[-1])
+        return (self.matrix @ flat.T).T.reshape(*values.shape[:-1], -1)
+
+
+@dataclass(frozen=True)
+class Stages:
+    """A model at some x. The outer graph's predictors are the features, then each stage's rows."""
+
+    outer: Graph
+    features: np.ndarray  # (lanes, features, rows), with one lane if all share x
+    inner: tuple[Stage, ...]
+
+    def evaluated(self, theta: np.ndarray, lanes: slice, columns: bool) -> np.ndarray:
+        """The values, (lanes, rows), or else their derivatives, (lanes, p, rows)."""
+
+        def own(array: np.ndarray) -> np.ndarray:
+            return array[lanes] if len(array) > 1 else array
+
+        theta, (_, k, n) = theta[lanes], self.features.shape
+        predictors = np.empty((len(theta), k + len(self.inner), n))
+        predictors[:, :k] = own(self.features)
+        for i, stage in enumerate(self.inner, k):
+            predictors[:, i] = stage.mapped(stage.graph.values(own(stage.nodes), theta))
+        if not columns:
+            return self.outer.values(predictors, theta)
+        total, slopes = self.outer.gradients(predictors, theta)
+        for i, stage in enumerate(self.inner, k):
+            inner = stage.mapped(stage.graph.gradients(own(stage.nodes), theta)[0])
+            with np.errstate(all="ignore"):
+                total += slopes[:, i, None] * inner
+        return total
+
+
+class Staged(Program):
+    """A program that also has `stages`. In XLA, it runs as any program does."""
+
+    def __init__(
+        self, function: Callable, signature: Signature, x: np.ndarray, pointwise: bool
+    ) -> None:
+        """x is (k, rows). Raises NotAGraphError if the function can't be split."""
+        if x.shape[1] > _MOST_ROWS:
+            raise NotAGraphError
+        super().__init__(function, signature, None if pointwise else x.shape[1])
+        self._layout = lru_cache(8)(self._laid_out)
+        layout, x = self._layout(x.shape[1]), np.array(x, float)[None]
+        if layout is None or (stages := layout.at(x)) is None:
+            raise NotAGraphError
+        self._first = layout, x
+        self._latest: tuple[np.ndarray, Stages | None] = x, stages
+        self.linear = layout.linear
+
+    @cached_property
+    def sketch(self) -> Graph:
+        """A graph of x that uses the parameters as the model does, with the maps left out."""
+        layout, x = self._first
+        with tracing():
+            return layout.sketch(x)
+
+    def stages(self, x: np.ndarray) -> Stages | None:
+        """For x of shape (lanes, k, rows). None if only XLA can serve it."""
+        if len(x) > 1 and (x == x[0]).all():
+            x = x[:1]
+        seen, stages = self._latest
+        if not np.array_equal(seen, x):
+            layout, x = self._layout(x.shape[-1]), np.array(x, float)
+            self._latest = x, (stages := layout and layout.at(x))
+        return stages
+
+    def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """(..., predictors, rows) and (..., p) give (..., rows)."""
+        values = self._in_numpy(x, theta, columns=False)
+        return super().values(x, theta) if values is None else values
+
+    def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
+        columns = None if self.pointwise else self._in_numpy(x, theta, columns=True)
+        if columns is None:
+            return super().gradients(x, theta)
+        return columns, np.full((*columns.shape[:-2], *x.shape[-2:]), np.nan)
+
+    def _in_numpy(self, x: np.ndarray, theta: np.ndarray, columns: bool) -> np.ndarray | None:
+        lead, x, theta = with_lanes(x, theta)
+        if (stages := self.stages(x)) is None:
+            return None
+        longest = max([x.shape[-1], *(stage.nodes.shape[-1] for stage in stages.inner)])
+        step = max(_AT_ONCE // longest, 1)
+        runs = (slice(first, first + step) for first in range(0, len(theta) or 1, step))
+        result = np.concatenate([stages.evaluated(theta, run, columns) for run in runs])
+        return result.reshape(lead + result.shape[1:])
+
+    def _laid_out(self, rows: int) -> "_Layout | None":
+        if rows <= _MOST_ROWS:
+            with tracing(), suppress(NotAGraphError, RecursionError):
+                is_traced = rows == self.rows
+                closed = self.closed if is_traced else self.signature.traced(self.function, rows)
+                return _Layout(self.signature.result(closed, rows), self.signature)
+        return None
+
+
+class _Layout:
+    """The graphs of a model with some number of rows, and where their predictors come from."""
+
+    def __init__(self, result: Value, signature: Signature) -> None:
+        splitter, self.signature = Splitter(), signature
+        value = splitter.entry(result, np.arange(result.size))
+        assert not isinstance(value, Complex)
+        self.value, self.leaves = value, splitter.leaves
+        self.maps = {n: m for n in needed([value]) if isinstance(m := self.leaves.get(n), Mapped)}
+        self.outer = self._graph(value, result.size)
+        self.inner = [self._graph(each.inner, each.size) for each in self.maps.values()]
+        whole = shared([value], {node: each.inner for node, each in self.maps.items()})
+        self.linear = linearity_of(
+            needed(shared(whole, bare=True)), signature.size
+        ).largest_linear_set()
+        self._bands: dict[Mapped, _Band] = {}
+
+    def _graph(self, value: Entry, rows: int) -> tuple[Graph, list[Feature]]:
+        sources = {node: self.leaves[node] for node in needed([value]) if node in self.leaves}
+        features = {node: each for node, each in sources.items() if isinstance(each, Feature)}
+        if not features:  # a graph learns the number of rows from its predictors
+            features = {Node("x", -1): Feature(Value.of(0.0), np.zeros(rows, int))}
+        swaps = {node: Node("x", i) for i, node in enumerate(features | sources)}
+        return Graph(shared([value], swaps)[0], len(swaps), self.signature.size), [
+            *features.values()
+        ]
+
+    def at(self, x: np.ndarray) -> Stages | None:
+        """For x of shape (lanes, k, rows)."""
+        graphs, maps = [self.outer, *self.inner], self.maps.values()
+        size = sum(len(feature.places) for _, features in graphs for feature in features)
+        if len(x) * size > _MOST_FEATURES or (len(x) > 1 and any(each.on_x for each in maps)):
+            return None
+        stages = []
+        for each, (graph, features) in zip(maps, self.inner, strict=True):
+            try:
+                band = self._bands.get(each) or _banded(each.matrix(x[0]), each.size)
+            except NotAGraphError:
+                return None
+            if not each.on_x:
+                self._bands[each] = band
+            nodes = _table(features, x).take(range(band[-1].shape[1]), -1, mode="wrap")
+            stages.append(Stage(graph, nodes, *band))
+        return Stages(self.outer[0], _table(self.outer[1], x), tuple(stages))
+
+    def sketch(self, x: np.ndarray) -> Graph:
+        """A map becomes its mean gain, and a feature other than x becomes a typical value."""
+        swaps: dict[Node, Entry] = {}
+        for node in needed([self.value, *(each.inner for each in self.maps.values())]):
+            if not isinstance(feature := self.leaves.get(node), Feature):
+                continue
+            if feature.value.name == "x" and np.ptp(feature.places):
+                swaps[node] = Node("x", int(feature.places[0]) // x.shape[-1])
+            else:
+                values = _table([feature], x)
+                swaps[node] = float(np.copysign(abs(values).mean(), values.sum()))
+        for node, each in self.maps.items():
+            matrix = self._bands[each][-1] if each in self._bands else each.matrix(x[0])
+            gain = float(abs(matrix).sum()) / matrix.shape[0]
+            swaps[node] = shared([each.inner], swaps)[0] * gain
+        return Graph(shared([self.value], swaps)[0], self.signature.k, self.signature.size)
+
+
+_Band = tuple[np.ndarray, np.ndarray, "csr_array"]  # as a stage has them
+
+
+def _banded(matrix: "csr_array", size: int) -> _Band:
+    """A circular convolution has a narrow band too, if its first nodes are repeated at the end."""
+    rows = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+
+    def ends(nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        first, last = np.full(matrix.shape[0], 2 * size), np.zeros(matrix.shape[0], int)
+        np.minimum.at(first, rows, nodes)
+        np.maximum.at(last, rows, nodes)
+        return np.minimum(first, last), last
+
+    plain = matrix.indices.astype(int)
+    wrapped = plain + size * (plain < ends(plain)[1][rows] - size // 2)
+    nodes = min(plain, wrapped, key=lambda nodes: -np.subtract(*ends(nodes)).min())
+    first, last = ends(nodes)
+    width, count = (last - first).max() + 1, max(size, last.max() + 1)
+    if len(first) * width > MOST_WEIGHTS:
+        raise NotAGraphError
+    first, band = np.minimum(first, count - width), np.zeros((len(first), width))
+    band[rows, nodes - first[rows]] = matrix.data
+    return first, band, type(matrix)((matrix.data, nodes, matrix.indptr), (len(first), count))
+
+
+def _table(features: Sequence[Feature], x: np.ndarray) -> np.ndarray:
+    """(lanes, features, rows). JAX computes those that aren't entries of x or of a constant."""
+    table = np.empty(
+        (
+            len(x) if any(f.value.on_x for f in features) else 1,
+            len(features),
+            len(features[0].places),
+        )
+    )
+    derived = {}
+    for i, feature in enumerate(features):
+        if feature.value.name == "x":
+            table[:, i] = x.reshape(len(x), -1)[:, feature.places]
+        elif feature.value.name == "constant":
+            table[:, i] = getattr(np.ravel(feature.value.array)[feature.places], feature.part)
+        else:
+            derived[i] = feature
+
+    def one_lane(x: Array) -> list[Array]:
+        known: dict[Value, Array] = {}
+        return [computed(feature, x, known) for feature in derived.values()]
+
+    if derived:
+        lanes = 1 << (len(table) - 1).bit_length()  # so that few sizes are compiled
+        padded, key = np.resize(x, (lanes, *x.shape[1:])), (*derived.values(), lanes)
+        columns = call(key, lambda: jax.vmap(one_lane), [padded], default_device())
+        table[:, list(derived)] = np.stack(columns, 1)[: len(table)]
+    return table
