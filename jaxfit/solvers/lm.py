@@ -4,7 +4,7 @@ Each iteration evaluates one trial point. Near the optimum, steps are undamped (
 as long as that works. Damping is scaled by the Jacobian's columns, so units don't matter.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,135 +15,226 @@ from jaxfit.solvers.assess import Outcome, Stop, assess, degrees_of_freedom, rou
 from jaxfit.solvers.objective import Linearisation, Moments, Objective, Space, Sums, select
 from jaxfit.solvers.solver import Limits
 
+_FIRST_DAMPING = 1e-3  # of a column's squared norm
+_LEAST_DAMPING = 1e-30  # so that a product can still raise it
 _PATIENCE = 24  # steps with no progress; enough to raise the damping through its whole range
+_NEAR = 1e-4  # in variances: a step this small is within the reach of Gauss-Newton
+_WITHIN_SIGHT = 1e2  # and so is one this small, if it went as predicted
+_LIGHT_DAMPING = 1e-2  # it hardly bends a step
+_SLOW = 1e-3  # a gain that is more than this share of the last shows linear convergence
+_MOST_STRETCH = 10  # by which a secant may lengthen or shorten a step
+_NEARER = 0.9  # the share of the last promised gain that shows Gauss-Newton to be converging
+_SUMMING_ERROR = 16  # in a cost, as a multiple of the dtype's epsilon
+
+# A step's quality is the fall in cost, as a share of the fall that was predicted.
+_ACCEPTABLE, _FAIR, _GOOD = 1e-4, 0.25, 0.75
+
+Log = tuple[Array | None, Array | None]  # the cost at each step, and theta
 
 
 class Memory(NamedTuple):
-    """With theta, all that a lane needs to go on exactly as if it had never been paused."""
+    """What a lane has learnt from its steps so far."""
 
-    scale: Any  # squared column norms, which may fall only slowly
-    damping: Any
-    undamped: Any  # 1 if the next step ignores the damping
-    nearest: Any  # the least gain that an undamped step has promised
-    idle: Any
-    steps: Any
+    scale: Array  # squared column norms, which may fall only slowly
+    damping: Array
+    undamped: Array  # the next step ignores the damping
+    nearest: Array  # the least gain that an undamped step has promised
+    idle: Array  # steps since the last progress
+    steps: Array
 
 
-FRESH = Memory(scale=0.0, damping=1e-3, undamped=0.0, nearest=np.inf, idle=0.0, steps=0.0)
+class Proposal(NamedTuple):
+    """The next point to evaluate."""
+
+    trial: Array
+    predicted: Array  # fall in cost
+    clipped: Array  # parameters that it took to a bound
+    step: Array  # as the linearisation alone would have it
+    is_retry: Array  # it is a second chance for the trial before
 
 
 class State(NamedTuple):
+    """The best point so far, and where to go from there."""
+
     theta: Array
     here: Linearisation
-    trial: Array
-    predicted: Array  # fall in cost at the trial
-    clipped: Array  # parameters that the trial took to a bound
-    correcting: Array  # the trial is a second chance for the one before
+    proposal: Proposal
     memory: Memory
     stop: Array
+
+    @property
+    def trial(self) -> Array:
+        """The point whose linearisation the next `step` takes."""
+        return self.proposal.trial
+
+
+class Judgement(NamedTuple):
+    """How a trial turned out."""
+
+    is_first: Array  # it was the start itself
+    is_finite: Array
+    accepted: Array
+    retry: Array  # it was rejected, but a correction may save it
+    quality: Array
+    fell: Array  # the cost did, by more than the blur
+    blur: Array  # the change in cost that rounding could cause
 
 
 def init(space: Space, theta: Array, robust: bool) -> State:
     """The state before the first evaluation, which is of `theta` itself."""
-    theta, zero = space.clip(theta), jnp.zeros_like(theta[0])
+    theta, zero, no = space.clip(theta), jnp.zeros_like(theta[0]), jnp.zeros(theta.shape, bool)
+    still = jnp.zeros_like(theta)
     factor = space.algebra.finish(space.algebra.empty(len(theta) + 1, len(zero), theta.dtype))
     here = Linearisation(factor, zero + np.inf, Sums(*[zero] * (5 if robust else 2)))
-    memory = Memory(jnp.zeros_like(theta), *(zero + value for value in FRESH[1:]))
-    no = jnp.zeros(theta.shape, bool)
     # An undamped first step is exact for linear parameters, but can throw others across a pole.
-    curved = (no | (space.free & ~space.linear)).any(0)
-    memory = memory._replace(undamped=jnp.where((memory.steps == 0) & ~curved, 1, memory.undamped))
-    return State(theta, here, theta, zero, no, no[0], memory, zero)
+    is_linear = (no | ~space.free | space.linear).all(0)
+    memory = Memory(still, zero + _FIRST_DAMPING, is_linear, here.cost, zero, zero)
+    return State(theta, here, Proposal(theta, zero, no, still, no[0]), memory, zero)
 
 
 def step(
     space: Space, moments: Moments, limits: Limits, state: State, there: Linearisation
 ) -> State:
     """Judge the trial, whose linearisation is `there`, and propose the next."""
-    algebra, memory = space.algebra, state.memory
-    linear = space.linear
-    running = state.stop == Stop.RUNNING
-    first = state.here.cost == np.inf
-    norms = algebra.squared_norms(there.factor)
-    finite = jnp.isfinite(there.cost + norms.sum(0))
+    dof = degrees_of_freedom(space, moments)
+    judgement = judge(space, moments, state, there)
+    memory = adapt(state, judgement, space.algebra.squared_norms(there.factor)[:-1], dof)
+    theta, here = select(judgement.accepted, (state.trial, there), (state.theta, state.here))
+    origin = select(judgement.retry, (state.trial, there.factor), (theta, here.factor))
+    proposal = propose(space, *origin, memory, judgement.retry, state.proposal)
+    variance = space.algebra.squared_norms(here.factor)[-1] / dof
+    is_settled = judgement.accepted & ~judgement.is_first & (state.proposal.predicted < variance)
+    is_settled &= memory.undamped | (memory.damping < _LIGHT_DAMPING)
+    proposal = accelerate(space, state, theta, here.factor, proposal, is_settled)
+    stop = reason_to_stop(limits, judgement, memory, proposal, variance)
+    stop = jnp.where(state.stop == Stop.RUNNING, stop, state.stop)
+    return State(theta, here, proposal, memory, stop)
+
+
+def judge(space: Space, moments: Moments, state: State, there: Linearisation) -> Judgement:
+    """Compare the trial with the best point, and with what was predicted for it."""
+    cost, proposal = state.here.cost, state.proposal
+    is_first = cost == np.inf
+    is_finite = jnp.isfinite(there.cost + space.algebra.squared_norms(there.factor).sum(0))
+    is_valid = is_finite & (state.stop == Stop.RUNNING)
 
     # Near the optimum the cost stops resolving progress long before the parameters do.
-    rounding = rounding_error(state.theta, algebra.squared_norms(state.here.factor), moments)
-    blur = jnp.sqrt(rounding * state.here.cost) + rounding
-    blur += 16 * float(jnp.finfo(blur.dtype).eps) * state.here.cost
-    fall = state.here.cost - there.cost
-    unresolved = state.predicted <= blur
-    accept = (
-        running & finite & (first | (fall > jnp.where(unresolved, -blur, 1e-4 * state.predicted)))
-    )
+    rounding = rounding_error(state.theta, space.algebra.squared_norms(state.here.factor), moments)
+    blur = jnp.sqrt(rounding * cost) + rounding
+    blur += _SUMMING_ERROR * float(jnp.finfo(cost.dtype).eps) * cost
+    fall, unresolved = cost - there.cost, proposal.predicted <= blur
+    least_fall = jnp.where(unresolved, -blur, _ACCEPTABLE * proposal.predicted)
+    accepted = is_valid & (is_first | (fall > least_fall))
 
     # A rejected trial may be right but for its linear parameters, or but for a bound that cut it
     # short. Solving for the rest from there follows curved valleys as variable projection does.
-    at_bound = state.clipped.any(0)
-    correct = running & finite & ~accept & ~state.correcting & (at_bound | linear.any())
-    quality = jnp.where(unresolved, 1, jnp.where(at_bound, 0.5, fall / state.predicted))
-    dof = degrees_of_freedom(space, moments)
-    close = unresolved | (state.predicted * dof < 1e-4 * state.here.cost)
-    adapted = _adapt(memory, state.predicted, accept, quality, close, fall > blur)
-    memory = select(running & ~first & ~correct, adapted, memory)
-    scale = jnp.maximum(norms[:-1], jnp.where(first, 1, 0.5) * memory.scale)
-    memory = memory._replace(scale=jnp.where(accept, scale, memory.scale))
-    theta, here = select(accept, (state.trial, there), (state.theta, state.here))
+    was_cut = proposal.clipped.any(0)
+    retry = is_valid & ~accepted & ~proposal.is_retry & (was_cut | space.linear.any(0))
+    quality = jnp.where(was_cut, (_FAIR + _GOOD) / 2, fall / proposal.predicted)
+    quality = jnp.where(unresolved, 1, quality)
+    return Judgement(is_first, is_finite, accepted, retry, quality, fall > blur, blur)
 
-    origin, factor = select(correct, (state.trial, there.factor), (theta, here.factor))
-    movable = space.movable(origin, algebra.gradient(factor))
-    movable &= ~correct | jnp.where(at_bound, ~state.clipped, linear)
-    damping = memory.damping * (1 - memory.undamped)
-    damping *= jnp.where(linear, jnp.where(correct, 0, jnp.minimum(damping, 1)), 1) * memory.scale
-    solution = algebra.solve(factor, damping, movable, space.rank_noise)
-    predicted = solution.gain + (damping * solution.step**2).sum(0)
-    trial = space.clip(origin + solution.step)
 
-    newton = ~correct & (memory.undamped == 1)
-    enough = limits.tol**2 * algebra.squared_norms(here.factor)[-1] / dof
-    at_floor = ~first & (predicted <= blur) & (predicted >= 0.9 * memory.nearest)
-    stop = state.stop
+def adapt(state: State, judgement: Judgement, norms: Array, dof: Array) -> Memory:
+    """Learn from a trial, whose columns have these squared norms, unless it is to be retried."""
+    old, predicted = state.memory, state.proposal.predicted
+    accepted, quality = judgement.accepted, judgement.quality
+    eased = jnp.where(quality > _GOOD, 0.1, jnp.where(quality > _FAIR, 0.7, 2))
+    raised = jnp.minimum(3 + 3 * old.idle, 20)
+    change = jnp.where(old.undamped, 1, jnp.where(accepted, eased, raised))
+    is_near = (predicted <= judgement.blur) | (predicted * dof < _NEAR * state.here.cost)
+    is_on_course = (abs(quality - 1) < 1 - _GOOD) & (old.damping <= _FIRST_DAMPING)
+    is_on_course &= predicted * jnp.maximum(dof / _WITHIN_SIGHT, 1 / _NEARER) < state.here.cost
+    is_nearer = old.undamped & accepted & (predicted < _NEARER * old.nearest)
+    new = old._replace(
+        damping=jnp.maximum(old.damping * change, _LEAST_DAMPING),
+        undamped=accepted & jnp.where(old.undamped, quality > _FAIR, is_near | is_on_course),
+        nearest=jnp.where(is_nearer, predicted, old.nearest),
+        idle=jnp.where(accepted & (judgement.fell | is_nearer), 0, old.idle + 1),
+        steps=old.steps + 1,
+    )
+    counts = (state.stop == Stop.RUNNING) & ~judgement.is_first & ~judgement.retry
+    scale = jnp.where(accepted, jnp.maximum(norms, old.scale / 2), old.scale)
+    return select(counts, new, old)._replace(scale=scale)
+
+
+def propose(
+    space: Space, origin: Array, factor: Array, memory: Memory, retry: Array, last: Proposal
+) -> Proposal:
+    """A damped step from `origin`. A retry moves only what could save the `last` trial."""
+    movable = space.movable(origin, space.algebra.gradient(factor))
+    movable &= ~retry | jnp.where(last.clipped.any(0), ~last.clipped, space.linear)
+    damping = jnp.where(memory.undamped, 0, memory.damping)
+    # Linear parameters can't overshoot by themselves, so they are damped far less.
+    if_linear = jnp.where(retry, 0, damping * jnp.minimum(damping, 1))
+    damping = jnp.where(space.linear, if_linear, damping) * memory.scale
+    solution = space.algebra.solve(factor, damping, movable, space.rank_noise)
+    aim = origin + solution.step
+    trial, predicted = space.clip(aim), solution.gain + (damping * solution.step**2).sum(0)
+    kept = select(retry, (last.predicted, last.clipped), (predicted, trial != aim))
+    return Proposal(trial, *kept, solution.step, retry)
+
+
+def accelerate(
+    space: Space, before: State, theta: Array, factor: Array, proposal: Proposal, allowed: Array
+) -> Proposal:
+    """Correct a step for the curvature that the last one met, by one update of BFGS.
+
+    J'J leaves out the curvature of large residuals and of a robust loss. Without it, the steps
+    shrink by a constant factor, and no faster.
+    """
+
+    def dot(a: Array, b: Array) -> Array:
+        return (a * b).sum(0)
+
+    last, gradient = before.proposal, space.algebra.gradient(factor)
+    moved, turned = theta - before.theta, gradient - space.algebra.gradient(before.here.factor)
+    inverse_curvature = 1 / dot(moved, turned)
+    overshoot = dot(moved, gradient) * inverse_curvature
+    # The step that would have been proposed from the lowest point along the last one.
+    onward = proposal.step + overshoot * (last.step - proposal.step)
+    step = onward - (overshoot + dot(turned, onward) * inverse_curvature) * moved
+
+    slope, aim = -dot(step, gradient), theta + step
+    allowed &= (proposal.predicted > _SLOW * last.predicted) & (inverse_curvature > 0)
+    allowed &= slope < _MOST_STRETCH * proposal.predicted
+    allowed &= slope * _MOST_STRETCH > proposal.predicted
+    same_ones_move = (proposal.step == 0) == (last.step == 0)
+    allowed &= (same_ones_move & (space.clip(aim) == aim) & ~proposal.clipped).all(
+        0
+    ) & ~last.is_retry
+    return proposal._replace(trial=jnp.where(allowed, aim, proposal.trial))
+
+
+def reason_to_stop(
+    limits: Limits, judgement: Judgement, memory: Memory, proposal: Proposal, variance: Array
+) -> Array:
+    """A `Stop`. Only an undamped step shows how far away the optimum is."""
+    is_newton, predicted = memory.undamped & ~proposal.is_retry, proposal.predicted
+    is_at_floor = (predicted <= judgement.blur) & (predicted >= _NEARER * memory.nearest)
+    stop = jnp.zeros_like(predicted)
     for reason, holds in (
         (Stop.MAX_STEPS, memory.steps >= limits.max_steps),
-        (Stop.STALLED, (memory.idle >= _PATIENCE) | (newton & at_floor)),
-        (Stop.TOLERANCE, newton & (predicted <= enough)),
-        (Stop.NOT_FINITE, first & ~finite),
+        (Stop.STALLED, (memory.idle >= _PATIENCE) | (is_newton & is_at_floor)),
+        (Stop.TOLERANCE, is_newton & (predicted <= limits.tol**2 * variance)),
+        (Stop.NOT_FINITE, judgement.is_first & ~judgement.is_finite),
     ):
-        stop = jnp.where(running & holds, int(reason), stop)
-    predicted = jnp.where(correct, state.predicted, predicted)
-    clipped = jnp.where(correct, state.clipped, trial != origin + solution.step)
-    return State(theta, here, trial, predicted, clipped, correct, memory, stop)
-
-
-def _adapt(
-    memory: Memory, predicted: Array, accept: Array, quality: Array, close: Array, fell: Array
-) -> Memory:
-    undamped = memory.undamped == 1
-    eased = jnp.where(quality > 0.75, 0.1, jnp.where(quality > 0.25, 0.7, 2))
-    raised = jnp.minimum(3 + 3 * memory.idle, 20)
-    change = jnp.where(undamped, 1, jnp.where(accept, eased, raised))
-    nearer = undamped & accept & (predicted < 0.9 * memory.nearest)
-    return memory._replace(
-        damping=jnp.maximum(memory.damping * change, 1e-30),
-        undamped=(accept & jnp.where(undamped, quality > 0.25, close)).astype(predicted.dtype),
-        nearest=jnp.where(nearer, predicted, memory.nearest),
-        idle=jnp.where(accept & (fell | nearer), 0, memory.idle + 1),
-        steps=memory.steps + 1,
-    )
+        stop = jnp.where(holds, int(reason), stop)
+    return stop
 
 
 def minimise(objective: Objective, theta: Array, limits: Limits, record: int) -> Outcome:
     """Run the loop. With `record` above zero, keep that many steps of one lane's history."""
     moments = objective.moments(theta.shape[1])
 
-    def iterate(carry: tuple[State, Any]) -> tuple[State, Any]:
+    def iterate(carry: tuple[State, Log]) -> tuple[State, Log]:
         state, log = carry
         # NaN tells a curve on the host to skip a lane that has finished.
         trial = jnp.where(state.stop == Stop.RUNNING, state.trial, np.nan)
         state = step(objective.space, moments, limits, state, objective.linearise(trial))
         return state, write_log(log, state.memory.steps[0], state.here.cost, state.theta)
 
-    def unfinished(carry: tuple[State, Any]) -> Array:
+    def unfinished(carry: tuple[State, Log]) -> Array:
         return (carry[0].stop == Stop.RUNNING).any()
 
     start = (
@@ -157,7 +248,7 @@ def minimise(objective: Objective, theta: Array, limits: Limits, record: int) ->
     return outcome.but(history=history, path=path)
 
 
-def empty_log(theta: Array, length: int) -> tuple[Array | None, Array | None]:
+def empty_log(theta: Array, length: int) -> Log:
     """Room for the cost at each step and, where it can be drawn in a plane, the path."""
     if not length:
         return None, None
@@ -165,7 +256,9 @@ def empty_log(theta: Array, length: int) -> tuple[Array | None, Array | None]:
     return jnp.zeros((length, theta.shape[1]), theta.dtype), path
 
 
-def write_log(log: Any, steps: Array, cost: Array, theta: Array) -> Any:
+def write_log(log: Log, steps: Array, cost: Array, theta: Array) -> Log:
+    """Note where a lane is after so many steps."""
+
     def write(buffer: Array | None, value: Array) -> Array | None:
         if buffer is None:
             return None

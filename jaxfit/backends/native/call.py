@@ -133,7 +133,7 @@ class Call:
         places, at = self._driver.places, self._driver.steps.state.at
         tickets, state = self._vectors[places.ticket], self._vectors[places.state :]
         running = (tickets > 0) & (state[at.stop.start] == Stop.RUNNING)
-        return tickets[running].astype(int) - 1, state[at.trial.start : at.trial.stop, running].T
+        return tickets[running].astype(int) - 1, state[at.proposal.trial.start : at.proposal.trial.stop, running].T
 
     def supply(self, there: Linearisation, moments: Moments) -> None:
         """For a lone lane, the totals of more rows at its trial. Their factor is R."""

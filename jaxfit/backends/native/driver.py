@@ -211,7 +211,7 @@ class _Loop:
         with ir.when(job.supplied > 0):
             ir.call(self.routines.absorb, work.there.at(TRIANGLE), work.rows, job.supplied)
         # Each parameter's value, and then whether it is fixed.
-        point = ir.variables(*(work.state[i] for i in self.at.trial), size=2 * p)
+        point = ir.variables(*(work.state[i] for i in self.at.proposal.trial), size=2 * p)
         for j in ir.loop(p):
             point[p + j] = where(running & (work.inputs[p + j] >= work.inputs[2 * p + j]), 1, 0)
         with ir.when(job.dealt.equals(0)):
