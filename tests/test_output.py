@@ -69,6 +69,25 @@ def test_row_numbers_are_left_out_and_floats_are_exact(tmp_path):
     assert (tmp_path / "a.csv").read_text().split() == ["a", "0.30000000000000004"]
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.xlsx"])
+def test_large_integer_keys_stay_distinct(tmp_path, name):
+    keys = [2**60, 2**60 + 1, 7]
+    gappy = np.array([*keys[:2], None], object)
+    write_table(pd.DataFrame({"b": gappy}, pd.Index(keys, name="a")), tmp_path / name)
+    back = (pd.read_csv if name == "a.csv" else pd.read_excel)(tmp_path / name, dtype=str)
+    assert list(back["a"]) == list(map(str, keys))
+    assert list(back["b"].dropna()) == list(map(str, keys[:2]))
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"), [("a\0.csv", 1), ("a" * 300 + ".csv", 1), ("a.csv", "\udc80")], ids=range(3)
+)
+def test_any_failed_write_is_an_input_error(tmp_path, name, cell):
+    with pytest.raises(InputError, match="Can't write"):
+        write_table(pd.DataFrame({"a": [cell]}, dtype=object), tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
 def test_what_excel_cannot_hold_is_an_input_error(tmp_path):
     with pytest.raises(InputError, match=r"\.csv"):
         write_table(pd.DataFrame({"a": ["\x01"]}), tmp_path / "a.xlsx")

@@ -1,24 +1,31 @@
-"""Reading numbers and dates as people write them, without guessing."""
+"""Reading numbers, dates and durations as people write them, without guessing."""
 
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import pandas as pd
 
 from jaxfit.errors import InputError
 
-MISSING = ["NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "NULL", "null"]
+# What pandas or NumPy takes for a missing number.
+MISSING = [
+    *("NA", "N/A", "n/a", "#N/A", "#NA", "#N/A N/A", "<NA>", "NULL", "null", "None"),
+    *(sign + nan for sign in ("", "-", "+") for nan in ("NaN", "nan", "NAN", "Nan")),
+    *(sign + nan for sign in ("", "-") for nan in ("1.#IND", "1.#QNAN")),
+]
+INFINITY = "(?i:inf(?:inity)?)"
 OTHER_MARK = {".": ",", ",": "."}
 SPACERS = " '’\u00a0\u2009\u202f"
 EXPONENT = "(?:[eEdD][-+−]?[0-9]+)?"
 NUMBER = {
     mark: f"[-+−]?(?:(?:[0-9]+|[1-9][0-9]{{0,2}}(?:[{other}{SPACERS}][0-9]{{3}})+)"
-    f"(?:[{mark}][0-9]*)?{EXPONENT}|[{mark}][0-9]+{EXPONENT}|[iI]nf)"
+    f"(?:[{mark}][0-9]*)?{EXPONENT}|[{mark}][0-9]+{EXPONENT}|{INFINITY})"
     for mark, other in OTHER_MARK.items()
 }
 # Leading zeros, as in 007, suggest a label.
-PLAIN = {mark: re.compile(rf"(?!0\d)[-+\d{mark}eE]*") for mark in OTHER_MARK}
+PLAIN = {mark: re.compile(rf"(?!0[0-9]+$)[-+0-9{mark}eE]*|-?inf") for mark in OTHER_MARK}
 MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 YEAR_LAST = r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4}|\d\d)\b"
 DATE = (
@@ -26,8 +33,11 @@ DATE = (
     rf"|\d\d?[- ]{MONTH}[- ](?:\d\d){{1,2}}|{MONTH} \d\d?,? \d{{4}})"
     r"(?:,?[ T]\d\d?:\d\d[\d:.]*(?: ?[AaPp][Mm])?(?: ?(?:Z|UTC|[-+]\d\d:?\d\d))?)?"
 )
+DURATION = r"(?:-|\d+ days?,? )?\d+:[0-5]\d:[0-5]\d(?:[.,]\d+)?"
+READABLE = re.compile("|".join([*NUMBER.values(), DATE, DURATION]))
 MEASURED = re.compile(
-    rf"[<>≤≥~$€£]?=? ?[-+−]?[.,]?\d[-+−\d.,:eEdD%{SPACERS}]*|(?i:n\.?d\.?)|{DATE}"
+    rf"[<>≤≥~$€£]?=? ?[-+−]?[.,]?\d[-+−\d.,:eEdD%{SPACERS}]*(?<![eEdD:])|(?i:n\.?d\.?)"
+    rf"|[-+−]?{INFINITY}|{DATE}|{DURATION}"
 )
 
 
@@ -40,9 +50,16 @@ class Notation:
     na_values: list[str]
     usual_mark: str = "."
 
-    def is_value(self, cell: str) -> bool:
-        """Whether `cell` is a measurement, readable or not, rather than a name or a unit."""
-        return bool(cell) and (bool(MEASURED.fullmatch(cell)) or cell in MISSING + self.na_values)
+    @cached_property
+    def missing(self) -> list[str]:
+        """The ways to write that a value is missing, besides an empty cell."""
+        return MISSING + self.na_values
+
+    def sort(self, cells: list[str]) -> tuple[frozenset[int], frozenset[int]]:
+        """The positions of the measurements among `cells`, readable or not, and of the words."""
+        values = {i for i, cell in enumerate(cells) if MEASURED.fullmatch(cell)}
+        words = {i for i, cell in enumerate(cells) if i not in values and cell not in self.missing}
+        return frozenset(values), frozenset(i for i in words if cells[i])
 
     def learn(self, cells: Iterable[str]) -> None:
         """Note the decimal mark that most of `cells` need."""
@@ -53,23 +70,27 @@ class Notation:
         self.usual_mark = self.decimal or ("," if votes > 0 else ".")
 
     def read(self, cells: pd.Series, *, required: bool, strict: bool) -> pd.Series:
-        """`cells` as floats or dates, or else unchanged.
+        """`cells` as floats, dates or durations, or else unchanged.
 
         Failure is an error if `required`, or if `strict` and most cells are measurements.
         """
-        if cells.dtype.kind == "M":
+        if cells.dtype.kind in "Mm":
             return cells
         if cells.dtype.kind in "iuf":
             return self._masked(cells.astype(float))
         filled = cells.dropna().astype(str)
-        filled = filled[~filled.isin(MISSING + self.na_values)]
+        filled = filled[~filled.isin(self.missing)]
         sample = filled.iloc[:: len(filled) // 200 + 1]
-        measured = 2 * sum(map(self.is_value, sample)) > len(sample)
+        measured = 2 * len(self.sort(list(sample))[0]) > len(sample)
+        if filled.empty:
+            return pd.Series(float("nan"), cells.index)
         if not required and (not measured or filled.str.fullmatch("0[0-9]+").any()):
-            return cells.astype(float) if cells.isna().all() else cells
+            return cells
         try:
-            is_dates = 2 * sample.str.fullmatch(DATE).sum() > len(sample)
-            return (self._dates if is_dates else self._numbers)(filled).reindex(cells.index)
+            for pattern, parse in ((DATE, self._dates), (DURATION, _durations)):
+                if 2 * sample.str.fullmatch(pattern).sum() > len(sample):
+                    return parse(filled).reindex(cells.index)
+            return self._numbers(filled).reindex(cells.index)
         except InputError:
             if required or strict:
                 raise
@@ -101,9 +122,9 @@ class Notation:
                 "may have a decimal mark or a thousands separator. "
                 "Name the decimal mark with decimal=',' or '.' (--decimal).",
             )
-        spelling = str.maketrans(mark + "−dD", ".-ee", other + SPACERS)
-        numbers = [float(cell.translate(spelling)) for cell in cells.tolist()]
-        return self._masked(pd.Series(numbers, cells.index, float))
+        for written, meant in ((f"[{other}{SPACERS}]", ""), (",", "."), ("−", "-"), ("[dD]", "e")):
+            cells = cells.str.replace(written, meant, regex=True)
+        return self._masked(cells.astype(object).astype(float))
 
     def _dates(self, cells: pd.Series) -> pd.Series:
         _refuse(cells, ~cells.str.fullmatch(DATE), "is not a date. " + _OMIT)
@@ -131,6 +152,17 @@ class Notation:
             differ = (first - second).abs() > 0
             _refuse(cells, differ, "may start with the day or the month. Set " + _ORDER)
         return first.max() > 12
+
+
+def _durations(cells: pd.Series) -> pd.Series:
+    _refuse(cells, ~cells.str.fullmatch(DURATION), "is not a time such as 1:30:00. " + _OMIT)
+    times = pd.to_timedelta(cells.str.replace(r",(\d)", r".\1", regex=True), errors="coerce")
+    _refuse(cells, times.isna(), "is too long a time. " + _OMIT)
+    day = pd.Timedelta(days=1)
+    if times.max() < day:
+        wrapped = (times.diff() < -day / 2) & (times < times.iloc[0])
+        _refuse(cells, wrapped, "looks like a clock that has passed midnight. Add the dates.")
+    return times
 
 
 _OMIT = (

@@ -1,216 +1,275 @@
-"""Finding the table in a text file: its separator, header, units and rows."""
+"""Finding the tables among a file's rows.
 
-import csv
-import io
+A table is a run of rows with numbers in the same columns. It takes in the damaged rows that touch
+it, so that they are reported. The rest, above and below, is preamble and footer.
+"""
+
 import re
-from collections import Counter
-from contextlib import suppress
-from itertools import zip_longest
-from statistics import mode
-from typing import NamedTuple
-
-import pandas as pd
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby, pairwise, takewhile
 
 from jaxfit.errors import InputError
-from jaxfit.files.cells import PLAIN, Notation
+from jaxfit.files.headings import HEIGHT, Heading, are_names, find_heading, names_in
+from jaxfit.files.rows import Row
 
-HEAD_LINES = 500
-SEPARATORS = "\t;|, "  # In order of preference: a comma may be a decimal mark.
-COMMENT = re.compile(r"(?m)^ *#+( .*)?$")  # Not #1 or #N/A, which are cells.
-SPACED_NUMBERS = re.compile(r"[-+\d.eE]+(,[-+\deE]+)?( +[-+\d.eE]+(,[-+\deE]+)?)+")
-UNIT = re.compile(
-    r"[\[(].*[\])]|[^\s(\[]*[/%°µμΩ^²³·][^\s(\[]*|-|[pnumckMG]?([smglLMVAKNJW]|mol|Pa|Hz|bar|eV)\d?"
-    r"|(?i:h|hrs?|hours?|mins?|minutes|secs?|seconds|days?|deg ?[cf]?|a\.?u\.?|pp[mb]|rpm|units?)"
-)
-# From 3.1, pandas reads floats exactly by default and deprecates the option.
-PANDAS_VERSION = tuple(map(int, pd.__version__.split(".")[:2]))
-EXACT_FLOATS = {"float_precision": "round_trip"} if PANDAS_VERSION < (3, 1) else {}
+SHORT_RUN = 5  # Fewer rows of another shape, with no header, are an instrument's settings.
 LAYOUT_REMEDY = "Correct the file, or set sep= (--sep) or header_line= (--header-line)."
 
 
-class Row(NamedTuple):
-    line: int
-    cells: list[str]
-    is_comment: bool
+@dataclass
+class Table:
+    """A run of rows, one that is typical of them, and the heading."""
+
+    rows: list[Row]
+    typical: Row
+    heading: Heading
+
+    @cached_property
+    def length(self) -> int:
+        """About how many rows there are."""
+        return _length(self.rows)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """The width, and the first column of numbers."""
+        return len(self.typical.cells), min(self.typical.values)
+
+    @property
+    def is_data(self) -> bool:
+        """Whether this is more than a few stray numbers or a list of settings."""
+        long, labelled = self.length >= SHORT_RUN, _is_labelled(self.typical)
+        if not self.heading.names:
+            return long and not labelled
+        stands_out = long or self.heading.set_off or not labelled
+        return self.length > 1 and stands_out and not _is_setting(self.typical)
+
+    @property
+    def is_notes(self) -> bool:
+        """Whether this is surely no more than settings, or one row with no header."""
+        return _is_setting(self.typical) or (self.length == 1 and not self.heading.names)
+
+    def __str__(self) -> str:
+        names = ", ".join(repr(name[:30]) for name in self.heading.names[:6] if name)
+        columns = names or f"{len(self.typical.cells)} unnamed columns"
+        return f"lines {self.rows[0].line} to {self.rows[-1].last_line} ({columns})"
 
 
-def split_table(
-    text: str, notation: Notation, sep: str | None, header_line: int | None, *, all_text: bool
-) -> pd.DataFrame:
-    """The cells under their column names, by line number: floats where plain, else text."""
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    lines = text.split("\n", HEAD_LINES + max(header_line or 0, 0))
-    head = [line + "\n" for line in lines[:-1] + lines[-1].split("\n", 1)[:1]]
-    sep = {"\\t": "\t", "tab": "\t", "space": " "}.get(sep or "", sep) or _sniff(head)
-    if len(sep.encode()) != 1 or sep in '"\r\n':
-        raise InputError(f"sep= (--sep) must be one character, 'tab' or 'space', not {sep!r}.")
-    try:
-        header, units, data = _find_header(_rows(head, sep), notation, header_line)
-        notation.learn(cell for row in data for cell in row.cells)
-        body = "\n".join(lines[data[0].line - 1 :])
-        frame = _read_body(body, data, sep, None if all_text else notation.usual_mark)
-    except (csv.Error, pd.errors.ParserError) as error:
-        cause = str(error).split("C error:")[-1].strip()
-        raise InputError(f"Can't split the file into columns: {cause}. {LAYOUT_REMEDY}") from error
-
-    width = mode(len(row.cells) for row in data)
-    names = _uncommented(header.cells, width) if header else []
-    if header and sep == " " and len(names) > width:  # Names with spaces have wider gaps between.
-        spaced = re.split(r"\s{2,}|\t", head[header.line - 1].strip("# \n"))
-        names = spaced if len(spaced) == width else names
-    width = len(names) or width
-    ragged = frame.iloc[:, width:].notna().any(axis=1)
-    if sep == " ":  # Nothing marks an empty cell, so the others would move over.
-        ragged |= frame[width - 1].isna() if width - 1 in frame else True
-    if ragged.any():
-        raise InputError(
-            f"Line {ragged.idxmax()} doesn't have the table's {width} columns. {LAYOUT_REMEDY}"
-        )
-    return _named(frame, names, _uncommented(units, width))
-
-
-def _sniff(head: list[str]) -> str:
-    """The separator of the last lines, sniffed one by one so that a title can't mislead."""
-    sniffer = csv.Sniffer()
-    sniffer.preferred = list(SEPARATORS)
-    votes: Counter[str] = Counter()
-    lines = [line[:300].strip(" \n") for line in head if re.match(r"(?!#).*\d", line)]
-    for line in reversed(lines[-15:]):
-        with suppress(csv.Error):
-            bare = re.sub('"[^"]*"|["\']', "_", line)
-            spaced = SPACED_NUMBERS.fullmatch(line)
-            votes[" " if spaced else sniffer.sniff(bare, SEPARATORS).delimiter] += 1
-    return max(votes, key=votes.__getitem__, default=",")
-
-
-def _rows(head: list[str], sep: str) -> list[Row]:
-    if sep == " ":
-        head = [line.replace("\t", " ").strip() + "\n" for line in head]
-    # A stray quote in a comment must not swallow the lines after it.
-    head = [line.replace('"', "") if COMMENT.match(line) else line for line in head]
-    reader = csv.reader(head, delimiter=sep, skipinitialspace=True)
-    rows, line = [], 1
-    for cells in reader:
-        tidy = [" ".join(cell.split()) for cell in cells]
-        rows.append(Row(line, tidy, bool(COMMENT.match(head[line - 1]))))
-        line = reader.line_num + 1
-    return [row for row in rows if any(row.cells)]
-
-
-def _find_header(
-    rows: list[Row], notation: Notation, header_line: int | None
-) -> tuple[Row | None, list[str], list[Row]]:
-    """The header, the units and the rows of data. What lies above them is a title."""
-    comments = [row for row in rows if row.is_comment]
-    rows = [row for row in rows if not row.is_comment or row.line == header_line]
-    values = [{i for i, cell in enumerate(row.cells) if notation.is_value(cell)} for row in rows]
-    last = [found for found in values if found][-9:]
-    numeric = {i for i in set().union(*last) if 2 * sum(i in found for found in last) >= len(last)}
-    words = [
-        {i for i, cell in enumerate(row.cells) if cell} & (numeric - found)
-        for row, found in zip(rows, values, strict=True)
-    ]
-
-    above: list[Row] = []
-    start = len(rows)
+def find_tables(rows: list[Row], sep: str, header_line: int | None) -> list[Table]:
+    """The tables among `rows`, in order. With a `header_line`, the first is the one below it."""
+    header = None
     if header_line:
-        start = sum(row.line <= header_line for row in rows)
-        above = [row for row in rows if row.line == header_line]
-        if not above:
+        lines = (line for row in rows for line in (*row.comments, row))
+        if not (header := next((row for row in lines if row.line == header_line), None)):
             raise InputError(f"Line {header_line} is empty. Check header_line= (--header-line).")
-        if start < len(rows) and words[start] and not values[start] & numeric:
-            above, start = [*above, rows[start]], start + 1
-    elif numeric:
-        enough = min(2, len(numeric))
-        clean = (i for i, found in enumerate(values) if len(found) >= enough and not words[i])
-        start = next(clean, 0)
-        labels = {row.cells[0] for row in rows[start:]} - {""} if 0 not in numeric else set()
-        while start and (values[start - 1] & numeric or rows[start - 1].cells[0] in labels):
-            start -= 1  # Flawed first rows are still data.
-        if header_line is None:
-            above = _heading(rows[:start], comments, rows[start], numeric)
-            if not above and min(numeric) in words[start]:  # As in "time,0.1,1,10".
-                above, start = [rows[start]], start + 1
-    if start == len(rows):
-        raise InputError(f"Found no rows of numbers or dates. {LAYOUT_REMEDY}")
-    return above[0] if above else None, above[1].cells if above[1:] else [], rows[start:]
+        rows = [row for row in rows if row.line > header_line]
+    found = _Finder(rows, sep, named=header_line != 0).tables() if rows else []
+    if not found:
+        return []
+    main = max(found, key=lambda table: _weight(table.typical, table.length))
+    tables = [
+        table for table in found if table is main or table.is_data or _may_belong(table, main)
+    ]
+    if header:
+        tables[0] = _headed(tables[0], header, rows, sep)
+    return tables
 
 
-def _heading(above: list[Row], comments: list[Row], first: Row, numeric: set[int]) -> list[Row]:
-    """Of the rows above the `first` of data, the header and the units, as far as there are any."""
-    width = len(first.cells)
-    wide = [row for row in above if sum(map(bool, row.cells)) >= min(2, len(numeric))]
-    if not wide:  # NumPy and gnuplot write the header as a comment.
-        nearest = [row for row in comments if row.line < first.line][-2:]
-        wide = [row for row in nearest if len(_uncommented(row.cells, width)) == width]
-    last = max(wide[-1:] + above[-1:], default=first)
-    earlier = [row for row in wide if row.line < last.line and len(row.cells) > max(numeric)]
-    filled = [cell for cell in _uncommented(last.cells, width) if cell]
-    if earlier and 2 * sum(bool(UNIT.fullmatch(cell)) for cell in filled) >= len(filled):
-        return [earlier[-1], last]
-    return wide[-1:]
+def _may_belong(table: Table, main: Table) -> bool:
+    """Whether a run may be data all the same: a part of `main` cut off by damage, or a list of
+    labelled numbers that outweighs it."""
+    if table.length > main.length and (table.heading.names or not main.is_data):
+        return True
+    far_above = table.rows[-1].last_line < main.heading.line - 1
+    unlike = _points(table.typical) != _points(main.typical)
+    return table.shape == main.shape and not (table.length == 1 and far_above and unlike)
 
 
-def _uncommented(cells: list[str], width: int) -> list[str]:
-    """Names without the # before them, unless that is the first column's whole name."""
-    if cells[:1] == ["#"]:
-        return cells[1:] if len(cells) > width else cells
-    return [cell.lstrip("# ") for cell in cells[:1]] + cells[1:]
+def _headed(table: Table, header: Row, rows: list[Row], sep: str) -> Table:
+    """`table` under the `header` that the caller chose, with all the `rows` of numbers between."""
+    numeric, last = table.typical.values, table.rows[-1].line
+    start = next(i for i, row in enumerate(rows) if row.values & numeric or row is table.rows[0])
+    names = names_in(header, table.typical, sep) or [c for c in header.cells if c != "#"]
+    units = names_in(rows[0], table.typical, sep) if start else []
+    data = [row for row in rows[start:] if row.line <= last]
+    return Table(data, table.typical, Heading(names, units, header.line))
 
 
-def _read_body(body: str, sample: list[Row], sep: str, mark: str | None) -> pd.DataFrame:
-    """Parse all rows in C, as floats in the columns where `sample` has only plain numbers."""
-    if "#" in body:
-        body = COMMENT.sub("", body)
-    first = sample[0].line
-    # One spare column catches the cells of a row that is too long.
-    sampled = [*zip_longest(*(row.cells for row in sample), fillvalue=""), ()]
+class _Finder:
+    """Grows tables from runs of rows of just the same shape, the largest first."""
 
-    def parse(floats: list[bool]) -> pd.DataFrame:
-        return pd.read_csv(
-            io.BytesIO(b"\n" * (first - 1) + body.encode()),  # Keeps pandas' line numbers true.
-            sep=r"\s+" if sep == " " else sep,
-            skiprows=first - 1,
-            names=range(len(floats)),
-            dtype={i: float if plain else str for i, plain in enumerate(floats)},
-            decimal=mark or ".",
-            skipinitialspace=True,
-            skip_blank_lines=False,
-            keep_default_na=False,
-            na_values=[""],
-            **EXACT_FLOATS,
-        )
+    def __init__(self, rows: list[Row], sep: str, *, named: bool) -> None:
+        self.rows, self.sep, self.named = rows, sep, named
+        self.free = set(range(len(rows)))
+        self.restarts = _restarts(rows)
 
-    try:
-        frame = parse([bool(mark and all(map(PLAIN[mark].fullmatch, cells))) for cells in sampled])
-    except ValueError:
-        frame = parse([False] * len(sampled))
-    frame.index = pd.RangeIndex(first, first + len(frame), name="Line")
-    for name in frame.columns[frame.dtypes != "float64"]:
-        cells = frame[name]
-        if '"' in body and (breaks := cells.str.count("\n").fillna(0).astype(int)).any():
-            # Two ditto marks turn the rows between them into one cell.
-            swallowed = cells.str.contains(f"(?m)\n.*[0-9]{re.escape(sep)}(?:[-0-9]|$)", na=False)
-            if swallowed.any():
-                raise InputError(f"Line {swallowed.idxmax()} leaves a quote open. Remove it.")
-            frame.index = pd.Index(frame.index + (breaks.cumsum() - breaks), name="Line")
-        frame[name] = frame[name].str.strip().mask(lambda stripped: stripped == "")
-    return frame.dropna(how="all")
+    def tables(self) -> list[Table]:
+        rows = self.rows
+        shapes = groupby(range(len(rows)), lambda i: (rows[i].values, len(rows[i].cells)))
+        runs = [list(run) for (values, _), run in shapes if values]
+        runs.sort(key=lambda run: _weight(rows[run[0]], _length([rows[i] for i in run])))
+        tables = [self._grow(i) for run in reversed(runs) for i in run[::-1] if i in self.free]
+        return sorted(tables, key=lambda table: table.rows[0].line)
+
+    def _grow(self, seed: int) -> Table:
+        rows, typical = self.rows, self.rows[seed]
+        start = end = seed
+        labels = {_stem(typical.cells[0])} if 0 in typical.words else set()
+        while start - 1 in self.free and start not in self.restarts:
+            row = rows[start - 1]
+            touches = not rows[start].after_blank
+            if not _continues(row, typical, touches) and _stem(row.cells[0]) not in labels:
+                break
+            if not touches and self._are_apart(range(start - SHORT_RUN, start), typical):
+                break
+            labels |= {_stem(row.cells[0])} - {""} if labels else set()
+            start -= 1
+        start, heading = self._top(start, seed)
+        while end + 1 in self.free and end + 1 not in self.restarts:
+            row = rows[end + 1]
+            if not _continues(row, typical, not row.after_blank) and not _failed(row, typical):
+                break
+            following = range(end + 1, end + 1 + SHORT_RUN)
+            if row.after_blank and self._are_apart(following, typical):
+                break
+            end += 1
+        above = range(max(start - HEIGHT, 0), start) if heading.names else ()
+        self.free -= {*range(start, end + 1), *(i for i in above if rows[i].line >= heading.line)}
+        return Table(rows[start : end + 1], typical, heading)
+
+    def _top(self, start: int, seed: int) -> tuple[int, Heading]:
+        """The first row of data, from `start` on, and the heading over it."""
+        rows, typical = self.rows, self.rows[seed]
+        numeric, lead = typical.values, min(typical.values)
+        above = [] if start in self.restarts else rows[max(start - 2 * HEIGHT, 0) : start]
+        first = replace(typical, comments=rows[start].comments)
+        if len(rows[start].cells) == len(typical.cells):
+            first = rows[start]
+        if self.named and (heading := find_heading(above, first, numeric, self.sep)).names:
+            return start, heading
+        if self.named and above and self.sep != " " and _is_outgrown(above[-1], rows[start]):
+            return start, Heading(above[-1].cells, [], above[-1].line)
+        # With no header to vouch for them, odd first rows are preamble.
+        if not _starts_alike(rows[start], typical):
+            while len(rows[start].cells) != len(typical.cells) or lead in rows[start].words:
+                start += 1
+        if not self.named:
+            return start, Heading()
+        # A header may hold numbers, as in "time,0.1,1,10" or ",400,410".
+        at = start if start == 0 < seed and not rows[0].cells[0] and lead == 0 else start - 1
+        is_likely = len(numeric) > 2 or (at == 0 and self.sep != " ")  # Else, a setting.
+        if at in self.free and is_likely and lead not in rows[at].values:
+            names = names_in(rows[at], typical, self.sep)
+            if rows[at].values and len(names) == len(typical.cells) and are_names(names, numeric):
+                return at + 1, Heading(names, [], rows[at].line)
+        return start, find_heading([], rows[start], numeric, self.sep)
+
+    def _are_apart(self, run: range, typical: Row) -> bool:
+        """Whether these rows are a run of another width, and not just a short row or two."""
+        if not self.free.issuperset(run):
+            return False
+        widths = {len(self.rows[i].cells) for i in run}
+        return len(widths) == 1 and len(typical.cells) not in widths
 
 
-def _named(frame: pd.DataFrame, header: list[str], units: list[str]) -> pd.DataFrame:
-    """Name the columns, and drop those with neither a name nor a cell."""
-    given = dict(enumerate(header))
-    kept = [i for i in range(max(len(header), frame.shape[1])) if given.get(i) or _holds(frame, i)]
-    names = [given.get(i) or f"column{position}" for position, i in enumerate(kept, 1)]
-    while repeated := {name for name, count in Counter(names).items() if count > 1}:
-        names = [f"{name} ({n})" if name in repeated else name for n, name in enumerate(names, 1)]
-    frame = frame.reindex(columns=kept).set_axis(names, axis=1)
-    unit = dict(enumerate(units))
-    frame.attrs["units"] = {n: unit[i] for n, i in zip(names, kept, strict=True) if unit.get(i)}
-    return frame
+def _continues(row: Row, typical: Row, touches: bool) -> bool:
+    """Whether `row`, sound or damaged, is of the same table. It `touches` it, or is set off."""
+    same_width = len(row.cells) == len(typical.cells)
+    if not row.values:  # Its numbers are all missing.
+        return row.words <= typical.words and (same_width or not row.words)
+    if min(typical.values) in row.values and not _is_labelled(row):
+        return True
+    if not row.words & typical.values:
+        return same_width or not row.words or (touches and row.words <= typical.words)
+    is_setting = row.cells[0].endswith((":", "="))
+    return touches and same_width and bool(row.values & typical.values) and not is_setting
 
 
-def _holds(frame: pd.DataFrame, position: int) -> bool:
-    return position in frame and frame[position].notna().any()
+def _failed(row: Row, typical: Row) -> bool:
+    """Whether `row` starts as a number does, or has one word, such as "error", for each number."""
+    if row.after_blank:
+        return False
+    if 0 in typical.values and re.match(r"[-+]?\.?\d", row.cells[0]):
+        return True
+    if not len(row.cells) == len(typical.cells) > 1:
+        return False
+    words = {row.cells[i] for i in typical.values}
+    return len(words) == 1 and any(map(str.isalpha, words.pop()))
+
+
+def _starts_alike(row: Row, typical: Row) -> bool:
+    """Whether `row` starts as data does, and not as a setting or a count of the rows would."""
+    lead = min(typical.values)
+    if len(row.cells) == len(typical.cells):
+        return lead not in row.words
+    if len(row.cells) == 1 or lead not in row.values or row.words - typical.words:
+        return False
+    return _points(row)[lead] == _points(typical)[lead]
+
+
+def _is_outgrown(header: Row, first: Row) -> bool:
+    """Whether `header` is one, though most rows are longer: `first` isn't, or may have decimal
+    commas that were taken for separators."""
+    names, width = sum(map(bool, header.cells)), len(first.cells)
+    if header.values or first.after_blank or (names == 1 and (header.line, width) != (1, 2)):
+        return False
+    is_split = "," in first.text and not re.search(r"[^-\d, ]", first.text)
+    return names == width or (names < width and is_split)
+
+
+def _points(row: Row) -> list[bool]:
+    """Which cells have a decimal point. Counts and sizes in a preamble have none."""
+    return ["." in cell for cell in row.cells]
+
+
+def _stem(text: str) -> str:
+    """A label or a title, whatever the numbers in it."""
+    return re.sub(r"\d+", "0", text)
+
+
+def _restarts(rows: list[Row]) -> set[int]:
+    """The rows at which a new scan opens: what stood above the first one comes again."""
+    preamble = takewhile(lambda row: not row.values or _is_labelled(row), rows)
+    titles = {_stem(row.text) for row in preamble}
+    restarts, first = set(), rows[0]
+    for index, (previous, row) in enumerate(pairwise(rows), 1):
+        is_label = row.values and previous.values and _is_labelled(previous)
+        is_title = row.words and not is_label and _stem(row.text) in titles
+        if previous.values and (is_title or _comments_again(first, row)):
+            restarts.add(index)
+        if index in restarts or not previous.values:
+            first = row
+    return restarts
+
+
+def _comments_again(first: Row, row: Row) -> bool:
+    """Whether a comment above `row` repeats one above the `first`, or heads a block where x
+    starts over. Other comments are only remarks, as they are for NumPy."""
+    if not row.comments:
+        return False
+    old, new = (
+        {tuple(re.findall(r"\w+", _stem(comment.text))) for comment in comments} - {()}
+        for comments in (first.comments, row.comments)
+    )
+    if row.cells[0] == first.cells[0]:
+        opens_alike = {words[0] for words in old} & {words[0] for words in new}
+        if opens_alike or (old and new and row.after_blank):
+            return True
+    return any(len(words) >= max(len(row.cells), 2) and set(words) != {"0"} for words in old & new)
+
+
+def _length(rows: list[Row]) -> int:
+    return sum(row.last_line - row.line + 1 for row in rows)
+
+
+def _weight(typical: Row, length: int) -> tuple[bool, int]:
+    """How surely a run is the file's data: by its count of numbers, but settings come last."""
+    return length > 1 and not _is_setting(typical), length * len(typical.values)
+
+
+def _is_labelled(row: Row) -> bool:
+    return bool(row.words) and min(row.words) < min(row.values)
+
+
+def _is_setting(row: Row) -> bool:
+    return _is_labelled(row) and (len(row.values) == 1 or "=" in row.cells)

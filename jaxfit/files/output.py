@@ -5,7 +5,9 @@ import os
 import re
 import secrets
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
+from numbers import Integral
 from pathlib import Path
 
 import pandas as pd
@@ -13,17 +15,28 @@ import pandas as pd
 from jaxfit.errors import InputError
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
+EXCEL_LIMIT = 10**15  # Excel rounds a longer integer, so that two keys may become one.
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 NUMERAL = re.compile(r"[-+]\d+(\.\d+)?([eE][-+]?\d+)?")
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
     """Write `content` to `path`. If that fails, a file already there stays as it was."""
-    target = Path(os.path.realpath(os.path.expanduser(path)))
+    try:
+        target = Path(os.path.realpath(os.path.expanduser(path)))
+        if target.exists() and not target.is_file():
+            raise OSError("it is not a regular file")
+        _replace(target, content)
+    except (OSError, ValueError, TypeError) as error:  # The last two if `path` is no path.
+        raise InputError(
+            f"Can't write {path}: {getattr(error, 'strerror', None) or error}. Check that the "
+            "folder exists and is writable, and that no other program has the file open."
+        ) from error
+
+
+def _replace(target: Path, content: bytes) -> None:
     draft = target.parent / f".jaxfit-{secrets.token_hex(8)}.tmp"
     try:
-        if target.exists() and not target.is_file():
-            raise InputError(f"Can't write {path}: it is not a regular file. Choose another path.")
         with draft.open("xb") as file:  # Unlike tempfile's, its permissions follow the umask.
             file.write(content)
             file.flush()
@@ -31,11 +44,6 @@ def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
         with suppress(OSError):
             shutil.copymode(target, draft)
         draft.replace(target)
-    except OSError as error:
-        raise InputError(
-            f"Can't write {path}: {error.strerror}. Check that the folder exists and is writable, "
-            "and that no other program has the file open."
-        ) from error
     finally:
         with suppress(OSError):
             draft.unlink()
@@ -45,14 +53,25 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """Write `frame` as .csv, .tsv or .xlsx, with its index unless that only numbers the rows."""
     if any(frame.index.names) or frame.index.dtype.kind not in "iu":
         frame = frame.reset_index(allow_duplicates=True)
-    suffix = Path(path).suffix.lower()
-    if suffix == ".xlsx":
-        content = _workbook(frame)
-    elif suffix in SEPARATORS:
-        content = _delimited(frame, SEPARATORS[suffix])
-    else:
+    suffix = Path(str(path)).suffix.lower()
+    if suffix not in (".xlsx", *SEPARATORS):
         raise InputError(f"Can't write a table to {path}. End the name in .csv, .tsv or .xlsx.")
+    try:
+        content = _workbook(frame) if suffix == ".xlsx" else _delimited(frame, SEPARATORS[suffix])
+    except Exception as error:  # The writers have errors of their own, and use temporary files.
+        remedy = "Write it as .csv." if suffix == ".xlsx" else "Correct the text in it."
+        raise InputError(f"Can't write this table to {path} ({error!r}). {remedy}") from error
     write_atomically(path, content)
+
+
+def _respelled(frame: pd.DataFrame, kinds: str, spell: Callable[[object], object]) -> pd.DataFrame:
+    """`frame` with `spell` applied to its names, and to the cells of columns of these `kinds`."""
+    frame = frame.rename(columns=spell)
+    for position, dtype in enumerate(frame.dtypes):
+        if dtype.kind in kinds:  # Not by `map`, which turns integers beside a gap into floats.
+            cells = [spell(cell) for cell in frame.iloc[:, position]]
+            frame.isetitem(position, pd.Series(cells, frame.index, object))
+    return frame
 
 
 def _delimited(frame: pd.DataFrame, sep: str) -> bytes:
@@ -60,24 +79,18 @@ def _delimited(frame: pd.DataFrame, sep: str) -> bytes:
         risky = isinstance(cell, str) and FORMULA.match(cell) and not NUMERAL.fullmatch(cell)
         return f"'{cell}" if risky else cell
 
-    frame = frame.rename(columns=as_text)
-    for position, dtype in enumerate(frame.dtypes):
-        if dtype.kind in "OU":
-            frame.isetitem(position, frame.iloc[:, position].map(as_text))
-    text = frame.to_csv(sep=sep, index=False, lineterminator="\r\n")
+    text = _respelled(frame, "OU", as_text).to_csv(sep=sep, index=False, lineterminator="\r\n")
     # Without a byte-order mark, Excel garbles µ and °.
     return text.encode("utf-8" if text.isascii() else "utf-8-sig")
 
 
 def _workbook(frame: pd.DataFrame) -> bytes:
-    from openpyxl.utils.exceptions import IllegalCharacterError
+    def in_full(cell: object) -> object:
+        return str(cell) if isinstance(cell, Integral) and abs(int(cell)) >= EXCEL_LIMIT else cell
 
     buffer = io.BytesIO()
     writer = pd.ExcelWriter(buffer, engine="openpyxl")
-    try:
-        frame.to_excel(writer, index=False)
-    except (ValueError, IllegalCharacterError) as error:
-        raise InputError(f"Excel can't hold this table ({error!r}). Write it as .csv.") from error
+    _respelled(frame, "Oiu", in_full).to_excel(writer, index=False)
     for row in writer.book.active.iter_rows():
         for cell in row:
             if isinstance(cell.value, str):  # openpyxl takes "=A1" for a formula.

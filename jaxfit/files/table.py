@@ -1,29 +1,25 @@
 """Reading a lab file into a DataFrame."""
 
-import io
+import csv
 import os
 import re
 import sys
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import pandas as pd
-from charset_normalizer import from_bytes
 
 from jaxfit.errors import InputError, unknown
+from jaxfit.files import formats
+from jaxfit.files.body import read_body
 from jaxfit.files.cells import Notation
-from jaxfit.files.layout import split_table
+from jaxfit.files.headings import HEIGHT
+from jaxfit.files.layout import LAYOUT_REMEDY, Table, find_tables
+from jaxfit.files.rows import HEAD_LINES, Dialect, find_dialect, scan
 
-# A table has too little prose to judge by language (a lone µ passes for Chinese), so these
-# settings ask only which of the usual encodings is valid.
-DETECTION: dict[str, Any] = {
-    "cp_isolation": ["ascii", "utf_8", "utf_16", "utf_32", "cp1252"],
-    "steps": 1,
-    "chunk_size": 1,
-    "threshold": 100,
-}
-WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 SUMMARY = re.compile(r"(?i)((grand )?totals?|sum|mean|average|avg|median|sd|std ?(dev)?)[ .:]*")
 
 
@@ -38,60 +34,76 @@ def read_table(
     encoding: str | None = None,
     sep: str | None = None,
     sheet: str | int | None = None,
+    table: int | Literal["all"] | None = None,
     header_line: int | None = None,
     skip_footer: int | None = None,
 ) -> pd.DataFrame:
-    """Read a text, Excel or Parquet table (`-` is standard input) as floats, dates and text.
+    """Read the table in a lab file (`-` is standard input) as floats, dates, durations and text.
 
-    A cell that can't be read with certainty is an InputError if it is in one of `columns`,
-    which by default are all that are mostly numbers or dates. `labels` stay text, as written.
-    `header_line` counts from 1, with 0 for no header. A units row goes to `attrs["units"]`.
+    The file may be text, a workbook, Parquet or .npy, and may be compressed. A cell that can't be
+    read with certainty is an InputError if it is in one of `columns`, which by default are all
+    that are mostly numbers or dates. `labels` stay text, as written. Of several tables, `table`
+    chooses one, from 1, and "all" stacks those with the same columns. `header_line` counts from 1,
+    with 0 for no header. A units row goes to `attrs["units"]`.
+
+        table = jf.read_table("run.csv", na_values=["<0.01"])
     """
     if decimal not in (None, ".", ","):
         raise InputError(f"decimal= (--decimal) must be '.' or ',', not {decimal!r}.")
     notation = Notation(decimal, dayfirst, [str(value).strip() for value in _listed(na_values)])
     try:
         raw = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
-    except OSError as error:
-        raise InputError(f"Can't read {path}: {error.strerror}. Check the path.") from error
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise InputError(f"Can't read {path}: {cause}. Check the path.") from error
 
-    if raw.startswith(b"PAR1"):
-        frame = _parquet_cells(raw)
+    raw, labels = formats.unpacked(raw), _listed(labels)
+    reader = _Reader(notation, labels, table, header_line, skip_footer)
+    if (typed := formats.typed_cells(raw)) is not None:
+        if table not in (None, 1, "1", "all"):
+            raise InputError(f"The file has one table, so table= (--table) can't be {table!r}.")
+        parts = {1: typed.iloc[: len(typed) - _checked_footer(skip_footer or 0, len(typed))]}
+    elif raw.startswith((formats.ZIP, formats.OFFICE)):
+        parts = reader.read(reader.sheet(formats.sheet_texts(raw, decimal or "."), sheet), "\t")
     else:
-        if raw.startswith(WORKBOOK_SIGNATURES):
-            text, sep = _sheet_text(raw, sheet, decimal or "."), "\t"
-        else:
-            text = _decode(raw, encoding)
-        frame = split_table(text, notation, sep, header_line, all_text=False)
-        if any(frame[find_column(frame, key)].dtype == float for key in _listed(labels)):
-            frame = split_table(text, notation, sep, header_line, all_text=True)
-    frame = _without_footer(frame, skip_footer)
+        parts = reader.read(formats.plain_text(raw, encoding), sep)
+    if skip_footer is None:
+        for part in parts.values():
+            _refuse_summary(part)
 
-    as_text = {find_column(frame, key) for key in _listed(labels)}
-    used = {find_column(frame, key) for key in _listed(columns or ())}
-    typed = {
+    frame, *others = parts.values()
+    units = frame.attrs.get("units", {})
+    if others:
+        frame = pd.concat([frame, *others])
+    as_text = {find_column(frame, key) for key in labels}
+    used = {find_column(frame, key) for key in _listed(() if columns is None else columns)}
+    read = {
         name: cells
         if name in as_text - used
-        else notation.read(cells, required=name in used, strict=columns is None)
+        else notation.read(cells, required=name in used, strict=columns is None and _is_data(cells))
         for name, cells in frame.items()
     }
-    table = pd.DataFrame(typed, copy=False).reset_index(drop=True)
-    table.attrs["units"] = frame.attrs.get("units", {})
-    return table
+    result = pd.DataFrame(read, copy=False).reset_index(drop=True)
+    if table == "all":
+        numbers = pd.Index(parts).repeat([len(part) for part in parts.values()])
+        result[f"table ({len(read) + 1})" if "table" in read else "table"] = numbers
+    result.attrs["units"] = units
+    return result
 
 
-def find_column(frame: pd.DataFrame, name_or_position: Hashable) -> Hashable:
+def find_column(names: Iterable[Hashable], name_or_position: Hashable) -> Hashable:
     """The column with this name, even in another case or spacing, or else at this position."""
-    if name_or_position in list(frame.columns):
+    names = list(names)
+    if name_or_position in names:
         return name_or_position
     wanted = _folded(name_or_position)
-    alike = [label for label in frame.columns if _folded(label) == wanted]
+    alike = [label for label in names if _folded(label) == wanted]
     if len(alike) == 1 and isinstance(name_or_position, str):
         return alike[0]
-    for position, label in enumerate(frame.columns, 1):
+    for position, label in enumerate(names, 1):
         if wanted == str(position):
             return label
-    raise unknown("column", name_or_position, frame.columns)
+    raise unknown("column", name_or_position, names)
 
 
 def _folded(name: object) -> str:
@@ -102,55 +114,115 @@ def _listed(values: Iterable[Hashable]) -> list[Hashable]:
     return [values] if isinstance(values, str | int | float) else list(values)
 
 
-def _decode(raw: bytes, encoding: str | None) -> str:
-    try:
-        text = raw.decode(encoding) if encoding else from_bytes(raw, **DETECTION).best()
-    except (UnicodeError, LookupError) as error:
-        raise InputError(f"Can't decode the file: {error}. Set encoding= (--encoding).") from error
-    if text is None or "\0" in str(text):
-        raise InputError("The file doesn't look like text. If it is, set encoding= (--encoding).")
-    return str(text).removeprefix("\ufeff")
+@dataclass(frozen=True)
+class _Reader:
+    """Takes the tables that the caller asks for out of a text."""
+
+    notation: Notation
+    labels: list[Hashable]
+    choice: int | str | None
+    header_line: int | None
+    skip_footer: int | None
+
+    def sheet(self, texts: dict[str, str], key: str | int | None) -> str:
+        """The sheet with this name or position, or else the only one with a table of numbers."""
+        if key is not None:
+            by_key = {str(position): text for position, text in enumerate(texts.values(), 1)}
+            if str(key) not in by_key | texts:
+                raise unknown("sheet", key, texts)
+            return (by_key | texts)[str(key)]
+        if len(texts) > 1:
+            tables = {name: self._tables(text, Dialect("\t"), None) for name, text in texts.items()}
+            names = [name for name in texts if tables[name]]
+            if any(table.is_data for name in names for table in tables[name]):
+                names = [name for name in names if not all(t.is_notes for t in tables[name])]
+            if len(names) > 1:
+                raise InputError(f"The sheets {names} hold numbers. Choose with sheet= (--sheet).")
+            return texts[names[0]] if names else ""
+        return "".join(texts.values())
+
+    def read(self, text: str, sep: str | None) -> dict[int, pd.DataFrame]:
+        """The cells of the chosen tables, by their positions."""
+        dialect = find_dialect(text, sep)
+        if self.skip_footer and self.choice is None:
+            text = _without_footer(text, self.skip_footer, dialect)
+        chosen = _choose(self._tables(text, dialect, self.header_line), self.choice)
+        parts = {}
+        for position, table in chosen.items():
+            body = text[table.rows[0].start : table.rows[-1].end + 1]
+            if self.skip_footer and self.choice is not None:
+                body = _without_footer(body, self.skip_footer, dialect)
+            parts[position] = read_body(body, table, dialect, self.notation, self._as_text)
+        return parts
+
+    def _tables(self, text: str, dialect: Dialect, header_line: int | None) -> list[Table]:
+        try:
+            rows = scan(text, dialect, self.notation, HEAD_LINES + max(header_line or 0, 0))
+        except csv.Error as error:
+            raise InputError(f"Can't split the rows: {error}. {LAYOUT_REMEDY}") from error
+        return find_tables(rows, dialect.sep, header_line)
+
+    def _as_text(self, names: list[str]) -> set[Hashable]:
+        return {find_column(names, key) for key in self.labels}
 
 
-def _sheet_text(raw: bytes, sheet: str | int | None, decimal: str) -> str:
-    """One worksheet as tab-separated text, a line a row, since it needs the same tidying."""
-    try:
-        sheets = pd.read_excel(io.BytesIO(raw), None, header=None, dtype=object, na_filter=False)
-    except Exception as error:  # A damaged workbook raises nearly anything.
-        raise InputError(f"Can't open the workbook ({error}). Save it as .xlsx or CSV.") from error
-    filled = [name for name, cells in sheets.items() if not cells.empty] or list(sheets)
-    if sheet is None and len(filled) != 1:
-        raise InputError(f"The workbook has the sheets {filled}. Choose with sheet= (--sheet).")
-    by_key = {str(position): cells for position, cells in enumerate(sheets.values(), 1)} | sheets
-    key = filled[0] if sheet is None else str(sheet)
-    if key not in by_key:
-        raise unknown("sheet", sheet, sheets)
+def _choose(tables: list[Table], choice: int | str | None) -> dict[int, Table]:
+    if not tables:
+        raise InputError(f"Found no rows of numbers or dates. {LAYOUT_REMEDY}")
+    numbered = dict(enumerate(tables, 1))
+    if choice is None and len(tables) == 1:
+        return numbered
+    if str(choice).isdecimal() and (position := int(str(choice))) in numbered:
+        return {position: numbered[position]}
+    problem = "Choose one with table= (--table), or stack those alike with 'all'."
+    if choice == "all":
+        alike: dict[Hashable, dict[int, Table]] = {}
+        for (position, table), above in zip(numbered.items(), [tables[0], *tables], strict=False):
+            if not table.heading.names and table.shape == above.shape:
+                table.heading = above.heading  # The header is written once, for all.
+            columns = tuple(table.heading.names) or table.shape
+            alike.setdefault(columns, {})[position] = table
+        most, *rest = sorted(alike.values(), key=len, reverse=True)
+        if not rest or len(rest[0]) < len(most):
+            return most
+        problem = "Their columns differ, so choose one with table= (--table)."
+    elif choice is not None:
+        problem = f"Set table= (--table) to one of these numbers or 'all', not {choice!r}."
+    else:
+        for upper, lower in pairwise(tables):
+            line, is_new = upper.rows[-1].last_line + 1, lower.heading.names != upper.heading.names
+            if upper.shape == lower.shape and is_new and lower.rows[0].line - line < HEIGHT:
+                problem += f" If line {line} is a damaged row, correct it."
+                break
+    listed = [f"  {position}: {table}\n" for position, table in numbered.items()][:20]
+    count = f"{len(tables)} tables" if tables[1:] else "1 table"
+    raise InputError(f"The file has {count}:\n{''.join(listed)}{problem}")
 
-    def spelled(cell: object) -> str:
-        text = " ".join(str(cell).splitlines())
-        return text.replace(".", decimal) if isinstance(cell, float) else text
 
-    return by_key[key].map(spelled).to_csv(sep="\t", header=False, index=False)
-
-
-def _parquet_cells(raw: bytes) -> pd.DataFrame:
-    try:
-        frame = pd.read_parquet(io.BytesIO(raw))
-        frame = frame.reset_index(drop=not any(frame.index.names)).rename(columns=str)
-    except ImportError as error:
-        raise InputError("Reading Parquet needs pyarrow. Run: pip install pyarrow") from error
-    except Exception as error:  # So does a damaged Parquet file.
-        raise InputError(f"Can't open the Parquet file ({error}). Export it again.") from error
-    frame.index = pd.RangeIndex(1, len(frame) + 1, name="Row")
-    return frame
+def _is_data(cells: pd.Series) -> bool:
+    """False for notes beside a table: a column with no name and few cells."""
+    return not re.fullmatch(r"column\d+", str(cells.name)) or 2 * cells.count() > len(cells)
 
 
-def _without_footer(frame: pd.DataFrame, skip_footer: int | None) -> pd.DataFrame:
-    """Leave out the last `skip_footer` rows. Unasked, refuse to take a "Total" row for data."""
-    if skip_footer is not None:
-        if not 0 <= skip_footer < len(frame):
-            raise InputError(f"skip_footer= (--skip-footer) must be from 0 to {len(frame) - 1}.")
-        return frame.iloc[: len(frame) - skip_footer]
+def _checked_footer(count: int, rows: int) -> int:
+    if count and not 0 < count < rows:
+        raise InputError("skip_footer= (--skip-footer) must be 0 or more, and leave some rows.")
+    return count
+
+
+def _without_footer(text: str, count: int, dialect: Dialect) -> str:
+    """`text` without its last `count` rows, of which empty ones and comments are none."""
+    end, left = len(text), count
+    while end and left > 0:
+        start = text.rfind("\n", 0, end - 1) + 1
+        left -= bool(dialect.comment.sub("", text[start:end]).strip(f' \t\n"{dialect.sep}'))
+        end = start
+    _checked_footer(count, count + bool(end))
+    return text[:end]
+
+
+def _refuse_summary(frame: pd.DataFrame) -> None:
+    """Refuse to take a last row such as "Total" for data."""
     for line, row in frame.tail(6).iterrows():
         for name, cell in row.dropna().head(1).items():
             if SUMMARY.fullmatch(str(cell)) and (frame[name] == cell).sum() == 1:
@@ -160,4 +232,3 @@ def _without_footer(frame: pd.DataFrame, skip_footer: int | None) -> pd.DataFram
                     f"the rows above. Set skip_footer={count} (--skip-footer {count}), "
                     "or 0 if it is data."
                 )
-    return frame

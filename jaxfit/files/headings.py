@@ -1,0 +1,100 @@
+"""Reading the names and units above a table, where it is certain whose they are."""
+
+import re
+from dataclasses import dataclass, field
+
+from jaxfit.files.rows import Row
+
+UNIT = re.compile(
+    r"[\[(].*[\])]|[^\s(\[]*[/%°µμΩ^²³·][^\s(\[]*|-|[pnumckMG]?([smglLMVAKNJW]|mol|Pa|Hz|bar|eV)\d?"
+    r"|(?i:h|hrs?|hours?|mins?|minutes|secs?|seconds?|days?|deg ?[cf]?|a\.?u\.?|pp[mb]|rpm|units?"
+    r"|volts?|ohms?)"
+)
+LETTER = r"[^\W\d_]"
+MARKER = re.compile(r"^\s*(#+|[%!;*/]+\s)")
+WORD = re.compile(r"\S+(?: ?\([^()]*\)| ?\[[^][]*\]| / \S+)?")  # With its unit, as in "t (s)".
+PHRASE = re.compile(r"\S+(?: \S+)*")
+HEIGHT = 4  # Names, units and up to two more lines that describe the columns.
+
+
+@dataclass(frozen=True)
+class Heading:
+    """The names and units of a table's columns. Both may be empty."""
+
+    names: list[str] = field(default_factory=list)
+    units: list[str] = field(default_factory=list)
+    line: int = 0
+    set_off: bool = False  # By an empty line or the start of the file.
+
+
+def find_heading(above: list[Row], first: Row, numeric: frozenset[int], sep: str) -> Heading:
+    """The heading among the rows just `above` the `first` of data, or else among its comments."""
+    for rows in (above, first.comments):
+        heading, below = Heading(), []
+        lines = [row for row in rows[-2 * HEIGHT :] if re.search(r"[\w%]", row.text)]  # No rules.
+        for height, row in enumerate(reversed(lines[-HEIGHT:])):
+            names = names_in(row, first, sep)
+            is_data = row.values & numeric if rows is above else not re.search(LETTER, row.text)
+            fits = are_names(names, numeric) and not is_data
+            if fits and (_are_units(below) or not below or _tell_apart(names, below, numeric)):
+                heading = Heading(names, below, row.line, row.after_blank)
+            elif height or not (_are_units(names) or _is_marker(row, first, sep)):
+                break
+            below = names if fits or _are_units(names) else []
+        if heading.names:
+            return heading
+    return Heading()
+
+
+def names_in(row: Row, first: Row, sep: str) -> list[str]:
+    """The cells of `row` as names for those of `first`, or none if they can't be paired."""
+    width = len(first.cells)
+    lone = len(row.cells) == 1 < width and row.text.startswith(("#", '"'))  # Spaced in its own way.
+    if sep != " " and not lone:
+        if row.cells[0] == "#":  # A comment's mark, unless the first column needs a name.
+            return row.cells[len(row.cells) > width :]
+        return [row.cells[0].lstrip("# "), *row.cells[1:]]
+    if '"' in row.text and len(row.cells) == width:
+        return row.cells
+    text = MARKER.sub(lambda marker: " " * len(marker[0]), row.text.strip('"'))
+    phrases, words = PHRASE.findall(text), list(WORD.finditer(text))
+    if len(phrases) == width:  # Names with spaces have wider gaps between them.
+        return [phrase.rstrip(",") for phrase in phrases]
+    introduced = bool(words) and words[0][0].endswith(":")  # As in "Data:  y  x".
+    words = words[introduced:]
+    if len(words) != width:
+        return []
+    # Among uneven gaps, two words may be one name: each must then stand over its own column.
+    cells = re.finditer(r"\S+", first.text)
+    aligned = all(
+        word.start() <= cell.end() and cell.start() <= word.end()
+        for word, cell in zip(words, cells, strict=False)
+    )
+    even = len(phrases) == 1 and (bool(MARKER.match(row.text)) or not (introduced or lone))
+    return [word[0].rstrip(",") for word in words] if aligned or even else []
+
+
+def are_names(names: list[str], numeric: frozenset[int]) -> bool:
+    """Whether `names` cover the columns of numbers, and are neither a title nor a setting."""
+    filled = [name for name in names if name]
+    if len(names) <= max(numeric) or len(filled) < min(2, len(numeric)):
+        return False
+    is_key = [name.endswith((":", "=")) for name in filled]
+    is_setting = any(is_key[:2]) and not all(is_key)
+    return not is_setting and any(names[i] for i in numeric)
+
+
+def _is_marker(row: Row, first: Row, sep: str) -> bool:
+    """Whether `row` is a line such as "[Data]", under a line too wide to fit by chance."""
+    return sep != " " and len(row.cells) == 1 and len(first.cells) > 2
+
+
+def _are_units(cells: list[str]) -> bool:
+    filled = [cell for cell in cells if cell]
+    return bool(filled) and 2 * sum(bool(UNIT.fullmatch(cell)) for cell in filled) >= len(filled)
+
+
+def _tell_apart(upper: list[str], lower: list[str], numeric: frozenset[int]) -> bool:
+    """Whether the `upper` row has a name for each column of numbers, and the `lower` hasn't."""
+    upper_count, lower_count = (len({row[i] for i in numeric} - {""}) for row in (upper, lower))
+    return lower_count < upper_count == len(numeric)
