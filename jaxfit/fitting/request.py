@@ -144,7 +144,7 @@ def prepared(
     p0, bounds, fixed, priors = given
     model = as_model(request.model)
     parameters = model.parameters(layout.form, p0, lead, request.tied)
-    limits = constraints(parameters, model.defaults, p0, bounds, fixed, lead)
+    limits = constraints(parameters, model._in_form(layout.form).defaults, p0, bounds, fixed, lead)
     traced = model.trace(layout.form, parameters, _known_rows(first), limits.region, layout.outputs)
     if priors is None or not len(priors):
         return Setup(traced, layout, options, curves.covariance), Beliefs(limits)
