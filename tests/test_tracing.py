@@ -224,9 +224,9 @@ def test_special_functions_at_zero():
     assert slope == pytest.approx(1.3 * (1 / 2 + 1 + 1 + 1 / 3))
 
 
-@pytest.mark.parametrize("widths", [(0.4, 0.2), (0.02, 1), (0.5, 0), (-1, 0.3), (1, -1)])
+@pytest.mark.parametrize("widths", [(0.4, 0.2), (0.02, 1), (0.005, 1), (0.5, 0), (-1, 0.3), (1, -1)])
 def test_voigt_profile_of_any_widths(widths):
-    check(lambda m, x, c, s, g: m.voigt_profile(x - c, s, g), [3, *widths], rtol=1e-6)
+    check(lambda m, x, c, s, g: m.voigt_profile(x - c, s, g), [3, *widths], rtol=1e-4 if 0 < widths[0] < 0.01 else 1e-6)
 
 
 @pytest.mark.parametrize("sigma", [0, 1e-7])
@@ -298,10 +298,10 @@ def test_a_program_takes_lanes_and_other_rows():
 
 
 def test_programs_share_a_key_only_if_they_compute_the_same():
-    def key(scale):
-        return traced(lambda m, x, a, k: stepped(m, x, a * scale, k), [1, 1]).key
+    def key(scale, offsets):
+        return traced(lambda m, x, a, k: stepped(m, x + offsets, a * scale, k), [1, 1]).key
 
-    assert key(2.0) == key(2.0) != key(3.0)
+    assert key(2.0, X) == key(2.0, X + 1) != key(3.0, X)
 
 
 @pytest.mark.parametrize(

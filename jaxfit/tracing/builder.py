@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxfit.tracing.complexes import COMPLEX, Complex
-from jaxfit.tracing.jaxprs import Value, flattened
+from jaxfit.tracing.jaxprs import NotAGraphError, Value, flattened
 from jaxfit.tracing.nodes import Entry, Node, divide, make, power, where
 from jaxfit.tracing.operations import (
     ELEMENTWISE,
@@ -21,17 +21,14 @@ from jaxfit.tracing.operations import (
 
 Scalar = Entry | Complex
 Places = np.ndarray  # for each row of a graph, the flat index of one entry of an array
-_MOST_ENTRIES = 3000  # about 1,500 nodes; a larger graph would take too long to compile
+_MOST_ENTRIES = 6000  # about 3,000 nodes; a larger graph would take too long to compile
 _MOST_INDICES = 256
-
-
-class NotAGraphError(Exception):
-    """The program needs more than scalar operations."""
 
 
 def _rounded(x: Entry, to_even: bool) -> Entry:
     low = make("floor", x)
-    tie_rises = make("ne", make("rem", low, 2.0), 0.0) if to_even else make("gt", x, 0.0)
+    is_odd = make("ne", make("floor", low * 0.5), low * 0.5)
+    tie_rises = is_odd if to_even else make("gt", x, 0.0)
     is_tie, rises = make("eq", x - low, 0.5), make("gt", x - low, 0.5)
     return where(make("or", rises, make("and", is_tie, tie_rises)), low + 1.0, low)
 
@@ -59,7 +56,7 @@ class Builder:
     This one serves a program of one row. Whatever it can't express goes to `beyond`.
     """
 
-    most_terms = _MOST_ENTRIES  # of a sum that is written out
+    most_terms = 128  # of a sum that is written out
 
     def __init__(self) -> None:
         self._found: dict[tuple[Value, bytes], Scalar] = {}

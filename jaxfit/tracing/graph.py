@@ -5,7 +5,8 @@ in NumPy with no compiling, and shows the start search how each parameter is use
 """
 
 import hashlib
-from collections.abc import Callable, Hashable, Sequence
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
 
 import jax.numpy as jnp
@@ -14,10 +15,13 @@ from jax import Array, lax
 
 from jaxfit.tracing.derivatives import gradient
 from jaxfit.tracing.jaxprs import Linearity
-from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, needed, shared
-from jaxfit.tracing.operations import in_jax
+from jaxfit.tracing.nodes import Entry, Node, evaluate, needed, shared
+from jaxfit.tracing.operations import ELEMENTWISE, in_jax
 
 _IN_CACHE = 1 << 14  # values of each node that NumPy works on at once
+# On NumPy's scalars, these take a tenth of the time of its functions.
+_OPERATORS: dict[str, Callable] = {op: getattr(operator, op) for op in ("add", "sub", "mul")}
+_OPERATORS |= {"neg": operator.neg, "div": operator.truediv}
 
 
 class Graph:
@@ -46,16 +50,20 @@ class Graph:
 
     def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """(..., predictors, rows) and (..., p) give (..., rows)."""
-        return _in_numpy(self.nodes, [self.value], x, theta)[..., 0, :]
+        return self._values(x, theta)[..., 0, :]
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
-        every = _in_numpy(self._derivative_nodes, [*self.columns, *self.slopes], x, theta)
+        every = self._derivatives(x, theta)
         return every[..., : len(self.columns), :], every[..., len(self.columns) :, :]
 
     @cached_property
-    def _derivative_nodes(self) -> list[Node]:
-        return needed([*self.columns, *self.slopes])
+    def _values(self) -> "_InNumPy":
+        return _InNumPy([self.value])
+
+    @cached_property
+    def _derivatives(self) -> "_InNumPy":
+        return _InNumPy([*self.columns, *self.slopes])
 
     def in_kernel(self, consts: Sequence[Array]) -> "DeviceGraph":
         """The same curve, on JAX arrays."""
@@ -70,39 +78,63 @@ def linearity_of(nodes: Sequence[Node], p: int) -> Linearity:
     return linearity
 
 
-@np.errstate(all="ignore")
-def _in_numpy(
-    nodes: list[Node], outputs: list[Entry], x: np.ndarray, theta: np.ndarray
-) -> np.ndarray:
-    """(..., outputs, rows)."""
+class _InNumPy:
+    """Some entries of a graph, as steps on numbered slots. Every fit's check runs these."""
 
-    def fill(result: np.ndarray, x: np.ndarray, theta: np.ndarray) -> None:
-        if result.size > _IN_CACHE * len(outputs):
-            axis = next(a for a in (*range(-result.ndim, -2), -1) if result.shape[a] > 1)
-            middle = result.shape[axis] // 2
-            for half in (slice(middle), slice(middle, None)):
-                cut = (..., half, *[slice(None)] * (-axis - 1))
-                fill(
-                    *(
-                        a[cut] if a.ndim >= -axis and a.shape[axis] > 1 else a
-                        for a in (result, x, theta)
-                    )
-                )
+    def __init__(self, outputs: Sequence[Entry]) -> None:
+        nodes = needed(outputs)
+        places: dict[Entry, int] = {node: i for i, node in enumerate(nodes)}
+        self.slots: list[np.ndarray | float] = [0.0] * len(nodes)
+
+        def slot(entry: Entry) -> int:
+            if isinstance(entry, Node):
+                return places[entry]
+            self.slots.append(entry)
+            return len(self.slots) - 1
+
+        self.x, self.theta = (
+            [(places[node], node.args[0]) for node in nodes if node.op == op]
+            for op in ("x", "theta")
+        )
+        self.steps = [
+            (places[node], _OPERATORS.get(node.op) or ELEMENTWISE[node.op], [*map(slot, node.args)])
+            for node in nodes
+            if node.op not in ("x", "theta")
+        ]
+        self.outputs = [*map(slot, outputs)]
+
+    @np.errstate(all="ignore")
+    def __call__(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """(..., outputs, rows)."""
+        lead, other = theta.shape[:-1], x.shape[:-2]
+        lead = lead if other in ((), lead) else np.broadcast_shapes(lead, other)
+        result = np.empty((*lead, len(self.outputs), x.shape[-1]))
+        self._fill(result, np.asarray(x, float), np.asarray(theta, float)[..., None])
+        return result
+
+    def _fill(self, result: np.ndarray, x: np.ndarray, theta: np.ndarray) -> None:
+        if result.size > _IN_CACHE * len(self.outputs):
+            for half in _halves(result, x, theta):
+                self._fill(*half)
             return
-        by_predictor = [x[..., i, :] for i in range(x.shape[-2])]
-        if theta.size == theta.shape[-2]:  # scalars are quicker
-            by_parameter = list(theta.flat)
-        else:
-            by_parameter = [theta[..., j, :] for j in range(theta.shape[-2])]
-        known = evaluate(nodes, by_predictor, by_parameter, in_numpy, {})
-        for i, output in enumerate(outputs):
-            result[..., i, :] = known.get(output, output)
+        slots, one_lane = self.slots.copy(), theta.size == theta.shape[-2]
+        for place, i in self.x:
+            slots[place] = x[..., i, :]
+        for place, j in self.theta:
+            slots[place] = theta.flat[j] if one_lane else theta[..., j, :]
+        for place, function, args in self.steps:
+            slots[place] = function(*map(slots.__getitem__, args))
+        for i, place in enumerate(self.outputs):
+            result[..., i, :] = slots[place]
 
-    lead, other = theta.shape[:-1], x.shape[:-2]
-    lead = lead if other in ((), lead) else np.broadcast_shapes(lead, other)
-    result = np.empty((*lead, len(outputs), x.shape[-1]))
-    fill(result, np.asarray(x, float), np.asarray(theta, float)[..., None])
-    return result
+
+def _halves(result: np.ndarray, *inputs: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """Of the lanes, or else of the rows. An input that is broadcast along them stays whole."""
+    axis = next(axis for axis in (*range(-result.ndim, -2), -1) if result.shape[axis] > 1)
+    middle = result.shape[axis] // 2
+    for half in (slice(middle), slice(middle, None)):
+        cut = (..., half, *[slice(None)] * (-axis - 1))
+        yield [a[cut] if a.ndim >= -axis and a.shape[axis] > 1 else a for a in (result, *inputs)]
 
 
 class DeviceGraph:

@@ -28,6 +28,10 @@ _ROW_BY_ROW |= {"add_any", "round", "log2", "one_minus_square", "xor", "bitcast_
 _ROW_BY_ROW |= {"shift_right_arithmetic", "igamma", "igammac", "regularized_incomplete_beta"}
 
 
+class NotAGraphError(Exception):
+    """The program needs more than scalar operations."""
+
+
 class Marked(NamedTuple):
     value: Any
     marks: int  # a bit for each marked input that it depends on
@@ -72,7 +76,7 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Array]:
     return result if eqn.primitive.multiple_results else [result]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Value:
     """An array in a program whose calls have been inlined."""
 
@@ -123,14 +127,17 @@ def flattened(closed: ClosedJaxpr, inputs: Sequence[Value], rules: bool = True) 
         name, args = name_of(eqn), [Value.of(arg.value) for arg in marked]
         if name == "stop_gradient" and rules:
             return [held(args[0])]
+        if name in ("while", "scan") and any(arg.on_theta for arg in args):
+            raise NotAGraphError  # at once, since a solver's rules are slow to trace
         if name != "custom_jvp_call":
             return [
                 Value.made(name, var.aval, args, eqn=eqn, position=i)
                 for i, var in enumerate(eqn.outvars)
             ]
         moving = [i for i, a in enumerate(args) if a.kind in "fc" and (a.on_x or a.on_theta)]
+        plain = flattened(eqn.params["call_jaxpr"], args, rules=False)
         if not moving:
-            return flattened(eqn.params["call_jaxpr"], args, rules=False)
+            return plain
         if (call := (id(eqn), *moving)) not in traced:
             traced[call] = _tangents(eqn, moving)
         still = [held(arg) if i in moving else arg for i, arg in enumerate(args)]

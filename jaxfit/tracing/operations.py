@@ -12,8 +12,9 @@ from jaxfit.tracing.special import IN_JAX, ON_HOST, in_scipy
 
 def _integer_power(base: np.ndarray, exponent: float) -> np.ndarray:
     # NumPy is quick only at squares and reciprocals.
-    if exponent in (3, 4):
-        return np.square(base) * (base if exponent == 3 else np.square(base))
+    if exponent in (2, 3, 4):
+        square = base * base
+        return square if exponent == 2 else square * (base if exponent == 3 else square)
     return np.asarray(base) ** exponent
 
 

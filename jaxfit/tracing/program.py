@@ -4,7 +4,7 @@ import hashlib
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import jax
@@ -38,9 +38,13 @@ class Program:
         wide = self.pointwise and signature.size > WIDE
         self.reverse = wide or any("custom_vjp" in name for name in primitives(self.closed))
         self._resized = lru_cache(8)(partial(Program, function, signature))
-        self.key: Hashable = self
+
+    @cached_property
+    def key(self) -> Hashable:
+        """Equal for programs that differ only in their constant arrays."""
         with suppress(TypeError):  # a primitive's parameter has no hash
-            self.key = _token((rows, _structure(self.closed.jaxpr)))
+            return _token((self.rows, _structure(self.closed.jaxpr, with_constants=False)))
+        return self
 
     def in_kernel(self, consts: Sequence[Array]) -> "DeviceProgram":
         """The same curve, on JAX arrays."""
@@ -183,7 +187,7 @@ def _token(structure: Hashable) -> Hashable:
     return object()
 
 
-def _structure(part: object) -> Hashable:
+def _structure(part: object, with_constants: bool = True) -> Hashable:
     """Equal only for jaxprs that compute the same. A function in one, such as a custom rule for
     its derivative, is equal only to itself."""
     if isinstance(part, tuple | list):
@@ -203,7 +207,8 @@ def _structure(part: object) -> Hashable:
 
     steps = [(eqn.primitive, named(eqn.invars), [*eqn.params.items()]) for eqn in jaxpr.eqns]
     avals = [var.aval for var in numbers]
-    return _structure((avals, steps, named(jaxpr.outvars), getattr(part, "consts", ())))
+    constants = getattr(part, "consts", ()) if with_constants else ()
+    return _structure((avals, steps, named(jaxpr.outvars), constants))
 
 
 def _linear_entries(closed: ClosedJaxpr, signature: Signature) -> tuple[bool, ...]:

@@ -23,7 +23,9 @@ IN_JAX: dict[str, Callable] = {}
 
 _ROOT_PI, _ROOT_2 = math.sqrt(math.pi), math.sqrt(2)
 _STEP = 1e-5  # of a central difference, which is then good to about ten digits
-_LORENTZIAN = 100  # in sigmas; farther out, a Voigt profile's series is exact to rounding
+# In sigmas from a Voigt profile's pole. Farther out, the Lorentzian's slopes are nearer the truth
+# than the Faddeeva function's, which cancel: those by x and gamma, and sooner that by sigma.
+_FAR, _FAR_BY_SIGMA = 1e4, 400
 
 
 def in_scipy(name: str) -> Callable:
@@ -220,31 +222,57 @@ _lambertw = _holomorphic(
 )
 
 
-def _voigt_profile(x: ArrayLike, sigma: ArrayLike, gamma: ArrayLike) -> Array:
-    """SciPy's, for widths of either sign, or zero."""
-    is_fixed = not isinstance(sigma, jax.core.Tracer) and np.all(sigma)
-    return (_faddeeva_profile if is_fixed else _profile_of_any_width)(x, sigma, gamma)
-
-
-@jax.jit
-def _faddeeva_profile(x: Array, sigma: Array, gamma: Array) -> Array:
+def _faddeeva_terms(x: Array, sigma: Array, gamma: Array) -> tuple[Array, Array, Array]:
+    """A Voigt profile, and its slopes by x and gamma."""
     scale = 1 / (_ROOT_2 * sigma)
-    return wofz(lax.complex(*_real(x * scale, gamma * scale))).real * (scale / _ROOT_PI)
+    z = lax.complex(*_real(x * scale, gamma * scale))
+    w = wofz(z)
+    product, height = z * w, scale / _ROOT_PI
+    steepness = 2 * scale * height
+    return height * w.real, -steepness * product.real, steepness * (product.imag - 1 / _ROOT_PI)
 
 
-@jax.jit
-def _profile_of_any_width(x: Array, sigma: Array, gamma: Array) -> Array:
-    # Far out, the slope by sigma would cancel to noise. So expand about the Lorentzian there.
-    far = (x * x + gamma * gamma > (_LORENTZIAN * sigma) ** 2) & (sigma * gamma >= 0)
-    inverse = 1 / lax.complex(*_real(x, gamma))
-    s = sigma**2 * (inverse * inverse)
-    series = -(inverse * (1 + s * (1 + s * (3 + 15 * s)))).imag / math.pi
-    return jnp.where(far, series, _faddeeva_profile(x, sigma, gamma))
+def _nonzero(sigma: Array, gamma: Array) -> Array:
+    """For a sigma of zero, one so small that it changes no digit."""
+    return jnp.where(sigma == 0, 1e-9 * gamma + 1e-100, sigma)
+
+
+@jax.custom_jvp
+def _voigt(x: Array, sigma: Array, gamma: Array) -> Array:
+    return _faddeeva_terms(x, _nonzero(sigma, gamma), gamma)[0]
+
+
+@_voigt.defjvp
+def _voigt_jvp(args: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
+    (x, sigma, gamma), (dx, dsigma, dgamma) = args, tangents
+    value, by_x, by_gamma = _faddeeva_terms(x, _nonzero(sigma, gamma), gamma)
+    by_sigma = (value + x * by_x + gamma * by_gamma) * (-1 / sigma)  # as its area is fixed
+
+    distance = x * x + gamma * gamma
+    variance = jnp.where(sigma * gamma < 0, np.inf, sigma * sigma)  # opposite signs have no tail
+    inverse = 1 / distance
+    square = inverse * inverse * (1 / math.pi)
+    far, far_by_sigma = distance > _FAR**2 * variance, distance > _FAR_BY_SIGMA**2 * variance
+    by_x = jnp.where(far, -2 * gamma * x * square, by_x)
+    by_gamma = jnp.where(far, (x * x - gamma * gamma) * square, by_gamma)
+    curvature = (3 * (x * x) - gamma * gamma) * square * inverse
+    by_sigma = jnp.where(far_by_sigma, 2 * sigma * gamma * curvature, by_sigma)
+    return value, by_x * dx + by_sigma * dsigma + by_gamma * dgamma
+
+
+# Jitted, so that a sum of peaks traces each once.
+_of_any_sigma = jax.jit(_voigt)
+_of_fixed_sigma = jax.jit(lambda *args: _faddeeva_terms(*args)[0])
+
+
+def _signed_voigt(x: ArrayLike, sigma: ArrayLike, gamma: ArrayLike) -> Array:
+    is_fixed = not isinstance(sigma, jax.core.Tracer) and np.all(sigma)
+    return (_of_fixed_sigma if is_fixed else _of_any_sigma)(*_real(x, sigma, gamma))
 
 
 def voigt_profile(x: ArrayLike, sigma: ArrayLike, gamma: ArrayLike) -> Array:
     """A Gaussian convolved with a Lorentzian, of unit area. The widths' signs are ignored."""
-    return _voigt_profile(x, abs(sigma), abs(gamma))
+    return _signed_voigt(x, abs(sigma), abs(gamma))
 
 
 def _primitive(function: Callable) -> Callable:
@@ -258,7 +286,7 @@ TWINS: dict[str, Callable | None] = {
     "yn": f.yv,
     "kn": f.kv,
     "wofz": wofz,
-    "voigt_profile": _voigt_profile,
+    "voigt_profile": _signed_voigt,
     "lambertw": lambda z, k=0, tol=None: _lambertw(z, k),
     "ndtr": _primitive(lambda x: lax.erfc(x * -math.sqrt(0.5)) * 0.5),
     "factorial": _primitive(lambda n: jnp.where(n < 0, 0, f.gamma(n + 1))),

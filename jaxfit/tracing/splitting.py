@@ -13,9 +13,9 @@ from jax import Array
 
 from jaxfit.runtime.compile import call
 from jaxfit.runtime.devices import default_device
-from jaxfit.tracing.builder import Builder, NotAGraphError, Places, Scalar, applied, contracted
+from jaxfit.tracing.builder import Builder, Places, Scalar, applied, contracted
 from jaxfit.tracing.complexes import Complex
-from jaxfit.tracing.jaxprs import Linearity, Value, bind
+from jaxfit.tracing.jaxprs import Linearity, NotAGraphError, Value, bind
 from jaxfit.tracing.nodes import Entry, Node, make
 
 if TYPE_CHECKING:

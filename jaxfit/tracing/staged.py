@@ -16,10 +16,9 @@ from jax import Array
 
 from jaxfit.runtime.compile import call, tracing
 from jaxfit.runtime.devices import default_device
-from jaxfit.tracing.builder import NotAGraphError
 from jaxfit.tracing.complexes import Complex
 from jaxfit.tracing.graph import Graph, linearity_of
-from jaxfit.tracing.jaxprs import Signature, Value
+from jaxfit.tracing.jaxprs import NotAGraphError, Signature, Value
 from jaxfit.tracing.nodes import Entry, Node, needed, shared
 from jaxfit.tracing.program import Program, with_lanes
 from jaxfit.tracing.splitting import MOST_WEIGHTS, Feature, Mapped, Splitter, computed

@@ -15,12 +15,12 @@ from jax.typing import ArrayLike
 
 from jaxfit.errors import ModelError
 from jaxfit.runtime.compile import tracing
-from jaxfit.tracing.builder import Builder, NotAGraphError
+from jaxfit.tracing.builder import Builder
 from jaxfit.tracing.complexes import Complex
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form, Outputs
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.jaxprs import Signature, is_pointwise
+from jaxfit.tracing.jaxprs import NotAGraphError, Signature, Value, is_pointwise
 from jaxfit.tracing.nodes import Entry, Node, make, where
 from jaxfit.tracing.program import Program
 from jaxfit.tracing.staged import Staged
@@ -52,12 +52,13 @@ def trace(
     is_narrow = of_rows.size <= _MOST_GRAPH_PARAMETERS
     with tracing(), warnings.catch_warnings(action="ignore"):
         one_row = of_points.traced(on_points, 1) if plain else _if_pointwise(on_points, of_points)
-        if one_row is not None and is_narrow:
-            with suppress(NotAGraphError, RecursionError):
-                return _graph(one_row, of_points, outputs)
         pointwise = one_row is not None and not several
-        if is_narrow:
-            with suppress(NotAGraphError):
+        with suppress(NotAGraphError):
+            if one_row is not None and is_narrow:
+                result = of_points.result(one_row, 1)
+                with suppress(NotAGraphError, RecursionError):
+                    return _graph(result, of_points)
+            if is_narrow:
                 return Staged(on_rows, of_rows, x, pointwise)
         return Program(on_rows, of_rows, None if pointwise else rows)
 
@@ -94,8 +95,9 @@ def _if_pointwise(function: Callable, signature: Signature) -> ClosedJaxpr | Non
     return None
 
 
-def _graph(one_row: ClosedJaxpr, signature: Signature, outputs: Outputs) -> Graph:
-    result, builder = signature.result(one_row, 1), Builder()
+def _graph(result: Value, signature: Signature) -> Graph:
+    """Several outputs, and the parts of complex ones, are chosen between by a last predictor."""
+    builder = Builder()
     scalars = [builder.entry(result, np.array([i])) for i in range(result.size)]
     runs: list[Entry] = [s.real if isinstance(s, Complex) else s for s in scalars]
     runs += [s.imag for s in scalars if isinstance(s, Complex)]
