@@ -9,6 +9,7 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.native.call import Call
 from jaxfit.backends.native.lowering import operation
 from jaxfit.backends.native.machine import WIDTH
+from jaxfit.backends.native.maps import unstaged
 from jaxfit.problem.problem import Problem
 from jaxfit.runtime.devices import is_cpu
 from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
@@ -19,6 +20,7 @@ from jaxfit.tolerances import WIDE
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import needed
+from jaxfit.tracing.staged import Staged
 
 _SHARE = 1 << 18  # entries of a Jacobian that are worth a thread's while
 _SLAB = 1 << 18  # rows of a long curve that a thread takes at once
@@ -33,11 +35,15 @@ class Native:
             return False
         if problem.devices and not all(map(is_cpu, problem.devices)):
             return False
-        return all(b.data.whiten is None and _can_write(b.curve) for b in problem.blocks)
+        if problem.priors is not None and not _can_write(problem.priors.curve):
+            return False
+        return problem.data.whiten is None and (_can_write(problem.curve) or _can_stage(problem))
 
     def solve(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
         """From `starts`, (lanes, p). A lane's outcome doesn't depend on the other lanes."""
         lanes, rows = len(starts), problem.data.y.shape[-1]
+        if isinstance(problem.curve, Staged):
+            problem = problem.but(measured=unstaged(problem.measured))
         if rows > _SLAB:
             each = (slice(i, i + 1) for i in range(lanes))
             return Outcome.joined([_solve_long(problem.take(i), starts[i], run) for i in each])
@@ -60,6 +66,17 @@ def _can_write(curve: Curve) -> bool:
         return False
     nodes = needed([curve.value, *curve.columns, *curve.slopes])
     return all(node.op in ("x", "theta") or operation(node.op, len(node.args)) for node in nodes)
+
+
+def _can_stage(problem: Problem) -> bool:
+    curve, data = problem.curve, problem.data
+    if not isinstance(curve, Staged) or data.x_sigma is not None:
+        return False
+    if (stages := curve.stages(np.asarray(data.x))) is None:
+        return False
+    sizes = [max(stage.nodes.shape[-1], len(stage.band)) for stage in stages.inner]
+    graphs = [stages.outer, *(stage.graph for stage in stages.inner)]
+    return sum(sizes) <= _SLAB and all(map(_can_write, graphs))
 
 
 def minimise(

@@ -8,6 +8,7 @@ import numpy as np
 from jaxfit.backends.backend import Run
 from jaxfit.backends.native.driver import LOGGED, RUN, VECTOR, Driver
 from jaxfit.backends.native.machine import WIDTH, kept
+from jaxfit.backends.native.maps import Chain, Map, compile_map, outputs
 from jaxfit.backends.native.rows import COST, Pass
 from jaxfit.backends.native.triangles import compile_triangles
 from jaxfit.problem.problem import Block, Problem
@@ -43,8 +44,10 @@ class Call:
         self.lanes, p, robust = len(starts), len(linear), problem.likelihood.loss is not None
         self._driver = driver = kept(("driver", p, robust), Driver, p, robust)
         library, routines = kept(("triangles", p, run.stable), compile_triangles, p, run.stable)
-        self._dealt = stepwise or rows > (_ABREAST_IN_DETAIL if run.detail else _ABREAST)
-        self._rounds = 1 + _ROWS_PER_CALL // (WIDTH * (rows + RUN))
+        is_mapped = isinstance(problem.curve, Chain)
+        most_abreast = _ABREAST_IN_DETAIL if run.detail else _ABREAST
+        self._dealt = stepwise or (rows > most_abreast and not is_mapped)
+        self._work = WIDTH * (rows + RUN)  # in a round
 
         self._held: list[object] = [library]
         self._sources: list[int] = []
@@ -57,15 +60,20 @@ class Call:
         words = [*routines]
         for block, place in zip(blocks, controls, strict=True):
             words += self._add_rows(block, place, block is problem.measured)
+        maps = (
+            self._add_maps(problem.curve, self._sources[resident * 4 + 3], rows)
+            if is_mapped
+            else []
+        )
 
         fields = driver.root + driver.square if run.detail else driver.steps.outcome[-1][0].stop
         pitch = self.lanes | 8 if self.lanes > 1 else 1  # A power of two would thrash the cache.
         length = min(run.max_steps + 1, _HISTORY) if run.detail else 0
         self._out, self._log = np.empty((fields, pitch)), np.zeros((self.lanes, length, LOGGED))
         loaded = resident if self._dealt else len(self._sources) // 4
-        job = [len(blocks), loaded, self._dealt, supplied * (p + 1)]
+        job = [len(blocks), len(maps), loaded, self._dealt, supplied * (p + 1)]
         job += (id(self._out), fields, pitch, id(self._log), length)
-        self._job = array("q", job + words + self._sources).tobytes()
+        self._job = array("q", sum(maps, job + words) + self._sources).tobytes()
         if stepwise:
             self._memory = np.zeros((self._size + 1) * WIDTH)
             start = (VECTOR - self._memory.ctypes.data % VECTOR) // 8
@@ -114,11 +122,41 @@ class Call:
         self._size += (2 * k + 2 + len(compiled.hoisted)) // WIDTH + 1
         return compiled.address, rows, controls, table, first, len(self._sources) // 4
 
+    def _add_maps(self, chain: Chain, x: int, rows: int) -> list[list[int]]:
+        """`x` is the place of the predictors, of which the last are for the maps to fill."""
+        mapped = x + rows * (len(chain.slopes) - sum(len(outputs(s.graph)) for s in chain.stages))
+        maps = []
+        for stage in chain.stages:
+            library, routine = kept(("map", stage.graph.key), compile_map, stage.graph)
+            nodes, count, size = self._size, stage.nodes.shape[-1], len(outputs(stage.graph))
+            self._add(stage.nodes, (len(stage.graph.slopes), count))
+            first, band = (
+                np.ascontiguousarray(stage.first, np.int64),
+                np.ascontiguousarray(stage.band, float),
+            )
+            width = band.shape[1]
+            if (
+                not len(first) == len(band) == rows
+                or first.min() < 0
+                or first.max() + width > count
+            ):
+                raise ValueError("A stage's band doesn't fit its rows and nodes.")
+            self._held += (library, first, band)
+            maps.append(
+                [*Map(routine, nodes, count, self._size, id(first), id(band), width, mapped, rows)]
+            )
+            self._size += count * size
+            self._work += WIDTH * count + band.size
+            mapped += rows * size
+        return maps
+
     def finish(self, lanes: range) -> None:
         """Solve these lanes. Other threads may solve others meanwhile."""
         memory = np.zeros((self._size + 1) * WIDTH)
         while True:
-            self._driver.run(self._job, memory, lanes.start, lanes.stop, self._rounds)
+            self._driver.run(
+                self._job, memory, lanes.start, lanes.stop, 1 + _ROWS_PER_CALL // self._work
+            )
             if not memory[0]:
                 return
             stop_if_cancelled()
@@ -133,7 +171,9 @@ class Call:
         places, at = self._driver.places, self._driver.steps.state.at
         tickets, state = self._vectors[places.ticket], self._vectors[places.state :]
         running = (tickets > 0) & (state[at.stop.start] == Stop.RUNNING)
-        return tickets[running].astype(int) - 1, state[at.proposal.trial.start : at.proposal.trial.stop, running].T
+        return tickets[running].astype(int) - 1, state[
+            at.proposal.trial.start : at.proposal.trial.stop, running
+        ].T
 
     def supply(self, there: Linearisation, moments: Moments) -> None:
         """For a lone lane, the totals of more rows at its trial. Their factor is R."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, SCALAR, Array, Operand, Value, spread, where
 from jaxfit.backends.native.machine import WIDTH, Library
+from jaxfit.backends.native.maps import Map
 from jaxfit.backends.native.rows import COST, LATEST, TRIANGLE, Visit, pool
 from jaxfit.backends.native.steps import Steps
 from jaxfit.backends.native.triangles import Routines, Triangles
@@ -22,13 +23,14 @@ from jaxfit.solvers.assess import Stop
 RUN = 32  # vectors of rows at a time, so that their Jacobian stays in the nearest cache
 LOGGED = 3  # numbers for each step: the cost, and the first two parameters
 VECTOR = 8 * WIDTH  # bytes
-Words = TypeVar("Words", "Job", "Block", "Source", Routines)
+Words = TypeVar("Words", "Job", "Block", "Source", Map, Routines)
 
 
 class Job(NamedTuple):
-    """In memory it is followed by `Routines`, each `Block` and each `Source`."""
+    """In memory it is followed by `Routines`, each `Block`, each `Map` and each `Source`."""
 
     blocks: Operand
+    maps: Operand
     loaded: Operand  # how many of the sources are copied into a curve's lane
     dealt: Operand
     supplied: Operand  # rows of [J r] that Python leaves in the workspace before each round
@@ -125,7 +127,8 @@ class _Loop:
         words = words.viewed(INDEX)
         self.job, self.routines = _read(Job, words), _read(Routines, words.at(len(Job._fields)))
         self.blocks = words.at(len(Job._fields) + len(Routines._fields))
-        self.sources = self.blocks.at(self.job.blocks * len(Block._fields))
+        self.maps = self.blocks.at(self.job.blocks * len(Block._fields))
+        self.sources = self.maps.at(self.job.maps * len(Map._fields))
         self.unfinished = ir.numpy_data(workspace)
         self.memory = ir.at_address((self.unfinished.address() + VECTOR) & -VECTOR)
         self.work = Workspace(*map(self.memory.at, driver.places))
@@ -223,6 +226,9 @@ class _Loop:
         _replace(work.moments, fresh, work.there, COST)
 
     def _measure_abreast(self, point: Array, running: Value, fresh: Value) -> None:
+        for i in ir.loop(self.job.maps):
+            stage = _read(Map, self.maps, i)
+            ir.call(stage.routine, point, self.memory, *stage)
         for block in self._each_block():
             controls = self.memory.at(block.controls)
             longest = ir.across(ir.greatest, where(running & (controls[0] > 0), controls[0], 0))

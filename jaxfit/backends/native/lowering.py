@@ -18,6 +18,7 @@ from jaxfit.backends.native import ir, vector_math
 from jaxfit.backends.native.ir import Operand, Value, where
 from jaxfit.runtime.compile import tracing
 from jaxfit.tracing.jaxprs import Marked, walk
+from jaxfit.tracing.nodes import Node
 from jaxfit.tracing.operations import ELEMENTWISE, IDENTITIES, REARRANGEMENTS, REDUCTIONS
 
 
@@ -41,19 +42,14 @@ def _logical(combine: Callable, neutral: bool, a: Operand, b: Operand) -> Operan
     return combine(a, b) if isinstance(other, Value) else value if other == neutral else other
 
 
+_OPERATORS = "add sub mul neg abs lt le gt ge"
+_IN_VECTORS = "exp expm1 log log1p sin cos atan sinh cosh tanh erf erfc erfcx"
+_IN_C = "cbrt asin acos atan2 asinh acosh atanh"
 OPERATIONS: dict[str, Callable] = {
-    **{
-        name: getattr(operator, name)
-        for name in ["add", "sub", "mul", "neg", "abs", "lt", "le", "gt", "ge"]
-    },
+    **{name: getattr(operator, name) for name in _OPERATORS.split()},
+    **{name: getattr(vector_math, name) for name in _IN_VECTORS.split()},
+    **{name: partial(vector_math.by_lane, name) for name in _IN_C.split()},
     **{name: partial(ir.intrinsic, name) for name in ("sqrt", "floor", "ceil")},
-    **{name: getattr(vector_math, name) for name in ["exp", "expm1", "log", "log1p", "sin", "cos"]},
-    **{name: getattr(vector_math, name) for name in ["tanh", "atan", "erf", "erfc"]},
-    **{name: partial(vector_math.by_lane, name) for name in ["cbrt", "asin", "acos", "atan2"]},
-    **{
-        name: partial(vector_math.by_lane, name)
-        for name in ["sinh", "cosh", "asinh", "acosh", "atanh"]
-    },
     "div": operator.truediv,
     "rem": partial(vector_math.by_lane, "fmod"),
     "max": partial(_extreme, ir.greatest),
@@ -73,31 +69,10 @@ OPERATIONS: dict[str, Callable] = {
     "rsqrt": lambda a: 1 / ir.intrinsic("sqrt", a),
     "tan": lambda a: vector_math.sin(a) / vector_math.cos(a),
     "logistic": lambda a: 1 / (1 + vector_math.exp(-a)),
-    "strong_mul": lambda a, b: where(ir.typed(a).differs(0) & ir.typed(b).differs(0), a * b, 0),
     "faddeeva_real_part": lambda *z: vector_math.faddeeva(*map(ir.typed, z))[0],
     "faddeeva_imag_part": lambda *z: vector_math.faddeeva(*map(ir.typed, z))[1],
 }
-CHEAP = {
-    *[
-        "add",
-        "sub",
-        "mul",
-        "neg",
-        "abs",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "eq",
-        "ne",
-        "and",
-        "or",
-        "not",
-        "is_finite",
-        "select_n",
-    ]
-}
-CHEAP |= {"max", "min", "square", "integer_pow"}
+CHEAP = f"{_OPERATORS} eq ne and or not is_finite select_n max min square integer_pow".split()
 _SCIPY_NAMES = {"erf_inv": "erfinv", "lgamma": "gammaln", "digamma": "psi"}
 _SCIPY_NAMES |= {"bessel_i0e": "i0e", "bessel_i1e": "i1e"}
 
@@ -117,6 +92,11 @@ def apply(name: str, *args: Operand) -> Operand:
     writer = operation(name, len(args))
     assert writer is not None, name
     return writer(*args)
+
+
+def written(node: Node, *args: Operand) -> Operand:
+    """The value of a graph's node, from those of its arguments."""
+    return apply(node.op, *args)
 
 
 def lane_array(values: Sequence[Operand] | Operand) -> np.ndarray:

@@ -13,8 +13,9 @@ from jax import Array, lax
 
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, Operand, Value, where
-from jaxfit.backends.native.lowering import CHEAP, apply, directly, lane_array, lowered
+from jaxfit.backends.native.lowering import CHEAP, directly, lane_array, lowered, written
 from jaxfit.backends.native.machine import WIDTH, Library
+from jaxfit.backends.native.maps import Chain
 from jaxfit.backends.native.vector_math import power
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import Likelihood
@@ -52,10 +53,10 @@ class _Curve:
 
     numerical = False
 
-    def __init__(self, graph: Graph, hoisted: list[Node], theta: ir.Array) -> None:
+    def __init__(self, graph: Graph | Chain, hoisted: list[Node], theta: ir.Array) -> None:
         self.graph, self.hoisted, self.linear = graph, hoisted, graph.linear
         every = needed([graph.value, *graph.columns, *graph.slopes])
-        self.fixed = evaluate([node for node in every if not node.on_x], (), theta, _apply, {})
+        self.fixed = evaluate([node for node in every if not node.on_x], (), theta, written, {})
 
     def linearised(self, *_: Array) -> Callable[[Array], tuple[Array, Columns]]:
         return lambda x: self._at(x, self.graph.columns)
@@ -74,23 +75,19 @@ class _Curve:
             given = dict(zip(self.hoisted, x[len(self.graph.slopes) :], strict=True))
             logs = {node.args[0]: value for node, value in given.items() if node.op == "log"}
 
-            def written(node: Node, *args: Operand) -> Operand:
+            def given_or_written(node: Node, *args: Operand) -> Operand:
                 if node in given:
                     return given[node]
                 if node.op == "pow" and node.args[0] in logs:
                     return power(*args, logs[node.args[0]])
-                return _apply(node, *args)
+                return written(node, *args)
 
             nodes = [node for node in needed(outputs) if node.on_x]
-            known = evaluate(nodes, x, (), written, dict(self.fixed))
+            known = evaluate(nodes, x, (), given_or_written, dict(self.fixed))
             return [known.get(output, output) for output in outputs]
 
         value, *rest = lax.split(directly(write, len(outputs), x), [1] * len(outputs))
         return value, rest
-
-
-def _apply(node: Node, *args: Operand) -> Operand:
-    return apply(node.op, *args)
 
 
 def _worth_hoisting(graph: Graph) -> list[Node]:
@@ -134,14 +131,14 @@ class Pass:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: Graph | Chain,
         likelihood: Likelihood,
         has_weight: bool,
         has_x_sigma: bool,
         has_scale: bool,
         is_measured: bool,
     ) -> None:
-        self.hoisted = [] if has_x_sigma else _worth_hoisting(graph)
+        self.hoisted = [] if has_x_sigma or isinstance(graph, Chain) else _worth_hoisting(graph)
         self._nodes = needed(self.hoisted)
         k, p = len(graph.slopes), len(graph.linear)
         sizes = [k, 1, has_weight, k * has_x_sigma, len(self.hoisted)]

@@ -104,6 +104,15 @@ def expm1(x: Value) -> Value:
     return where(rounded.equals(_ROUNDER), rest * series, _scaled(1 + rest * series, rounded) - 1)
 
 
+def cosh(x: Value) -> Value:
+    root = exp(0.5 * x)  # Its square may overflow where half of that doesn't.
+    return 0.5 * root * root + 0.5 * (1 / root) * (1 / root)
+
+
+def sinh(x: Value) -> Value:
+    return tanh(x) * cosh(x)
+
+
 def tanh(x: Value) -> Value:
     fall = expm1(-2 * abs(x))
     return intrinsic("copysign", fall / (2 + fall), x)
@@ -203,9 +212,17 @@ def _erfc_series() -> list[float]:
     ).tolist()
 
 
-def _erfc_of_size(x: Value) -> Value:
+def _erfcx_of_size(x: Value) -> Value:
     inverse = 1 / (abs(x) + _ERFC_CENTRE)
-    return _polynomial(1 - 2 * _ERFC_CENTRE * inverse, _erfc_series()) * inverse * exp(-(x * x))
+    return _polynomial(1 - 2 * _ERFC_CENTRE * inverse, _erfc_series()) * inverse
+
+
+def _erfc_of_size(x: Value) -> Value:
+    return _erfcx_of_size(x) * exp(-(x * x))
+
+
+def erfcx(x: Value) -> Value:
+    return where(x < 0, 2 * exp(x * x) - _erfcx_of_size(x), _erfcx_of_size(x))
 
 
 def erfc(x: Value) -> Value:
