@@ -17,6 +17,8 @@ from jaxfit.models.parameters import ParameterMap
 from jaxfit.models.traced import TracedModel
 from jaxfit.runtime.forks import claim_xla
 
+_NO_CLOSURE = "The model has a traced value in its closure. Pass that value as a predictor."
+
 
 class Solution(NamedTuple):
     """What `solve` returns: a pytree of JAX arrays."""
@@ -67,8 +69,13 @@ def solve(
     # The trace is checked at the solution, or as near to it as traced values allow.
     points = np.array([_known(each, np.linspace(1, 2, y.size)).ravel() for each in given])
     guess = np.where(np.isnan(limits.start[0]), np.linspace(1, 1.5, len(lower)), limits.start[0])
-    with jax.ensure_compile_time_eval():
-        traced = model.trace(form, parameters, points, limits.region)
+    try:
+        with jax.ensure_compile_time_eval():
+            traced = model.trace(form, parameters, points, limits.region)
+    except ModelError as error:
+        if isinstance(error.__cause__, jax.errors.TracerArrayConversionError):
+            raise ModelError(_NO_CLOSURE) from error
+        raise
     while True:
         _require_traced(traced)
         fit = differentiable_fit(traced.curve, tuple(lower), tuple(upper), max_steps, y.dtype)
@@ -104,10 +111,7 @@ def _start(parameters: ParameterMap, p0: Given, default: np.ndarray) -> Array:
 
 def _require_traced(traced: TracedModel) -> None:
     if traced.curve.numerical:
-        raise ModelError(
-            "solve needs a model that JAX can trace, with no traced value in its closure. "
-            f"Here, {traced.obstacle}. Use fit, or pass such a value as a predictor."
-        )
+        raise ModelError(f"solve needs a model that JAX can trace, but {traced.obstacle}. Use fit.")
 
 
 def _known(value: Given, stand_in: np.ndarray | float) -> np.ndarray:

@@ -16,9 +16,10 @@ __all__ = ["chosen_devices", "slab_size", "solve"]
 
 BACKENDS: list[Backend] = [XLA]  # the first that supports a problem solves it
 if find_spec("llvmlite"):
+    from jaxfit.backends.driven import DRIVEN
     from jaxfit.backends.native.backend import NATIVE
 
-    BACKENDS[:0] = [NATIVE]
+    BACKENDS[:0] = [NATIVE, DRIVEN]
 
 _SINGLE_INFLATION = 1e3  # past this, float32's normal equations keep under four digits
 _SINGLE_BLUR = 1e-5  # of a variance: the most that float32's rounding may add to the rss
@@ -59,7 +60,7 @@ def _placed(problem: Problem, starts: np.ndarray) -> Problem:
 def _wants_qr(backend: Backend, problem: Problem, run: Run) -> bool:
     """Whether a second solve would cost more than the normal equations could save."""
     if backend is not XLA:
-        return False
+        return backend is not BACKENDS[0]  # Where the host drives, the model takes all the time.
     wide = problem.lower.shape[1] > WIDE
     return run.detail or wide or problem.curve.numerical or run.solver is not lm.minimise
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
+from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block, Problem
 from jaxfit.records import take
 from jaxfit.solvers.objective import Moments
@@ -21,33 +22,19 @@ class Rows:
 
     def __init__(self, block: Block, origin: np.ndarray, free: np.ndarray, span: slice) -> None:
         data = block.data.map_rows(lambda array: np.asarray(array[..., span], float))
-        self._curve, self._data = block.curve, data.but(count=data.count - span.start)
-        live = self._data.live()
-        self._live = None if live.all() else live
-        self._used = live.sum(-1, float)
+        data = data.but(count=data.count - span.start)
+        if block.curve.numerical:  # It skips the rows that are NaN, and must not see padding.
+            is_real = np.arange(data.y.shape[-1]) < data.count[:, None, None]
+            data = data if is_real.all() else data.but(x=np.where(is_real, data.x, np.nan))
+        self._curve, self._data = block.curve, data
         columns = block.curve.gradients(data.x, origin)[0]
         if not free.all():
             columns = np.where(free[..., None], columns, 0)
-        self.columns = self._weighted(columns)  # (lanes, p, rows)
-        self._y = self._weighted(data.y[:, None])[:, 0]
-        offset = self._weighted(block.curve.values(data.x, origin)[:, None])[:, 0]
-        self.aim = self._y - offset if offset.any() else self._y  # what the columns must explain
-
-    def _weighted(self, values: np.ndarray) -> np.ndarray:
-        if self._data.weight is not None:
-            values = values * self._data.weight[:, None]
-        if self._live is not None:
-            values = np.where(self._live[:, None], values, 0)
-        return values if self._data.whiten is None else values @ self._data.whiten.mT
-
-    def moments(self) -> Moments:
-        unit = self._weighted(np.ones((1, 1, self._y.shape[1])))
-        weight, size = np.vecdot(unit, unit)[:, 0], np.vecdot(self._y, self._y)
-        mean = times(unit, self._y) / np.where(weight > 0, weight, 1)[:, None]
-        total = size - weight * mean[:, 0] ** 2
-        if (total < _CANCELLED * size).any():
-            total = _misfit(unit, mean, self._y)
-        return Moments(self._used, weight, mean[:, 0], total)
+        self.columns = weighted(data, columns)  # (lanes, p, rows)
+        y = weighted(data, data.y[:, None])[:, 0]
+        offset = weighted(data, block.curve.values(data.x, origin)[:, None])[:, 0]
+        self.aim = y - offset if offset.any() else y  # what the columns must explain
+        self.moments = partial(moments_of, data, y)
 
     def misfit(self, change: np.ndarray) -> np.ndarray:
         """The sum of squares, this far from the origin."""
@@ -56,7 +43,7 @@ class Rows:
     def residuals(self, theta: np.ndarray) -> np.ndarray:
         """y less the curve, as the model's own arithmetic gives it."""
         misses = self._data.y - self._curve.values(self._data.x, theta)
-        return self._weighted(misses[:, None])[:, 0]
+        return weighted(self._data, misses[:, None])[:, 0]
 
 
 @dataclass(frozen=True)
@@ -96,6 +83,27 @@ class Design:
         """The measured rows, and then the priors'."""
         yield from self.measured()
         yield from self.priors
+
+
+def weighted(data: Data[np.ndarray], values: np.ndarray) -> np.ndarray:
+    """(lanes, any, rows) in standard deviations, and zero in the rows that don't count."""
+    if data.weight is not None:
+        values = values * data.weight[:, None]
+    if data.weight is not None or data.count.min() < values.shape[-1]:
+        live = data.live()
+        values = values if live.all() else np.where(live[:, None], values, 0)
+    return values if data.whiten is None else values @ data.whiten.mT
+
+
+def moments_of(data: Data[np.ndarray], y: np.ndarray) -> Moments:
+    """Those of y, which has been `weighted`."""
+    unit = weighted(data, np.ones((1, 1, y.shape[1])))
+    weight, size = np.vecdot(unit, unit)[:, 0], np.vecdot(y, y)
+    mean = times(unit, y) / np.where(weight > 0, weight, 1)[:, None]
+    total = size - weight * mean[:, 0] ** 2
+    if (total < _CANCELLED * size).any():
+        total = _misfit(unit, mean, y)
+    return Moments(data.live().sum(-1, float), weight, mean[:, 0], total)
 
 
 def times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:

@@ -1,0 +1,93 @@
+"""LM's native loop, a round at a time, on a model that is evaluated outside it.
+
+So a model on the host, a lone JAX program and correlated errors need no loop of their own compiled.
+"""
+
+from functools import lru_cache
+
+import numpy as np
+
+from jaxfit.backends.backend import Run
+from jaxfit.backends.native.backend import NATIVE
+from jaxfit.backends.native.call import Call
+from jaxfit.backends.xla.backend import FEW
+from jaxfit.problem.problem import Block, Problem
+from jaxfit.records import take
+from jaxfit.runtime.threads import stop_if_cancelled
+from jaxfit.solvers.assess import Outcome
+from jaxfit.solvers.design import moments_of, weighted
+from jaxfit.tracing.graph import Graph
+from jaxfit.tracing.host import HostCurve
+from jaxfit.tracing.nodes import Node
+
+_TABLE = 1 << 22  # values, for all the lanes that are solved together
+
+
+class Driven:
+    """Many curves, or a long one, repay XLA's compile. A model on the host never does."""
+
+    def supports(self, problem: Problem, run: Run) -> bool:
+        """Whether it can solve this problem in this way, and should."""
+        data, curve = problem.data, problem.curve
+        is_small = len(data.y) <= FEW and not problem.is_long
+        if data.x_sigma is not None or not (is_small or curve.numerical):
+            return False
+        stand_in = Block(_table_reader(curve.linear), data.but(whiten=None))
+        return NATIVE.supports(problem.but(measured=stand_in), run)
+
+    def solve(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+        """From `starts`, (lanes, p). A lane's outcome doesn't depend on the other lanes."""
+        step = max(_TABLE // ((starts.shape[1] + 1) * problem.data.y.shape[-1]), 1)
+        parts = (slice(first, first + step) for first in range(0, len(starts), step))
+        return Outcome.joined([_drive(problem.take(i).on_host(), starts[i], run) for i in parts])
+
+
+DRIVEN = Driven()
+
+
+@lru_cache(64)
+def _table_reader(linear: tuple[bool, ...]) -> Graph:
+    """A curve whose first predictor is its value, and whose others are its derivatives."""
+    p = len(linear)
+    tangent = sum(Node("x", j + 1) * Node("theta", j) for j in range(p))
+    reader = Graph(Node("surrogate", Node("x", 0), tangent), p + 1, p)
+    reader.linear = linear
+    return reader
+
+
+@np.errstate(all="ignore")
+def _drive(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+    data, is_whitened = problem.data, problem.data.whiten is not None
+    table = np.zeros((len(starts), starts.shape[1] + 1, data.y.shape[-1]))
+    read = data.but(x=table, whiten=None)
+    if is_whitened:
+        weight = None if data.weight is None else 1.0 * (data.weight != 0)
+        read = read.but(y=weighted(data, data.y[:, None])[:, 0], weight=weight)
+    reader = Block(_table_reader(problem.curve.linear), read, problem.likelihood)
+    call = Call(problem.but(measured=reader), starts, run, stepwise=True)
+    while len((trials := call.trials())[0]):
+        stop_if_cancelled()
+        lanes, theta = trials
+        entries = _evaluated(problem, lanes, theta)
+        table[lanes] = weighted(data.take(lanes), entries) if is_whitened else entries
+        call.advance()
+    outcome = call.outcome()
+    if is_whitened:  # A constant is no longer one, once it is whitened.
+        return outcome.but(total=np.resize(moments_of(data, read.y).total, len(starts)))
+    return outcome
+
+
+def _evaluated(problem: Problem, lanes: np.ndarray, theta: np.ndarray) -> np.ndarray:
+    """These lanes' values, and under them their derivatives."""
+    curve, x = problem.curve, take(problem.data.x, lanes)
+    if not isinstance(curve, HostCurve):
+        return np.concatenate([curve.values(x, theta)[:, None], curve.gradients(x, theta)[0]], 1)
+    each = []
+    for lane, at in zip(lanes, theta, strict=True):
+        x, count, lower, upper = (
+            array[lane % len(array)]
+            for array in (problem.data.x, problem.data.count, problem.lower, problem.upper)
+        )
+        unpadded = np.where(np.arange(x.shape[-1]) < count, x, np.nan)
+        each.append(curve.by_theta(unpadded, at, lower, upper))
+    return np.array(each)
