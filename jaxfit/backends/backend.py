@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Protocol
 
 import numpy as np
@@ -12,6 +13,7 @@ from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.solver import Solver
 
+HAS_NATIVE = find_spec("llvmlite") is not None  # without it, XLA does everything
 ClosedForm = Callable[[Problem, np.ndarray, bool], Outcome[np.ndarray]]  # `lstsq.solve`
 
 
@@ -21,7 +23,8 @@ class Run(Record):
 
     max_steps: int
     tol: float  # in standard errors
-    solver: Solver | ClosedForm = lm.minimise
+    solver: Solver | HAS_NATIVE = find_spec("llvmlite") is not None  # without it, XLA does everything
+ClosedForm = lm.minimise
     detail: bool = False  # the outcome must have its factor, history and path
     rough: bool = False  # for a search: an ill-conditioned lane isn't worth solving again
     stable: bool = False  # by QR in float64, and not by the normal equations

@@ -1,10 +1,8 @@
 """The one place that chooses a backend, and that decides when a lane needs more digits."""
 
-from importlib.util import find_spec
-
 import numpy as np
 
-from jaxfit.backends.backend import Backend, Run
+from jaxfit.backends.backend import HAS_NATIVE, Backend, Run
 from jaxfit.backends.xla.backend import XLA, ceiling
 from jaxfit.problem.problem import Problem
 from jaxfit.runtime.devices import Devices, chosen_devices, default_device, is_cpu, placement
@@ -15,7 +13,7 @@ from jaxfit.tolerances import ILL_CONDITIONED, STATIONARY, WIDE
 __all__ = ["chosen_devices", "slab_size", "solve"]
 
 BACKENDS: list[Backend] = [XLA]  # the first that supports a problem solves it
-if find_spec("llvmlite"):
+if HAS_NATIVE:
     from jaxfit.backends.driven import DRIVEN
     from jaxfit.backends.native.backend import NATIVE
 

@@ -11,6 +11,9 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.native.backend import NATIVE
 from jaxfit.backends.native.call import Call
 from jaxfit.backends.xla.backend import FEW
+from jaxfit.problem.data import Data
+from jaxfit.problem.likelihoods import Likelihood
+from jaxfit.problem.losses import ROBUST
 from jaxfit.problem.problem import Block, Problem
 from jaxfit.records import take
 from jaxfit.runtime.threads import stop_if_cancelled
@@ -43,6 +46,16 @@ class Driven:
 
 
 DRIVEN = Driven()
+
+
+def without_rows(
+    lower: np.ndarray, upper: np.ndarray, linear: tuple[bool, ...], robust: bool
+) -> Problem:
+    """A problem for the native loop whose rows are all measured elsewhere."""
+    x, y = np.zeros((1, len(linear) + 1, 0)), np.zeros((1, 0))
+    data = Data(x, y, np.zeros(1), scale=np.ones(1) if robust else None)
+    likelihood = Likelihood(ROBUST["huber"] if robust else None)
+    return Problem(Block(_table_reader(linear), data, likelihood), lower[None], upper[None])
 
 
 @lru_cache(64)
