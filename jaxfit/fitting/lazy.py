@@ -2,6 +2,7 @@
 
 import uuid
 from functools import partial
+from itertools import count, islice
 from operator import attrgetter
 
 import jax
@@ -24,7 +25,8 @@ def lazy_estimates(setup: Setup, batch: Batch) -> Estimates:
     chunks, lead = batch.curves.y.chunks[:n_lead], tuple(range(n_lead))
     arrays, tree = jax.tree.flatten(_arrays_of(batch))
     arguments: list[Given] = []
-    for number, (array, is_own) in enumerate(zip(arrays, _are_own(batch, arrays), strict=True)):
+    others = count(n_lead)  # Each other axis is read whole, under a number of its own.
+    for array, is_own in zip(arrays, _are_own(batch, arrays), strict=True):
         own = lead if is_own else ()
         cuts = (*chunks[: len(own)], *[-1] * (array.ndim - len(own)))
         array = (
@@ -32,7 +34,7 @@ def lazy_estimates(setup: Setup, batch: Batch) -> Estimates:
             if hasattr(array, "dask")
             else da.from_array(array, cuts, name=False)
         )
-        arguments += [array, (*own, *((number, axis) for axis in range(len(own), array.ndim)))]
+        arguments += [array, (*own, *islice(others, array.ndim - len(own)))]
 
     outline = _with_arrays(batch, jax.tree.map(lambda _: None, _arrays_of(batch)))
     # No name that Dask derives from the arguments would see all that a function reads.

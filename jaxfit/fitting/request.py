@@ -20,7 +20,7 @@ from jaxfit.models.traced import TracedModel
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block
 from jaxfit.records import Record
-from jaxfit.tracing.forms import Form
+from jaxfit.tracing.forms import Form, Region
 
 _MEASUREMENTS = tuple(field.name for field in fields(Measurements))
 _CONSTRAINTS = ("p0", "bounds", "fixed", "tied", "priors")
@@ -144,12 +144,24 @@ def prepared(
     p0, bounds, fixed, priors = given
     model = as_model(request.model)
     parameters = model.parameters(layout.form, p0, lead, request.tied)
-    limits = constraints(parameters, model._in_form(layout.form).defaults, p0, bounds, fixed, lead)
+    limits = constraints(parameters, model.defaults_for(layout.form), p0, bounds, fixed, lead)
     traced = model.trace(layout.form, parameters, _known_rows(first), limits.region, layout.outputs)
+    if layout.outputs.is_complex:
+        _require_complex(traced, _known_rows(first), limits.region)
     if priors is None or not len(priors):
         return Setup(traced, layout, options, curves.covariance), Beliefs(limits)
     beliefs = Beliefs(limits, prior_data(parameters, priors, lead))
     return Setup(traced, layout, options, curves.covariance, tuple(priors.keys())), beliefs
+
+
+def _require_complex(traced: TracedModel, x: np.ndarray, region: Region) -> None:
+    theta = np.nan_to_num(region.start, nan=1.0) * 1.001 + 1e-9  # not at a special value
+    values = traced.curve.values(x, np.clip(theta, region.lower, region.upper))
+    if not traced.outputs.restored(values).imag.any():
+        raise InputError(
+            "y is complex, but the model is real. Fit y.real, y.imag or abs(y), or return complex "
+            "values from the model."
+        )
 
 
 def _known_rows(data: Data[np.ndarray]) -> np.ndarray:

@@ -218,6 +218,10 @@ class Model(Sealed):
             return self._form if len(self._form.names) == len(columns) else numbered, columns
         return self._form if len(self._form.names) == 1 else SINGLE, [x]
 
+    def defaults_for(self, form: Form) -> Mapping[str, Any]:
+        """The starts in its signature, with this form of x."""
+        return self._in_form(form).defaults
+
     def names_for(self, form: Form) -> tuple[str, ...]:
         """The parameters, where x has this form."""
         return self._in_form(form).names

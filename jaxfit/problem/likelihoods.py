@@ -151,15 +151,12 @@ class Relative(Likelihood):
 
     def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
         residual, gain = self.standardised(fitted, y, weight)
-        excess = (y - fitted) * (1 / fitted)
-        # A y of the other sign, or zero, has the same slope, but no deviance that starts from zero.
-        alike = excess > -1
-        logarithm = jnp.log(jnp.where(alike, 1 + excess, abs(1 / fitted) * _LEAST_RATIO))
-        lost = jnp.where(alike & (abs(excess) < 0.5), excess - ((1 + excess) - 1), 0)  # to rounding
-        deviance = 2 * (excess - logarithm - lost * (1 - excess)) * weight**2
-        return Terms(
-            residual, gain, jnp.where(alike | (deviance > 0), deviance, np.nan), residual**2
-        )
+        ratio = y * (1 / fitted)
+        # A y that is zero, or of the other sign, gets the same slope and a cost that stays positive.
+        logarithm = jnp.log(jnp.where(ratio > 0, ratio, abs(1 / fitted) * _LEAST_RATIO))
+        deviance = 2 * (ratio - 1 - logarithm) * weight**2
+        deviance = jnp.where((ratio > 0) | (deviance > 0), deviance, np.nan)
+        return Terms(residual, gain, deviance, residual**2)
 
     def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
         gain = weight * abs(1 / fitted)
