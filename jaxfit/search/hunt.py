@@ -6,8 +6,9 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.likelihoods import PowerOfMean
 from jaxfit.problem.problem import Problem
+from jaxfit.records import take
 from jaxfit.search.candidates import candidates
-from jaxfit.search.dictionary import Scanner
+from jaxfit.search.dictionary import Dictionary, Entry
 from jaxfit.search.rows import despiked
 from jaxfit.search.standings import Optima, Standings
 from jaxfit.search.structure import OFFSET, Part, bits_of, members, parts_of, terms_of
@@ -46,48 +47,51 @@ class Hunt:
         self.wanted = np.isnan(known[0]) & ~self.linear
         every = parts_of(rough.curve, bits_of(self.wanted), bits_of(self.linear))
         self.parts = list(every[1:])
-        self.scanner = Scanner(self.smooth, known, every, height, seed) if self.parts else None
+        self.dictionary = Dictionary(self.smooth, known, every, height, seed)
         self.standings = Standings(self.true or rough, known)
+        # From amplitudes of zero, LM's first step solves for them and can move nothing else.
+        zero_allowed = (rough.lower <= 0) & (rough.upper >= 0) | ~self.linear
+        self._starts_at_zero = zero_allowed.all(1) & all(
+            OFFSET not in p.columns for p in self.parts
+        )
 
-    def rebuild(
-        self, lanes: np.ndarray, parts: list[Part], count: int, margin: float
-    ) -> np.ndarray:
-        """Polish what is `assembled`. Like every move, it gives the lanes that made progress."""
-        return self.polish(lanes, self.assembled(lanes, parts, count, margin))
-
-    def assembled(
-        self, lanes: np.ndarray, parts: list[Part], count: int, margin: float, polish: bool = True
-    ) -> np.ndarray:
+    def rebuild(self, lanes: np.ndarray, parts: list[Part], entry: Entry) -> np.ndarray:
         """Take `parts` out of the best fit, and put them back one by one from the dictionary.
 
-        The last goes to each of `count` places that are within `margin` variances of the best.
+        Like every move, it gives the lanes that made progress.
         """
         placed = [part for part in self.parts if part not in parts]
-        theta = self.standings.best.theta[lanes] if placed else self.known[lanes]
+        starts = (self.standings.best.theta if placed else self.known)[lanes, None]
         for part in parts:
-            assert self.scanner is not None
-            # Of two parts, the first needs no polish: it leaves too little to mislead the second.
-            if polish and placed and len(self.parts) + (part is parts[0]) > 2:
-                theta = self._fitted_alone(lanes, theta, placed)
-            last = part is parts[-1]
-            starts = self.scanner.starts(lanes, theta, placed, part, count if last else 1, margin)
             theta = starts[:, 0]
+            # Of two parts, the first needs no polish: it leaves too little to mislead the second.
+            if placed and (len(self.parts) > 2 or len(parts) == 1):
+                theta = self._fitted_alone(lanes, theta, placed)
+            starts = self.dictionary.starts(
+                lanes, theta, placed, part, entry if part is parts[-1] else Entry(1)
+            )
             placed.append(part)
-        return self._with_linear(lanes, starts if parts else theta[:, None])
+        starts = np.where(self.linear, 0, starts)
+        row, slot = (
+            ~np.isnan(starts).any(-1) & ~take(self._starts_at_zero, lanes)[:, None]
+        ).nonzero()
+        if len(row) and self.linear.any():
+            starts[row, slot] = self._run(
+                lanes[row], starts[row, slot], _LINEAR, ~self.linear
+            ).theta
+        return self.polish(lanes, starts)
 
     def _fitted_alone(self, lanes: np.ndarray, theta: np.ndarray, placed: list[Part]) -> np.ndarray:
         absent = [part for part in self.parts if part not in placed]
         if any(OFFSET in part.columns for part in absent):  # No amplitude can switch it off.
             return theta
-        off, held = np.zeros((2, len(self.linear)), bool)
-        off[[j for part in absent for j in part.columns]] = True
-        held[[j for part in absent for j in part.shape]] = True
+        held = np.zeros(len(self.linear), bool)
+        held[[j for part in absent for j in part.shape + part.columns]] = True
         held[[j for part in placed for j in part.shape]] = False
-        start = np.where(off | self.linear & np.isnan(theta), 0, theta)
-        problem = self.rough.take(lanes)
-        start = np.clip(start, problem.lower, problem.upper)
-        start = solve(problem.holding(off | ~self.linear, start), start, _LINEAR).theta
-        return solve(problem.holding(off | held, start), start, _HEAT).theta
+        start = self._run(
+            lanes, np.where(self.linear, 0, theta), _LINEAR, held | ~self.linear
+        ).theta
+        return self._run(lanes, start, _HEAT, held).theta
 
     def race(
         self, lanes: np.ndarray, turn: int, drawn: int, raced: int, finished: int
@@ -160,15 +164,6 @@ class Hunt:
         slots = [slice(*pair) for pair in zip([0, *ends], ends, strict=False) if pair[0] < pair[1]]
         progress = [self.standings.offer(lane[each], found.take(each)) for each in slots]
         return np.concatenate(progress)
-
-    def _with_linear(self, lanes: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        starts = np.where(self.linear, 0, starts)
-        row, slot = (~np.isnan(starts).any(-1)).nonzero()
-        if self.linear.any() and len(row):
-            starts[row, slot] = self._run(
-                lanes[row], starts[row, slot], _LINEAR, ~self.linear
-            ).theta
-        return starts
 
     def _ranked(
         self, lanes: np.ndarray, starts: np.ndarray, run: Run, pinned: np.ndarray | None = None

@@ -89,3 +89,10 @@ def _cells(x: np.ndarray, usable: np.ndarray, rows: int) -> np.ndarray:
         edges = values[np.arange(1, size) * len(values) // size]
         cells = cells * size + np.searchsorted(edges, predictor, "right")
     return np.where(usable, cells, rows)
+
+
+def shared(array: np.ndarray) -> np.ndarray:
+    """With one lane, if all are the same."""
+    if len(array) == 1 or not np.array_equal(array[0], array[-1], equal_nan=True):
+        return array
+    return array[:1] if np.array_equal(array[1:], array[:-1], equal_nan=True) else array

@@ -12,19 +12,19 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.problem import Problem
 from jaxfit.records import Lanes
-from jaxfit.search.dictionary import shared
+from jaxfit.search.dictionary import Entry
 from jaxfit.search.evidence import no_signal
 from jaxfit.search.hunt import Hunt, allowed
-from jaxfit.search.rows import binned, stand_in
+from jaxfit.search.rows import binned, shared, stand_in
 from jaxfit.search.structure import OFFSET, bits_of, graph_of, is_periodic, parts_of
 
 _MEASURE = Run(0, 0, rough=True)
 _BINS = (1 << 12, 1 << 16, 1 << 20)  # for long data; the next is tried if these show nothing
 _HEIGHT_STEP = 4.0  # curves whose heights are within this factor share a dictionary
 
-_ENTRANTS = 4  # from the dictionary, at first
-_MARGIN = 6.0  # variances that one may be behind the best atom, and still overtake it by LM
-_MORE_ENTRANTS = 6  # with no margin, for a curve in doubt
+_FIRST_ENTRY = Entry(4, margin=6)  # LM seldom makes up more variances than that
+_WIDER_ENTRY = Entry(5)
+_MOST_SWEEPS = 4  # through all the parts
 _RACES = ((48, 6, 2), (192, 16, 3))  # candidates drawn, raced and finished; the last is repeated
 _MOST_RACES = 40
 
@@ -74,7 +74,7 @@ def guess(problem: Problem, known: np.ndarray, seed: int) -> np.ndarray:
     problem, known = _prepared(problem, known)
     whole, theta = stand_in(problem), known.copy()
     for group, hunt in _hunts(problem, whole, known, np.arange(len(known)), _BINS[0], seed):
-        theta[group] = hunt.assembled(np.arange(len(group)), hunt.parts, 1, 0, polish=False)[:, 0]
+        theta[group] = hunt.drawn(np.arange(len(group)), 0, _RACES[-1][0])[:, 0]
     return (
         theta
         if problem.likelihood.starts_anywhere
@@ -125,50 +125,55 @@ def _hidden_by_bins(whole: Problem, theta: np.ndarray, lanes: np.ndarray, bins: 
 
 
 def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
-    everyone, parts = np.arange(len(hunt.known)), hunt.parts
+    everyone = lanes = np.arange(len(hunt.known))
     if incumbent is not None:
         hunt.polish(everyone, incumbent[:, None])
-    beaten = hunt.rebuild(everyone, parts, _ENTRANTS, _MARGIN)
-    if not parts:
+    changed = hunt.rebuild(everyone, hunt.parts, _FIRST_ENTRY)
+    if not hunt.parts:
         return
-    # A fit that the dictionary can't beat, though it started elsewhere, needs less proof.
-    limit = np.full(len(everyone), _MOST_RACES if incumbent is None else 2)
-    limit[beaten] = _MOST_RACES
-    idle, stale = np.zeros(len(everyone), int), np.ones(len(everyone), bool)
-
-    def in_doubt(lanes: np.ndarray, patience: int | np.ndarray) -> np.ndarray:
-        return (
-            lanes[np.minimum(_patience(hunt, lanes), limit[lanes]) > patience]
-            if len(lanes)
-            else lanes
-        )
-
-    lanes = everyone
+    # Races that have brought nothing. A fit that the dictionary can't beat has had a second opinion.
+    idle, confirmed = np.zeros(len(everyone), int), ~np.isin(everyone, changed)
     for turn in range(_MOST_RACES):
-        lanes = in_doubt(lanes, _SETTLED)
-        again = lanes[stale[lanes]]
-        for _ in range(2 * len(parts) - 1):
-            if not len(again):
-                break
-            moves = [[part] for part in parts] + [parts[::-1]] * (len(parts) > 1)
-            moved = [hunt.rebuild(again, move, _MORE_ENTRANTS, np.inf) for move in moves]
-            again = in_doubt(np.unique(np.concatenate(moved)), _SETTLED)
-        if not len(lanes := in_doubt(lanes, idle[lanes])):
+        lanes = lanes[_patience(hunt, lanes) > _SETTLED]
+        if turn == 0 or len(hunt.parts) > 1:
+            confirmed[_backfit(hunt, lanes if turn == 0 else np.intersect1d(lanes, changed))] = (
+                False
+            )
+        patience = _patience(hunt, lanes)
+        lanes = lanes[idle[lanes] < np.where(confirmed[lanes], np.minimum(patience, 1), patience)]
+        if not len(lanes):
             break
-        moved_on = hunt.race(lanes, turn, *_RACES[min(turn, len(_RACES) - 1)])
+        changed = hunt.race(lanes, turn, *_RACES[min(turn, len(_RACES) - 1)])
         idle[lanes] += 1
-        idle[moved_on], limit[moved_on], stale[:] = 0, _MOST_RACES, False
-        stale[moved_on] = len(parts) > 1
+        idle[changed], confirmed[changed] = 0, False
     hunt.mirror(everyone)
+
+
+def _backfit(hunt: Hunt, lanes: np.ndarray) -> np.ndarray:
+    """Place each part afresh in turn, while that helps and doubt is left. Gives the lanes it helped."""
+    parts = hunt.parts
+    moves = [[part] for part in parts]
+    if len(parts) > 1:  # Neighbours may need to change places.
+        moves += [[parts[i], parts[i - 1]] for i in range(1, len(parts))]
+    since_help, helped = np.zeros(len(hunt.known), int), [lanes[:0]]
+    for move in moves * (_MOST_SWEEPS if len(parts) > 1 else 1):
+        if not len(lanes):
+            break
+        helped.append(hunt.rebuild(lanes, move, _WIDER_ENTRY))
+        since_help[lanes] += 1
+        since_help[helped[-1]] = 0
+        lanes = lanes[(since_help[lanes] < len(moves)) & (_patience(hunt, lanes) > _SETTLED)]
+    return np.concatenate(helped)
 
 
 def _patience(hunt: Hunt, lanes: np.ndarray) -> np.ndarray:
     """How long to go on looking for something better than each lane's best."""
-    assert hunt.scanner is not None
+    if not len(lanes):
+        return lanes
     best, rows = hunt.standings.best.take(lanes), hunt.rows[lanes]
     spare, q = rows - hunt.rough.free[0].sum(), int(hunt.wanted.sum())
     strong, short = ~(best.explained * spare < _STRONG), spare < _FEW_ROWS
-    covered, long = hunt.scanner.covers(rows), 2 + 2 * min(q, 8)
+    covered, long = hunt.dictionary.covers(rows), 2 + 2 * min(q, 8)
     # The first reason that applies decides.
     reasons = [
         (best.cost == np.inf, long),

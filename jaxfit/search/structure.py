@@ -1,13 +1,14 @@
 """What a model's graph says of its make-up: its terms, its parts and its baseline."""
 
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 
+from jaxfit.problem.problem import Problem
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import Node, evaluate, in_numpy, needed
+from jaxfit.tracing.staged import Staged
 
 WAVES = {"sin", "cos", "tan", "j0", "j1", "jv", "y0", "y1", "yv"}
 OFFSET = -1  # in place of a linear parameter: what is left of the curve when they all are zero
@@ -23,7 +24,9 @@ class Part:
 
 def graph_of(curve: Curve) -> Graph | None:
     """A graph that uses the parameters as the curve does, if there is one."""
-    return curve if isinstance(curve, Graph) else cast(Graph | None, getattr(curve, "sketch", None))
+    if isinstance(curve, Staged):
+        return curve.sketch
+    return curve if isinstance(curve, Graph) else None
 
 
 def is_periodic(curve: Curve) -> bool:
@@ -93,18 +96,36 @@ def _offset_parameters(graph: Graph, solved: int) -> int | None:
     return left.get(graph.value, 0)
 
 
-def basis(curve: Curve, x: np.ndarray, theta: np.ndarray, columns: tuple[int, ...]) -> list:
+def basis(
+    problem: Problem, x: np.ndarray, theta: np.ndarray, columns: tuple[int, ...]
+) -> list[np.ndarray]:
     """Each of `columns`, shaped as `curve.values` would be. The free linear entries must be 0."""
-    if not isinstance(curve, Graph):
-        offset, unit = curve.values(x, theta), np.eye(theta.shape[-1])
-        return [
-            offset if j == OFFSET else curve.values(x, theta + unit[j]) - offset for j in columns
-        ]
-    outputs = [curve.value if j == OFFSET else curve.columns[j] for j in columns]
-    by_predictor, by_parameter = np.moveaxis(x, -2, 0), np.moveaxis(theta, -1, 0)[..., None]
-    known = evaluate(needed(outputs), by_predictor, by_parameter, in_numpy, {})
-    rows = np.zeros(x[..., 0, :].shape)
-    return [rows + known.get(output, output) for output in outputs]
+    curve = problem.curve
+    if isinstance(curve, Graph):
+        outputs = [curve.value if j == OFFSET else curve.columns[j] for j in columns]
+        by_predictor, by_parameter = np.moveaxis(x, -2, 0), np.moveaxis(theta, -1, 0)[..., None]
+        known = evaluate(needed(outputs), by_predictor, by_parameter, in_numpy, {})
+        rows = np.zeros(x[..., 0, :].shape)
+        return [rows + known.get(output, output) for output in outputs]
+    # A user's own function is called only within its bounds.
+    lower, upper = (
+        side.reshape(-1, *[1] * (theta.ndim - 2), side.shape[1])
+        for side in (problem.lower, problem.upper)
+    )
+    origin = np.clip(theta, lower, upper) if curve.numerical else theta
+    up, down = (
+        np.minimum(upper - origin, 1 + abs(origin)),
+        np.minimum(origin - lower, 1 + abs(origin)),
+    )
+    steps = np.where(up >= down, up, -down) if curve.numerical else np.ones_like(theta)
+    there, unit = curve.values(x, origin), np.eye(theta.shape[-1])
+    found = {
+        j: (curve.values(x, origin + steps * unit[j]) - there) / steps[..., j, None]
+        for j in columns
+        if j != OFFSET
+    }
+    found[OFFSET] = there - sum(origin[..., j, None] * column for j, column in found.items())
+    return [found[j] for j in columns]
 
 
 def is_polynomial(column: Node | float) -> bool:
