@@ -20,6 +20,7 @@ _TOL = 3e-3  # standard errors
 _LINEAR = Run(4, 0.1, rough=True)  # one step solves linear parameters, but for bounds or a loss
 _HEAT = Run(25, _TOL, rough=True)
 _FINAL = Run(200, _TOL, rough=True)
+_WITHIN_REACH = 10  # variances behind the leader
 _MOST_VALUES = 1 << 21  # of y, counting a copy for each candidate, in one race
 _BY_TERM = 0.85  # of the candidates that keep part of a fit, the share that redraw one whole term
 _LIFTS = (0.03, 0.3, 3)  # of y's mean; a baseline is raised by these until the mean is allowed
@@ -55,31 +56,28 @@ class Hunt:
             OFFSET not in p.columns for p in self.parts
         )
 
-    def rebuild(self, lanes: np.ndarray, parts: list[Part], entry: Entry) -> np.ndarray:
+    def rebuild(self, lanes: np.ndarray, parts: list[Part], entries: list[Entry]) -> np.ndarray:
         """Take `parts` out of the best fit, and put them back one by one from the dictionary.
 
-        Like every move, it gives the lanes that made progress.
+        Each has its entry. Like every move, this gives the lanes that made progress.
         """
         placed = [part for part in self.parts if part not in parts]
-        starts = (self.standings.best.theta if placed else self.known)[lanes, None]
-        for part in parts:
-            theta = starts[:, 0]
-            # Of two parts, the first needs no polish: it leaves too little to mislead the second.
-            if placed and (len(self.parts) > 2 or len(parts) == 1):
+        theta = (self.standings.best.theta if placed else self.known)[lanes]
+        for step, (part, entry) in enumerate(zip(parts, entries, strict=True)):
+            # Of just two, the first needs no polish: it leaves too little to mislead the second.
+            if placed and (step == 0 or len(parts) > 2):
                 theta = self._fitted_alone(lanes, theta, placed)
-            starts = self.dictionary.starts(
-                lanes, theta, placed, part, entry if part is parts[-1] else Entry(1)
+            lanes, theta = _entrants(
+                lanes, self.dictionary.starts(lanes, theta, placed, part, entry)
             )
             placed.append(part)
-        starts = np.where(self.linear, 0, starts)
-        row, slot = (
-            ~np.isnan(starts).any(-1) & ~take(self._starts_at_zero, lanes)[:, None]
-        ).nonzero()
-        if len(row) and self.linear.any():
-            starts[row, slot] = self._run(
-                lanes[row], starts[row, slot], _LINEAR, ~self.linear
+        theta = np.where(self.linear, 0, theta)
+        unsolved = np.broadcast_to(~take(self._starts_at_zero, lanes), len(lanes))
+        if unsolved.any() and self.linear.any():
+            theta[unsolved] = self._run(
+                lanes[unsolved], theta[unsolved], _LINEAR, ~self.linear
             ).theta
-        return self.polish(lanes, starts)
+        return self.polish(lanes, theta)
 
     def _fitted_alone(self, lanes: np.ndarray, theta: np.ndarray, placed: list[Part]) -> np.ndarray:
         absent = [part for part in self.parts if part not in placed]
@@ -108,7 +106,7 @@ class Hunt:
             entrants = ranked[:, [*range(raced // 2), *others]]
             if raced > finished:
                 entrants = self._ranked(chunk, entrants, _HEAT)
-            progress.append(self.polish(chunk, entrants[:, :finished]))
+            progress.append(self.polish(*_entrants(chunk, entrants[:, :finished])))
         return np.concatenate(progress)
 
     def drawn(self, lanes: np.ndarray, turn: int, count: int) -> np.ndarray:
@@ -142,28 +140,32 @@ class Hunt:
         for i, j in symmetries(self.rough, self.standings.best.theta[0]).swaps:
             theta, pair = self.standings.best.theta[lanes], np.isin(range(len(self.linear)), (i, j))
             theta[:, [i, j]] = theta[:, [j, i]]
-            self.polish(lanes, self._ranked(lanes, theta[:, None], _HEAT, pair))
+            self.polish(lanes, self._ranked(lanes, theta[:, None], _HEAT, pair)[:, 0])
 
     def polish(self, lanes: np.ndarray, starts: np.ndarray) -> np.ndarray:
-        """Run LM from starts, (lanes, count, p), of which those with a NaN are skipped."""
-        taken = ~np.isnan(starts).any(-1)
-        taken[:, 0] = True
-        slot, row = taken.T.nonzero()
-        lane, rough = lanes[row], self.rough.take(lanes[row])
-        found = Optima.of(
-            solve(rough, np.clip(starts[row, slot], rough.lower, rough.upper), _FINAL)
+        """Run LM from a start for each of `lanes`, which are in order and may repeat."""
+        rough = self.rough.take(lanes)
+        found = Optima.of(solve(rough, np.clip(starts, rough.lower, rough.upper), _HEAT))
+        # Most runs that take longer are lost, and only those near the lead are worth finishing.
+        lead = self.standings.costs() if self.true is None else np.full(len(self.known), np.inf)
+        np.minimum.at(lead, lanes, found.cost)
+        slow = np.flatnonzero(
+            found.unfinished & (found.cost <= lead[lanes] + _WITHIN_REACH * found.variance)
         )
+        if len(slow):
+            found = found.put(slow, Optima.of(solve(rough.take(slow), found.theta[slow], _FINAL)))
         if self.true is not None:
-            true = self.true.take(lane)
+            true = self.true.take(lanes)
             outcome = allowed(true, rough, found.theta, _FINAL)
             # On the edge of its domain a likelihood has optima that don't look like any.
             inflation = np.fmin(found.inflation, Optima.of(outcome).inflation)
             found = Optima.of(outcome, true.likelihood.is_discrete).but(inflation=inflation)
-        found = found.but(theta=conventional(rough, found.theta[:, None], self.known[lane])[:, 0])
-        ends = np.cumsum(taken.sum(0)).tolist()
-        slots = [slice(*pair) for pair in zip([0, *ends], ends, strict=False) if pair[0] < pair[1]]
-        progress = [self.standings.offer(lane[each], found.take(each)) for each in slots]
-        return np.concatenate(progress)
+        found = found.but(theta=conventional(rough, found.theta[:, None], self.known[lanes])[:, 0])
+        turns = np.arange(len(lanes)) - np.searchsorted(lanes, lanes)
+        each = (np.flatnonzero(turns == turn) for turn in range(turns.max() + 1))
+        return np.concatenate(
+            [self.standings.offer(lanes[rows], found.take(rows)) for rows in each]
+        )
 
     def _ranked(
         self, lanes: np.ndarray, starts: np.ndarray, run: Run, pinned: np.ndarray | None = None
@@ -181,6 +183,12 @@ class Hunt:
         problem = self.rough.take(lanes)
         starts = np.clip(starts, problem.lower, problem.upper)
         return solve(problem if pinned is None else problem.holding(pinned, starts), starts, run)
+
+
+def _entrants(lanes: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Starts of shape (lanes, count, p) as a list, each with its lane, less those that are NaN."""
+    row, slot = (~np.isnan(starts).any(-1) | (np.arange(starts.shape[1]) == 0)).nonzero()
+    return lanes[row], starts[row, slot]
 
 
 def allowed(problem: Problem, rough: Problem, theta: np.ndarray, run: Run) -> Outcome[np.ndarray]:

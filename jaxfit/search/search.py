@@ -32,6 +32,8 @@ _HINT_OF_PATTERN = 2.5  # standard errors; one sound fit in 300 shows as much
 _PATTERN = 4.0
 _STRONG = 40  # variances explained; a smaller gain can't hide much that an atom would miss
 _ENTANGLED = 300.0  # a variance inflation factor; such parameters tend to have other optima
+_OVERLAPPING = 30.0  # the same for a sum of parts, which can share a feature out in several ways
+_CLEAR = 6  # standard errors of an amplitude
 _FEW_ROWS = 25  # spare ones; with fewer, a wrong optimum shows no pattern
 
 _SETTLED, _DICTIONARY_ONLY = -1, 0  # patience; any more is a number of fruitless races
@@ -127,8 +129,12 @@ def _hidden_by_bins(whole: Problem, theta: np.ndarray, lanes: np.ndarray, bins: 
 def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
     everyone = lanes = np.arange(len(hunt.known))
     if incumbent is not None:
-        hunt.polish(everyone, incumbent[:, None])
-    changed = hunt.rebuild(everyone, hunt.parts, _FIRST_ENTRY)
+        hunt.polish(everyone, incumbent)
+    changed = hunt.rebuild(
+        everyone,
+        hunt.parts,
+        [_FIRST_ENTRY if part is hunt.parts[-1] else Entry(1) for part in hunt.parts],
+    )
     if not hunt.parts:
         return
     # Races that have brought nothing. A fit that the dictionary can't beat has had a second opinion.
@@ -154,12 +160,12 @@ def _backfit(hunt: Hunt, lanes: np.ndarray) -> np.ndarray:
     parts = hunt.parts
     moves = [[part] for part in parts]
     if len(parts) > 1:  # Neighbours may need to change places.
-        moves += [[parts[i], parts[i - 1]] for i in range(1, len(parts))]
+        moves += [[parts[i], parts[i - 1]] for i in range(1, len(parts))] + [parts[:2]]
     since_help, helped = np.zeros(len(hunt.known), int), [lanes[:0]]
     for move in moves * (_MOST_SWEEPS if len(parts) > 1 else 1):
         if not len(lanes):
             break
-        helped.append(hunt.rebuild(lanes, move, _WIDER_ENTRY))
+        helped.append(hunt.rebuild(lanes, move, [_WIDER_ENTRY, Entry(1)][: len(move)]))
         since_help[lanes] += 1
         since_help[helped[-1]] = 0
         lanes = lanes[(since_help[lanes] < len(moves)) & (_patience(hunt, lanes) > _SETTLED)]
@@ -174,16 +180,25 @@ def _patience(hunt: Hunt, lanes: np.ndarray) -> np.ndarray:
     spare, q = rows - hunt.rough.free[0].sum(), int(hunt.wanted.sum())
     strong, short = ~(best.explained * spare < _STRONG), spare < _FEW_ROWS
     covered, long = hunt.dictionary.covers(rows), 2 + 2 * min(q, 8)
+    entangled = best.inflation > (_ENTANGLED if len(hunt.parts) == 1 else _OVERLAPPING)
+    if len(hunt.parts) > 1:  # One may be fitting noise, while another does the work of two.
+        clear = abs(best.theta) > _CLEAR * best.errors
+        entangled |= ~np.all(
+            [clear[:, part.columns].any(1) for part in hunt.parts if OFFSET not in part.columns], 0
+        )
     # The first reason that applies decides.
     reasons = [
         (best.cost == np.inf, long),
         (best.exact, np.where(best.sound, _SETTLED, 1)),
         (best.pattern > _PATTERN, long),
         (~best.sound & (strong | ~covered), np.where(short & strong, long, 3)),
-        (~covered & (best.explained < 1), 3),  # What is left could hold a larger signal.
+        (
+            ~covered & (best.explained < 1),
+            np.where(strong, 1, 2),
+        ),  # What is left could hold a larger signal.
         (graph_of(hunt.rough.curve) is None, 2),
         (best.pattern > _HINT_OF_PATTERN, 1),
-        (strong & (short | (best.inflation > _ENTANGLED)), np.where(covered, _DICTIONARY_ONLY, 1)),
+        (strong & (short | entangled), np.where(covered, _DICTIONARY_ONLY, 1)),
     ]
     patience = np.full(len(lanes), _SETTLED)
     for applies, value in reversed(reasons):

@@ -7,7 +7,7 @@ import numpy as np
 from jaxfit.problem.problem import Problem
 from jaxfit.records import Lanes
 from jaxfit.search.structure import is_periodic
-from jaxfit.solvers.assess import Outcome
+from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.tolerances import EXACT
 
 _CONVERGED = 0.03  # standard errors from an optimum
@@ -30,6 +30,7 @@ class Optima(Lanes):
     pattern: np.ndarray  # the correlation of adjacent residuals, in standard errors
     explained: np.ndarray  # the fall in the rss from a constant's, over the rss
     exact: np.ndarray
+    unfinished: np.ndarray  # it ran out of steps
 
     @classmethod
     def of(cls, outcome: Outcome[np.ndarray], counts: bool = False) -> "Optima":
@@ -43,7 +44,8 @@ class Optima(Lanes):
             inflation=np.where(outcome.distance < _CONVERGED, outcome.inflation, np.inf),
             pattern=outcome.pattern * np.sqrt(outcome.used),
             explained=outcome.total / outcome.rss - 1,
-            exact=outcome.rss <= floor,
+            unfinished=outcome.stop == Stop.MAX_STEPS,
+            exact=outcome.rss <= np.minimum(floor, _SAME_VALUE**2 * outcome.total),
         )
 
     @property
@@ -62,6 +64,10 @@ class Standings:
     def best(self) -> Optima:
         assert self._best is not None
         return self._best
+
+    def costs(self) -> np.ndarray:
+        """Of each lane's best so far."""
+        return np.full(len(self._known), np.inf) if self._best is None else self._best.cost.copy()
 
     def offer(self, lanes: np.ndarray, new: Optima) -> np.ndarray:
         """Keep what is better. Gives the lanes that made progress. The first offer is for all."""
