@@ -23,8 +23,7 @@ class Run(Record):
 
     max_steps: int
     tol: float  # in standard errors
-    solver: Solver | HAS_NATIVE = find_spec("llvmlite") is not None  # without it, XLA does everything
-ClosedForm = lm.minimise
+    solver: Solver | ClosedForm = lm.minimise
     detail: bool = False  # the outcome must have its factor, history and path
     rough: bool = False  # for a search: an ill-conditioned lane isn't worth solving again
     stable: bool = False  # by QR in float64, and not by the normal equations
