@@ -23,6 +23,8 @@ from jaxfit.api.arguments import (
     Values,
 )
 from jaxfit.data.xarrays import from_xarray, is_xarray
+from jaxfit.errors import InputError
+from jaxfit.fitting.joint.fit import Section, fit_jointly, shared_names
 from jaxfit.fitting.lazy import lazy_estimates
 from jaxfit.fitting.many import fit_all
 from jaxfit.fitting.request import Request
@@ -64,7 +66,7 @@ def fit_batch(
 ) -> BatchResult:
     """Fit each curve along the last axis of `Y`. The other arguments are those of `fit`.
 
-    `x`, `sigma`, `trials`, `p0`, `bounds`, `fixed` and `priors` are shared, or given for each curve.
+    `x`, `sigma`, `trials`, `p0`, `bounds`, `fixed` and `priors` are given once, or for each curve.
 
     Args:
         x: Where it is a grid with the shape of `Y`'s last axes, each image is one curve.
@@ -83,10 +85,16 @@ def fit_batch(
     if is_xarray(Y):
         template, arguments = from_xarray(arguments)
     setup, batch = batch_from(Request.of(model, arguments), arguments["mask"])
+    names, joint = shared_names(shared), None
+    if batch.is_lazy and names:
+        raise InputError("shared= needs all the curves in memory at once. Pass Y.compute().")
     if batch.is_lazy:
         setup = setup.but(traced=setup.traced.frozen())
         return BatchResult(setup, batch, lazy_estimates(setup, batch), template)
-    setup, estimates = fit_all(setup, batch, progress)
-    result = BatchResult(setup, batch, estimates, template)
+    if names:
+        (setup,), (estimates,), joint = fit_jointly([Section.whole(setup, batch)], names)
+    else:
+        setup, estimates = fit_all(setup, batch, progress)
+    result = BatchResult(setup, batch, estimates, template, joint)
     result._warn()
     return result

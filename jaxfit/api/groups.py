@@ -20,6 +20,7 @@ from jaxfit.api.arguments import (
     Ties,
     Values,
 )
+from jaxfit.fitting.joint.fit import Section, fit_jointly, shared_names
 from jaxfit.fitting.many import fit_all
 from jaxfit.fitting.request import Request
 from jaxfit.fitting.sources import groups_from
@@ -69,8 +70,16 @@ def fit_groups(
         >>> round(runs["q"].params["a"])
         3
     """
-    setup, groups = groups_from(Request.of(model, locals()), by)
-    setup, estimates = fit_all(setup, groups)
-    result = GroupResult(setup, groups, estimates)
+    result = grouped(Request.of(model, locals()), by, shared)
     result._warn()
     return result
+
+
+def grouped(request: Request, by: Columns, shared: str | Sequence[str]) -> GroupResult:
+    """With no warning."""
+    setup, groups = groups_from(request, by)
+    if not (names := shared_names(shared)):
+        setup, estimates = fit_all(setup, groups)
+        return GroupResult(setup, groups, estimates)
+    (setup,), (estimates,), joint = fit_jointly([Section.whole(setup, groups)], names)
+    return GroupResult(setup, groups, estimates, joint)

@@ -31,6 +31,14 @@ class Run(Record):
     rates: np.ndarray | None = None  # a learning rate for each lane, in a sweep
 
 
+class Nested(Problem):
+    """A problem whose cost is itself a minimum, over parameters that it keeps to itself."""
+
+    def minimised(self, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+        """As a backend's `solve`."""
+        raise NotImplementedError
+
+
 class Backend(Protocol):
     def supports(self, problem: Problem, run: Run) -> bool: ...
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxfit.backends.backend import HAS_NATIVE, Backend, Run
+from jaxfit.backends.backend import HAS_NATIVE, Backend, Nested, Run
 from jaxfit.backends.xla.backend import XLA, ceiling
 from jaxfit.problem.problem import Problem
 from jaxfit.runtime.devices import Devices, chosen_devices, default_device, is_cpu, placement
@@ -25,6 +25,8 @@ _SINGLE_BLUR = 1e-5  # of a variance: the most that float32's rounding may add t
 
 def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
     """Minimise from each row of `starts`, as quickly as gives the right answer."""
+    if isinstance(problem, Nested):
+        return problem.minimised(starts, run)
     if run.solver is lstsq.solve:
         return lstsq.solve(problem, starts, run.detail)
     placed = _placed(problem, starts)

@@ -77,12 +77,12 @@ def settled(problem: Problem, theta: np.ndarray) -> tuple[Nuisance, np.ndarray]:
     run = Run(100, STATIONARY if only_scale else REFITTED / 10, rough=only_scale)
     if not only_scale:  # Weights read from a poor start could hold the fit there.
         theta = _first_fit(problem, theta)
-    estimates, lanes = _estimated(problem, theta, None), np.arange(len(theta))
+    estimates, lanes = estimated(problem, theta, None), np.arange(len(theta))
     for _ in range(_MOST_TURNS):
         part, before, start = problem.take(lanes), estimates.take(lanes), theta[lanes]
         refit = solve(before.applied(part, start), start, run)
         theta[lanes] = refit.theta
-        after = _estimated(part, refit.theta, before)
+        after = estimated(part, refit.theta, before)
         estimates = estimates.put(lanes, after)
         moving = np.zeros(len(lanes), bool) if only_scale else refit.steps > 0
         for name, new in vars(after).items():
@@ -100,11 +100,11 @@ def _first_fit(problem: Problem, theta: np.ndarray) -> np.ndarray:
     if isinstance(likelihood, PowerOfMean):
         plain = problem.with_likelihood(Likelihood(likelihood.loss))
         problem = plain.with_data(**vars(likelihood.surrogate(problem.data)))
-    rough = _estimated(problem, theta, None)
+    rough = estimated(problem, theta, None)
     return solve(rough.applied(problem, theta), theta, Run(100, STATIONARY, rough=True)).theta
 
 
-def _estimated(problem: Problem, theta: np.ndarray, before: Nuisance | None) -> Nuisance:
+def estimated(problem: Problem, theta: np.ndarray, before: Nuisance | None) -> Nuisance:
     likelihood, estimates = problem.likelihood, Nuisance()
     if isinstance(likelihood, PowerOfMean):
         known = likelihood.power

@@ -34,7 +34,7 @@ def fit_lanes(problem: Problem, start: np.ndarray, options: Options, detail: boo
 
     With `detail`, the lanes are polished and keep their factors and histories.
     """
-    problem, options = _in_order(problem), options.but(solver=options.solver_for(problem))
+    problem, options = in_order(problem), options.but(solver=options.solver_for(problem))
     theta, rivals = start, None
     if options.solver == "lstsq" or math.isnan(start.sum()):
         theta, rivals = first_start(problem, start, options)
@@ -84,7 +84,7 @@ def _alike(missing: np.ndarray) -> list[np.ndarray]:
     return [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
 
 
-def _in_order(problem: Problem) -> Problem:
+def in_order(problem: Problem) -> Problem:
     """Sorted by x where that changes nothing else, so that adjacent residuals are neighbours."""
     data, x = problem.data, problem.data.x
     if x.shape[1] > 1 or not problem.curve.pointwise or data.whiten is not None or problem.is_long:

@@ -7,24 +7,33 @@ import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.fitting.fits import FAILURES
+from jaxfit.fitting.joint.fit import JointFit
 from jaxfit.fitting.many import Estimates
 from jaxfit.fitting.request import Setup
 from jaxfit.fitting.sources import Batch
 from jaxfit.results.fit import FitResult
-from jaxfit.results.many import ManyResults, Values
+from jaxfit.results.many import Values
+from jaxfit.results.sharing import Sharing
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
 
-class BatchResult(ManyResults[Batch]):
+class BatchResult(Sharing[Batch]):
     """Arrays with the batch's shape. `result[i]` is one curve's `FitResult`."""
 
     _template: Values  # for xarray, an array with the results' coordinates
 
-    def __init__(self, setup: Setup, batch: Batch, estimates: Estimates, template: Values) -> None:
-        super().__init__(setup, batch, estimates)
+    def __init__(
+        self,
+        setup: Setup,
+        batch: Batch,
+        estimates: Estimates,
+        template: Values,
+        joint: JointFit | None = None,
+    ) -> None:
+        super().__init__(setup, batch, estimates, joint)
         vars(self)["_template"] = template
 
     def _shaped(self, array: np.ndarray) -> Values:

@@ -5,17 +5,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxfit.analysis.statistics import Criteria
 from jaxfit.errors import unknown
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.many import fits_at
 from jaxfit.fitting.sources import Groups
 from jaxfit.results.fit import FitResult
-from jaxfit.results.many import ManyResults
+from jaxfit.results.sharing import Sharing
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
 
-class GroupResult(ManyResults[Groups]):
+class GroupResult(Sharing[Groups]):
     """Arrays with an entry for each of `keys`. `result[key]` is one group's `FitResult`."""
 
     _noun = "groups"
@@ -34,6 +37,18 @@ class GroupResult(ManyResults[Groups]):
     def total_rss(self) -> float:
         """Over all the groups that were fitted."""
         return float(np.nansum(self.rss))
+
+    @property
+    def _whole_criteria(self) -> Criteria:
+        from jaxfit.analysis.sharing import whole_criteria
+
+        return whole_criteria(self._joint.lanes() if self._joint else self._lanes(), self._joint)
+
+    def _lanes(self) -> Iterator[Fit]:
+        for index in self._source.indexes(self._setup):
+            yield from (
+                fit for _, fit in fits_at(self._setup, self._source, self._estimates, index)
+            )
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(self.keys)

@@ -85,7 +85,7 @@ def assess(
         rss=here.sums.rss,
         total=moments.total,
         used=moments.used,
-        dispersion=_dispersion(here.sums, moments.used, dof),
+        dispersion=dispersion_of(here.sums, moments.used, dof),
         distance=jnp.where(jnp.isfinite(here.cost + norms.sum(0)), distance, np.inf),
         rounding=rounding,
         inflation=jnp.where(free, jnp.where(faint, np.inf, inflation), 1).max(0),
@@ -96,7 +96,7 @@ def assess(
     )
 
 
-def _dispersion(sums: Sums, used: Array, dof: Array) -> Array:
+def dispersion_of(sums: Sums, used: Array, dof: Array) -> Array:
     if sums.weight is None or sums.influence is None or sums.curvature is None:
         return sums.rss / dof
     # Huber's sandwich, for a Hessian that already holds the weights.

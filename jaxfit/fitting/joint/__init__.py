@@ -1,0 +1,1 @@
+"""Curves that are fitted together, with some parameters in common."""

@@ -1,0 +1,135 @@
+"""The verdict on a joint fit, and each curve's uncertainty in it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxfit.backends.choice import solve
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.edges import MEASURE
+from jaxfit.fitting.fits import Fits, Flag, where
+from jaxfit.fitting.joint.noise import robust_dispersion
+from jaxfit.fitting.joint.parts import Part
+from jaxfit.fitting.joint.problem import Joint
+from jaxfit.fitting.precision import from_factor
+from jaxfit.fitting.spread import Spread, unit_spread
+from jaxfit.fitting.tasks import Task
+from jaxfit.fitting.verdict import judged
+from jaxfit.records import Record
+from jaxfit.search.evidence import no_signal
+from jaxfit.solvers.assess import Outcome
+
+_OF_THE_WHOLE = int(Flag.NO_DOF)  # One curve needs no spare row of its own.
+
+
+@dataclass(frozen=True)
+class Judged(Record):
+    joint: Joint  # as the solver saw it, at its optimum
+    whole: Fits  # of the shared parameters
+    common: Spread  # theirs
+    fits: list[Fits]  # of each part's curves
+    spreads: list[Spread]
+    dof: float  # of the residuals
+
+
+def judged_jointly(
+    joint: Joint, outcome: Outcome[np.ndarray], flags: int, probe: bool, variance: float | None
+) -> Judged:
+    """The shared parameters are judged as one fit's are, and then each curve's own.
+
+    `variance` is that of the noise, if it has been estimated already.
+    """
+    whole = judged(joint, outcome, outcome.theta, probe)
+    if not np.array_equal(whole.theta, outcome.theta):
+        joint = joint.refitted(whole.theta[0])[0]
+    each = [_Own(part, probe) for part in joint.parts]
+    joint = joint.with_parts(own.part for own in each)
+    common = _common_spread(joint, whole, each)
+    units = [own.spread(common) for own in each]
+    dof = sum(own.spare(unit) for own, unit in zip(each, units, strict=True))
+    dof -= np.count_nonzero(common.root.any(1))
+
+    known = joint.likelihood.known_variance
+    if variance is None and joint.likelihood.loss is not None:
+        variance = robust_dispersion(joint, max(dof, 1))
+    elif variance is None:
+        variance = whole.rss[0] / max(dof, 0.5)
+    flags |= int(whole.flags[0]) & ~_OF_THE_WHOLE | Flag.NO_DOF * bool(dof < 0.01)
+
+    def scaled(unit: Spread, free: np.ndarray) -> Spread:
+        if not known and flags & Flag.NO_DOF:
+            every = np.broadcast_to(free, unit.lost.shape)
+            unit = unit.but(null=np.eye(free.shape[1]) * every[:, None], lost=every)
+        root = unit.root * (1 if known else np.sqrt(variance))
+        return unit.but(root=root, dof=np.full(len(root), np.inf if known else dof), kind="joint")
+
+    return Judged(
+        joint,
+        whole.but(flags=np.array([flags]), dispersion=np.array([variance])),
+        scaled(common, joint.free),
+        [own.verdict(flags, variance) for own in each],
+        [scaled(unit, own.part.problem.free) for own, unit in zip(each, units, strict=True)],
+        dof,
+    )
+
+
+class _Own:
+    """One part's curves, with the shared parameters held. Its spreads are for a variance of 1."""
+
+    def __init__(self, part: Part, probe: bool) -> None:
+        held = part.held
+        outcome = solve(held, part.theta, MEASURE.but(stable=True))
+        self.fits = judged(held, outcome, part.theta, probe)
+        self.part = part = part.but(theta=self.fits.theta)
+        self.unit = unit_spread(Fit(Task(part.setup, held, part.theta), self.fits))
+        self.measured = solve(part.problem, part.theta, MEASURE.but(stable=True))
+        assert self.measured.factor is not None
+        factor = np.nan_to_num(self.measured.factor, posinf=0, neginf=0)
+        basis, rest = factor[..., :-1] @ self.unit.root, factor[..., np.append(part.shared, True)]
+        along = basis.mT @ rest
+        self.rows = (rest - basis @ along).reshape(-1, rest.shape[-1])
+        self.norms = np.linalg.norm(factor[..., :-1], axis=1)
+        # How each parameter follows the shared ones.
+        self.coupling = np.eye(len(part.shared))[:, part.shared] - self.unit.root @ along[..., :-1]
+
+    def spread(self, common: Spread) -> Spread:
+        places = self.part.places[self.part.shared]
+        mine = common.but(
+            root=common.root[:, places], null=common.null[:, places], lost=common.lost[:, places]
+        )
+        follows = abs(self.coupling) * self.norms[..., None]
+        follows = follows >= 1e-7 * self.norms[:, None, self.part.shared]  # Less is rounding.
+        carried = mine.of(self.coupling * follows)
+        return self.unit.but(
+            root=np.concatenate([self.unit.root, carried.root], -1),
+            null=np.concatenate([self.unit.null, carried.null], -1),
+            lost=self.unit.lost | carried.lost,
+        )
+
+    def spare(self, unit: Spread) -> float:
+        """The rows, less the own parameters, plus as many parameters as the priors determine."""
+        spare, priors = float(np.sum(self.unit.dof)), self.part.problem.priors
+        if priors is None or priors.data.weight is None:
+            return spare
+        slopes = priors.curve.gradients(priors.data.x, self.part.theta)[0]
+        carried = unit.root[..., self.unit.root.shape[-1] :]
+        return spare + ((carried.mT @ (slopes * priors.data.weight[:, None])) ** 2).sum()
+
+    def verdict(self, flags: int, variance: float) -> Fits:
+        fits = self.fits.but(dispersion=np.full(len(self.fits.cost), variance))
+        empty = no_signal(self.part.problem, self.measured) & np.isfinite(fits.cost)
+        return fits.but(flags=fits.flags & ~_OF_THE_WHOLE | flags | where(empty, Flag.NO_SIGNAL))
+
+
+def _common_spread(joint: Joint, whole: Fits, each: list[_Own]) -> Spread:
+    """Unlike a step, the errors allow for own parameters that are at their bounds."""
+    factor, squared_norms = whole.factor, np.zeros(whole.theta.shape[1])
+    if factor is None or any(own.fits.has(Flag.AT_BOUND).any() for own in each):
+        for own in each:
+            shared = own.part.shared
+            squared_norms[own.part.places[shared]] += (own.norms[:, shared] ** 2).sum(0)
+        factor = joint.triangle([own.rows for own in each], squared_norms)[None]
+    seen = from_factor(factor, joint.free, joint.curve.numerical)
+    if (faint := np.isinf(whole.variance) & ~seen.lost).any():
+        seen = from_factor(factor, joint.free, joint.curve.numerical, faint)
+    return Spread(seen.root, seen.null * seen.lost[..., None], seen.lost, np.zeros(1))
