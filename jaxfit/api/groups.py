@@ -22,9 +22,10 @@ from jaxfit.api.arguments import (
 )
 from jaxfit.fitting.joint.fit import Section, fit_jointly, shared_names
 from jaxfit.fitting.many import fit_all
-from jaxfit.fitting.request import Request
-from jaxfit.fitting.sources import groups_from
+from jaxfit.fitting.request import Request, Setup
+from jaxfit.fitting.sources import Groups, groups_from
 from jaxfit.results.groups import GroupResult
+from jaxfit.tolerances import REFITTED
 
 
 def fit_groups(
@@ -79,7 +80,15 @@ def grouped(request: Request, by: Columns, shared: str | Sequence[str]) -> Group
     """With no warning."""
     setup, groups = groups_from(request, by)
     if not (names := shared_names(shared)):
-        setup, estimates = fit_all(setup, groups)
-        return GroupResult(setup, groups, estimates)
+        return _apart(setup, groups)
     (setup,), (estimates,), joint = fit_jointly([Section.whole(setup, groups)], names)
     return GroupResult(setup, groups, estimates, joint)
+
+
+def _apart(setup: Setup, groups: Groups) -> GroupResult:
+    options = setup.options
+    if options.tol is None and isinstance(options.solver, str):
+        # Beside reading a table, the steps that give a lone fit's digits cost little.
+        setup = setup.but(options=options.but(tol=REFITTED))
+    setup, estimates = fit_all(setup, groups)
+    return GroupResult(setup.but(options=options), groups, estimates)
