@@ -1,26 +1,24 @@
-"""Quantities that follow from the parameters: bands, inverses and derived values."""
+"""Quantities that follow from the parameters, by the delta method: bands and derived values."""
 
-import inspect
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxfit.analysis.statistics import Spread, variance_is_known
+from jaxfit.analysis.curves import Placement
 from jaxfit.errors import InputError, unknown
-from jaxfit.fitting.single import Fit
-from jaxfit.models.formula import Formula
-from jaxfit.problem.losses import LOSSES
-from jaxfit.tracing.forms import SINGLE
-from jaxfit.tracing.trace import trace
-from jaxfit.tracing.translate import Snapshot
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.spread import Spread
+from jaxfit.fitting.support import typical_residual
+from jaxfit.models.quantities import Quantity
+from jaxfit.problem.counts import Binomial, Counts
+from jaxfit.problem.likelihoods import LogNormal
 
-_GRID = 2001
+_KINDS = ("confidence", "prediction")
 
 
 class Estimate(NamedTuple):
-    """A value, its standard error and its confidence interval."""
+    """A value, its standard error and its confidence interval: numbers, dates or arrays."""
 
     value: Any
     stderr: Any
@@ -29,143 +27,88 @@ class Estimate(NamedTuple):
     extrapolated: Any = False  # an inverse that lies outside the data
 
 
-def half_width(
-    fit: Fit, spread: Spread, x: np.ndarray, kind: str, level: float, sigma: Any
-) -> np.ndarray:
-    """Of a band at x, which is (predictors, rows). `sigma` is that of new points."""
-    if kind not in (kinds := ("confidence", "prediction")):
-        raise unknown("kind of band", kind, kinds)
-    multiplier = spread.multiplier(level)
-    errors = spread.of(fit.problem.curve.gradients(x, fit.theta)[0])
-    if kind == "prediction":
-        errors = np.hypot(errors, _noise(fit, x, sigma))
-    return multiplier * np.where(np.isinf(multiplier), 1, errors)
+@dataclass(frozen=True)
+class Band:
+    """What is asked of a band. `weight` is that of the new rows, as the likelihood encodes it."""
+
+    kind: str
+    level: float
+    weight: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        if self.kind not in _KINDS:
+            raise unknown("kind of band", self.kind, _KINDS)
 
 
-def _noise(fit: Fit, x: np.ndarray, sigma: Any) -> Any:
-    """The standard deviation of a new observation."""
-    problem, data = fit.problem, fit.problem.data
-    if problem.loss == "poisson":
-        return np.sqrt(np.maximum(problem.curve.values(x, fit.theta), 0))
-    if sigma is None:
-        if data.whiten is not None or (data.weight is not None and np.ptp(data.weight) > 0):
-            raise InputError(
-                "This fit is weighted, so a prediction band needs the sigma= of the new points."
-            )
-        sigma = 1 if data.weight is None else 1 / data.weight[0]
-    if variance_is_known(fit.task.options):
-        return sigma
-    if LOSSES[problem.loss].tuning and fit.task.options.f_scale is None:
-        return sigma * data.scale / LOSSES[problem.loss].tuning
-    return sigma * np.sqrt(fit.outcome.dispersion[0])
+@np.errstate(all="ignore")
+def band(fit: Fit, spread: Spread, at: Placement, wanted: Band) -> Estimate:
+    """The curve and its band, each as (lanes, rows)."""
+    curve, likelihood, theta = fit.problem.curve, fit.problem.likelihood, fit.fits.theta
+    multiplier, fitted = spread.multiplier(wanted.level), at.values(curve, theta)
+    errors, noise = spread.of(at.jacobian(curve, theta)).stderr, np.zeros(1)
+    if wanted.kind == "prediction":
+        weight = _new_weight(fit, fitted.shape[-1]) if wanted.weight is None else wanted.weight
+        noise = _noise(fit, fitted, weight)
+        errors = np.hypot(errors, noise)
+    half = multiplier * np.where(np.isinf(multiplier), 1, errors)
+    if isinstance(likelihood, LogNormal):
+        factor = np.exp(half / fitted)
+        return Estimate(fitted, errors, fitted / factor, fitted * factor)
+    if not isinstance(likelihood, Counts):
+        return Estimate(fitted, errors, fitted - half, fitted + half)
+    # The noise has its own quantiles. What the curve's error adds to the width moves the mean.
+    shift, most = half - multiplier * noise, 1 if isinstance(likelihood, Binomial) else np.inf
+    ends = np.clip([fitted - shift, fitted + shift], 0, most)
+    if wanted.kind == "prediction":
+        tails = (1 - wanted.level) / 2, (1 + wanted.level) / 2
+        counts = [likelihood.quantile(e, weight, tail) for e, tail in zip(ends, tails, strict=True)]
+        ends = np.where(np.isinf(ends), ends, counts)
+    return Estimate(fitted, errors, *ends)
 
 
-def invert(
-    fit: Fit, spread: Spread, y: float, level: float, kind: str, sigma: Any, within: Any
-) -> Estimate:
-    """The x at which the curve is y. The interval runs to where the band leaves y."""
-    curve, data = fit.problem.curve, fit.problem.data
-    if len(data.x) != 1:
-        raise InputError("invert needs a model with one predictor.")
-
-    def miss(x: np.ndarray) -> np.ndarray:
-        return curve.values(x[None], fit.theta) - y
-
-    low, high = (float(data.x.min()), float(data.x.max())) if within is None else within
-    grid = np.linspace(low, high, _GRID)
-    if low > 0:
-        grid = np.union1d(grid, np.geomspace(low, high, _GRID))
-    roots = _roots(miss, grid)
-    if not roots and within is None:
-        beyond = (high - low) * np.geomspace(1e-4, 100, _GRID)
-        below = low - beyond if low < 0 else np.append(low * np.geomspace(1, 1e-6, _GRID), 0)
-        roots = _roots(miss, np.union1d([low, *below], [high, *(high + beyond)]))
-    if len(roots) != 1:
-        values = miss(grid) + y
-        found = f"For x from {low:g} to {high:g} it spans {np.nanmin(values):g} to "
-        found += f"{np.nanmax(values):g}."
-        if not roots:
-            raise InputError(f"There is no root: the curve never reaches y = {y:g}. {found}")
-        listed = ", ".join(f"{root:.6g}" for root in roots[:8])
-        raise InputError(
-            f"There are several roots: y = {y:g} at x = {listed}. "
-            "Choose one with within=(low, high)."
-        )
-
-    (root,) = roots
-    width = partial(half_width, fit, spread, kind=kind, level=level, sigma=sigma)
-    point = np.array([[root]])
-    with np.errstate(all="ignore"):
-        reach = float(width(point)[0] / abs(curve.gradients(point, fit.theta)[1][0, 0]))
-        ends = []
-        for side in (-1, 1):
-            steps = np.append(
-                0, np.geomspace(1e-3, 1e6, 400) * (reach if 0 < reach < np.inf else high - low)
-            )
-            edges = _roots(lambda x: abs(miss(x)) - width(x[None]), root + side * steps, most=1)
-            ends.append(edges[0] if edges else side * np.inf if reach else root)
-    return Estimate(
-        root,
-        reach / spread.multiplier(level),
-        ends[0],
-        ends[1],
-        not data.x.min() <= root <= data.x.max(),
+def _new_weight(fit: Fit, rows: int) -> np.ndarray:
+    """That of the data, where each output has but one."""
+    data, runs = fit.task.problem.data, fit.setup.layout.outputs.count
+    if data.weight is None and data.whiten is None:
+        return np.ones(1)
+    if data.weight is not None and data.whiten is None:
+        weight = np.where(data.live(), data.weight, np.nan)[:, : data.count[0]]
+        weight = weight.reshape(len(weight), runs, -1)
+        most, least = np.fmax.reduce(weight, -1), np.fmin.reduce(weight, -1)
+        if not (most > least).any():
+            return np.repeat(most, rows // runs, -1)
+    if fit.problem.likelihood.is_discrete:
+        raise InputError("The trials vary, so a prediction band needs trials= of the new points.")
+    raise InputError(
+        "This fit is weighted, so a prediction band needs the sigma= of the new points."
     )
 
 
-def _roots(
-    function: Callable[[np.ndarray], np.ndarray], grid: np.ndarray, most: int = 9
-) -> list[float]:
-    """In the grid's order. A pole, where the sign changes too, is left out."""
-    with np.errstate(all="ignore"):
-        values = function(grid)
-        signs, roots = np.sign(values), []
-        for i in np.flatnonzero((signs == 0) | np.append(signs[:-1] * signs[1:] < 0, False))[
-            : 4 * most
-        ]:
-            left, right, size = (grid[i], grid[: i + 2][-1], abs(values[i : i + 2]).min())
-            last = 0.0
-            for _ in range(9 if values[i] else 0):  # each narrows it 64 times
-                finer = np.linspace(left, right, 65)
-                heights = function(finer)
-                j = max(int((np.sign(heights) != signs[i]).argmax()), 1)
-                left, right, last = finer[j - 1], finer[j], abs(heights[j - 1 : j + 1]).min()
-            if last <= size:
-                roots.append(float(left))
-    return roots[:most]
+def _noise(fit: Fit, fitted: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """The standard deviation of a new observation, which is no outlier."""
+    likelihood, fits = fit.problem.likelihood, fit.fits
+    if isinstance(likelihood, Counts):
+        variance = fitted * (1 - fitted) if isinstance(likelihood, Binomial) else fitted
+        return np.sqrt(variance.clip(0)) / weight
+    power = float(likelihood.noise != "constant") if fits.power is None else fits.power[:, None]
+    unit = abs(fitted) ** power / weight
+    if likelihood.known_variance:
+        return unit
+    if likelihood.loss is None or fit.problem.data.x_sigma is not None:
+        return unit * np.sqrt(fits.dispersion)[:, None]
+    return unit * typical_residual(fit.problem, fit.problem.residuals(fits.theta))[:, None]
 
 
-def derive(fit: Fit, spread: Spread, quantity: Any, level: float) -> Estimate:
-    """A function of the parameters, with its error by the delta method."""
-    parameters = fit.task.bound.parameters
-    if isinstance(quantity, str):
-        function, wanted, by_name = Formula(quantity), Formula(quantity).names, False
-    else:
-        arguments = inspect.signature(quantity).parameters.values()
-        wanted = tuple(
-            a.name for a in arguments if a.name in parameters.names or a.default is a.empty
-        )
-        by_name = len(wanted) != 1 or wanted[0] in parameters.names
-        if any(a.kind == a.VAR_KEYWORD for a in arguments):
-            wanted, by_name = parameters.names, True
-        function, wanted = Snapshot().of(quantity), wanted if by_name else parameters.names
-    for name in wanted:
-        if name not in parameters.names:
-            raise unknown("parameter", name, parameters.names)
-
-    x = np.ones((1, 1))
-    of_theta = partial(_of_parameters, function, parameters.names, wanted, by_name)
-    curve = trace(of_theta, SINGLE, parameters, x, plain=False)
-    value, error = (
-        float(curve.values(x, fit.theta)[0]),
-        float(spread.of(curve.gradients(x, fit.theta)[0])[0]),
-    )
-    half = error * spread.multiplier(level)
-    return Estimate(value, error, value - half, value + half)
+def derive(quantity: Quantity, theta: np.ndarray, spread: Spread, level: float) -> Estimate:
+    """Each field is (lanes, entries)."""
+    lanes, p = theta.shape
+    values = quantity.values(theta).reshape(lanes, -1)
+    return estimate(values, quantity.jacobian(theta).reshape(lanes, -1, p), spread, level)
 
 
-def _of_parameters(
-    function: Callable, names: tuple, wanted: tuple, by_name: bool, x: Any, *theta: Any
-) -> Any:
-    values = {name: value for name, value in zip(names, theta, strict=True) if name in wanted}
-    return function(**values) if by_name else function(values)
+def estimate(values: np.ndarray, jacobian: np.ndarray, spread: Spread, level: float) -> Estimate:
+    """Of (lanes, entries) values with these derivatives by theta."""
+    errors = spread.of(jacobian).stderr
+    half = np.where(errors > 0, spread.multiplier(level), 0) * errors
+    with np.errstate(invalid="ignore"):
+        return Estimate(values, errors, values - half, values + half)

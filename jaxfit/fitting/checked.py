@@ -33,6 +33,18 @@ class Fit:
         with np.errstate(all="ignore"):
             return as_solved(self.task.problem, self.fits)
 
+    def take(self, lanes: np.ndarray) -> "Fit":
+        """Some of its lanes."""
+        task = Task(self.setup, self.task.problem.take(lanes), self.task.start[lanes])
+        return Fit(task, self.fits.take(lanes))
+
+    def alone(self, lane: int) -> "Fit":
+        """One lane, without the padding that longer ones gave it."""
+        fit = self.take(np.array([lane]))
+        problem = fit.task.problem
+        data = problem.data.map_rows(lambda array: array[..., : problem.data.count[0]])
+        return Fit(fit.task.but(problem=problem.with_data(**vars(data))), fit.fits)
+
 
 class TraceMismatchError(Exception):
     """A trace differs from the user's function at a solution."""

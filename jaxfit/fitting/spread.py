@@ -12,6 +12,7 @@ from jaxfit.fitting.edges import MEASURE
 from jaxfit.fitting.fits import Flag
 from jaxfit.fitting.nuisance import prior_share
 from jaxfit.fitting.precision import Precision, precision
+from jaxfit.fitting.support import supported
 from jaxfit.records import Record
 from jaxfit.tolerances import RIDGE, SINGULAR
 
@@ -50,11 +51,15 @@ class Spread(Record):
         """The half-width of an interval, in standard errors, as (lanes, 1)."""
         from scipy.special import stdtrit
 
-        if not (isinstance(level, Real) and 0 < level < 1):
-            raise InputError(f"level must lie between 0 and 1, such as 0.95, not {level!r}.")
+        require_level(level)
         dofs, which = np.unique(self.dof, return_inverse=True)
         each = np.where(dofs > 0, stdtrit(np.clip(dofs, 1e-3, 1e15), (1 + level) / 2), np.inf)
         return each[which, None]
+
+
+def require_level(level: float) -> None:
+    if not (isinstance(level, Real) and 0 < level < 1):
+        raise InputError(f"level must lie between 0 and 1, such as 0.95, not {level!r}.")
 
 
 def with_factor(fit: Fit) -> Fit:
@@ -96,6 +101,7 @@ def _by_inverse(fit: Fit, regular: np.ndarray) -> Precision:
 
 def spread_of(fit: Fit) -> Spread:
     """Of theta."""
+    fit = supported(with_factor(fit))
     unit = unit_spread(fit)
     if fit.problem.likelihood.known_variance:
         return unit.but(dof=np.full(len(unit.dof), np.inf))
@@ -115,7 +121,7 @@ def reported(fit: Fit, spread: Spread) -> Spread:
 
 def standard_errors(fit: Fit) -> np.ndarray:
     """The same as `reported(...).stderr`, but with no covariance unless a tie needs one."""
-    errors = fit.fits.stderr(fit.task.problem.likelihood.known_variance)
+    errors = supported(fit).fits.stderr(fit.task.problem.likelihood.known_variance)
     if not fit.setup.parameters.tied:
         return errors
     jacobian = fit.setup.parameters.jacobian(fit.fits.theta)

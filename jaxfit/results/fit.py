@@ -1,15 +1,22 @@
 """`FitResult`."""
 
 import os
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxfit.analysis import reference, statistics, wording
-from jaxfit.data.columns import as_numbers
-from jaxfit.data.predictors import new_points
-from jaxfit.errors import InputError, printable, require_count, unknown
+from jaxfit.analysis import intervals, prediction, reference, statistics, wording
+from jaxfit.analysis.curves import Placement, Placer
+from jaxfit.analysis.intervals import Intervals, Method
+from jaxfit.analysis.inverse import Inverse
+from jaxfit.analysis.prediction import Band, Estimate
+from jaxfit.analysis.sandwich import sandwich_spread
+from jaxfit.data.columns import Given, as_numbers
+from jaxfit.data.predictors import Shape, new_points
+from jaxfit.errors import InputError, printable
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.fits import FAILURES, flag_names, status_of
 from jaxfit.fitting.options import solver_name
@@ -17,14 +24,14 @@ from jaxfit.fitting.request import Setup
 from jaxfit.fitting.single import Rows, require_unchanged
 from jaxfit.fitting.spread import Spread, reported, spread_of, standard_errors
 from jaxfit.models.model import Model
+from jaxfit.results.arguments import cluster_numbers, new_weights, output_to_invert
 from jaxfit.results.common import Immutable, as_html, read_only
+from jaxfit.tracing.forms import ONE_OUTPUT
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-
-    from jaxfit.analysis.prediction import Estimate
 
 _MOST_PRINTED = 40  # parameters
 
@@ -211,55 +218,62 @@ class FitResult(Immutable):
         costs = fits.cost if fits.history is None else fits.history[0, : self.n_steps + 1]
         return read_only(costs / (2 * self.n_points))
 
-    def predict(self, x: Any) -> np.ndarray:
-        """The curve at new values of x, given as in the fit or as a mapping."""
+    @cached_property
+    def _placer(self) -> Placer:
+        return Placer(self._fit)
+
+    def _placed(self, x: Given) -> tuple[Placement, Shape]:
         require_unchanged(self._fit)
-        (points, shape), outputs = (
-            new_points(self._fit.setup.layout, x),
-            self._fit.setup.layout.outputs,
-        )
-        values = self._fit.problem.curve.values(outputs.repeated(points), self._fit.fits.theta[0])
-        return outputs.restored(values).reshape(shape + outputs.shape)
+        points, shape = new_points(self._fit.setup.layout, x)
+        return self._placer.at(points), shape
+
+    def _like_y(self, rows: np.ndarray, shape: Shape) -> np.ndarray:
+        outputs = self._fit.setup.layout.outputs
+        return outputs.restored(rows[0]).reshape(shape + outputs.shape)
+
+    def predict(self, x: Given) -> np.ndarray:
+        """The curve at new values of x, given as in the fit or as a mapping."""
+        at, shape = self._placed(x)
+        return self._like_y(at.values(self._fit.problem.curve, self._fit.fits.theta), shape)
 
     def band(
-        self, x: Any, kind: str = "confidence", level: float = 0.95, sigma: Any = None
+        self,
+        x: Given,
+        kind: str = "confidence",
+        level: float = 0.95,
+        sigma: Given = None,
+        *,
+        trials: Given = None,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """`(lower, upper)`. A weighted fit's "prediction" band needs the new points' `sigma`."""
-        points, shape = new_points(self._fit.setup.layout, x)
-        half = prediction.half_width(
-            self._fit, self._spread, points, kind, level, _new_sigma(sigma, shape)
-        )
-        centre = self.predict(x)
-        return centre - half.reshape(shape), centre + half.reshape(shape)
+        """`(lower, upper)`, on the scale of `predict`.
+
+        A "prediction" band needs the new points' `sigma` or `trials`, if those of the fit vary.
+        """
+        at, shape = self._placed(x)
+        wanted = Band(kind, level, new_weights(self._fit.setup, sigma, trials, shape))
+        found = prediction.band(self._fit, self._spread, at, wanted)
+        return self._like_y(found.lower, shape)[()], self._like_y(found.upper, shape)[()]
 
     def confint(
-        self, level: float = 0.95, method: str = "wald", *, n_samples: int = 2000, seed: int = 0
+        self, level: float = 0.95, method: Method = "wald", *, n_samples: int = 2000, seed: int = 0
     ) -> "pd.DataFrame":
         """Intervals by parameter. `method` is "wald", "profile" or "bootstrap"."""
-        if method not in (methods := ("wald", "profile", "bootstrap")):
-            raise unknown("method", method, methods)
-        if method == "wald":
-            return self._by_parameter(lower=self._wald(level)[0], upper=self._wald(level)[1])
-        if self._spread.kind != "standard" or not self.success:
-            raise InputError(
-                f"A {method} interval needs a successful fit with its standard errors. Use 'wald'."
-            )
-        require_count("n_samples", n_samples, 2)
-        require_unchanged(self._fit)
-        if method == "profile":
-            lower, upper = intervals.profile(self._fit, self._spread, level)
-        else:
-            lower, upper = intervals.bootstrap(self._fit, self._spread, level, int(n_samples), seed)
+        lower, upper = self._limits(Intervals(level, method, n_samples, seed))
         return self._by_parameter(lower=lower, upper=upper)
 
+    def _limits(self, wanted: Intervals) -> np.ndarray:
+        """(2, parameters)."""
+        if wanted.method != "wald":
+            if self._spread.kind != "standard" or not self.success:
+                raise InputError(
+                    f"A {wanted.method} interval needs a successful fit with its standard errors. "
+                    "Use 'wald'."
+                )
+            require_unchanged(self._fit)
+        return intervals.limits(self._fit, self._spread, wanted)[:, 0]
+
     def _wald(self, level: float) -> np.ndarray:
-        problem, positions = self._fit.problem, self._fit.setup.parameters.positions
-        half = np.where(self._errors > 0, self._spread.multiplier(level)[0], 0) * self._errors
-        lower, upper = (
-            np.append(side[0], end)[positions]
-            for side, end in ((problem.lower, -np.inf), (problem.upper, np.inf))
-        )
-        return np.clip([self._values - half, self._values + half], lower, upper)
+        return intervals.wald(self._fit, self._spread, level)[:, 0]
 
     def _by_parameter(self, **columns: np.ndarray) -> "pd.DataFrame":
         import pandas as pd
@@ -268,43 +282,58 @@ class FitResult(Immutable):
 
     def invert(
         self,
-        y: Any,
+        y: Given,
         level: float = 0.95,
         *,
-        within: Any = None,
+        within: Given = None,
         kind: str = "confidence",
-        sigma: Any = None,
-    ) -> "Estimate":
-        """The x at which the curve reaches `y`. Among several, choose with `within=(low, high)`."""
-        layout = self._fit.setup.layout
+        sigma: Given = None,
+        trials: Given = None,
+        output: int | str | None = None,
+    ) -> Estimate:
+        """The x at which the curve reaches `y`. Among several, choose with `within=(low, high)`.
+
+        `kind`, `sigma` and `trials` are those of the band that gives the interval. A model with
+        several outputs needs the number or name of one as `output`.
+        """
+        require_unchanged(self._fit)
+        layout, targets = self._fit.setup.layout, np.ma.filled(as_numbers(y, "y"), np.nan)
+        run = output_to_invert(layout, output)
         if within is not None:
             within = np.sort(new_points(layout, within)[0][0])
             if len(within) != 2 or not np.isfinite(within).all():
                 raise InputError("within is a pair of finite values of x: (low, high).")
-        targets = as_numbers(y, Axis("y"))[0]
-        each = [
-            prediction.invert(self._fit, self._spread, float(t), level, kind, sigma, within)
-            for t in targets.flat
-        ]
-        found = (
-            Estimate(*(np.reshape(part, targets.shape) for part in zip(*each, strict=True)))
-            if targets.ndim
-            else each[0]
-        )
+        one_output = self._fit.setup.but(layout=replace(layout, outputs=ONE_OUTPUT))
+        weights = new_weights(one_output, sigma, trials, targets.shape)
+        parts = np.empty((5, targets.size))
+        for i, target in enumerate(targets.flat):
+            wanted = Band(kind, level, None if weights is None else weights[i])
+            parts[:, i] = Inverse(self._placer, self._spread, wanted, run).of(target, within)
+        value, error, lower, upper, outside = parts.reshape(5, *targets.shape)
+        found = [value, error, lower, upper, outside > 0]
+        value, error, lower, upper, outside = (a if a.ndim else a.item() for a in found)
         restore = layout.x[0].restore
-        return found._replace(
-            value=restore(found.value), lower=restore(found.lower), upper=restore(found.upper)
-        )
+        return Estimate(restore(value), error, restore(lower), restore(upper), outside)
 
-    def derive(self, quantity: Any, level: float = 0.95) -> "Estimate":
-        """A formula in the parameters, or a function of them by name, such as `"log(2)/k"`."""
-        return prediction.derive(self._fit, self._spread, quantity, level)
+    def derive(self, quantity: str | Callable[..., Given], level: float = 0.95) -> Estimate:
+        """A formula in the parameters, or a function of them by name, such as `"log(2)/k"`.
 
-    def with_robust_errors(self, kind: str = "hc3", *, cluster: Any = None) -> "FitResult":
-        """This fit with sandwich errors: "hc0" to "hc3", or clustered by a label for each row."""
+        If that gives an array, each field of the estimate is one.
+        """
+        theta = self._fit.fits.theta
+        wanted = self._fit.setup.parameters.quantity(quantity, theta[0])
+        found = prediction.derive(wanted, theta, self._spread, level)[:4]
+        return Estimate(*(a.reshape(wanted.shape) if wanted.shape else a.item() for a in found))
+
+    def with_robust_errors(self, kind: str | None = None, *, cluster: Given = None) -> "FitResult":
+        """This fit with sandwich errors, of the `kind` "hc0" to "hc3".
+
+        `cluster` has a label for each row. The default is "hc3", or with clusters "hc1".
+        """
         require_unchanged(self._fit)
-        codes = None if cluster is None else cluster_codes(cluster, self._fit.task.observed)
-        return FitResult(self._fit, statistics.sandwich_spread(self._fit, kind.lower(), codes))
+        numbers = None if cluster is None else cluster_numbers(self._fit, self._rows, cluster)
+        spread = sandwich_spread(self._fit, kind and str(kind).lower(), numbers)
+        return FitResult(self._fit, self._rows, spread)
 
     def check(self) -> reference.Check:
         """Compare with `lstsq` or, for a nonlinear model, with Gauss-Newton steps made of it."""
@@ -422,14 +451,3 @@ def _unpickled(document: dict[str, Any], setup: Setup, rows: Rows) -> FitResult:
 
     saved = restored(document, setup)
     return FitResult(saved.fit, rows, saved.spread)
-
-
-def _new_sigma(sigma: Any, shape: tuple[int, ...]) -> np.ndarray | None:
-    if sigma is None:
-        return None
-    sigma = as_numbers(sigma, Axis("sigma"))[0]
-    if sigma.shape not in ((), shape) or not (sigma > 0).all():
-        raise InputError(
-            f"sigma must be positive, and one number or of the new points' shape, {shape}."
-        )
-    return np.broadcast_to(sigma, shape).ravel()

@@ -1,0 +1,135 @@
+"""The studentised bootstrap, which unlike the percentile one holds its level on small data."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from jaxfit.analysis import sandwich
+from jaxfit.backends.choice import slab_size
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.fits import FAILURES, Flag
+from jaxfit.fitting.pipeline import fit_lanes
+from jaxfit.fitting.spread import reported, standard_errors
+from jaxfit.fitting.support import fair_weights
+from jaxfit.problem.counts import Counts
+from jaxfit.problem.problem import Problem
+from jaxfit.runtime.threads import cores, in_threads
+
+_WORTH_THREADS = 200_000  # values in all the resamples
+
+
+@dataclass(frozen=True)
+class Resampler:
+    """Makes data like one lane's. Noise that is known is drawn afresh.
+
+    Otherwise each residual keeps its row and takes a random sign: the wild bootstrap, which holds
+    where the noise is uneven.
+    """
+
+    fit: Fit
+
+    @property
+    def is_wild(self) -> bool:
+        likelihood = self.fit.problem.likelihood
+        is_known = likelihood.known_variance and likelihood.loss is None
+        return not is_known and self.fit.problem.data.x_sigma is None
+
+    @cached_property
+    def _problem(self) -> Problem:
+        return self.fit.problem.on_host()
+
+    @cached_property
+    def _x(self) -> np.ndarray:
+        if self._problem.data.x_sigma is None:
+            return self._problem.data.x
+        return sandwich.nearest_points(self._problem, self.fit.fits.theta)[0]
+
+    @cached_property
+    def _residuals(self) -> np.ndarray:
+        """As large as the noise that they stand for."""
+        rows = sandwich.influence(self.fit)
+        return rows.residuals / np.sqrt(rows.spare)
+
+    @np.errstate(all="ignore")
+    def drawn(self, count: int, random: np.random.Generator) -> Problem:
+        """`count` lanes, to be fitted afresh. Only a robust loss's scale is held."""
+        problem, fits = self._problem, self.fit.fits
+        data, likelihood = problem.data, problem.likelihood
+        fitted, shape = problem.curve.values(self._x, fits.theta), (count, data.y.shape[-1])
+        weight = np.ones(1) if data.weight is None else data.weight
+        size = 1 if likelihood.known_variance else np.sqrt(fits.dispersion[0])
+        if isinstance(likelihood, Counts):
+            y = likelihood.drawn(np.broadcast_to(fitted, shape), weight, random)
+        else:
+            if self.is_wild:
+                noise = self._residuals * (2 * random.integers(2, size=shape, dtype=np.int8) - 1)
+            else:
+                noise = size * random.standard_normal(shape)
+            if data.whiten is not None:
+                live = data.live()[0]
+                noise[:, live] = np.linalg.solve(data.whiten[0][live][:, live], noise[:, live].T).T
+            y = likelihood.perturbed(fitted, weight, noise)
+        x = data.x
+        if data.x_sigma is not None:
+            x = self._x + size * data.x_sigma * random.standard_normal((count, *x.shape[1:]))
+        fresh = self.fit.task.problem.on_host().with_data(x=x, y=y, scale=data.scale)
+        if (priors := fresh.priors) is None:
+            return fresh.but(dtype="float64")
+        centres = priors.curve.values(priors.data.x, fits.theta)
+        means = centres + random.standard_normal((count, centres.size)) / priors.data.weight
+        return fresh.but(dtype="float64", priors=priors.but(data=priors.data.but(y=means)))
+
+    @np.errstate(all="ignore")
+    def errors(self, fit: Fit) -> np.ndarray:
+        """Of the reported parameters of the fit or its resamples, by which to studentise."""
+        if not self.is_wild:
+            return standard_errors(fit)
+        rows = sandwich.influence(fit)
+        scores = sandwich.with_priors(fit, rows.unit, sandwich.scores(fit, rows, "hc3"))
+        root = reported(fit, rows.unit).root @ scores
+        return np.sqrt(np.einsum("lpr,lpr->lp", root, root))
+
+
+@np.errstate(all="ignore")
+def bootstrap(
+    fit: Fit, level: float, wald: np.ndarray, samples: int, seed: int
+) -> tuple[np.ndarray, float]:
+    """One lane's limits, like `wald`, (2, parameters), and the share of resamples that failed."""
+    resampler, setup, theta = Resampler(fit), fit.setup, fit.fits.theta
+    values, rows = setup.parameters.expanded(theta), fit.problem.data.y.shape[-1]
+    solver = "lstsq" if setup.options.solver == "lstsq" else "auto"
+    options = setup.options.but(solver=solver, search=False, max_steps=None, tol=None)
+    size = slab_size(rows, theta.size, None)
+
+    def resample(first: int) -> tuple[np.ndarray, np.ndarray]:
+        count = min(size, samples - first)
+        problem = resampler.drawn(count, np.random.default_rng([seed, first]))
+        start = np.repeat(theta, count, 0)
+        again = Fit(fit.task.but(problem=problem, start=start), fit_lanes(problem, start, options))
+        with np.errstate(all="ignore"):
+            pivots = (setup.parameters.expanded(again.fits.theta) - values) / resampler.errors(
+                again
+            )
+        sound = ~again.fits.has(FAILURES)
+        return np.nan_to_num(pivots[sound]), again.fits.has(Flag.AT_BOUND)[sound]
+
+    threads = samples * rows > _WORTH_THREADS and not fit.problem.curve.numerical
+    parts = in_threads(resample, range(0, samples, size), cores() if threads else 1)
+    pivots, at_bound = map(np.concatenate, zip(*parts, strict=True))
+    failed = 1 - len(pivots) / samples
+    if not len(pivots):
+        return np.full(wald.shape, np.nan), failed
+    limits = studentised(values[0], resampler.errors(fit)[0], pivots, level)
+    # Resamples that a bound has stopped say nothing of how far the truth may lie on the other side.
+    if at_bound.mean() > (1 - level) / 2 or fair_weights(fit) is not None:
+        limits = np.stack([np.fmin(limits[0], wald[0]), np.fmax(limits[1], wald[1])])
+    return np.where((wald[0] < wald[1]) & np.isfinite(wald).all(0), limits, wald), failed
+
+
+def studentised(
+    values: np.ndarray, errors: np.ndarray, pivots: np.ndarray, level: float
+) -> np.ndarray:
+    """The limits, from each resample's (estimate - value) / its own error."""
+    tails = [(1 + level) / 2, (1 - level) / 2]
+    return values - errors * np.quantile(pivots, tails, axis=0, method="weibull")
