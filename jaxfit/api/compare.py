@@ -25,6 +25,7 @@ from jaxfit.api.arguments import (
     Ties,
     Values,
 )
+from jaxfit.api.groups import grouped
 from jaxfit.data.columns import Given
 from jaxfit.errors import FitWarning, InputError, ModelError, require_count, unknown
 from jaxfit.fitting.request import Request
@@ -188,7 +189,18 @@ def _one_curve(entrant: _Entrant, folds: int) -> tuple[FitResult, dict[str, Any]
 
 
 def _over_groups(entrant: _Entrant, by: Given) -> tuple[Any, dict[str, Any]]:
-    raise NotImplementedError
+    result = grouped(entrant.request, by, entrant.shared)
+    whole, sound = result._whole_criteria, bool(result.success.all())
+    estimated = not entrant.request.options.likelihood.known_variance
+    return result, {
+        "aicc": float(whole.aicc[0]),
+        "bic": float(whole.bic[0]),
+        "rmse": (result.total_rss / whole.n_points[0]) ** 0.5,
+        "r2": 1 - result.total_rss / np.nansum(result._estimates.total),
+        "n_params": round(whole.n_parameters[0]) - estimated,
+        "success": sound,  # Otherwise the models would be ranked on different rows.
+        "message": result._verdict(),
+    }
 
 
 def _ranked(rows: dict[str, dict[str, Any]]) -> "pd.DataFrame":

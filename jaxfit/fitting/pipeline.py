@@ -137,10 +137,15 @@ def _minimised(
     limits = options.run("lm", _QUICK.tol)
     quick = _QUICK.but(max_steps=min(limits.max_steps, _QUICK.max_steps), tol=limits.tol)
     outcome = solve(problem, theta, quick.but(rough=problem.dtype == "float64"))
-    if not len(lanes := np.flatnonzero(~is_clean(outcome))):
+    # What follows from a doubtful fit can turn on its last digits.
+    doubtful = ~is_clean(outcome)
+    if options.search is not False and problem.curved.any():
+        doubtful |= leaves_signal(problem, outcome)
+    if not len(lanes := np.flatnonzero(doubtful)):
         return outcome
-    part = problem.take(lanes).but(dtype="float64")
-    return outcome.put(lanes, solve(part, theta[lanes], careful.but(stable=True)))
+    return outcome.put(
+        lanes, solve(problem.take(lanes).but(dtype="float64"), theta[lanes], careful)
+    )
 
 
 def _worth_a_search(
@@ -180,8 +185,7 @@ def _searched_again(
     if has_nuisance(part):  # Costs compare only under the same weights.
         cost = solve(as_solved(part, again), first.theta, Run(0, 0, rough=True)).cost
     margin = _BETTER * again.cost + UNRESOLVED * again.rounding
-    if not detail:
-        margin += 2 * STATIONARY**2 * again.dispersion
+    margin += 2 * STATIONARY**2 * again.dispersion
     mended = first.has(FAILURES) & ~again.has(FAILURES)
     better = np.isfinite(again.cost) & ~(cost <= again.cost + np.where(mended, -margin, margin))
 
