@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -28,21 +29,36 @@ class Tile:
     ) -> Outcome[Array]:
         space, moments = objective.space, objective.moments(theta.shape[1])
         blocks = [block for block in (objective.measured, objective.priors) if block]
+        start = lm.init(space, theta, objective.measured.likelihood.loss is not None)
 
-        def iterate(state: lm.State) -> lm.State:
+        def iterate(packed: Array) -> Array:
+            state = _unpacked(packed, start)
             there = objective.linearise(state.trial)
             if all(block.likelihood.is_least_squares for block in blocks):  # One sum the fewer.
                 there = there._replace(cost=space.algebra.squared_norms(there.factor)[-1])
             # The sum over adjacent residuals would have them all stored, and no step reads it.
-            return lm.step(space, moments, limits, state, there._replace(sums=state.here.sums))
+            there = there._replace(sums=state.here.sums)
+            return _packed(lm.step(space, moments, limits, state, there))
 
-        def unfinished(state: lm.State) -> Array:
-            return (state.stop == Stop.RUNNING).sum() > self.stragglers
+        def unfinished(packed: Array) -> Array:
+            return (_unpacked(packed, start).stop == Stop.RUNNING).sum() > self.stragglers
 
-        start = lm.init(space, theta, objective.measured.likelihood.loss is not None)
-        end = lax.while_loop(unfinished, iterate, start)
+        end = _unpacked(lax.while_loop(unfinished, iterate, _packed(start)), start)
         here = end.here._replace(sums=objective.linearise(end.theta).sums)
         return assess(space, end.theta, here, moments, end.memory.steps, end.stop)
+
+
+def _packed(state: lm.State) -> Array:
+    """As one array. Each array that a loop carries may cost a launch to copy."""
+    rows = [leaf.reshape(-1, len(state.stop)) for leaf in jax.tree.leaves(state)]
+    return jnp.concatenate(rows, dtype=state.theta.dtype)
+
+
+def _unpacked(packed: Array, like: lm.State) -> lm.State:
+    leaves, tree = jax.tree.flatten(like)
+    parts = lax.split(packed, [leaf.size // leaf.shape[-1] for leaf in leaves])
+    pairs = zip(parts, leaves, strict=True)
+    return tree.unflatten(part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in pairs)
 
 
 class Fused(Gram):
