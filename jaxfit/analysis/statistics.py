@@ -81,6 +81,6 @@ def residual_pattern(fit: Fit) -> float | None:
     residuals, live = problem.residuals(fits.theta), problem.data.live()
     orders = [residuals[live]]
     if fit.setup.layout.outputs.count == 1:
-        orders.append(Survey(problem, residuals).signal[0, : live.sum()])
+        orders.append(Survey(problem.data, residuals).signal[0, : live.sum()])
     statistic = min((np.diff(r) ** 2).sum() / (r @ r) for r in orders)
     return float(statistic) if statistic < min(1, 2 - _PATTERNED / np.sqrt(live.sum())) else None

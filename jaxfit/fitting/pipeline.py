@@ -25,6 +25,7 @@ _QUICK = Run(
 _LONG_TOL = 1e-5  # each pass over long data is dear, and its standard errors are tiny
 _BINS = 8192  # rows that get a long fit most of the way, for little
 _BETTER = 1e-7  # relatively; two costs within this are of one optimum
+_TIED = 1e-4  # in chi-square; a search's own runs to one optimum end this close
 _CLEAR = 25  # variances of the noise; a fit that explains this much has found something
 
 
@@ -179,7 +180,13 @@ def _searched_again(
     part, first = problem.take(lanes), fits.take(lanes)
     unknown = np.broadcast_to(np.where(part.free, np.nan, part.lower), first.theta.shape)
     found = search.search(part, unknown, options.seed, incumbent=first.theta)
-    again = _solved(part, found.theta, options, detail)
+    rivals = np.full(fits.theta.shape, np.nan)
+    rivals[lanes] = found.rival
+    news = np.flatnonzero(~_is_no_news(part, first, found.theta))
+    if not len(news):
+        return fits, rivals
+    lanes, part, first = lanes[news], part.take(news), first.take(news)
+    again = _solved(part, found.theta[news], options, detail)
 
     cost = first.cost
     if has_nuisance(part):  # Costs compare only under the same weights.
@@ -188,9 +195,6 @@ def _searched_again(
     margin += 2 * STATIONARY**2 * again.dispersion
     mended = first.has(FAILURES) & ~again.has(FAILURES)
     better = np.isfinite(again.cost) & ~(cost <= again.cost + np.where(mended, -margin, margin))
-
-    rivals = np.full(fits.theta.shape, np.nan)
-    rivals[lanes] = found.rival
     if not better.any():
         return fits, rivals
     left = _is_sound(first) & are_distinct(again, first.theta) & (options.search == "auto")
@@ -199,6 +203,13 @@ def _searched_again(
         rival=np.where(left[:, None], first.theta, np.nan) if left.any() else None,
     )
     return fits.put(lanes[better], again.take(np.flatnonzero(better))), rivals
+
+
+def _is_no_news(problem: Problem, fits: Fits, theta: np.ndarray) -> np.ndarray:
+    """Whether theta fits just as these fits do, and mends none that has failed."""
+    there = solve(as_solved(problem, fits), theta, Run(0, 0, rough=True))
+    tied = abs(there.cost - fits.cost) * fits.used < _TIED * fits.cost
+    return tied & ~(fits.has(FAILURES) & (there.inflation < RIDGE))
 
 
 def _is_sound(fits: Fits) -> np.ndarray:

@@ -68,7 +68,7 @@ def candidates(
 def typical(problem: Problem, theta: np.ndarray) -> np.ndarray:
     """Some parameter vectors, (count, p), that suit one lane's data. `theta` has the fixed ones."""
     problem = problem.on_host()
-    survey = Survey(problem, problem.likelihood.decode(problem.data.y))
+    survey = Survey(problem.data, problem.likelihood.decode(problem.data.y))
     known = np.where(problem.free, np.nan, theta)
     return candidates(problem, survey, known, np.random.default_rng(0), 16, plain=3)[0]
 

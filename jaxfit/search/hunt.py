@@ -117,7 +117,7 @@ class Hunt:
             best = self.standings.best.theta[lanes]
             left = signal - problem.curve.values(problem.data.x, best)
             signal = np.where(np.isfinite(left), left, signal)
-        theta = candidates(problem, Survey(problem, signal), self.known[lanes], random, count)
+        theta = candidates(problem, Survey(problem.data, signal), self.known[lanes], random, count)
         if keeps:
             theta = np.where(self._kept(random, count), best[:, None], theta)
         return self._ranked(lanes, np.where(self.linear, 0, theta), _LINEAR, ~self.linear)

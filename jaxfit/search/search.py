@@ -127,49 +127,41 @@ def _hidden_by_bins(whole: Problem, theta: np.ndarray, lanes: np.ndarray, bins: 
 
 
 def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
+    """Make each move for the lanes that are still in doubt."""
     everyone = lanes = np.arange(len(hunt.known))
+    parts, standings = hunt.parts, hunt.standings
     if incumbent is not None:
         hunt.polish(everyone, incumbent)
-    changed = hunt.rebuild(
-        everyone,
-        hunt.parts,
-        [_FIRST_ENTRY if part is hunt.parts[-1] else Entry(1) for part in hunt.parts],
-    )
-    if not hunt.parts:
+        standings.incumbent[:] = True
+    hunt.rebuild(everyone, parts, [_FIRST_ENTRY if p is parts[-1] else Entry(1) for p in parts])
+    if not parts:
         return
-    # Races that have brought nothing. A fit that the dictionary can't beat has had a second opinion.
-    idle, confirmed = np.zeros(len(everyone), int), ~np.isin(everyone, changed)
+    changed, idle = everyone, np.zeros(len(everyone), int)  # races that have brought nothing
     for turn in range(_MOST_RACES):
-        lanes = lanes[_patience(hunt, lanes) > _SETTLED]
-        if turn == 0 or len(hunt.parts) > 1:
-            confirmed[_backfit(hunt, lanes if turn == 0 else np.intersect1d(lanes, changed))] = (
-                False
-            )
-        patience = _patience(hunt, lanes)
-        lanes = lanes[idle[lanes] < np.where(confirmed[lanes], np.minimum(patience, 1), patience)]
+        if turn == 0 or len(parts) > 1:
+            _backfit(hunt, changed)
+        lanes = lanes[idle[lanes] < _patience(hunt, lanes)]
         if not len(lanes):
             break
-        changed = hunt.race(lanes, turn, *_RACES[min(turn, len(_RACES) - 1)])
+        changed = np.unique(hunt.race(lanes, turn, *_RACES[min(turn, len(_RACES) - 1)]))
         idle[lanes] += 1
-        idle[changed], confirmed[changed] = 0, False
+        idle[changed] = 0
     hunt.mirror(everyone)
 
 
-def _backfit(hunt: Hunt, lanes: np.ndarray) -> np.ndarray:
-    """Place each part afresh in turn, while that helps and doubt is left. Gives the lanes it helped."""
+def _backfit(hunt: Hunt, lanes: np.ndarray) -> None:
+    """Place each part afresh in turn, for as long as that helps and doubt is left."""
     parts = hunt.parts
     moves = [[part] for part in parts]
-    if len(parts) > 1:  # Neighbours may need to change places.
+    if len(parts) > 1:  # Neighbours may have to change places, or to share a feature differently.
         moves += [[parts[i], parts[i - 1]] for i in range(1, len(parts))] + [parts[:2]]
-    since_help, helped = np.zeros(len(hunt.known), int), [lanes[:0]]
+    idle = np.zeros(len(hunt.known), int)
     for move in moves * (_MOST_SWEEPS if len(parts) > 1 else 1):
+        lanes = lanes[(idle[lanes] < len(moves)) & (_patience(hunt, lanes) > _SETTLED)]
         if not len(lanes):
             break
-        helped.append(hunt.rebuild(lanes, move, [_WIDER_ENTRY, Entry(1)][: len(move)]))
-        since_help[lanes] += 1
-        since_help[helped[-1]] = 0
-        lanes = lanes[(since_help[lanes] < len(moves)) & (_patience(hunt, lanes) > _SETTLED)]
-    return np.concatenate(helped)
+        idle[lanes] += 1
+        idle[hunt.rebuild(lanes, move, [_WIDER_ENTRY, Entry(1)][: len(move)])] = 0
 
 
 def _patience(hunt: Hunt, lanes: np.ndarray) -> np.ndarray:
@@ -203,4 +195,6 @@ def _patience(hunt: Hunt, lanes: np.ndarray) -> np.ndarray:
     patience = np.full(len(lanes), _SETTLED)
     for applies, value in reversed(reasons):
         patience = np.where(applies, value, patience)
-    return patience
+    # A sound fit that the dictionary can't beat, from quite another start, has a second opinion.
+    confirmed = hunt.standings.incumbent[lanes] & best.sound & (best.cost < np.inf)
+    return np.minimum(patience, np.where(confirmed, np.where(covered, _DICTIONARY_ONLY, 2), long))

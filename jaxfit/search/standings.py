@@ -58,6 +58,9 @@ class Standings:
         self._problem, self._known = problem, known
         self._periodic, self._curved = is_periodic(problem.curve), ~np.array(problem.curve.linear)
         self._best: Optima | None = None
+        self.incumbent = np.zeros(
+            len(known), bool
+        )  # The best is still the fit that was to be beaten.
         self._rival, self._rival_cost = np.full(known.shape, np.nan), np.full(len(known), np.inf)
 
     @property
@@ -84,7 +87,9 @@ class Standings:
         close = apart.any(1) & (abs(fall) < _RIVAL * variance) & old.sound & new.sound
         if close.any():
             wins = np.where(
-                tied & close, self._is_preferred(lanes, new.theta, old.theta, apart), wins
+                tied & close,
+                self._is_preferred(lanes, new.theta, old.theta, apart) & ~self.incumbent[lanes],
+                wins,
             )
             loser = np.where(wins[:, None], old.theta, new.theta)
             cost = np.where(wins, old.cost, new.cost)
@@ -96,7 +101,9 @@ class Standings:
         if wins.any():
             for name, array in vars(self._best).items():
                 array[lanes[wins]] = getattr(new, name)[wins]
-        return lanes[fall > _PROGRESS * variance]
+        progress = lanes[fall > _PROGRESS * variance]
+        self.incumbent[progress] = False
+        return progress
 
     def _is_preferred(
         self, lanes: np.ndarray, new: np.ndarray, old: np.ndarray, apart: np.ndarray

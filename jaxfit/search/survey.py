@@ -9,7 +9,6 @@ import numpy as np
 from numpy.random import Generator
 
 from jaxfit.problem.data import Data
-from jaxfit.problem.problem import Problem
 
 N_PROBES = 4  # an anchor, a point one width from it, and the lowest and highest x
 _PER_CYCLE = 4  # frequencies in a periodogram, for each further cycle across the range
@@ -59,9 +58,8 @@ class Blind:
 class Survey:
     """A signal on the scale of y, such as some residuals, for each lane and in order of x."""
 
-    def __init__(self, problem: Problem, signal: np.ndarray) -> None:
-        data, signal = problem.data, np.atleast_2d(signal)
-        live = data.live()
+    def __init__(self, data: Data[np.ndarray], signal: np.ndarray) -> None:
+        live, signal = data.live(), np.atleast_2d(signal)
         x = np.where(live[:, None], data.x, np.inf)  # Rows that don't count go to the end.
         order = np.lexsort(x.swapaxes(0, 1))
         mass = np.where(live, 1.0 if data.weight is None else data.weight**2, 0)
