@@ -22,7 +22,7 @@ _ATOMS = (256, 512, 1024)  # for a part with one, two, and more nonlinear parame
 _ATOMS_PER_ROW = 2.5  # these leave the narrowest peak no place to hide
 _MOST_ROWS = 512  # longer curves are binned, as no finer feature could be covered
 _MOST_VALUES = 1 << 21  # in the atoms of one part, or of all the lanes that are handled together
-_SCORES = 1 << 17  # are held at once, so that they stay in the cache
+_SCORES = 1 << 16  # are held at once, so that they stay in the cache
 _NEARBY = 12  # atoms whose parameters are all within so many percentiles lead to one optimum
 
 
@@ -62,6 +62,7 @@ class Entry:
 
     count: int
     margin: float = np.inf  # variances that they may be behind the best
+    share: float = 1  # of the dictionary, to look through
 
 
 class Dictionary:
@@ -94,9 +95,10 @@ class Dictionary:
     ) -> np.ndarray:
         """Theta, (lanes, count, p), with `part` at its best atoms that are far apart, or NaN."""
         count, rows = self._count(part), self._problem.data.y.shape[-1]
+        looked_at = max(int(entry.share * count), 1)
         apart = self._shared is None
         size = max(
-            _MOST_VALUES // (count * rows * len(part.columns)) if apart else _SCORES // count, 1
+            _MOST_VALUES // (count * rows * len(part.columns)) if apart else _SCORES // looked_at, 1
         )
         starts = np.empty((len(lanes), entry.count, theta.shape[1]))
         standing = tuple(j for other in (self._baseline, *placed) for j in other.columns)
@@ -107,9 +109,12 @@ class Dictionary:
             here = np.where(np.isnan(theta[chunk]), drawn.theta[:, 0], theta[chunk])
             left = Remainder(problem, np.where(self._linear, 0, here), standing)
             atoms, percentiles = drawn.atoms(problem, part, count)
-            best = _leaders(left.gains(atoms, part.columns[-1]), percentiles, left, entry)[
-                ..., None
-            ]
+            best = _leaders(
+                left.gains(atoms.first(looked_at), part.columns[-1]),
+                percentiles[..., :looked_at],
+                left,
+                entry,
+            )[..., None]
             shapes = np.take_along_axis(drawn.theta[..., part.shape], best, 1)
             starts[chunk] = here[:, None]
             starts[chunk, :, part.shape] = np.where(best < 0, np.nan, shapes)

@@ -13,7 +13,7 @@ from jaxfit.search.rows import shared
 from jaxfit.search.structure import OFFSET, basis
 
 _NEGLIGIBLE = 1e-20  # of an atom's peak. Its tails are cut there, as subnormal numbers are slow.
-_DEPENDENT = 1e-11  # of a column's square: with less of its own, it adds nothing but rounding
+_DEPENDENT = 1e-11  # of a column's square: what it has of its own is lost in rounding below this
 _BARRED = -1e300  # the gain of an atom that isn't finite on a row that counts
 
 
@@ -23,6 +23,10 @@ class Atoms:
     squares: np.ndarray  # of those values
     peaks: np.ndarray  # (lanes, columns, atoms): what they were divided by
     holes: np.ndarray | None  # (lanes, atoms, rows): 1 where the model isn't finite
+
+    def first(self, count: int) -> "Atoms":
+        holes = None if self.holes is None else self.holes[:, :count]
+        return Atoms(*(a[:, :, :count] for a in (self.columns, self.squares, self.peaks)), holes)
 
     @classmethod
     def of(cls, columns: np.ndarray) -> "Atoms":
@@ -69,24 +73,24 @@ class Remainder:
         for i, column in enumerate(columns):
             own = whole = _products(mass, atoms.squares[:, i])
             for coordinate in along[i]:
-                own = own - coordinate * coordinate
-            inverse = (own > _DEPENDENT * whole) / np.maximum(own, np.finfo(float).tiny)
+                own = own - np.square(coordinate)
+            own = np.maximum(own, _DEPENDENT * whole + np.finfo(float).tiny, out=own)
             if i == len(columns) - 1:
                 break
-            root = np.sqrt(inverse)
+            root = own**-0.5
             earlier.append(pulls[i] * root)
             for k in range(i + 1, len(columns)):
                 common = sum(a * b for a, b in zip(along[i], along[k], strict=False))
                 along[k].append((_products(mass, column * columns[k]) - common) * root)
                 pulls[k] = pulls[k] - along[k][-1] * earlier[-1]
 
-        pull, size = pulls[-1], pulls[-1] * inverse
+        pull, size = pulls[-1], pulls[-1] / own
         lower = upper = np.ones((1, 1))
         if last != OFFSET:
             lower, upper = self._problem.lower[:, last, None], self._problem.upper[:, last, None]
         if np.isfinite(lower).any() or np.isfinite(upper).any():
             size = np.clip(size, lower * atoms.peaks[:, -1], upper * atoms.peaks[:, -1])
-            pull = 2 * pull - size * np.maximum(own, 0)
+            pull = 2 * pull - size * own
             size = np.fmax(size * pull, _BARRED)
         else:
             size *= pull

@@ -23,6 +23,7 @@ _BINS = (1 << 12, 1 << 16, 1 << 20)  # for long data; the next is tried if these
 _HEIGHT_STEP = 4.0  # curves whose heights are within this factor share a dictionary
 
 _FIRST_ENTRY = Entry(4, margin=6)  # LM seldom makes up more variances than that
+_GLANCE = Entry(1, share=0.5)  # for each of several parts; a faint one gets a closer look later
 _WIDER_ENTRY = Entry(5)
 _MOST_SWEEPS = 4  # through all the parts
 _RACES = ((48, 6, 2), (192, 16, 3))  # candidates drawn, raced and finished; the last is repeated
@@ -133,7 +134,7 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
     if incumbent is not None:
         hunt.polish(everyone, incumbent)
         standings.incumbent[:] = True
-    hunt.rebuild(everyone, parts, [_FIRST_ENTRY if p is parts[-1] else Entry(1) for p in parts])
+    hunt.rebuild(everyone, parts, [_FIRST_ENTRY if len(parts) == 1 else _GLANCE] * len(parts))
     if not parts:
         return
     changed, idle = everyone, np.zeros(len(everyone), int)  # races that have brought nothing
@@ -190,7 +191,10 @@ def _patience(hunt: Hunt, lanes: np.ndarray) -> np.ndarray:
         ),  # What is left could hold a larger signal.
         (graph_of(hunt.rough.curve) is None, 2),
         (best.pattern > _HINT_OF_PATTERN, 1),
-        (strong & (short | entangled), np.where(covered, _DICTIONARY_ONLY, 1)),
+        (
+            (strong | (len(hunt.parts) > 1)) & (short | entangled),
+            np.where(covered, _DICTIONARY_ONLY, 1),
+        ),
     ]
     patience = np.full(len(lanes), _SETTLED)
     for applies, value in reversed(reasons):

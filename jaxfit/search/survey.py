@@ -15,6 +15,7 @@ _PER_CYCLE = 4  # frequencies in a periodogram, for each further cycle across th
 _MOST_CELLS = 1 << 19  # of the grid that a periodogram is taken on
 _BUMP_POWER = 8  # of a bump's significance: one of 6 sigma then outweighs thousands of noise's
 _UNPROMPTED = 0.2  # the share of frequencies that are drawn with no regard to the periodogram
+_RUN = 128  # candidates
 _WIDEST = 1.5  # ranges of x; a wider feature looks like a polynomial
 
 
@@ -209,4 +210,6 @@ def _evenly_spread(random: Generator, dimensions: int, count: int) -> np.ndarray
     for _ in range(20):  # the golden ratio's counterpart in these dimensions
         ratio = (1 + ratio) ** (1 / (dimensions + 1))
     steps = ratio ** -np.arange(1.0, dimensions + 1)[:, None]
-    return (random.random((dimensions, 1)) + steps * random.permutation(count)) % 1
+    # Shuffled, to be independent of other draws, but in runs, so that the first ones are even too.
+    order = np.argsort(np.arange(count) // _RUN + random.random(count))
+    return (random.random((dimensions, 1)) + steps * order) % 1
