@@ -28,7 +28,7 @@ from jaxfit.records import Record
 from jaxfit.runtime.devices import Devices, chosen_devices
 from jaxfit.solvers import lm, lstsq
 from jaxfit.solvers.descent import Descent
-from jaxfit.tolerances import POLISHED
+from jaxfit.tolerances import POLISHED, STATIONARY
 
 LossName: TypeAlias = Literal[
     "squared", "huber", "soft_l1", "cauchy", "arctan", "poisson", "binomial"
@@ -53,6 +53,7 @@ class Options(Record):
     dtype: str = "float64"
     seed: int = 0
     devices: Devices | None = None
+    lane_tol: float = STATIONARY  # where one of many fits stops, if it is in no doubt
 
     def solver_for(self, problem: Problem) -> str | Descent:
         """What "auto" means for this problem."""

@@ -135,7 +135,7 @@ def _minimised(
     careful = options.run("lm").but(detail=detail)
     if detail:
         return solve(problem, theta, careful)
-    limits = options.run("lm", _QUICK.tol)
+    limits = options.run("lm", options.lane_tol)
     quick = _QUICK.but(max_steps=min(limits.max_steps, _QUICK.max_steps), tol=limits.tol)
     outcome = solve(problem, theta, quick.but(rough=problem.dtype == "float64"))
     # What follows from a doubtful fit can turn on its last digits.
