@@ -20,14 +20,19 @@ T, DECAYED = noisy(decay, [3, 0.5, 1])
 
 def by_scipy(residuals, start, n=None, **options):
     """Estimates and errors from hand-written residuals. With no `n`, their variance is known."""
-    found = optimize.least_squares(residuals, start, "3-point", xtol=1e-15, ftol=1e-15, gtol=1e-15, **options)
+    found = optimize.least_squares(
+        residuals, start, "3-point", xtol=1e-15, ftol=1e-15, gtol=1e-15, **options
+    )
     scale = 1 if n is None else 2 * found.cost / (n - len(start))
     return found.x, np.sqrt(np.diag(np.linalg.inv(found.jac.T @ found.jac)) * scale)
 
 
 def test_lognormal_noise_is_a_line_through_the_logarithms():
     y = SCATTERED[0]
-    result, line = jf.fit("power_law", X, y, noise="lognormal"), stats.linregress(np.log(X), np.log(y))
+    result, line = (
+        jf.fit("power_law", X, y, noise="lognormal"),
+        stats.linregress(np.log(X), np.log(y)),
+    )
     a = np.exp(line.intercept)
     assert_matches(result, ([a, line.slope], [a * line.intercept_stderr, line.stderr]))
     density = stats.lognorm.logpdf(y, result.rmse, scale=result.fitted)
@@ -121,7 +126,10 @@ def test_ties_match_the_reduced_model():
     tied = {"mu_2": "mu_1 + 1.18", "sigma_2": lambda sigma_1: sigma_1, "a_2": "ratio*a_1"}
     result = jf.fit("gaussian + gaussian + constant", x, y, tied=tied)
     best, cov = optimize.curve_fit(
-        lambda x, a, mu, s, c, b: peak(x, a, mu, s, c) + peak(x, b, mu + 1.18, s, 0), x, y, [3, 4, 0.5, 1, 1.5]
+        lambda x, a, mu, s, c, b: peak(x, a, mu, s, c) + peak(x, b, mu + 1.18, s, 0),
+        x,
+        y,
+        [3, 4, 0.5, 1, 1.5],
     )
     names = ["a_1", "mu_1", "sigma_1", "c", "a_2"]
     assert [result.params[n] for n in names] == approx(best, rel=1e-5) and result.dof == 75
@@ -131,28 +139,41 @@ def test_ties_match_the_reduced_model():
 
 def test_priors_are_extra_residuals():
     def residuals(p):
-        return np.r_[(decay(T, *p) - DECAYED) / 0.05, (p[1] - 0.45) / 0.01, (p[0] + p[2] - 4.1) / 0.02]
+        return np.r_[
+            (decay(T, *p) - DECAYED) / 0.05, (p[1] - 0.45) / 0.01, (p[0] + p[2] - 4.1) / 0.02
+        ]
 
     priors = {"k": (0.45, 0.01), "a + c": (4.1, 0.02)}
     for solver in ("lm", "adam"):
-        result = jf.fit(DECAY, T, DECAYED, sigma=0.05, absolute_sigma=True, priors=priors, solver=solver)
+        result = jf.fit(
+            DECAY, T, DECAYED, sigma=0.05, absolute_sigma=True, priors=priors, solver=solver
+        )
         assert_matches(result, by_scipy(residuals, [3, 0.5, 1]))
         assert result.rss == approx(np.sum((result.residuals / 0.05) ** 2))
 
 
 def test_priors_run_from_no_effect_to_fixing_a_parameter():
     for sd, like in (1e6, {}), (1e-9, {"fixed": {"k": 0.45}}):
-        result, expected = jf.fit(DECAY, T, DECAYED, priors={"k": (0.45, sd)}), jf.fit(DECAY, T, DECAYED, **like)
-        assert values(result.params) == approx(values(expected.params)) and result.dof == expected.dof
+        result, expected = (
+            jf.fit(DECAY, T, DECAYED, priors={"k": (0.45, sd)}),
+            jf.fit(DECAY, T, DECAYED, **like),
+        )
+        assert (
+            values(result.params) == approx(values(expected.params)) and result.dof == expected.dof
+        )
         assert result.stderr["a"] == approx(expected.stderr["a"], rel=1e-5)
 
 
 def test_a_prior_on_an_array_is_ridge_regression():
     design = np.random.default_rng(0).normal(size=(8, 12))
     y, p0 = design @ np.arange(12.0), {"w": np.zeros(12)}
-    result = jf.fit(lambda x, w: x @ w, design, y, p0=p0, sigma=1, absolute_sigma=True, priors={"w": (0, 2)})
+    result = jf.fit(
+        lambda x, w: x @ w, design, y, p0=p0, sigma=1, absolute_sigma=True, priors={"w": (0, 2)}
+    )
     covariance = np.linalg.inv(design.T @ design + np.eye(12) / 4)
-    assert result.params["w"] == approx(covariance @ design.T @ y) and result.cov == approx(covariance)
+    assert result.params["w"] == approx(covariance @ design.T @ y) and result.cov == approx(
+        covariance
+    )
 
 
 def impedance(w, rs, r, c):
@@ -163,7 +184,11 @@ def test_complex_parts_are_separate_residuals():
     w = np.geomspace(1, 1e6, 60)
     z = impedance(w, 20, 300, 1e-5) + NORMAL[0] + 1j * NORMAL[1]
     sigma = np.sqrt(abs(z))
-    expected = by_scipy(lambda p: ((impedance(w, *p * [1, 1, 1e-5]) - z) / sigma).view(float), np.r_[20, 300, 1.0], 120)
+    expected = by_scipy(
+        lambda p: ((impedance(w, *p * [1, 1, 1e-5]) - z) / sigma).view(float),
+        np.r_[20, 300, 1.0],
+        120,
+    )
     for model in (impedance, "rs + r/(1 + 1j*x*r*c)"):
         result = jf.fit(model, w, z, sigma=sigma)
         assert_matches(result, np.multiply(expected, [1, 1, 1e-5]))
@@ -183,7 +208,14 @@ def test_several_outputs_keep_their_shape():
     np.testing.assert_allclose(result.residuals, y - species(T, *expected[0]), atol=1e-6)
     batch = jf.fit_batch(species, T, [y, y], sigma=[0.02, 0.1], nan_policy="omit")
     assert batch.params["k"] == approx(expected[0][1], rel=1e-5)
-    groups = jf.fit_groups(species, np.tile(T, 2), np.r_[y, y], by=np.repeat([1, 2], 40), sigma=[0.02, 0.1], nan_policy="omit")
+    groups = jf.fit_groups(
+        species,
+        np.tile(T, 2),
+        np.r_[y, y],
+        by=np.repeat([1, 2], 40),
+        sigma=[0.02, 0.1],
+        nan_policy="omit",
+    )
     assert groups.stderr["k"] == approx(expected[1][1], rel=1e-4)
 
 

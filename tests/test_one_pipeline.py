@@ -76,7 +76,9 @@ def assert_same(result, alone):
 @pytest.mark.parametrize("seed", range(18))
 def test_every_call_agrees(seed):
     model, x, y, options = random_problem(seed)
-    rows = of_curves(options, slice(None)) | ({"sigma": options["sigma"].ravel()} if "sigma" in options else {})
+    rows = of_curves(options, slice(None)) | (
+        {"sigma": options["sigma"].ravel()} if "sigma" in options else {}
+    )
     with quietly():
         batch = jf.fit_batch(model, x, y, **options)
         lazy = jf.fit_batch(model, x, dask.array.from_array(y, (13, -1)), **options).compute()
@@ -86,7 +88,11 @@ def test_every_call_agrees(seed):
         alone = [jf.fit(model, x, y[i], **of_curves(options, i)) for i in range(0, CURVES, 3)]
 
     frame = batch.to_frame()
-    for other in (lazy.to_frame(), groups.to_frame(), few.to_frame().set_axis(range(CURVES)[:-6:-1])):
+    for other in (
+        lazy.to_frame(),
+        groups.to_frame(),
+        few.to_frame().set_axis(range(CURVES)[:-6:-1]),
+    ):
         assert list(other["flags"]) == list(frame["flags"][other.index])
         np.testing.assert_allclose(other["rss"], frame["rss"][other.index], 1e-3)
     for i, expected in zip(range(0, CURVES, 3), alone, strict=True):

@@ -89,6 +89,6 @@ def _apart(setup: Setup, groups: Groups) -> GroupResult:
     options = setup.options
     if options.tol is None and isinstance(options.solver, str):
         # Beside reading a table, the steps that give a lone fit's digits cost little.
-        setup = setup.but(options=options.but(tol=REFITTED))
+        setup = setup.but(options=options.but(lane_tol=REFITTED))
     setup, estimates = fit_all(setup, groups)
     return GroupResult(setup.but(options=options), groups, estimates)

@@ -21,7 +21,11 @@ _MOST_MOVES = 8
 _CORNERS = {"abs", "max", "min", "select_n", "sign", "floor", "ceil", "rem"}
 _BARRIERS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-6, 1e-8)  # the counts that stand in for none
 _FLAT = 30  # a derivative that promises this many times too little change has vanished
-_RUNG, _RUNGS = 4.0, 40  # a ladder of offsets that spans 24 decades
+_RUNG, _RUNGS = 4.0, 40  # a ladder of offsets, which spans 24 decades
+_LOWEST_RUNG = 1e-6  # of the parameter
+_STEEPEST = (
+    5  # near a fold the cost rises as the offset's square, and farther out as its fourth power
+)
 _NEAR = 30  # times its size or its start; a model on the host isn't called farther out
 
 
@@ -130,7 +134,7 @@ def _promised_widths(outcome: Result) -> np.ndarray:
 
 
 def _variance(outcome: Result) -> np.ndarray:
-    return np.maximum(outcome.dispersion, EXACT * outcome.rounding)
+    return np.maximum(outcome.cost / outcome.used, EXACT * outcome.rounding)
 
 
 def _vanished(problem: Problem, outcome: Result) -> np.ndarray:
@@ -141,29 +145,33 @@ def _vanished(problem: Problem, outcome: Result) -> np.ndarray:
 def _ladder(
     problem: Problem, here: Result, folded: np.ndarray, start: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """How far each folded parameter can go for one variance, and the best point met on the way."""
-    lane, which = np.repeat(np.nonzero(folded), 2, 1)
+    """How far each folded parameter can go for one variance, and the best point met on the way.
+
+    The width is infinite if a side never rises, or is a plateau up to a wall.
+    """
+    lane, which = np.repeat(np.nonzero(folded), 2, 1)  # a walk for each side
     side, origin = np.resize([-1, 1], len(lane)), here.theta[lane, which]
-    farthest = _NEAR * np.fmax(abs(origin), abs(start[lane, which]))
-    farthest = farthest if problem.curve.numerical else np.full(len(lane), np.inf)
-    offset, variance = np.fmax(1e-6 * abs(origin), 1e-12), _variance(here)[lane]
-    reach, going = np.full(len(lane), np.inf), np.arange(len(lane))
-    best, lowest = here.theta.copy(), here.cost - STATIONARY**2 * _variance(here)
+    farthest = np.full(len(lane), np.inf)
+    if problem.curve.numerical:
+        farthest = _NEAR * np.fmax(abs(origin), abs(start[lane, which]))
+    offset, variance = np.fmax(_LOWEST_RUNG * abs(origin), _LOWEST_RUNG**2), _variance(here)
+    best, lowest = here.theta.copy(), here.cost - STATIONARY**2 * variance
+    rises, reach, going = np.zeros((3, len(lane))), np.full(len(lane), np.inf), np.arange(len(lane))
     for _ in range(_RUNGS):
-        trials, part = here.theta[lane[going]], problem.take(lane[going])
+        own = lane[going]
+        trials, part = here.theta[own], problem.take(own)
         trials[np.arange(len(going)), which[going]] += (side * offset)[going]
         trial = solve(part, np.clip(trials, part.lower, part.upper), Run(0, 0, rough=True))
-        for i in np.flatnonzero(trial.cost < lowest[lane[going]]):
-            if trial.cost[i] < lowest[at := lane[going[i]]]:
-                lowest[at], best[at] = trial.cost[i], trial.theta[i]
-        rise = (trial.cost - here.cost[lane[going]]) / variance[going]
-        # Near a fold the cost rises as the offset's square, and farther out as its fourth power.
-        high, low = going[rise >= 1], ~(rise >= 1)
-        reach[high] = np.clip(
-            offset[high] * rise[rise >= 1] ** (-1 / 3), offset[high] / _RUNG, None
-        )
+        np.fmin.at(lowest, own, trial.cost)
+        best[own[trial.cost == lowest[own]]] = trial.theta[trial.cost == lowest[own]]
+
+        rise = (trial.cost - here.cost[own]) / variance[own]
+        rises[:, going] = rises[1, going], rises[2, going], rise
+        arrived = going[(rise >= 1) & (rises[0, going] > rise * _RUNG ** (-2 * _STEEPEST))]
+        exponent = np.log(rises[2, arrived] / rises[1, arrived]) / np.log(_RUNG)
+        reach[arrived] = offset[arrived] * rises[2, arrived] ** (-1 / exponent)
         offset[going] *= _RUNG
-        if not len(going := going[low & np.isfinite(rise) & (offset[going] <= farthest[going])]):
+        if not len(going := going[(rise < 1) & (offset[going] <= farthest[going])]):
             break
     widths = np.zeros(folded.shape)
     np.maximum.at(widths, (lane, which), reach)

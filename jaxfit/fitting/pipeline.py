@@ -24,6 +24,7 @@ _QUICK = Run(
 )  # for many lanes; one that needs more is solved as if alone
 _LONG_TOL = 1e-5  # each pass over long data is dear, and its standard errors are tiny
 _BINS = 8192  # rows that get a long fit most of the way, for little
+_LOOSE = 1e5  # a variance inflation from which further steps may take a fit to ill-conditioned
 _BETTER = 1e-7  # relatively; two costs within this are of one optimum
 _TIED = 1e-4  # in chi-square; a search's own runs to one optimum end this close
 _CLEAR = 25  # variances of the noise; a fit that explains this much has found something
@@ -139,7 +140,7 @@ def _minimised(
     quick = _QUICK.but(max_steps=min(limits.max_steps, _QUICK.max_steps), tol=limits.tol)
     outcome = solve(problem, theta, quick.but(rough=problem.dtype == "float64"))
     # What follows from a doubtful fit can turn on its last digits.
-    doubtful = ~is_clean(outcome)
+    doubtful = ~is_clean(outcome) | (outcome.inflation > _LOOSE)
     if options.search is not False and problem.curved.any():
         doubtful |= leaves_signal(problem, outcome)
     if not len(lanes := np.flatnonzero(doubtful)):
