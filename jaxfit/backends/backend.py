@@ -24,7 +24,7 @@ class Run(Record):
     max_steps: int
     tol: float  # in standard errors
     solver: Solver | ClosedForm = lm.minimise
-    detail: bool = False  # the outcome must have its factor, history and path
+    detail: bool = False  # the outcome must have its factor and, for one lane, history and path
     rough: bool = False  # for a search: an ill-conditioned lane isn't worth solving again
     stable: bool = False  # by QR in float64, and not by the normal equations
     seed: int = 0

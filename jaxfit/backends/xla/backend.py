@@ -84,20 +84,21 @@ def planned(problem: Problem, lanes: int, run: Run, on_cpu: bool) -> Plan:
         alone = lanes <= FEW or not is_lm or problem.curve.numerical
         width = 1 if alone else min(ceiling(_CPU_TILE // jacobian), _CPU_LANES)
     else:
-        least = 1 if run.detail else ceiling(_GPU_IDLE // rows)
+        least = 1 if run.detail and lanes == 1 else ceiling(_GPU_IDLE // rows)
         width = min(ceiling(lanes, least), ceiling(_GPU_TILE // jacobian))
-        if is_lm and not run.detail:
+        if is_lm and (width > 1 or not run.detail):
             solver = Tile(width // _STRAGGLERS if width > least else 0)
         if not run.stable and p <= MOST_FUSED:
             algebra = FUSED
-    history = _LM_HISTORY if is_lm else _DESCENT_HISTORY
+    history = _DESCENT_HISTORY if not is_lm else _LM_HISTORY if width == 1 else 0
     return Plan(
         solver=solver,
         algebra=algebra,
-        lanes=1 if is_lm and run.detail else width,  # LM keeps the history of one lane
+        lanes=width,
         rows=rows,
         stride=stride,
         dtype="float64" if run.stable else problem.dtype,
+        has_factor=run.detail,
         record=history if run.detail else 0,
     )
 

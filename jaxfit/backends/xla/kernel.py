@@ -33,6 +33,7 @@ class Plan(Record):
     rows: int  # capacity, of the measured block
     stride: int | None  # rows at a time, or all of them
     dtype: str
+    has_factor: bool
     record: int  # steps of history
 
 
@@ -123,5 +124,5 @@ def kernel(plan: Plan, problem: Problem, args: Arguments) -> Outcome[Array]:
     space = Space(lower, upper, linear, noise, plan.algebra)
     objective = Objective(space, measured.but(stride=plan.stride), *priors)
     outcome = plan.solver(objective, theta, limits, plan.record)
-    outcome = outcome.but(factor=outcome.factor.swapaxes(0, 1) if plan.record else None)
+    outcome = outcome.but(factor=outcome.factor.swapaxes(0, 1) if plan.has_factor else None)
     return outcome.map(lambda array: jnp.moveaxis(array, -1, 0))
