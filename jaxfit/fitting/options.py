@@ -1,11 +1,11 @@
 """The settings that every fitting call takes, checked: the likelihood, the solver and its limits."""
 
+import pickle
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Real
 from typing import Literal, TypeAlias, get_args
 
-import cloudpickle
 import jax
 import numpy as np
 
@@ -73,13 +73,15 @@ class Options(Record):
 
     def __reduce__(self) -> tuple:
         """A loss or an optimizer may be a closure, and a device is found again by its number."""
+        import cloudpickle
+
         places = [(device.platform, device.id) for device in self.devices or ()]
         return _unpickled, (cloudpickle.dumps(vars(self) | {"devices": None}), places)
 
 
 @lru_cache(maxsize=16)
 def _loaded(pickled: bytes) -> Options:
-    return Options(**cloudpickle.loads(pickled))
+    return Options(**pickle.loads(pickled))
 
 
 def _unpickled(pickled: bytes, places: list[tuple[str, int]]) -> Options:

@@ -6,7 +6,6 @@ that the fit rests on a few rows. Such lanes are measured again, as least square
 
 from dataclasses import dataclass
 
-import jax
 import numpy as np
 
 from jaxfit.backends.choice import solve
@@ -19,6 +18,7 @@ from jaxfit.problem.losses import Loss, Shape
 from jaxfit.problem.problem import Problem
 from jaxfit.records import Lanes
 from jaxfit.runtime.compile import call
+from jaxfit.runtime.devices import host_device
 from jaxfit.search.survey import median
 
 _NORMAL_MEDIAN = 0.6745  # of an absolute value, in standard deviations
@@ -134,5 +134,5 @@ def shape_of(loss: Loss, scaled: np.ndarray) -> Shape:
     """A loss at these scaled residuals, as NumPy arrays."""
     padded = np.zeros(max(1 << (scaled.size - 1).bit_length(), _LEAST_SIZE))
     padded[: scaled.size] = scaled.ravel()
-    parts = call((loss, padded.size), lambda: loss.unit_shape, [padded], jax.devices("cpu")[0])
+    parts = call((loss, padded.size), lambda: loss.unit_shape, [padded], host_device())
     return Shape(*(np.asarray(part)[: scaled.size].reshape(scaled.shape) for part in parts))
