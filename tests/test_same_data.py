@@ -51,8 +51,9 @@ def test_a_missing_x_is_refused_only_where_the_model_needs_it():
     options = {"p0": START, "nan_policy": "omit"}
     with pytest.raises(jf.InputError, match="x is missing in row 4"):
         jf.fit(blurred, np.where(OUT, np.nan, X), Y[0], **options)
-    padded = jf.fit_batch(blurred, [X, np.where(X > 9, np.nan, X)], Y[:2], **options)
-    assert padded.rss[1] == approx(jf.fit(blurred, X[X <= 9], Y[1, X <= 9], p0=START).rss)
+    y = Y[:2] + blurred(X, *START) - decay(X, *START)
+    padded = jf.fit_batch(blurred, [X, np.where(X > 9, np.nan, X)], y, **options)
+    assert padded.rss[1] == approx(jf.fit(blurred, X[X <= 9], y[1, X <= 9], p0=START).rss)
     on_host = jf.fit(
         lambda x, a, k, c: decay(x, a, float(k), c), np.where(OUT, np.nan, X), Y[0], **options
     )

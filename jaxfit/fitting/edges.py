@@ -19,7 +19,7 @@ MEASURE = Run(0, 0, detail=True)
 _REFIT = Run(200, REFITTED)
 _MOST_MOVES = 8
 _CORNERS = {"abs", "max", "min", "select_n", "sign", "floor", "ceil", "rem"}
-_BARRIERS = (1e-1, 1e-2, 1e-3, 1e-4, 1e-6, 1e-8)  # the counts that stand in for none
+_BARRIERS = 10.0 ** -np.arange(2, 8)  # the counts that stand in for none
 _FLAT = 30  # a derivative that promises this many times too little change has vanished
 _RUNG, _RUNGS = 4.0, 40  # a ladder of offsets, which spans 24 decades
 _LOWEST_RUNG = 1e-6  # of the parameter
@@ -37,21 +37,23 @@ def refit_pinned(
     return solve(problem.holding(pinned, theta), theta, run)
 
 
-def on_edge_of_counts(problem: Problem, outcome: Result) -> tuple[Result, np.ndarray]:
+def on_edge_of_counts(
+    problem: Problem, outcome: Result, start: np.ndarray
+) -> tuple[Result, np.ndarray]:
     """Converge with every mean kept inside its range. Also says which lanes press on the edge."""
     likelihood = problem.likelihood
     assert isinstance(likelihood, Counts)
-    barrier, theta, steps = (
-        problem.with_likelihood(likelihood.but(barrier=True)),
-        outcome.theta,
-        outcome.steps,
-    )
+    barrier, steps = problem.with_likelihood(likelihood.but(barrier=True)), outcome.steps
+    theta, before = outcome.theta, 2 * outcome.theta - start  # The first move is back off the edge.
     for count in _BARRIERS:
-        # The solver reads its standard errors from residuals that grow as 1 / sqrt(count).
-        run = Run(100, STATIONARY * count**0.5 / 10, stable=True)
         softened = barrier.with_data(y=likelihood.softened(problem.data, count).y)
-        inner = solve(softened, theta, run)
-        theta, steps = inner.theta, steps + inner.steps
+        # The optimum moves in proportion to the count, which Newton's step would overshoot.
+        ahead = theta + (theta - before) * _BARRIERS[1] / _BARRIERS[0]
+        costs = [solve(softened, point, Run(0, 0, rough=True)).cost for point in (ahead, theta)]
+        # The solver reads its standard errors from residuals that grow as 1 / sqrt(count).
+        run = Run(100, max(STATIONARY * count**0.5 / 10, count / 100), stable=True)
+        inner = solve(softened, np.where((costs[0] < costs[1])[:, None], ahead, theta), run)
+        before, theta, steps = theta, inner.theta, steps + inner.steps
     found = solve(problem, theta, MEASURE)
     pressed = (inner.distance <= 10 * run.tol) & (found.distance > STATIONARY)
     found = found.but(

@@ -14,14 +14,14 @@ from jaxfit.backends.choice import solve
 from jaxfit.data.predictors import Shape
 from jaxfit.errors import InputError
 from jaxfit.fitting.checked import Fit, fit_task, until_it_matches
-from jaxfit.fitting.edges import MEASURE
-from jaxfit.fitting.fits import UNFITTED, Fits
+from jaxfit.fitting.edges import MEASURE, on_folds
+from jaxfit.fitting.fits import FAILURES, UNFITTED, Fits, Flag
 from jaxfit.fitting.nuisance import Nuisance
 from jaxfit.fitting.request import Setup
 from jaxfit.fitting.sources import Index, Source
 from jaxfit.fitting.spread import standard_errors
 from jaxfit.fitting.tasks import tasks, too_few_points
-from jaxfit.fitting.verdict import judged
+from jaxfit.fitting.verdict import is_clean, judged
 from jaxfit.records import LaneIndex, Lanes
 from jaxfit.runtime.threads import cores, in_threads, progress_bar
 from jaxfit.tolerances import EXACT
@@ -149,7 +149,13 @@ def fits_at(
         theta, nuisance = own.values[:, entries], Nuisance(own.scale, own.power, own.noise_variance)
         with np.errstate(all="ignore"):
             problem = nuisance.applied(task.problem.but(dtype="float64"), theta)
-            fits = judged(problem, solve(problem, theta, MEASURE), theta, probe=False)
+            measured = solve(problem, theta, MEASURE)
+            fits = judged(problem, measured, theta, probe=False)
+            on_edge = (own.flags & (FAILURES | Flag.AT_BOUND)) == Flag.AT_BOUND
+            if len(some := np.flatnonzero(on_edge & ~is_clean(fits))):  # Their errors took a probe.
+                found, _ = on_folds(problem.take(some), measured.take(some), theta[some])
+                again = judged(problem.take(some), found, theta[some], probe=False)
+                fits = fits.put(some, again.but(theta=theta[some]))
         _require_same(fits, own)
         fits = fits.but(flags=own.flags, steps=own.steps, history=None, path=None, **vars(nuisance))
         if own.noise_variance is not None:

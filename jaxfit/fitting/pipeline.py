@@ -22,6 +22,7 @@ from jaxfit.tolerances import RIDGE, STATIONARY, UNRESOLVED
 _QUICK = Run(
     60, STATIONARY, rough=True
 )  # for many lanes; one that needs more is solved as if alone
+_SCORING_STEPS = 40  # counts that need more are crawling along an edge, where `edges` is quicker
 _LONG_TOL = 1e-5  # each pass over long data is dear, and its standard errors are tiny
 _BINS = 8192  # rows that get a long fit most of the way, for little
 _LOOSE = 1e5  # a variance inflation from which further steps may take a fit to ill-conditioned
@@ -134,10 +135,12 @@ def _minimised(
             theta = np.where(is_clean(rough)[:, None], rough.theta, theta)
         return solve(problem, theta, options.run("lm", _LONG_TOL).but(detail=detail))
     careful = options.run("lm").but(detail=detail)
+    if problem.likelihood.is_discrete and options.max_steps is None:
+        careful = careful.but(max_steps=_SCORING_STEPS)
     if detail:
         return solve(problem, theta, careful)
-    limits = options.run("lm", options.lane_tol)
-    quick = _QUICK.but(max_steps=min(limits.max_steps, _QUICK.max_steps), tol=limits.tol)
+    tol = options.run("lm", options.lane_tol).tol
+    quick = _QUICK.but(max_steps=min(careful.max_steps, _QUICK.max_steps), tol=tol)
     outcome = solve(problem, theta, quick.but(rough=problem.dtype == "float64"))
     # What follows from a doubtful fit can turn on its last digits.
     doubtful = ~is_clean(outcome) | (outcome.inflation > _LOOSE)

@@ -73,7 +73,7 @@ def _verified_on_edges(
         lanes = np.flatnonzero((outcome.distance > STATIONARY) & np.isfinite(outcome.cost))
         if len(lanes):
             found, on_edge[lanes] = edges.on_edge_of_counts(
-                problem.take(lanes), outcome.take(lanes)
+                problem.take(lanes), outcome.take(lanes), start[lanes]
             )
             outcome = outcome.put(lanes, found)
     outcome = edges.on_corners(problem, outcome)
