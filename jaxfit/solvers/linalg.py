@@ -41,10 +41,6 @@ class Factorisation:
     def finish(self, partial: Any) -> Array:
         return partial
 
-    def merge(self, factor: Array) -> Array:
-        """The one factor of all the lanes' rows together."""
-        return self.triangle(factor.reshape(len(factor), -1, 1))
-
     def triangle(self, columns: Array) -> Array:
         raise NotImplementedError
 
@@ -88,9 +84,6 @@ class Gram(Factorisation):
             return partial
         entries = [partial[max(i, j)][min(i, j)] for i in range(size) for j in range(size)]
         return stack_rows(entries, len(entries[0])).reshape(size, size, -1)
-
-    def merge(self, factor: Array) -> Array:
-        return factor.sum(-1, keepdims=True)
 
     def squared_norms(self, factor: Array) -> Array:
         return _diagonal(factor)

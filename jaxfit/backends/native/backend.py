@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.native.call import Call
-from jaxfit.backends.native.lowering import operation
+from jaxfit.backends.native.lowering import can_lower, operation
 from jaxfit.backends.native.machine import WIDTH
 from jaxfit.backends.native.maps import unstaged
 from jaxfit.problem.problem import Problem
@@ -35,6 +35,8 @@ class Native:
             return False
         if problem.devices and not all(map(is_cpu, problem.devices)):
             return False
+        if (loss := problem.likelihood.loss) and not _can_lower(loss.unit_shape):
+            return False
         if problem.priors is not None and not _can_write(problem.priors.curve):
             return False
         return problem.data.whiten is None and (_can_write(problem.curve) or _can_stage(problem))
@@ -58,6 +60,7 @@ class Native:
 
 
 NATIVE = Native()
+_can_lower = lru_cache(16)(can_lower)
 
 
 @lru_cache(16)

@@ -118,6 +118,19 @@ def lowered(function: Callable, *args: Any) -> Any:
         _writers.reset(token)
 
 
+def can_lower(function: Callable[[jax.Array], Any]) -> bool:
+    """Whether a user's function of floats keeps to the operations on floats that are known here."""
+    known, seen = {*OPERATIONS, *IDENTITIES, *REARRANGEMENTS, "add_any"}, []
+
+    def note(eqn: Any, _: list[Marked]) -> list[None]:
+        seen.extend(eqn.primitive.name in known and v.aval.dtype.kind in "fb" for v in eqn.outvars)
+        return [None] * len(eqn.outvars)
+
+    with tracing():
+        walk(jax.make_jaxpr(function)(np.ones((1, 1))), [Marked(None, 0)], note)
+    return all(seen)
+
+
 _DTYPES = {ir.FLOATS: np.float64, ir.MASK: np.bool_, ir.INDEX: np.int64}
 _writers: ContextVar[list[Callable]] = ContextVar("writers")  # not in jaxprs, which JAX keeps
 _direct = Primitive("direct")
@@ -158,17 +171,19 @@ def _equation(eqn: Any, marked: list[Marked]) -> Sequence[Any]:
         return [lane_array(_writers.get()[params["writer"]](*(a.ravel().tolist() for a in args)))]
     if name == "iota":
         return [np.indices(params["shape"])[params["dimension"]]]
-    if name == "convert_element_type" and eqn.invars[0].aval.dtype == bool != params["new_dtype"]:
-        return [_each(lambda a: where(a, 1.0, 0.0), *args)]
+    kinds = eqn.invars[0].aval.dtype.kind + eqn.outvars[0].aval.dtype.kind
+    if name == "convert_element_type" and kinds in ("bf", "fb"):
+        return [_each(lambda a: where(a, 1.0, 0.0) if kinds == "bf" else apply("ne", a, 0), *args)]
     if name in IDENTITIES:
         return args
     if combine := (REDUCTIONS | {"reduce_or": "or", "reduce_and": "and"}).get(name):
         moved = np.moveaxis(args[0], params["axes"], range(len(params["axes"])))
         parts = moved.reshape(-1, *eqn.outvars[0].aval.shape)
         return [reduce(partial(_each, partial(apply, combine)), parts)]
-    if name == "select_n" and eqn.outvars[0].aval.dtype == bool:
+    if name == "select_n" and kinds == "bb":
         return [_each(lambda c, a, b: where(c, *(ir.typed(v, ir.MASK) for v in (b, a))), *args)]
-    return [_each(partial(apply, name), *args, *([params["y"]] if name == "integer_pow" else []))]
+    exponent = [params["y"]] if name == "integer_pow" else []
+    return [_each(partial(apply, name.removesuffix("_any")), *args, *exponent)]
 
 
 def _loop(eqn: Any, args: list[np.ndarray]) -> list[np.ndarray]:
