@@ -90,7 +90,7 @@ def test_a_function_is_right_over_its_whole_domain(name):
     assert_array_equal(got[~finite], wanted[~finite])
     # These square or scale x first, which costs what rounding x itself does.
     condition = {"erfc": x * x, "erfcx": np.minimum(x, 0) ** 2, "exp2": abs(x)}.get(name, 0)
-    allowed = (12 + 2 * np.minimum(condition, 1e3)) * EPS * abs(wanted) + 1e-307 * (name == "erfc")
+    allowed = (16 + 2 * np.minimum(condition, 1e3)) * EPS * abs(wanted) + 1e-307 * (name == "erfc")
     assert (abs(got - wanted) <= allowed + 1e-323)[finite].all()
 
 

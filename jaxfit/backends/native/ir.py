@@ -276,11 +276,12 @@ def intrinsic(name: str, *args: Operand) -> Value:
 
 
 @contextmanager
-def when(condition: Value) -> Iterator[None]:
+def when(condition: Value, is_rare: bool = False) -> Iterator[None]:
     """What is written inside runs only if the condition holds."""
     body = _body.get()
     label = next(body.numbers)
-    write(f"br {condition}, label %then{label}, label %after{label}\nthen{label}:")
+    odds = ', !prof !{!"branch_weights", i32 1, i32 9999}' * is_rare
+    write(f"br {condition}, label %then{label}, label %after{label}{odds}\nthen{label}:")
     body.known = body.known.new_child()
     yield
     body.known = body.known.parents

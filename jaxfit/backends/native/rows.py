@@ -72,6 +72,8 @@ class _Curve:
         outputs = [self.graph.value, *derivatives]
 
         def write(x: list[Value]) -> list[Operand]:
+            nodes = [node for node in needed(outputs) if node.on_x]
+            inverted = {node.args[1] for node in nodes if (node.op, node.args[0]) == ("div", 1)}
             given = dict(zip(self.hoisted, x[len(self.graph.slopes) :], strict=True))
             logs = {node.args[0]: value for node, value in given.items() if node.op == "log"}
 
@@ -80,9 +82,10 @@ class _Curve:
                     return given[node]
                 if node.op == "pow" and node.args[0] in logs:
                     return power(*args, logs[node.args[0]])
+                if node.op == "div" and node.args[1] in inverted:  # One division serves both.
+                    return args[0] * (1 / args[1])
                 return written(node, *args)
 
-            nodes = [node for node in needed(outputs) if node.on_x]
             known = evaluate(nodes, x, (), given_or_written, dict(self.fixed))
             return [known.get(output, output) for output in outputs]
 

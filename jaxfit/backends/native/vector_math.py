@@ -49,7 +49,7 @@ def from_scipy(name: str, arguments: int) -> str | None:
 
 def _patched(value: Value, rare: Value, otherwise: Callable[[], Value]) -> Value:
     result = ir.variables(value)
-    with ir.when(rare.any()):
+    with ir.when(rare.any(), is_rare=True):
         result[0] = where(rare, otherwise(), value)
     return result[0]
 
