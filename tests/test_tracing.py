@@ -90,6 +90,9 @@ def test_elementary_functions(name):
         lambda m, x, a, b: a**x + x**b + (a * x) ** -b + 10 ** (b * x) + (x + a) ** -3,
         lambda m, x, a, b: m.exp(-x[:, None] * m.array([a, b])) @ m.array([b, 2.0]),
         lambda m, x, a, b: m.prod(m.stack([x + a, x - b, x]), 0) + m.stack([a * x, x]).max(0),
+        lambda m, x, a, b: m.select([x < a, x < 4], [b * x, m.sqrt(x - a)], b),
+        lambda m, x, a, b: m.piecewise(x, [x < a], [lambda u: b * u, lambda u: m.log(u - a)]),
+        lambda m, x, a, b: m.cumsum(m.tile(m.stack([a * x, b + x]), (2, 1)), 0)[np.r_[2, 3]].sum(0),
         lambda m, x, a, b: m.trapezoid(m.exp(-a * x[:, None] * X[:9] ** b), X[:9], axis=1),
     ],
 )
@@ -215,6 +218,19 @@ def test_special_functions_are_scipys(name):
     check(SPECIAL[name], [1.7, 1.3], kernel=name in ("jv", "lambertw", "wofz", "erfcx", "dawsn"))
 
 
+def test_jaxs_own_special_functions_become_graphs_but_not_their_namesakes():
+    @jax.jit
+    def sinc(u):
+        return jnp.sin(u) / u
+
+    def model(m, x, a, b):
+        if m is NUMPY:
+            return m.ndtr(a - x) + m.gammainc(a, b * x) + np.sin(b * x) / (b * x)
+        return jax.scipy.stats.norm.cdf(a - x) + jax.lax.igamma(a, b * x) + sinc(b * x)
+
+    check(model, [1.7, 1.3])
+
+
 def test_special_functions_at_zero():
     def model(m, x, a):
         return m.j1(a * x) + m.sici(a * x)[0] + m.lambertw(a * x).real + m.spherical_jn(1, a * x)
@@ -224,9 +240,15 @@ def test_special_functions_at_zero():
     assert slope == pytest.approx(1.3 * (1 / 2 + 1 + 1 + 1 / 3))
 
 
-@pytest.mark.parametrize("widths", [(0.4, 0.2), (0.02, 1), (0.005, 1), (0.5, 0), (-1, 0.3), (1, -1)])
+@pytest.mark.parametrize(
+    "widths", [(0.4, 0.2), (0.02, 1), (0.005, 1), (0.5, 0), (-1, 0.3), (1, -1)]
+)
 def test_voigt_profile_of_any_widths(widths):
-    check(lambda m, x, c, s, g: m.voigt_profile(x - c, s, g), [3, *widths], rtol=1e-4 if 0 < widths[0] < 0.01 else 1e-6)
+    check(
+        lambda m, x, c, s, g: m.voigt_profile(x - c, s, g),
+        [3, *widths],
+        rtol=1e-4 if 0 < widths[0] < 0.01 else 1e-6,
+    )
 
 
 @pytest.mark.parametrize("sigma", [0, 1e-7])

@@ -1,7 +1,8 @@
 """Turning a program's array operations into scalar nodes."""
 
+import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import jax
@@ -48,6 +49,7 @@ _COMPOSITES: dict[str, Callable[..., Entry]] = {
     "polynomial": lambda x, *terms: reduce(lambda total, term: total * x + term, terms[::-1]),
 }
 _LAST_OPERAND = {"integer_pow": "y", "round": "rounding_method"}  # is this parameter
+_BETTER = {"argmax": "gt", "argmin": "lt"}
 
 
 class Builder:
@@ -91,7 +93,9 @@ class Builder:
             return _constant(np.unravel_index(places, value.shape)[value.eqn.params["dimension"]])
         if name in REARRANGEMENTS or name in INDEXINGS:
             return self._rearranged(value, places)
-        if name in REDUCTIONS or name == "dot_general":
+        if name == "cumsum":
+            return self._running_sum(value, places)
+        if name in REDUCTIONS or name in ("dot_general", *_BETTER):
             terms = contracted(value, places)
             count = terms[0].shape[1]
             return self.folded(value, terms) if 0 < count <= self.most_terms else None
@@ -100,6 +104,11 @@ class Builder:
         operands = [self.entry(arg, _broadcast(arg, value, places)) for arg in args]
         if name in _LAST_OPERAND:
             operands.append(float(value.eqn.params[_LAST_OPERAND[name]]))
+        if name == "select_n" and args[0].kind != "b":
+            which, chosen, *others = operands
+            for i, other in enumerate(others, 1):
+                chosen = applied(name, applied("eq", which, float(i)), chosen, other)
+            return chosen
         if name == "convert_element_type":
             return _converted(operands[0], args[0].kind, value.kind)
         return operands[0] if name in IDENTITIES else applied(name, *operands)
@@ -146,7 +155,27 @@ class Builder:
     def folded(self, value: Value, terms: list[np.ndarray]) -> Scalar:
         """A reduction or a matrix product, written out term by term."""
         each = (self.term(value, places) for places in zip(*(t.T for t in terms), strict=True))
-        return reduce(lambda a, b: applied(REDUCTIONS.get(value.name, "add"), a, b), each)
+        if value.name not in _BETTER:
+            return reduce(partial(applied, REDUCTIONS.get(value.name, "add")), each)
+        best, *others = (_converted(term, value.args[0].kind, "f") for term in each)
+        index: Entry = 0.0
+        for i, term in enumerate(others, 1):
+            is_better = applied(_BETTER[value.name], term, best)
+            index = where(is_better, float(i), index)
+            best = applied("select_n", is_better, best, term)
+        return index
+
+    def _running_sum(self, value: Value, places: Places) -> Scalar | None:
+        axis = value.eqn.params["axis"]
+        length, stride = value.shape[axis], math.prod(value.shape[axis + 1 :])
+        along = places // stride % length
+
+        def up_to(last: int) -> Scalar:
+            span = range(last, length) if value.eqn.params["reverse"] else range(last + 1)
+            terms = (self.entry(value.args[0], places + (i - along) * stride) for i in span)
+            return reduce(partial(applied, "add"), terms)
+
+        return self.choice(along, up_to) if length <= self.most_terms else None
 
 
 def contracted(value: Value, places: Places) -> list[np.ndarray]:
@@ -185,9 +214,7 @@ def _is_scalar_operation(value: Value) -> bool:
     name, kinds = value.name, [arg.kind for arg in value.args]
     if value.kind in "iu" and ("f" in kinds or name in ("div", "and", "or", "xor", "not")):
         return False  # Nodes are floats, and these differ for integers.
-    if name == "select_n":
-        return len(kinds) == 3 and kinds[0] == "b"
-    if name in IDENTITIES or name == "surrogate":
+    if name in IDENTITIES or name in ("select_n", "surrogate"):
         return True
     return name in COMPLEX if "c" in (value.kind, *kinds) else name in {*ELEMENTWISE, *_COMPOSITES}
 

@@ -1,6 +1,7 @@
 """Reading a traced program: what depends on what, which parameters are linear, and do rows mix?"""
 
 import math
+import os
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -14,7 +15,7 @@ from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 from jaxfit.tracing.operations import ELEMENTWISE, IDENTITIES, REARRANGEMENTS, REDUCTIONS
-from jaxfit.tracing.special import ON_HOST, PREFIX
+from jaxfit.tracing.special import ON_HOST, PREFIX, STAND_INS
 
 _CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
 _SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "pad", "copy", *REARRANGEMENTS}
@@ -25,7 +26,7 @@ _INDEXING |= {"scatter": [0, 2], "scatter-add": [0, 2]}
 _ROW_BY_ROW = {*ELEMENTWISE, *IDENTITIES, *REARRANGEMENTS, *REDUCTIONS} - {"rev"}
 _ROW_BY_ROW |= {"dot_general", "gather", "clamp", "complex", "real", "imag", "conj", "polynomial"}
 _ROW_BY_ROW |= {"add_any", "round", "log2", "one_minus_square", "xor", "bitcast_convert_type"}
-_ROW_BY_ROW |= {"shift_right_arithmetic", "igamma", "igammac", "regularized_incomplete_beta"}
+_ROW_BY_ROW |= {"shift_right_arithmetic", "argmax", "argmin", *STAND_INS}
 
 
 class NotAGraphError(Exception):
@@ -40,8 +41,13 @@ class Marked(NamedTuple):
 def name_of(eqn: JaxprEqn) -> str:
     """An equation's primitive, or the special function that it calls."""
     called = str(eqn.params.get("name", ""))
-    special = called.removeprefix(PREFIX)
-    return special if special != called and special in ON_HOST else eqn.primitive.name
+    if called.startswith(PREFIX) and called.removeprefix(PREFIX) in ON_HOST:
+        return called.removeprefix(PREFIX)
+    if called in STAND_INS or called == "searchsorted":
+        sources = (inner.debug_info.func_src_info for inner in jaxprs_in_params(eqn.params))
+        if all(jax.__path__[0] + os.sep in source for source in sources):  # and not a namesake
+            return called
+    return eqn.primitive.name
 
 
 def walk(
@@ -127,6 +133,9 @@ def flattened(closed: ClosedJaxpr, inputs: Sequence[Value], rules: bool = True) 
         name, args = name_of(eqn), [Value.of(arg.value) for arg in marked]
         if name == "stop_gradient" and rules:
             return [held(args[0])]
+        if name in STAND_INS:
+            stand_in = jax.make_jaxpr(STAND_INS[name])(*(var.aval for var in eqn.invars))
+            return flattened(stand_in, args, rules)
         if name in ("while", "scan") and any(arg.on_theta for arg in args):
             raise NotAGraphError  # at once, since a solver's rules are slow to trace
         if name != "custom_jvp_call":
@@ -247,6 +256,10 @@ def _keeps_rows(eqn: JaxprEqn) -> bool:
         return isinstance(steps, int) and all(map(is_pointwise, jaxprs_in_params(eqn.params)))
     if not any(map(row_axes, (*eqn.invars, *eqn.outvars))):
         return name != "dim_as_value"
+    if name == "searchsorted":
+        return not row_axes(eqn.invars[0])
+    if name == "cumsum":
+        return isinstance(sizes(eqn.invars[0])[eqn.params["axis"]], int)
     if name not in _ROW_BY_ROW or any(row_axes(var) != ["n"] for var in eqn.outvars):
         return False
     if name == "reshape":

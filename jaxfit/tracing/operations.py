@@ -59,6 +59,7 @@ ELEMENTWISE: dict[str, Callable] = {
 SCIPY = {op for op in ON_HOST if not op.startswith("faddeeva")}  # only SciPy has their values
 IDENTITIES = {"copy", "stop_gradient", "convert_element_type"}
 REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "max", "reduce_min": "min"}
+REDUCTIONS |= {"reduce_and": "and", "reduce_or": "or"}
 
 
 def _broadcast(
@@ -81,6 +82,7 @@ REARRANGEMENTS: dict[str, Callable] = {
     "squeeze": lambda a, dimensions: a.squeeze(dimensions),
     "reshape": lambda a, new_sizes, **_: a.reshape(new_sizes),
     "transpose": lambda a, permutation: a.transpose(permutation),
+    "tile": lambda a, reps: np.tile(a, reps),
     "rev": lambda a, dimensions: np.flip(a, dimensions),
     "concatenate": lambda *arrays, dimension: np.concatenate(arrays, dimension),
     "stack": lambda *arrays, axis: np.stack(arrays, axis),

@@ -279,8 +279,8 @@ def _primitive(function: Callable) -> Callable:
     return lambda *args: function(*_real(*args))
 
 
-# By SciPy's name. None: JAX's function of that name is wrong somewhere, so never use it.
-TWINS: dict[str, Callable | None] = {
+# By SciPy's name. These come before JAX's functions, some of which are wrong in places.
+TWINS: dict[str, Callable] = {
     **vars(f),
     "jn": f.jv,
     "yn": f.yv,
@@ -301,3 +301,7 @@ TWINS: dict[str, Callable | None] = {
     "i1e": _primitive(lax.bessel_i1e),
     "sinc": _primitive(lambda x: _over(jnp.sin(math.pi * x), math.pi * x, 1)),
 }
+# JAX's own calls and primitives that a graph can't hold, or only at great length.
+STAND_INS = {name: TWINS[name] for name in ("ndtr", "log_ndtr", "ndtri", "sinc")}
+STAND_INS |= {"igamma": f.gammainc, "igammac": f.gammaincc}
+STAND_INS |= {"regularized_incomplete_beta": f.betainc}
