@@ -24,10 +24,11 @@ from jaxfit.api.arguments import (
 )
 from jaxfit.data.xarrays import from_xarray, is_xarray
 from jaxfit.errors import InputError
-from jaxfit.fitting.joint.fit import Section, fit_jointly, shared_names
+from jaxfit.fitting.joint.fit import fit_jointly, shared_names
 from jaxfit.fitting.lazy import lazy_estimates
 from jaxfit.fitting.many import fit_all
 from jaxfit.fitting.request import Request
+from jaxfit.fitting.sections import Section
 from jaxfit.fitting.sources import batch_from
 from jaxfit.results.batch import BatchResult
 

@@ -20,9 +20,10 @@ from jaxfit.api.arguments import (
     Ties,
     Values,
 )
-from jaxfit.fitting.joint.fit import Section, fit_jointly, shared_names
+from jaxfit.fitting.joint.fit import fit_jointly, shared_names
 from jaxfit.fitting.many import fit_all
 from jaxfit.fitting.request import Request, Setup
+from jaxfit.fitting.sections import Section
 from jaxfit.fitting.sources import Groups, groups_from
 from jaxfit.results.groups import GroupResult
 from jaxfit.tolerances import REFITTED

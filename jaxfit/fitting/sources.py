@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxfit.backends.choice import slab_size
 from jaxfit.data.columns import Given, as_array
+from jaxfit.data.constraints import Constraints
 from jaxfit.data.curves import Curves, curves_from
 from jaxfit.data.labels import along, group_numbers
 from jaxfit.data.predictors import Shape, common_shape
@@ -162,18 +163,39 @@ class Groups(Record):
         }
         return data.but(**same)
 
+    def only(self, numbers: np.ndarray) -> "Groups":
+        """These groups, whose numbers ascend, as a table of their own."""
+        n, sizes, ends = len(self.order), self.sizes[numbers], np.cumsum(self.sizes)[numbers]
+        points = self.order[np.arange(sizes.sum()) + np.repeat(ends - np.cumsum(sizes), sizes)]
+        rows = np.add.outer(np.arange(0, self.table.y.shape[-1], n), points).ravel()
+        table = self.table.map_rows(lambda array: array[..., rows]).but(count=np.array([len(rows)]))
+        order = np.arange(len(points))
+        return Groups(table, self.keys[numbers], order, sizes, self.beliefs.at(numbers))
+
     def release(self) -> None:
         pass
 
 
 def groups_from(request: Request, by: Given) -> tuple[Setup, Groups]:
+    curves, groups = read_groups(request, by)
+    return prepared_groups(request, curves, groups, np.arange(len(groups.keys)))
+
+
+def read_groups(request: Request, by: Given) -> tuple[Curves, Groups]:
+    """They have no beliefs yet, as those depend on the model."""
     curves, table = read_table_of(request)
     if curves.covariance is not None:
         raise InputError("Groups take sigma as standard deviations, not as a covariance matrix.")
     n = math.prod(curves.points)
     keys, numbers = group_numbers(by, request.measurements.data, curves.row_labels, n, "by")
     order, sizes = np.argsort(numbers, kind="stable"), np.bincount(numbers, minlength=len(keys))
-    unprepared = Groups(table, keys, order, sizes, None)  # type: ignore[arg-type]
-    largest = unprepared.gathered(sizes.argmax(keepdims=True))
-    setup, beliefs = prepared(request, curves, largest, unprepared.shape, keys)
-    return setup, unprepared.but(beliefs=beliefs)
+    return curves, Groups(table, keys, order, sizes, Beliefs(Constraints(*np.zeros((3, 1, 0)))))
+
+
+def prepared_groups(
+    request: Request, curves: Curves, groups: Groups, numbers: np.ndarray
+) -> tuple[Setup, Groups]:
+    """The model is traced on the largest of the groups with these numbers."""
+    largest = groups.gathered(numbers[groups.sizes[numbers].argmax(keepdims=True)])
+    setup, beliefs = prepared(request, curves, largest, groups.shape, groups.keys)
+    return setup, groups.but(beliefs=beliefs)

@@ -22,10 +22,9 @@ from jaxfit.fitting.nuisance import Nuisance, has_nuisance
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.pipeline import in_order
 from jaxfit.fitting.request import Setup
-from jaxfit.fitting.sources import Source
+from jaxfit.fitting.sections import Section
 from jaxfit.fitting.spread import Spread, reported
 from jaxfit.fitting.tasks import Task, tasks, too_few_points
-from jaxfit.records import Record
 from jaxfit.search.rows import stand_in
 from jaxfit.solvers.descent import Descent
 from jaxfit.tolerances import REFITTED
@@ -33,19 +32,6 @@ from jaxfit.tolerances import REFITTED
 _RUN = Run(200, REFITTED / 10)
 _MOST_TURNS = 60
 _SETTLED = 1e-6  # relatively, for what is estimated of the noise
-
-
-@dataclass(frozen=True)
-class Section(Record):
-    """The curves that have one model."""
-
-    setup: Setup
-    source: Source
-    numbers: np.ndarray  # of its curves, flat and ascending, among all those of the call
-
-    @classmethod
-    def whole(cls, setup: Setup, source: Source) -> "Section":
-        return cls(setup, source, np.arange(math.prod(source.shape)))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -177,12 +163,12 @@ def solved(joint: Joint, labels: list[str], options: Options) -> JointFit:
     run = run if options.max_steps is not None else run.but(max_steps=_RUN.max_steps)
     rough = joint.with_problems(stand_in) if has_noise else joint
     start, flags = searched(rough, options)
-    joint, nuisance = joint.moved_to(start), Nuisance()
+    nuisance = Nuisance()
     if has_noise:
-        joint, nuisance = _settled(joint, run)
-    seen, outcome = under(joint, nuisance).descended(joint.values, run)
-    variance = None if nuisance.noise_variance is None else float(nuisance.noise_variance[0])
-    found = judged_jointly(seen, outcome, int(flags), options.max_steps is None, variance)
+        joint, nuisance = _settled(joint.moved_to(start), run)
+        start = under(joint, nuisance)
+    seen, outcome = start.descended(start.values, run)
+    found = judged_jointly(seen, outcome, int(flags), options.max_steps is None)
     return JointFit(
         **vars(found), labels=labels, given=joint.moved_to(found.joint), nuisance=nuisance
     )
@@ -198,7 +184,7 @@ def _settled(joint: Joint, run: Run) -> tuple[Joint, Nuisance]:
         joint = joint.moved_to(seen)
         nuisance = pooled_nuisance(joint, before)
         if weighs_priors:
-            variance = judged_jointly(seen, outcome, 0, False, None).whole.dispersion
+            variance = judged_jointly(seen, outcome, 0, False).whole.dispersion
             floor = outcome.rounding / outcome.used + 1e-300
             nuisance = nuisance.but(noise_variance=np.fmax(variance, floor))
         pairs = zip(vars(before).values(), vars(nuisance).values(), strict=True)

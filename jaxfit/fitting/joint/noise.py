@@ -3,11 +3,14 @@
 from dataclasses import dataclass
 from typing import cast
 
-import jax
 import numpy as np
 
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.fits import Fits
 from jaxfit.fitting.joint.problem import Joint
 from jaxfit.fitting.nuisance import Nuisance, estimated
+from jaxfit.fitting.support import fair_weights, shape_of
+from jaxfit.fitting.tasks import Task
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block, Problem
 from jaxfit.solvers.assess import dispersion_of
@@ -50,15 +53,18 @@ def under(joint: Joint, nuisance: Nuisance) -> Joint:
     return Joint.of(parts, joint.lower.shape[1])
 
 
-def robust_dispersion(joint: Joint, dof: float) -> float:
-    """Huber's estimate, from all the residuals."""
+def robust_variances(joint: Joint, whole: Fits, dof: float) -> tuple[float, float]:
+    """The dispersion, from all the residuals, and the rise in cost for one standard error."""
     problem, theta = pooled(joint)
-    loss, residuals = problem.likelihood.loss, problem.residuals(theta)[0]
-    assert loss is not None and problem.data.scale is not None
-    padded = np.resize(residuals, 1 << len(residuals).bit_length())  # Each length would compile.
-    with jax.enable_x64(True):
-        shape = jax.jit(loss.unit_shape)(padded / problem.data.scale[0])
-    _, weight, curvature = (np.asarray(array)[: len(residuals)] for array in shape)
-    influence = ((weight * residuals) ** 2).sum()
-    sums = Sums(0, 0, weight.sum(), influence, curvature.sum())
-    return float(dispersion_of(sums, len(residuals), dof))
+    data, loss, residuals = problem.data, problem.likelihood.loss, problem.residuals(theta)[0]
+    assert loss is not None and data.scale is not None and data.weight is not None
+    _, weight, curvature = shape_of(loss, residuals / data.scale[0])
+    known = problem.likelihood.known_variance
+    fit = Fit(Task(joint.parts[0].setup, problem, theta), whole.but(theta=theta, used=data.count))
+    if (fair := fair_weights(fit)) is not None:
+        gain = problem.likelihood.standardised(data.x[0], data.y, data.weight)[1]
+        dispersion = fair.dispersion[0] * weight.mean() / np.mean((fair.weight / gain) ** 2)
+        return dispersion, fair.curvature[0] * (1 if known else fair.dispersion[0])
+    sums = Sums(0, 0, weight.sum(), ((weight * residuals) ** 2).sum(), curvature.sum())
+    dispersion = float(dispersion_of(sums, len(residuals), dof))
+    return dispersion, (1 if known else dispersion) * curvature.sum() / weight.sum()

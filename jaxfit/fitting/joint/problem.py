@@ -13,7 +13,8 @@ import numpy as np
 
 from jaxfit.backends import streamed
 from jaxfit.backends.backend import Nested, Run
-from jaxfit.fitting.joint.parts import Part, Reduced
+from jaxfit.fitting.joint.basis import Reduced
+from jaxfit.fitting.joint.parts import Part
 from jaxfit.problem.likelihoods import Likelihood
 from jaxfit.problem.problem import Problem
 from jaxfit.solvers.assess import Outcome, rank_noise
@@ -54,6 +55,10 @@ class Joint(Nested):
     def values(self) -> np.ndarray:
         """Of the shared parameters, where the curves are now."""
         return self.gathered(part.theta[0] for part in self.parts)
+
+    @property
+    def n_curves(self) -> int:
+        return sum(len(part.numbers) for part in self.parts)
 
     @property
     def n_priors(self) -> int:
@@ -109,7 +114,8 @@ class Joint(Nested):
         return best.refitted(outcome.theta[0])[0], outcome
 
     def refitted(self, values: np.ndarray) -> tuple["Joint", Reduced]:
-        parts, each = zip(*(part.at(values).refitted() for part in self.parts), strict=True)
+        parts = [part.refitted(values) for part in self.parts]
+        each = [cast(Reduced, part.reduced) for part in parts]
         squared_norms = np.zeros(len(values))
         for part, reduced in zip(parts, each, strict=True):
             squared_norms[part.places[part.shared]] += reduced.squared_norms

@@ -1,6 +1,6 @@
 """The search for a joint optimum: a few curves propose shared values, and all judge them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import combinations
 from typing import NamedTuple
 
@@ -31,6 +31,9 @@ _SINGULAR_VECTORS = 3  # later ones are mostly noise
 _FEW_CURVES = 64  # so few that each is searched again, whether or not it is in doubt
 _FEW_ROWS = 25  # spare ones in a curve; with fewer, a wrong optimum shows no pattern
 _MOST_TURNS = 8
+_EXCESS = 3  # standard deviations of chi-square, by which a curve may fit worse than the rest
+_HOPELESS = 3  # times as far from the best optimum, in cost, as the best start was
+_MANY_CURVES = 1024  # with more, they start from a typical fit, and those in doubt are searched
 # In variances of the noise.
 _TIE, _PROGRESS, _RIVAL, _IN_THE_RUNNING, _CLEAR = 1e-4, 0.05, 1, 25, 25
 
@@ -112,7 +115,7 @@ def _is_in_doubt(best: Optimum) -> bool:
 
 
 def _is_short(best: Optimum) -> bool:
-    return bool(best.outcome.used[0] < _FEW_ROWS * sum(len(p.numbers) for p in best.joint.parts))
+    return bool(best.outcome.used[0] < _FEW_ROWS * best.joint.n_curves)
 
 
 def _are_rivals(best: Optimum, other: Optimum) -> bool:
@@ -155,7 +158,12 @@ def _started(
             _, ours, theirs = np.intersect1d(part.numbers, done.numbers, True, True)
             if len(ours):
                 part.theta[ours] = done.theta[theirs]
-        if np.isnan(part.theta).any():
+        if (missing := np.isnan(part.theta)).any() and joint.n_curves > _MANY_CURVES:
+            few = part.take(np.arange(len(missing))[:: -(-len(missing) // _FEW_CURVES)])
+            usual = _typical(first_start(few.held, few.theta, options)[0])
+            usual = np.clip(usual, part.problem.lower, part.problem.upper)
+            part = part.but(theta=np.where(missing, usual, part.theta))
+        elif missing.any():
             part = part.but(theta=first_start(part.held, part.theta, options)[0])
         parts.append(part)
     return joint.with_parts(parts)
@@ -163,7 +171,7 @@ def _started(
 
 def _climbed(joint: Joint, seed: int, everyone: bool) -> Optimum:
     """Descend, and search the curves' own parameters again, until that finds nothing better."""
-    everyone &= sum(len(part.numbers) for part in joint.parts) <= _FEW_CURVES
+    everyone &= joint.n_curves <= _FEW_CURVES
     for _ in range(_MOST_TURNS):
         here = Optimum(*joint.descended(joint.values, _FINAL))
         parts = [_own_searched(part, seed, everyone, here.variance) for part in here.joint.parts]
@@ -179,7 +187,9 @@ def _own_searched(part: Part, seed: int, everyone: bool, variance: float) -> Par
     if not part.own.any() or (not held.curved.any() and held.likelihood.starts_anywhere):
         return part
     here = solve(held, part.theta, Run(0, 0, rough=True))
-    if not len(lanes := np.flatnonzero(everyone | ~is_clean(here) | leaves_signal(held, here))):
+    excess = here.rss > variance * (here.used + _EXCESS * np.sqrt(2 * here.used))
+    doubtful = everyone | excess | ~is_clean(here) | leaves_signal(held, here)
+    if not len(lanes := np.flatnonzero(doubtful)):
         return part
     held, theta = held.take(lanes), part.theta.copy()
     unknown = np.where(held.free, np.nan, theta[lanes])
@@ -223,18 +233,15 @@ def _shortened(part: Part) -> Part:
 
 def _singular_vectors(part: Part) -> Part | None:
     """Where any mixture of the curves is a curve of the model too, those with the most signal."""
-    data, own = part.problem.data, part.own[0]
-    if not part.has_one_basis or len(part.numbers) <= own.sum() + 1:
+    own, mixtures = part.own[0], part.mixtures
+    if mixtures is None or len(part.numbers) <= own.sum() + 1:
         return None
-    without = np.where(own, 0, np.where(part.problem.free[0], 1.1, part.problem.lower[0]))
-    if np.nan_to_num(part.problem.curve.values(data.x[0], without)).any():
+    if np.nan_to_num(mixtures.offset(np.where(part.shared, 1.1, part.problem.lower[0]))).any():
         return None
-    y = np.where(data.live(), data.y, 0)
-    mixtures = np.linalg.svd(y if data.weight is None else y * data.weight, False)[0]
-    mixtures = mixtures[:, : min(own.sum(), _SINGULAR_VECTORS)].T
-    few = part.take(np.arange(len(mixtures)))
+    shares = np.linalg.svd(mixtures.y, False)[0][:, : min(own.sum(), _SINGULAR_VECTORS)].T
+    few = part.take(np.arange(len(shares)))
     return few.but(
-        problem=few.problem.with_data(y=mixtures @ y),
+        problem=few.problem.with_data(y=shares @ part.problem.data.y),
         numbers=-1 - few.numbers,
         start=np.where(own, np.nan, few.start),
     )
@@ -263,7 +270,9 @@ def _proposed(
     scored = [_scored(part, each, values) for part, each in zip(sample.parts, fits, strict=True)]
     costs, found = sum(cost for cost, _ in scored), {}
     for i in np.argsort(costs, kind="stable"):
-        if len(found) == descents:
+        if len(found) == descents or (
+            found and _is_hopeless(costs[i], costs.min(), found.values())
+        ):
             break
         if not any(_drains_to(o, values[i], costs[i]) for o in (*known, *found.values())):
             parts = (p.but(theta=t[i]) for p, (_, t) in zip(sample.parts, scored, strict=True))
@@ -273,6 +282,13 @@ def _proposed(
         if new.cost <= best.cost + _IN_THE_RUNNING * best.variance:
             seen += [] if any(_adds_nothing(new, old) for old in seen) else [new]
     return seen[len(known) :]
+
+
+def _is_hopeless(cost: float, least: float, found: Iterable[Optimum]) -> bool:
+    """Whether a start is far worse than the first, which has led to a fit that is in no doubt."""
+    best = _best(list(found))
+    behind = _HOPELESS * (least - best.cost + _IN_THE_RUNNING * best.variance)
+    return cost > best.cost + behind and not (_is_in_doubt(best) or _is_short(best))
 
 
 def _lone_fits(part: Part, seed: int, from_start: bool) -> np.ndarray:
@@ -298,15 +314,11 @@ def _exchanges(part: Part, theta: np.ndarray) -> Iterator[tuple[np.ndarray, np.n
 def _draws(part: Part, count: int, random: np.random.Generator) -> np.ndarray:
     problem = stand_in(part.problem.take(slice(1)))
     known = np.where(problem.free, np.nan, problem.lower)
-    return candidates(problem, Survey(problem, problem.data.y), known, random, count)
+    return candidates(problem, Survey(problem.data, problem.data.y), known, random, count)
 
 
 def _scored(part: Part, fits: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The cost of each row of shared values, and the thetas, (rows, lanes, p), that give it."""
-    if part.has_one_basis:
-        each = [part.but(theta=fits[0]).at(row).refitted() for row in values]
-        costs = np.array([reduced.cost for _, reduced in each])
-        return np.nan_to_num(costs, nan=np.inf), np.array([moved.theta for moved, _ in each])
     # A curve that is too faint or short for a fit of its own may do better from the others'.
     others = [part.theta, np.broadcast_to(_typical(fits[0]), part.theta.shape)]
     variants = (

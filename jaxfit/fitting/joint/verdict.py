@@ -8,7 +8,7 @@ from jaxfit.backends.choice import solve
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.edges import MEASURE
 from jaxfit.fitting.fits import Fits, Flag, where
-from jaxfit.fitting.joint.noise import robust_dispersion
+from jaxfit.fitting.joint.noise import robust_variances
 from jaxfit.fitting.joint.parts import Part
 from jaxfit.fitting.joint.problem import Joint
 from jaxfit.fitting.precision import from_factor
@@ -30,15 +30,11 @@ class Judged(Record):
     fits: list[Fits]  # of each part's curves
     spreads: list[Spread]
     dof: float  # of the residuals
+    rise: float  # in the cost, that is worth one standard error
 
 
-def judged_jointly(
-    joint: Joint, outcome: Outcome[np.ndarray], flags: int, probe: bool, variance: float | None
-) -> Judged:
-    """The shared parameters are judged as one fit's are, and then each curve's own.
-
-    `variance` is that of the noise, if it has been estimated already.
-    """
+def judged_jointly(joint: Joint, outcome: Outcome[np.ndarray], flags: int, probe: bool) -> Judged:
+    """The shared parameters are judged as one fit's are, and then each curve's own."""
     whole = judged(joint, outcome, outcome.theta, probe)
     if not np.array_equal(whole.theta, outcome.theta):
         joint = joint.refitted(whole.theta[0])[0]
@@ -50,10 +46,10 @@ def judged_jointly(
     dof -= np.count_nonzero(common.root.any(1))
 
     known = joint.likelihood.known_variance
-    if variance is None and joint.likelihood.loss is not None:
-        variance = robust_dispersion(joint, max(dof, 1))
-    elif variance is None:
-        variance = whole.rss[0] / max(dof, 0.5)
+    variance = whole.rss[0] / max(dof, 0.5)
+    rise = 1 if known else variance
+    if joint.likelihood.loss is not None:
+        variance, rise = robust_variances(joint, whole, max(dof, 1))
     flags |= int(whole.flags[0]) & ~_OF_THE_WHOLE | Flag.NO_DOF * bool(dof < 0.01)
 
     def scaled(unit: Spread, free: np.ndarray) -> Spread:
@@ -70,6 +66,7 @@ def judged_jointly(
         [own.verdict(flags, variance) for own in each],
         [scaled(unit, own.part.problem.free) for own, unit in zip(each, units, strict=True)],
         dof,
+        rise,
     )
 
 
