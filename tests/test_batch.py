@@ -184,7 +184,7 @@ def test_changed_data_is_noticed():
 
 
 def test_a_batch_too_large_for_memory_is_refused_at_once():
-    with pytest.raises(jf.InputError, match=r"need 88,000\.0 GB"):
+    with pytest.raises(jf.InputError, match=r"need 72,000\.0 GB"):
         jf.fit_batch(DECAY, X, np.broadcast_to(Y[0], (10**12, len(X))), p0=START)
 
 

@@ -70,7 +70,7 @@ def test_a_function_is_handed_back_and_checked(tmp_path):
     [
         (lambda text: text[:200], "damaged"),
         (lambda text: text.replace('"a": 3', '"a": 4').replace('"a": 2', '"a": 4'), "damaged"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "Upgrade"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 99'), "Upgrade"),
         (lambda text: "[1]", "not a saved"),
         (lambda text: "[" * 100_000, "damaged"),
     ],

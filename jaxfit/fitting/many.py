@@ -153,7 +153,7 @@ def fits_at(
             fits = judged(problem, measured, theta, probe=False)
             on_edge = (own.flags & (FAILURES | Flag.AT_BOUND)) == Flag.AT_BOUND
             if len(some := np.flatnonzero(on_edge & ~is_clean(fits))):  # Their errors took a probe.
-                found, _ = on_folds(problem.take(some), measured.take(some), theta[some])
+                found, _ = on_folds(problem.take(some), measured.take(some), theta[some] + np.inf)
                 again = judged(problem.take(some), found, theta[some], probe=False)
                 fits = fits.put(some, again.but(theta=theta[some]))
         _require_same(fits, own)
