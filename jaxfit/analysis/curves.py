@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxfit.errors import InputError, ModelError
 from jaxfit.fitting.checked import Fit
+from jaxfit.records import take
 from jaxfit.tracing.curve import Curve
 
 _SAME_CURVE = 1e-4  # of its range: how far other rows may move an adaptive solver
@@ -121,11 +122,10 @@ def _merged(own: np.ndarray, points: np.ndarray) -> np.ndarray:
     return np.unique(both)[None] if len(own) == 1 and (np.diff(own) > 0).all() else both
 
 
-def with_one_grid(fit: Fit) -> list[tuple[np.ndarray | slice, Fit]]:
-    """The lanes in parts, each of which one `Placer` can serve."""
-    data = fit.problem.data
-    if fit.problem.curve.pointwise or len(data.x) == len(data.count) == 1:
-        return [(slice(None), fit)]
-    if Placer(fit).is_independent:
-        return [(slice(None), fit)]
-    return [(lane, fit.take(lane)) for lane in np.arange(len(fit.fits.theta))[:, None]]
+def predicted(fit: Fit, points: np.ndarray) -> np.ndarray:
+    """Each lane's rows at (lanes or 1, predictors, points), whatever x the lanes were fitted on."""
+    placer, data, theta = Placer(fit), fit.problem.data, fit.fits.theta
+    if len(points) == 1 and (len(data.x) == len(data.count) == 1 or placer.is_independent):
+        return placer.at(points[0]).values(fit.problem.curve, theta)
+    lanes = np.arange(len(theta))[:, None]
+    return np.concatenate([predicted(fit.take(lane), take(points, lane)) for lane in lanes])

@@ -21,7 +21,8 @@ from jaxfit.tolerances import EXACT, STATIONARY
 _REFIT = Run(200, STATIONARY / 10)  # which leaves the cost right to 1e-8 variances
 _MOST_TURNS = 120
 _FARTHEST = 1e7  # standard errors; a profile still low there has no limit
-_REACHED = 1e-6  # of the target, in standard errors
+_REACHED = 1e-4  # of the target, in standard errors; a last secant step squares this
+_PARABOLIC = 0.1  # a limit this near to Wald's, relatively, is in the optimum's own valley
 _JUMP = 1e-7  # the relative width of a bracket that holds a jump and no crossing
 _LOWER = 1e-3  # by which another start must lower a height, to have found another valley
 _STIFFNESS = 30  # a tied value is held by a prior this many times narrower than its error
@@ -51,8 +52,8 @@ class Walks(Lanes):
 
 
 @np.errstate(all="ignore")
-def crossings(walks: Walks, refit: Refit) -> np.ndarray:
-    """The value at which each walk reaches its target, or else its end.
+def crossings(walks: Walks, refit: Refit) -> tuple[np.ndarray, np.ndarray]:
+    """The value at which each walk reaches its target, or else its end, and its last theta inside.
 
     A refit can only be too high. So a point below the target is surely inside, while one that ends
     a walk is first tried from other starts.
@@ -68,16 +69,17 @@ def crossings(walks: Walks, refit: Refit) -> np.ndarray:
         values = np.where(here < room[going], own.value + here * own.unit, own.end)
         ahead = near_theta[going] + tangent[going] * (here - near[going])[:, None]
         found = refit(going, values, ahead)
-        narrow = (far - near < _JUMP * near)[going]
+        narrow = (far - near < _JUMP * np.maximum(near, 1e-3))[going]
         final = narrow | (abs(found.height - own.target) < _REACHED)
-        if len(doubted := np.flatnonzero(final | ~(found.height < 2 * own.target))):
-            for starts in near_theta[going], own.theta:
-                other = refit(going[doubted], values[doubted], starts[doubted])
-                lower = np.flatnonzero(other.height < found.height[doubted] - _LOWER)
-                if len(lower):
-                    found = found.put(doubted[lower], other.take(lower))
-                    moved = doubted[lower][other.height[lower] < own.target[doubted[lower]]]
-                    far[going[moved[final[moved]]]] = np.inf
+        is_odd = abs(here / own.target - 1) > _PARABOLIC
+        if len(doubted := np.flatnonzero((final & is_odd) | ~(found.height < 2 * own.target))):
+            starts = np.concatenate([near_theta[going[doubted]], own.theta[doubted]])
+            others = refit(np.tile(going[doubted], 2), np.tile(values[doubted], 2), starts)
+            best = others.height.reshape(2, -1).argmin(0) * len(doubted) + np.arange(len(doubted))
+            lower = others.height[best] < found.height[doubted] - _LOWER
+            if lower.any():
+                found = found.put(doubted[lower], others.take(best[lower]))
+                far[going[doubted[lower & final[doubted]]]] = np.inf
 
         inside = found.height < own.target
         low, high = going[inside], going[~inside]
@@ -89,17 +91,18 @@ def crossings(walks: Walks, refit: Refit) -> np.ndarray:
 
         lags = abs(found.value - values) > np.maximum(abs(own.unit), abs(values - own.value) / 2)
         is_open = inside & (here >= np.minimum(room[going], _FARTHEST)) & ~lags
-        done = abs(found.height - own.target) < _REACHED
-        done |= is_open | (inside & lags) | (narrow & np.isfinite(far[going]))
-        limits[going] = np.where(is_open, own.end, found.value)
-
         slope = (found.height - last_height[going]) / (here - last[going])
         last[going], last_height[going] = here, found.height
-        secant = here + (own.target - found.height) / slope
-        at[going] = _next(secant, near[going], far[going], turn).clip(None, room[going])
+        stride = (own.target - found.height) / slope
+        at[going] = np.minimum(_next(here + stride, near[going], far[going], turn), room[going])
+
+        done = (abs(found.height - own.target) < _REACHED) & (here < room[going])
+        rest = np.where(done & (abs(stride) < _LOWER * here), stride, 0)
+        limits[going] = np.where(is_open, own.end, found.value + rest * own.unit)
+        done |= is_open | (inside & lags) | (narrow & np.isfinite(far[going]))
         if not len(going := going[~done]):
             break
-    return limits
+    return limits, near_theta
 
 
 def _next(secant: np.ndarray, near: np.ndarray, far: np.ndarray, turn: int) -> np.ndarray:
@@ -145,22 +148,31 @@ def profile(fit: Fit, spread: Spread, level: float, wald: np.ndarray) -> np.ndar
     walkable = (errors > 0) & (errors < np.inf) & (np.isfinite(wald[0]) & ~is_exact[:, None])
     values, targets = parameters.expanded(fits.theta), spread.multiplier(level)[:, 0]
 
-    def walk(entries: np.ndarray, hold: type["_Pinned"]) -> None:
-        side, lane, entry = np.nonzero(np.stack([walkable & entries] * 2))
-        if not len(side):
-            return
-        sign, error, position = 2 * side - 1, errors[lane, entry], parameters.positions[entry]
-        ends = np.broadcast_to([problem.lower, problem.upper], (2, *fits.theta.shape))
-        end = np.where(position < 0, sign * np.inf, ends[side, lane, position])
-        tangent = (spread.root @ seen.root.mT)[lane, :, entry] * (sign / error)[:, None]
-        walks = Walks(
-            fits.theta[lane], tangent, values[lane, entry], sign * error, end, targets[lane]
-        )
-        held = hold(fit, problem, variance, lane, entry, error)
-        limits[side, lane, entry] = crossings(walks, held.refit)
+    side, lane, entry = np.nonzero(np.stack([walkable] * 2))
+    if not len(side):
+        return limits
+    sign, error, position = 2 * side - 1, errors[lane, entry], parameters.positions[entry]
+    ends = np.broadcast_to([problem.lower, problem.upper], (2, *fits.theta.shape))
+    end = np.where(position < 0, sign * np.inf, ends[side, lane, position])
+    tangent = (spread.root @ seen.root.mT)[lane, :, entry] * (sign / error)[:, None]
+    walks = Walks(fits.theta[lane], tangent, values[lane, entry], sign * error, end, targets[lane])
+    inside = np.tile(fits.theta[:, None], (2, 1, values.shape[1], 1))
 
-    walk(parameters.positions >= 0, _Pinned)
-    walk(parameters.positions < 0, _Drawn)
+    def walk(chosen: np.ndarray, walks: Walks) -> None:
+        for hold, is_held in (_Pinned, position >= 0), (_Drawn, position < 0):
+            if len(some := np.flatnonzero(chosen & is_held)):
+                held = hold(fit, problem, variance, lane[some], entry[some], error[some])
+                where = side[some], lane[some], entry[some]
+                limits[where], inside[where] = crossings(walks.take(some), held.refit)
+
+    walk(np.ones(len(side), bool), walks)
+    # One walk may come upon a valley that lies past another's limit. That one goes on from there.
+    met = np.concatenate(inside, 1)
+    reached = parameters.expanded(met)[lane, :, entry]
+    farthest = (sign[:, None] * reached).argmax(1)
+    value = reached[np.arange(len(side)), farthest]
+    onward = walks.but(theta=met[lane, farthest], tangent=0 * tangent, value=value)
+    walk((value - limits[side, lane, entry]) / walks.unit > _LOWER, onward)
     return limits
 
 

@@ -1,4 +1,4 @@
-"""Degrees of freedom, information criteria and the residuals' pattern."""
+"""Degrees of freedom, information criteria and the deviance."""
 
 from dataclasses import dataclass
 
@@ -8,15 +8,12 @@ from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.fits import Flag
 from jaxfit.fitting.spread import unit_spread
 from jaxfit.records import Lanes
-from jaxfit.search.survey import Survey
-from jaxfit.tolerances import FAINT, UNRESOLVED
-
-_PATTERNED = 6.2  # over sqrt(n): how far below 2 chance takes Durbin-Watson once in a thousand fits
+from jaxfit.tolerances import UNRESOLVED
 
 
 @dataclass(frozen=True)
 class Criteria(Lanes):
-    """From the likelihood of y itself. Whatever was estimated of the noise counts as a parameter."""
+    """From the likelihood of y itself. What was estimated of the noise counts as a parameter."""
 
     log_likelihood: np.ndarray
     n_parameters: np.ndarray
@@ -30,7 +27,7 @@ class Criteria(Lanes):
     def aicc(self) -> np.ndarray:
         k, spare = self.n_parameters, self.n_points - self.n_parameters - 1
         with np.errstate(all="ignore"):
-            return np.where(spare > 0, self.aic + 2 * k * (k + 1) / spare, np.inf)
+            return np.where(spare <= 0, np.inf, self.aic + 2 * k * (k + 1) / spare)
 
     @property
     def bic(self) -> np.ndarray:
@@ -73,14 +70,7 @@ def criteria(fit: Fit) -> Criteria:
     return Criteria(log_likelihood, rank + extra, fits.used)
 
 
-def residual_pattern(fit: Fit) -> float | None:
-    """One lane's Durbin-Watson statistic, if neighbouring residuals are clearly alike."""
-    problem, fits = fit.problem, fit.fits
-    if not fits.rss[0] > FAINT * fits.rounding[0] or problem.is_long:
-        return None
-    residuals, live = problem.residuals(fits.theta), problem.data.live()
-    orders = [residuals[live]]
-    if fit.setup.layout.outputs.count == 1:
-        orders.append(Survey(problem.data, residuals).signal[0, : live.sum()])
-    statistic = min((np.diff(r) ** 2).sum() / (r @ r) for r in orders)
-    return float(statistic) if statistic < min(1, 2 - _PATTERNED / np.sqrt(live.sum())) else None
+def deviance(fit: Fit) -> np.ndarray:
+    """Each lane's cost, without the priors."""
+    priors, fits = fit.problem.priors, fit.fits
+    return fits.cost - (0 if priors is None else (priors.residuals(fits.theta) ** 2).sum(-1))

@@ -42,6 +42,7 @@ def from_xarray(arguments: Mapping[str, Given]) -> tuple[Given, dict[str, Given]
         )
     y = y.transpose(..., *dims)
     template = y.isel(dict.fromkeys(dims, 0), drop=True)
+    template.attrs = {"along": dims}
     one = y.isel(dict.fromkeys(template.dims, 0), drop=True)
     plain = {**arguments, "x": x, "y": _Unread(y) if y.chunks is None and y.encoding else y.data}
     plain |= {name: _plain(plain[name], y, one, y) for name in _BY_POINT}

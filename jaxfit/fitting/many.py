@@ -142,8 +142,7 @@ def fits_at(
     """A slab's fits in full, from their estimates and their data, which are read again."""
     kept = estimates.at(index)
     slab = source.slab(index, setup).but(flags=kept.flags & UNFITTED)
-    positions = np.asarray(setup.parameters.positions)
-    entries = np.argsort(positions)[np.count_nonzero(positions < 0) :]
+    entries = setup.parameters.entries
     for lanes, task in tasks(setup, slab):
         own = kept.take(lanes)
         theta, nuisance = own.values[:, entries], Nuisance(own.scale, own.power, own.noise_variance)

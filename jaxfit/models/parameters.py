@@ -71,6 +71,11 @@ class ParameterMap(Sealed):
             positions[self._reported[name]] = np.arange(where.start, where.stop)
         return positions
 
+    @cached_property
+    def entries(self) -> np.ndarray:
+        """For each entry of theta, its place among those that are reported."""
+        return np.flatnonzero(self.positions >= 0)
+
     def flat(self, name: str, value: Any, blank: float = np.nan) -> np.ndarray:
         """A user's value as an array. A pytree's is flat, and `blank` in what it leaves out."""
         return self._structures[name].flat(value, blank)

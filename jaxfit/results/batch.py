@@ -1,10 +1,16 @@
 """`BatchResult`."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxfit.analysis.intervals import Intervals, Method
+from jaxfit.analysis.prediction import Estimate
+from jaxfit.data.columns import Given
+from jaxfit.data.predictors import Shape
+from jaxfit.data.xarrays import is_xarray
 from jaxfit.errors import InputError
 from jaxfit.fitting.fits import FAILURES
 from jaxfit.fitting.joint.fit import JointFit
@@ -18,6 +24,13 @@ from jaxfit.results.sharing import Sharing
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+
+class Interval(NamedTuple):
+    """The limits of a parameter, for each curve."""
+
+    lower: Values
+    upper: Values
 
 
 class BatchResult(Sharing[Batch]):
@@ -45,6 +58,39 @@ class BatchResult(Sharing[Batch]):
             return type(like)(leaf, like.coords, [*like.dims, *extra])
 
         return jax.tree.map(labelled, array)
+
+    @property
+    def _point_axes(self) -> int:
+        return len(self._source.curves.points)
+
+    def _along_x(self, values: np.ndarray, x: Given, shape: Shape) -> Values:
+        """For xarray, with the new points' coordinates as well."""
+        if (like := self._template) is None:
+            return values
+        labelled, along = self._shaped(values), like.attrs["along"]
+        if is_xarray(x):
+            names, coords = x.dims[x.ndim - len(shape) :], x.coords
+        elif len(along) == len(shape) == len(self._setup.layout.x) == np.ndim(x) == 1:
+            names, coords = along, {along[0]: np.asarray(x)}
+        else:
+            return labelled
+        renamed = labelled.rename(dict(zip(labelled.dims[like.ndim :], names, strict=False)))
+        return renamed.assign_coords(coords)
+
+    def derive(self, quantity: str | Callable[..., Given], level: float = 0.95) -> Estimate:
+        """A formula or function of the parameters. Each field is an array, like one of `params`."""
+        return Estimate(*map(self._shaped, self._derived(quantity, level)[:4]))
+
+    def confint(
+        self, level: float = 0.95, method: Method = "wald", *, n_samples: int = 2000, seed: int = 0
+    ) -> dict[str, Interval]:
+        """By parameter, `lower` and `upper`, each like its entry in `params`.
+
+        A curve that failed has no profile or bootstrap interval, and gets NaN.
+        """
+        found = self._limits(Intervals(level, method, n_samples, seed))
+        lower, upper = self._by_name(found[..., 0]), self._by_name(found[..., 1])
+        return {name: Interval(lower[name], upper[name]) for name in lower}
 
     def compute(self, **options: Any) -> "BatchResult":
         """Run a lazy result, once for all of its arrays. The options are Dask's."""

@@ -1,31 +1,35 @@
 """`FitResult`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
-from jaxfit.analysis import intervals, prediction, reference, statistics, wording
+from jaxfit.analysis import intervals, prediction, reference
+from jaxfit.analysis.comparison import FTest
 from jaxfit.analysis.curves import Placement, Placer
 from jaxfit.analysis.intervals import Intervals, Method
 from jaxfit.analysis.inverse import Inverse
+from jaxfit.analysis.likelihood import log_likelihood
+from jaxfit.analysis.peaks import MEASURES, peaks
 from jaxfit.analysis.prediction import Band, Estimate
+from jaxfit.analysis.residuals import lack_of_fit
 from jaxfit.analysis.sandwich import sandwich_spread
 from jaxfit.data.columns import Given, as_numbers
 from jaxfit.data.predictors import Shape, new_points
-from jaxfit.errors import InputError, printable
-from jaxfit.fitting.checked import Fit
-from jaxfit.fitting.fits import FAILURES, flag_names, status_of
-from jaxfit.fitting.options import solver_name
+from jaxfit.errors import InputError
 from jaxfit.fitting.request import Setup
 from jaxfit.fitting.single import Rows, require_unchanged
-from jaxfit.fitting.spread import Spread, reported, spread_of, standard_errors
-from jaxfit.models.model import Model
+from jaxfit.models.traced import Component
+from jaxfit.results import summary
 from jaxfit.results.arguments import cluster_numbers, new_weights, output_to_invert
-from jaxfit.results.common import Immutable, as_html, read_only
+from jaxfit.results.common import as_html
+from jaxfit.results.facts import Facts
+from jaxfit.runtime.compile import tracing
 from jaxfit.tracing.forms import ONE_OUTPUT
 
 if TYPE_CHECKING:
@@ -33,190 +37,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-_MOST_PRINTED = 40  # parameters
 
-
-class FitResult(Immutable):
+class FitResult(Facts):
     """The estimates, their uncertainty and the verdict of one fit. Print it for a summary."""
-
-    _fit: Fit
-    _rows: Rows
-    _given_spread: Spread | None  # of theta, where it isn't the fit's own
-
-    def __init__(self, fit: Fit, rows: Rows, spread: Spread | None = None) -> None:
-        vars(self).update(_fit=fit, _rows=rows, _given_spread=spread)
-
-    @cached_property
-    def _spread(self) -> Spread:
-        return self._given_spread or spread_of(self._fit)
-
-    @cached_property
-    def _criteria(self) -> statistics.Criteria:
-        require_unchanged(self._fit)
-        return statistics.criteria(self._fit)
-
-    @property
-    def _values(self) -> np.ndarray:
-        return self._fit.setup.parameters.expanded(self._fit.fits.theta[0])
-
-    @property
-    def _errors(self) -> np.ndarray:
-        if self._given_spread:
-            return reported(self._fit, self._given_spread).stderr[0]
-        return standard_errors(self._fit)[0]
-
-    @property
-    def _flags(self) -> int:
-        return int(self._fit.fits.flags[0])
-
-    @property
-    def model(self) -> Model:
-        """The model, frozen as it was when it was fitted."""
-        return self._fit.setup.traced.model
-
-    @property
-    def solver(self) -> str:
-        """The name of the solver that ran."""
-        return solver_name(self._fit.setup.options.solver_for(self._fit.task.problem))
-
-    @property
-    def params(self) -> dict[str, Any]:
-        """The estimates by name, in the model's order: floats, arrays or pytrees."""
-        return self._fit.setup.parameters.named(self._values)
-
-    @property
-    def stderr(self) -> dict[str, Any]:
-        """Zero for a fixed parameter, and infinite for one that the data can't determine."""
-        return self._fit.setup.parameters.named(self._errors)
-
-    @cached_property
-    def cov(self) -> np.ndarray:
-        """The covariance of the estimates, in the order of `table()`."""
-        return read_only(reported(self._fit, self._spread).covariance[0])
-
-    @cached_property
-    def corr(self) -> np.ndarray:
-        """Their correlations."""
-        errors = np.sqrt(np.diag(self.cov))
-        with np.errstate(invalid="ignore"):
-            corr = np.where(np.outer(errors, errors) == 0, 0, self.cov / errors / errors[:, None])
-        np.fill_diagonal(corr, 1)
-        return read_only(np.clip(corr, -1, 1))
-
-    @property
-    def noise_power(self) -> float:
-        """The power of the curve that the noise follows: estimated, 1 or 0, as `noise` says."""
-        power, noise = self._fit.fits.power, self._fit.task.problem.likelihood.noise
-        return float(noise != "constant" if power is None else power[0])
-
-    @property
-    def success(self) -> bool:
-        """True only at a verified stationary point."""
-        return not self._flags & FAILURES
-
-    @property
-    def status(self) -> str:
-        """Either "converged" or the name of the first failure."""
-        return status_of(self._flags)
-
-    @property
-    def flags(self) -> frozenset[str]:
-        """All that the verdict found, such as "at_bound"."""
-        return frozenset(flag_names(self._flags))
-
-    @cached_property
-    def message(self) -> str:
-        """The verdict in words, with what to do about it."""
-        return wording.message(self._fit)
-
-    @property
-    def equation(self) -> str:
-        """The model with its fitted values."""
-        return wording.equation(self._fit)
-
-    @property
-    def rss(self) -> float:
-        """The sum of the squared residuals, each over its sigma. It leaves out any priors."""
-        return float(self._fit.fits.rss[0])
-
-    @property
-    def rmse(self) -> float:
-        """The square root of `rss / n_points`."""
-        return (self.rss / self.n_points) ** 0.5
-
-    @property
-    def r2(self) -> float:
-        """The share of a constant's `rss` that the model removes."""
-        total = float(self._fit.fits.total[0])
-        return 1 - self.rss / total if total > 0 else np.nan
-
-    @property
-    def aic(self) -> float:
-        """Akaike's criterion, from the full likelihood of y."""
-        return float(self._criteria.aic[0])
-
-    @property
-    def aicc(self) -> float:
-        """Akaike's criterion, corrected for a small sample."""
-        return float(self._criteria.aicc[0])
-
-    @property
-    def bic(self) -> float:
-        """The Bayesian information criterion."""
-        return float(self._criteria.bic[0])
-
-    @property
-    def n_points(self) -> int:
-        """The number of residuals. Each output, and each part of a complex value, is one."""
-        return int(self._fit.fits.used[0])
-
-    @property
-    def n_omitted(self) -> int:
-        """The number of residuals that were masked or left out."""
-        return self._rows.n_omitted
-
-    @property
-    def dof(self) -> int:
-        """`n_points`, less the parameters that the data determine."""
-        return self.n_points - round(float(statistics.rank_of(self._fit)[0]))
-
-    @property
-    def n_steps(self) -> int:
-        """The steps of the solver's last run."""
-        return int(self._fit.fits.steps[0])
-
-    @cached_property
-    def _curve(self) -> np.ndarray:
-        require_unchanged(self._fit)
-        problem = self._fit.problem
-        x = np.asarray(problem.data.x[0, :, : problem.data.count[0]], float)
-        return problem.curve.values(x, self._fit.fits.theta[0])
-
-    def _at_used_points(self, rows: np.ndarray) -> np.ndarray:
-        outputs, live = (
-            self._fit.setup.layout.outputs,
-            self._fit.problem.data.live()[0, : len(rows)],
-        )
-        return read_only(outputs.restored(rows)[live.reshape(outputs.count, -1).any(0)])
-
-    @cached_property
-    def fitted(self) -> np.ndarray:
-        """The curve at each point that was used."""
-        return self._at_used_points(self._curve)
-
-    @cached_property
-    def residuals(self) -> np.ndarray:
-        """`y - fitted`. Under the binomial loss, y is the share of successes."""
-        problem, rows = self._fit.problem, slice(len(self._curve))
-        y = problem.likelihood.decode(np.asarray(problem.data.y[0, rows], float))
-        return self._at_used_points(np.where(problem.data.live()[0, rows], y, np.nan) - self._curve)
-
-    @cached_property
-    def history(self) -> np.ndarray:
-        """The mean of half the loss, at the start and after each step."""
-        fits = self._fit.fits
-        costs = fits.cost if fits.history is None else fits.history[0, : self.n_steps + 1]
-        return read_only(costs / (2 * self.n_points))
 
     @cached_property
     def _placer(self) -> Placer:
@@ -235,6 +58,31 @@ class FitResult(Immutable):
         """The curve at new values of x, given as in the fit or as a mapping."""
         at, shape = self._placed(x)
         return self._like_y(at.values(self._fit.problem.curve, self._fit.fits.theta), shape)
+
+    @cached_property
+    def _components(self) -> dict[str, Component]:
+        x = self._fit.setup.layout.outputs.repeated(self._placer.own)
+        return self._fit.setup.traced.components(x, self._fit.fits.theta[0])
+
+    def components(self, x: Given) -> dict[str, np.ndarray]:
+        """The curve of each part of a sum of models, by name. Any other model is one part."""
+        (at, shape), theta = self._placed(x), self._fit.fits.theta
+        parts = self._components.items()
+        return {name: self._like_y(at.values(part.curve, theta), shape) for name, part in parts}
+
+    def peaks(self) -> "pd.DataFrame":
+        """The `center`, `height`, `fwhm` and `area` of each peak-shaped part, with their errors.
+
+        The rows are in order of position. A dip has a negative height and area.
+        """
+        import pandas as pd
+
+        require_unchanged(self._fit)
+        found = peaks(self._placer, self._spread, self._components)
+        columns = [name + suffix for name in MEASURES for suffix in ("", "_stderr")]
+        cells = np.reshape(list(found.values()), (-1, len(columns)))
+        table = pd.DataFrame(cells, pd.Index(list(found), name="peak"), columns)
+        return table.assign(center=self._fit.setup.layout.x[0].restore(cells[:, 0]))
 
     def band(
         self,
@@ -335,12 +183,35 @@ class FitResult(Immutable):
         spread = sandwich_spread(self._fit, kind and str(kind).lower(), numbers)
         return FitResult(self._fit, self._rows, spread)
 
+    def lack_of_fit(self) -> FTest:
+        """The F-test against the scatter of replicates. A small `p_value` blames the model."""
+        require_unchanged(self._fit)
+        return lack_of_fit(self._fit)
+
+    @cached_property
+    def _log_likelihood(self) -> Callable[[jax.Array], jax.Array]:
+        require_unchanged(self._fit)
+        return log_likelihood(self._fit)
+
+    def log_likelihood(self, params: Mapping[str, Given]) -> jax.Array | float:
+        """Of y, at a dict like `params`, without any priors. JAX can transform this function.
+
+        What was estimated of the noise is held. The work is done in float64, and traced values
+        give a result in their own precision.
+        """
+        parameters, function = self._fit.setup.parameters, self._log_likelihood
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(dict(params))):
+            return function(parameters.packed(params))
+        with tracing():
+            return float(function(parameters.packed(params)))
+
     def check(self) -> reference.Check:
         """Compare with `lstsq` or, for a nonlinear model, with Gauss-Newton steps made of it."""
         require_unchanged(self._fit)
         return reference.check(self._fit)
 
     def table(self, level: float = 0.95) -> "pd.DataFrame":
+        """Each parameter's value, standard error and Wald interval."""
         lower, upper = self._wald(level)
         return self._by_parameter(value=self._values, stderr=self._errors, lower=lower, upper=upper)
 
@@ -378,62 +249,13 @@ class FitResult(Immutable):
         save(Saved(self._fit, self._rows, self._given_spread), path)
 
     def _notes(self) -> list[str]:
-        fit = self._fit
-        likelihood = fit.task.problem.likelihood
-        loss = "" if likelihood.loss_name == "squared" else f", {likelihood.loss_name} loss"
-        loss += "" if likelihood.noise == "constant" else f", {likelihood.noise} noise"
-        omitted = f" ({self.n_omitted} omitted)" if self.n_omitted else ""
-        notes = [
-            f"{self.n_points} points{omitted}, {self.dof} degrees of freedom, "
-            f"solver {self.solver}{loss}",
-            f"RSS {self.rss:.6g}, RMSE {self.rmse:.4g}, R2 {self.r2:.6g}, AICc {self.aicc:.6g}",
-            *(f"{axis.label} is in {axis.unit}." for axis in fit.setup.layout.x if axis.unit),
-        ]
-        if self._spread.kind != "standard":
-            notes.append(f"The standard errors are {self._spread.kind}.")
-        if self.success and (pattern := statistics.residual_pattern(fit)) is not None:
-            notes.append(
-                f"The residuals are strongly patterned (Durbin-Watson {pattern:.2g}): the model "
-                "may be missing something, and the errors may be too small."
-            )
-        return [*notes, self.message]
-
-    def _heading(self) -> str:
-        name = (
-            f"{self.model.name}: "
-            if self.model.formula and self.model.name != self.model.equation
-            else ""
-        )
-        return f"{name}{self._fit.setup.layout.y} = {self.model.equation}"
+        return summary.notes(self)
 
     def __repr__(self) -> str:
-        fit, rows = self._fit, [["", "value", "stderr", "95% lower", "95% upper"]]
-        parameters = fit.setup.parameters
-        labels, free = parameters.labels, np.append(fit.problem.free[0], True)[parameters.positions]
-        for label, value, error, ends, is_free in zip(
-            labels[:_MOST_PRINTED],
-            self._values,
-            self._errors,
-            self._wald(0.95).T,
-            free,
-            strict=False,
-        ):
-            value, *ends = (wording.to_its_error(number, error) for number in (value, *ends))
-            rows.append(
-                [label, value, f"{error:.3g}", *ends]
-                if is_free
-                else [label, value, "fixed", "", ""]
-            )
-        more = (
-            [f"... and {len(labels) - _MOST_PRINTED} more: see table()"]
-            if len(labels) > _MOST_PRINTED
-            else []
-        )
-        lines = [self._heading(), "", *wording.aligned_rows(rows), *more, "", *self._notes()]
-        return "\n".join(map(printable, lines))
+        return summary.text(self, self._notes())
 
     def _repr_html_(self) -> str:
-        return as_html(self._heading(), self.table(), self._notes())
+        return as_html(summary.heading(self), self.table(), self._notes())
 
     def __reduce__(self) -> tuple:
         from jaxfit.files.saved import Saved, encode

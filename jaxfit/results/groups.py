@@ -1,11 +1,13 @@
 """`GroupResult`."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxfit.analysis.intervals import Intervals, Method
 from jaxfit.analysis.statistics import Criteria
+from jaxfit.data.columns import Given
 from jaxfit.errors import unknown
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.many import fits_at
@@ -66,6 +68,30 @@ class GroupResult(Sharing[Groups]):
         columns = self._columns(list(frame.columns))
         columns["n_points" if "n_points" not in frame else "fit_n_points"] = self._source.used()
         return frame.assign(**columns)
+
+    def confint(
+        self, level: float = 0.95, method: Method = "wald", *, n_samples: int = 2000, seed: int = 0
+    ) -> "pd.DataFrame":
+        """A row for each group and parameter. A failed group has no profile or bootstrap limits."""
+        found = self._limits(Intervals(level, method, n_samples, seed))
+        labels = np.array(self._setup.parameters.labels, object)
+        return self._tidy(
+            parameter=labels, value=self._estimates.values, lower=found[..., 0], upper=found[..., 1]
+        )
+
+    def derive(self, quantity: str | Callable[..., Given], level: float = 0.95) -> "pd.DataFrame":
+        """A formula or function of the parameters: a row for each group, and entry of an array."""
+        found = self._derived(quantity, level)
+        entry = {"entry": np.arange(found.value[0].size)} if found.value.ndim > 1 else {}
+        arrays = (array.reshape(len(self), -1) for array in found[:4])
+        return self._tidy(**entry, **dict(zip(found._fields, arrays, strict=False)))
+
+    def _tidy(self, **columns: np.ndarray) -> "pd.DataFrame":
+        """From arrays that broadcast to (groups, rows for each)."""
+        arrays = np.broadcast_arrays(*columns.values())
+        frame = self.keys.repeat(arrays[0].shape[1]).to_frame(index=False)
+        names = (f"fit_{name}" if name in frame else name for name in columns)
+        return frame.assign(**{name: a.ravel() for name, a in zip(names, arrays, strict=True)})
 
     def _notes(self) -> list[str]:
         omitted = [f"{self.n_omitted} rows were omitted."] if self.n_omitted else []

@@ -1,19 +1,30 @@
 """What the results of batches and of groups have in common."""
 
+import math
 import os
 import warnings
-from functools import lru_cache
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from jaxfit.data.predictors import Shape
+from jaxfit.analysis import statistics
+from jaxfit.analysis.curves import predicted
+from jaxfit.analysis.intervals import Intervals, limits
+from jaxfit.analysis.prediction import Estimate, derive
+from jaxfit.data.columns import Given
+from jaxfit.data.predictors import Shape, new_points
 from jaxfit.errors import FitWarning, InputError, printable, unknown
+from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.fits import FAILURES, UNFITTED, WARNED, Flag, flag_names, status_of
-from jaxfit.fitting.many import Estimates, fits_at
+from jaxfit.fitting.many import Estimates, fits_at, over_slabs
 from jaxfit.fitting.request import Setup
 from jaxfit.fitting.single import rows_of
 from jaxfit.fitting.sources import Index, Source
+from jaxfit.fitting.spread import Spread, require_level, spread_of
+from jaxfit.records import LaneIndex, take
 from jaxfit.results.common import Immutable, as_html, read_only
 from jaxfit.results.fit import FitResult
 
@@ -114,6 +125,123 @@ class ManyResults(Immutable, Generic[S]):
     def n_steps(self) -> Values:
         """The steps of the solver's last run."""
         return self._shaped(self._estimates.steps)
+
+    @property
+    def deviance(self) -> Values:
+        """For counts, the deviance. In general, the cost that was minimised, without any priors."""
+        return self._shaped(self._gathered(statistics.deviance))
+
+    @cached_property
+    def _criteria(self) -> statistics.Criteria:
+        def columns(fit: Fit) -> np.ndarray:
+            return np.stack(np.broadcast_arrays(*vars(statistics.criteria(fit)).values()), -1)
+
+        return statistics.Criteria(*np.moveaxis(self._gathered(columns, (3,)), -1, 0))
+
+    @property
+    def aic(self) -> Values:
+        """Akaike's criterion, from the full likelihood of y."""
+        return self._shaped(self._criteria.aic)
+
+    @property
+    def aicc(self) -> Values:
+        """Akaike's criterion, corrected for a small sample."""
+        return self._shaped(self._criteria.aicc)
+
+    @property
+    def bic(self) -> Values:
+        """The Bayesian information criterion."""
+        return self._shaped(self._criteria.bic)
+
+    def predict(self, x: Given) -> Values:
+        """Each curve at new values of x: the result's shape, followed by that of x.
+
+        An x that starts with the result's own axes, like Y, gives each curve its own points.
+        """
+        layout, curve, lead = self._setup.layout, self._setup.traced.curve, self.shape
+        points, shape = new_points(layout, x)
+        is_own = shape[: len(lead)] == lead and len(shape) == len(lead) + self._point_axes
+        shape = shape[len(lead) :] if is_own else shape
+        points = np.moveaxis(points.reshape(len(points), *(lead if is_own else ()), -1), 0, -2)
+        if curve.pointwise:  # It needs none of the data.
+            theta = self._computed.values[..., self._setup.parameters.entries]
+            rows = curve.values(layout.outputs.repeated(points), theta)
+            rows[self._computed.flags & UNFITTED != 0] = np.nan
+        else:
+
+            def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
+                some = points[index].reshape(-1, *points.shape[-2:]) if is_own else points[None]
+                for lanes, fit in fits_at(self._setup, self._source, self._computed, index):
+                    yield lanes, predicted(fit, take(some, lanes))
+
+            rows = self._collected(work, (points.shape[-1] * layout.outputs.count,))
+        values = layout.outputs.restored(rows).reshape(lead + shape + layout.outputs.shape)
+        return self._along_x(values, x, shape)
+
+    @property
+    def _point_axes(self) -> int:
+        return 1
+
+    def _along_x(self, values: np.ndarray, x: Given, shape: Shape) -> Values:
+        return values
+
+    def _derived(self, quantity: str | Callable[..., Given], level: float) -> Estimate:
+        """Each field has the result's shape, followed by the quantity's."""
+        require_level(level)
+        parameters = self._setup.parameters
+        theta = self._computed.values[..., parameters.entries].reshape(-1, parameters.size)
+        wanted = parameters.quantity(quantity, theta[np.isfinite(theta).all(1).argmax()])
+
+        def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
+            for lanes, fit, spread in self._fits(index):
+                yield lanes, np.stack(derive(wanted, fit.fits.theta, spread, level)[:4], -1)
+
+        found = self._collected(work, (math.prod(wanted.shape), 4))
+        return Estimate(*np.moveaxis(found, -1, 0).reshape(4, *self.shape, *wanted.shape))
+
+    def _limits(self, wanted: Intervals) -> np.ndarray:
+        """The result's shape, followed by (parameters, 2)."""
+
+        def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
+            for lanes, fit, spread in self._fits(index):
+                yield lanes, np.moveaxis(limits(fit, spread, wanted), 0, -1)
+
+        return self._collected(work, (len(self._setup.parameters.labels), 2))
+
+    @cached_property
+    def _computed(self) -> Estimates:
+        if not self._is_lazy:
+            return self._estimates
+        import dask
+
+        return Estimates(**dask.compute(vars(self._estimates))[0])
+
+    def _fits(self, index: Index) -> Iterator[tuple[LaneIndex, Fit, Spread]]:
+        """Those of a slab that were fitted, with their uncertainty."""
+        for lanes, fit in fits_at(self._setup, self._source, self._computed, index):
+            yield lanes, fit, spread_of(fit)
+
+    def _gathered(self, function: Callable[[Fit], np.ndarray], tail: Shape = ()) -> np.ndarray:
+        def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
+            for lanes, fit in fits_at(self._setup, self._source, self._computed, index):
+                yield lanes, function(fit)
+
+        return self._collected(work, tail)
+
+    def _collected(
+        self, work: Callable[[Index], Iterator[tuple[LaneIndex, np.ndarray]]], tail: Shape
+    ) -> np.ndarray:
+        """An array of shape `tail` for each fit, slab by slab. It is NaN where there is no fit."""
+        flags, whole = self._computed.flags, np.empty(self.shape + tail)
+
+        def fill(index: Index) -> None:
+            slab = np.full((np.size(flags[index]), *tail), np.nan)
+            for lanes, found in work(index):
+                slab[lanes] = found
+            whole[index] = slab.reshape(np.shape(flags[index]) + tail)
+
+        deque(over_slabs(fill, self._setup, self._source), 0)
+        return whole
 
     def __len__(self) -> int:
         return self.shape[0]

@@ -1,0 +1,96 @@
+"""What printing one fit shows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from jaxfit.analysis import intervals, residuals
+from jaxfit.analysis.wording import aligned_rows, to_its_error
+from jaxfit.errors import printable
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.support import fair_weights
+from jaxfit.results.facts import Facts
+
+_MOST_PRINTED = 40  # parameters
+
+
+def heading(result: Facts) -> str:
+    model = result.model
+    name = f"{model.name}: " if model.formula and model.name != model.equation else ""
+    return f"{name}{result._fit.setup.layout.y} = {model.equation}"
+
+
+def text(result: Facts, notes: list[str]) -> str:
+    fit, rows = result._fit, [["", "value", "stderr", "95% lower", "95% upper"]]
+    labels, limits = fit.setup.parameters.labels, intervals.wald(fit, result._spread, 0.95)[:, 0]
+    free = np.append(fit.problem.free[0], True)[fit.setup.parameters.positions]
+    columns = labels[:_MOST_PRINTED], result._values, result._errors, limits.T, free
+    for label, value, error, ends, is_free in zip(*columns, strict=False):
+        value, *ends = (to_its_error(number, error) for number in (value, *ends))
+        rows.append([label, value, *([f"{error:.3g}", *ends] if is_free else ["fixed", "", ""])])
+    lines = [heading(result), "", *aligned_rows(rows)]
+    if len(labels) > _MOST_PRINTED:
+        lines.append(f"... and {len(labels) - _MOST_PRINTED} more: see table()")
+    return "\n".join(map(printable, [*lines, "", *notes]))
+
+
+def notes(result: Facts) -> list[str]:
+    fit = result._fit
+    likelihood, ties = fit.task.problem.likelihood, fit.setup.parameters.tied
+    omitted = f" ({result.n_omitted} omitted)" if result.n_omitted else ""
+    course = f"{result.n_points} points{omitted}, {result.dof} degrees of freedom"
+    course += f", solver {result.solver}"
+    course += "" if likelihood.loss_name == "squared" else f", {likelihood.loss_name} loss"
+    course += "" if likelihood.noise == "constant" else f", {likelihood.noise} noise"
+    course += f" (the curve to the power {result.noise_power:.3g})" * (likelihood.noise == "power")
+    quality = f"RSS {result.rss:.6g}, RMSE {result.rmse:.4g}, R2 {result.r2:.6g}"
+    quality = f"Deviance {result.deviance:.6g}" if likelihood.is_discrete else quality
+    lines = [course, f"{quality}, AICc {result.aicc:.6g}"]
+    if ties:
+        lines.append(f"Tied: {'; '.join(f'{name} = {tie}' for name, tie in ties.items())}.")
+    if fit.setup.prior_keys:
+        lines.append(f"Priors: {'; '.join(_priors(fit))}.")
+    lines += [f"{axis.label} is in {axis.unit}." for axis in fit.setup.layout.x if axis.unit]
+    if result._spread.kind != "standard":
+        lines.append(f"The standard errors are {result._spread.kind}.")
+    if result.success:
+        lines += _doubts(fit, result._spread.kind == "standard")
+    return [*lines, result.message]
+
+
+def _priors(fit: Fit) -> Iterator[str]:
+    priors, keys, first = fit.task.problem.priors, fit.setup.prior_keys, 0
+    assert priors is not None and priors.data.weight is not None
+    for key, shape in zip(keys, fit.setup.parameters.prior_curve(keys)[2], strict=True):
+        rows = slice(first, first := first + int(np.prod(shape)))
+        pair = priors.data.y[0, rows], 1 / priors.data.weight[0, rows]
+        mean, sd = ("(various)" if np.ptp(part) else f"{part[0]:.6g}" for part in pair)
+        yield f"{key} = {mean} +/- {sd}"
+
+
+def _doubts(fit: Fit, trusts_noise: bool) -> Iterator[str]:
+    """The reasons why its intervals may not hold their level."""
+    if (pattern := residuals.pattern(fit)) is not None:
+        yield (
+            f"The residuals are strongly patterned (Durbin-Watson {pattern:.2g}): the model "
+            "may be missing something, and the errors may be too small."
+        )
+    if trusts_noise and (ratio := residuals.unevenness(fit)) is not None:
+        yield (
+            f"The noise is uneven, by a factor of about {ratio:.2g}, so these errors may be "
+            "wrong. Fit with sigma= or noise=, or use with_robust_errors() or the bootstrap."
+        )
+    if trusts_noise and (ratio := residuals.overdispersion(fit)) is not None:
+        yield (
+            f"The residuals' variance is {ratio:.3g} times the one assumed, so these errors may "
+            "be too small. Check the model, or use with_robust_errors()."
+        )
+    if fair_weights(fit) is None:
+        return
+    if fit.problem.likelihood.is_discrete:
+        yield "Some means are at their limit, so these errors are rough. Prefer profile intervals."
+    else:
+        yield (
+            "f_scale is far below the noise, so the fit rests on a few points. Its errors assume "
+            "normal noise, and its intervals may not hold their level. Raise or omit f_scale."
+        )
