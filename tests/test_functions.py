@@ -16,8 +16,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from pytest import approx
-from scipy import integrate, interpolate, signal, stats
+from scipy import integrate, interpolate, optimize, signal, stats
 
+import jaxfit as jf
 from jaxfit.errors import ModelError
 from jaxfit.models import Model, as_model
 from jaxfit.tracing.copying import frozen
@@ -110,10 +111,10 @@ def changing_models(monkeypatch):
     }
 
 
-@pytest.mark.parametrize(
-    "kind",
-    ["class", "__init__", "argument", "import", "getattr", "array", "nested", "series", "ordered", "interpolator", "super", "jitted", "host"],
-)
+KINDS = "class __init__ argument import getattr array nested series ordered interpolator super"
+
+
+@pytest.mark.parametrize("kind", [*KINDS.split(), "jitted", "host"])
 def test_a_change_reaches_the_next_curve_and_no_earlier_one(kind, monkeypatch):
     function, set_gain = changing_models(monkeypatch)[kind]
     set_gain(1.0)
@@ -383,3 +384,36 @@ def test_a_copy_keeps_recursion_dataclasses_and_decorators():
     copy = frozen(power)
     offset[0] = 0
     assert copy(2, 3) == 24
+
+
+def kinetics(t, k1, k2, **tolerances):
+    def rates(_, c):
+        return [-k1 * c[0] ** 2, k1 * c[0] ** 2 - k2 * c[1]]
+
+    return integrate.solve_ivp(rates, (0, 10), [1, 0], t_eval=t, **tolerances).y[1]
+
+
+def decay_in(dtype, x, k, c):
+    return np.exp(-dtype(float(k)) * x.astype(dtype)) + dtype(c)
+
+
+def jagged(size, x, k, c):
+    """Like a solver whose number of steps changes every few thousandths of k."""
+    return np.exp(-k * x) + c + size * np.sin(x * int(400 * k))
+
+
+@pytest.mark.parametrize(
+    ("noisy", "exact"),
+    [
+        (functools.partial(kinetics, method="LSODA"), functools.partial(kinetics, rtol=1e-9)),
+        (functools.partial(decay_in, np.float32), functools.partial(decay_in, np.float64)),
+        (functools.partial(jagged, 1e-4), functools.partial(jagged, 0)),
+    ],
+)
+def test_a_noisy_function_converges(noisy, exact):
+    y = exact(X, 0.6, 0.15) + np.random.default_rng(0).normal(0, 0.005, len(X))
+    result = jf.fit(noisy, X, y, p0=[0.5, 0.2], search=False)
+    best, covariance = optimize.curve_fit(lambda x, *p: exact(x, *p), X, y, [0.6, 0.15])
+    errors = np.sqrt(np.diag(covariance))
+    assert result.success and (abs(list(result.params.values()) - best) < 0.15 * errors).all()
+    assert list(result.stderr.values()) == approx(errors, rel=0.03)

@@ -7,6 +7,7 @@ from jaxfit.backends.choice import solve
 from jaxfit.fitting import edges
 from jaxfit.fitting.edges import MEASURE, refit_pinned
 from jaxfit.fitting.fits import FAILURES, UNSURE, Fits, Flag, where
+from jaxfit.fitting.noisy import within_noise
 from jaxfit.fitting.precision import precision
 from jaxfit.problem.likelihoods import LEAST_SQUARES
 from jaxfit.problem.problem import Problem
@@ -76,7 +77,7 @@ def _verified_on_edges(
                 problem.take(lanes), outcome.take(lanes), start[lanes]
             )
             outcome = outcome.put(lanes, found)
-    outcome = edges.on_corners(problem, outcome)
+    outcome = edges.on_corners(problem, within_noise(problem, outcome))
     lanes = np.flatnonzero(~is_clean(outcome) & ~on_edge & np.isfinite(outcome.cost))
     if len(lanes) and start.shape[1] <= WIDE:
         found, on_edge[lanes] = edges.on_folds(

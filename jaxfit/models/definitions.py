@@ -272,7 +272,8 @@ class Combination(Definition):
         suffixes = [f"_{part.label}" if part.label else "" for part in self.parts]
         counts = Counter(n + suffix for ns, suffix in zip(own, suffixes, strict=True) for n in ns)
         titles = Counter(part.label or part.name for part in self.parts)
-        taken, terms, clashes = set(counts), [], 0
+        terms: list[Term] = []
+        taken, clashes = set(counts), 0
         for part, names, suffix in zip(self.parts, own, suffixes, strict=True):
             if not suffix and any(counts[name] > 1 for name in names):
                 number = clashes = clashes + 1

@@ -10,11 +10,10 @@ from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
 
-import jax
 import numpy as np
 
 from jaxfit.errors import ModelError
-from jaxfit.tracing import special
+from jaxfit.tracing.special import TWINS
 from jaxfit.tracing.translate import namespace
 
 MAX_LENGTH = 10_000
@@ -29,18 +28,17 @@ def _from_numpy(name: str) -> Callable:
     return lambda *values: getattr(namespace(*values), name)(*values)
 
 
-def _from_scipy(name: str, twin: Callable) -> Callable:
+def _from_scipy(name: str) -> Callable:
     def function(*values: Any) -> Any:
-        if namespace(*values) is np:
-            return getattr(import_module("scipy.special"), name)(*values)
-        return twin(*values)
+        # SciPy takes long to import, and most formulas need none of it.
+        plain = namespace(*values) is np
+        return (getattr(import_module("scipy.special"), name) if plain else TWINS[name])(*values)
 
     return function
 
 
 _where, _exp = _from_numpy("where"), _from_numpy("exp")
-_erfcx = _from_scipy("erfcx", lambda u: special.TWINS["erfcx"](u))
-_voigt = _from_scipy("voigt_profile", special.voigt_profile)
+_erfcx, _voigt = _from_scipy("erfcx"), _from_scipy("voigt_profile")
 
 
 def _emg(x: Any, sigma: Any, tau: Any) -> Any:
@@ -57,10 +55,7 @@ FUNCTIONS: dict[str, tuple[Callable, int]] = {
     **{name: (_from_numpy(name), 1) for name in (*_UNARY, *_TRIGONOMETRY, *_COMPLEX)},
     **{a + name: (_from_numpy(f"arc{name}"), 1) for name in _TRIGONOMETRY for a in ("a", "arc")},
     "ln": (_from_numpy("log"), 1),
-    "erf": (_from_scipy("erf", jax.lax.erf), 1),
-    "erfc": (_from_scipy("erfc", jax.lax.erfc), 1),
-    "expit": (_from_scipy("expit", jax.nn.sigmoid), 1),
-    "gammaln": (_from_scipy("gammaln", jax.lax.lgamma), 1),
+    **{name: (_from_scipy(name), 1) for name in ("erf", "erfc", "erfcx", "expit", "gammaln")},
     "pow": (_from_numpy("power"), 2),
     **dict.fromkeys(("arctan2", "atan2"), (_from_numpy("arctan2"), 2)),
     **dict.fromkeys(("minimum", "min"), (_from_numpy("minimum"), 2)),

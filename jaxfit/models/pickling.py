@@ -1,11 +1,10 @@
 """Sending a user's code to a worker as it was, lambdas and closures included."""
 
 import hashlib
+import pickle
 import uuid
 from functools import cached_property, lru_cache
 from typing import Any, Self
-
-import cloudpickle
 
 
 class Sealed:
@@ -21,6 +20,8 @@ class Sealed:
 
     @cached_property
     def _pickled(self) -> bytes:
+        import cloudpickle  # which only work in other processes needs
+
         return cloudpickle.dumps((type(self), self.ingredients()))
 
     @cached_property
@@ -40,5 +41,5 @@ class Sealed:
 
 @lru_cache(maxsize=64)
 def _unpickled(pickled: bytes) -> Sealed:
-    kind, ingredients = cloudpickle.loads(pickled)
+    kind, ingredients = pickle.loads(pickled)
     return kind.assembled(*ingredients)

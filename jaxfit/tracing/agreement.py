@@ -99,7 +99,7 @@ def confirmed_slopes(
     here, columns = function(x, theta), curve.gradients(x, theta)[0]
     tolerance = _SLOPE_ERROR if curve.pointwise else _SOLVER_SLOPE_ERROR
     confirmed = np.zeros_like(entries)
-    for j in np.flatnonzero(entries):
+    for j in np.flatnonzero(entries).tolist():
         moved = partial(with_entry, partial(function, x), theta, j)
         found = difference(moved, here, theta[j], region.lower[j], region.upper[j])
         rows = np.isfinite(found.slope) & np.isfinite(columns[j])

@@ -141,12 +141,12 @@ class Walk:
         parts = self.parts(value) if depth < DEEPEST else None
         if parts is None:
             return self._leaf_key(value)
-        tag: Hashable = kind if package(kind.__module__) in LIBRARIES else None
+        tag: Any = kind if package(kind.__module__) in LIBRARIES else None
         if kind is FunctionType:
             tag = _reads(value.__code__).digest
         return tag, *parts, *[self._key(part, depth + 1) for part in parts.values()]
 
-    def _leaf_key(self, value: Any) -> Hashable:
+    def _leaf_key(self, value: Any) -> Any:
         if isinstance(value, ModuleType | np.ufunc):
             return value
         if type(value) is np.ndarray and not value.dtype.hasobject:

@@ -69,7 +69,7 @@ class HostCurve:
         lower, upper = np.fmax(lower, self.region.lower), np.fmin(upper, self.region.upper)
         found = np.zeros((len(theta) + 1, x.shape[-1]))
         here = found[0] = self.evaluate(x, theta)
-        for j in np.flatnonzero(lower < upper) if np.isfinite(here).any() else ():
+        for j in np.flatnonzero(lower < upper).tolist() if np.isfinite(here).any() else ():
             moved = partial(with_entry, partial(self.evaluate, x), theta, j)
             found[j + 1] = difference(moved, here, theta[j], lower[j], upper[j]).slope
         return found
@@ -89,7 +89,7 @@ class HostCurve:
 
     def require_an_answer(self) -> None:
         """Raise a ModelError if the function fails whatever its parameters are."""
-        errors = []
+        errors: list[BaseException] = []
         for theta in self._probes():
             self.error = None
             self.evaluate(self._x, theta)
@@ -134,7 +134,7 @@ class HostCurve:
         # Off the start itself, where a zero amplitude would hide the other parameters.
         bases = [base + self._reach(base, random) / 2 for base in self._probes()[:3]]
         chosen = np.zeros(len(region.start), bool)
-        for j in np.flatnonzero(region.lower < region.upper):
+        for j in np.flatnonzero(region.lower < region.upper).tolist():
             chosen[j] = True
             moves = (np.where(chosen, self._reach(base, random) / 2, 0) for base in bases)
             verdicts = [self._is_straight(*probe, j) for probe in zip(bases, moves, strict=True)]

@@ -36,7 +36,7 @@ _INTERPOLATORS = ("interp1d", "CubicSpline", "PchipInterpolator", "Akima1DInterp
 _DENSITIES = ("pdf", "logpdf", "cdf", "logcdf", "sf", "logsf")
 
 
-def is_traced(value: object) -> bool:
+def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer) or jax.export.is_symbolic_dim(value)
 
 
