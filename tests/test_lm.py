@@ -130,6 +130,13 @@ def test_a_rise_within_rounding_is_accepted():
     assert judgement.accepted and not judgement.fell
 
 
+def test_terms_that_cancel_excuse_no_real_rise():
+    state = started(space(), BEST)
+    state = state._replace(theta=state.theta * 1e17)
+    judgement = lm.judge(space(), MOMENTS, state, linearised(BEST, 1.01 * state.here.cost))
+    assert judgement.blur > state.here.cost and not judgement.accepted
+
+
 def test_a_proposal_is_the_damped_step_and_predicts_its_fall():
     state = started(space())
     damping = 1e-3 * (JACOBIAN**2).sum(0)

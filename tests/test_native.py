@@ -18,7 +18,7 @@ from scipy import special
 from jaxfit.backends.backend import Run
 from jaxfit.backends.native import backend, ir, machine
 from jaxfit.backends.native.backend import NATIVE
-from jaxfit.backends.native.call import Call
+from jaxfit.backends.native.call import ABREAST, Call
 from jaxfit.backends.native.lowering import OPERATIONS, apply
 from jaxfit.backends.xla.backend import XLA
 from jaxfit.problem.counts import Binomial, Poisson
@@ -32,6 +32,7 @@ from jaxfit.tracing.trace import trace
 
 EPS = np.finfo(float).eps
 RUN = Run(200, 1e-8)
+NO_DETAIL = dict.fromkeys(["factor", "history", "path"])
 EDGES = [
     0,
     5e-324,
@@ -243,7 +244,7 @@ def test_native_and_xla_give_the_same_answers(model, rows, likelihood, messy, ch
 
 
 @pytest.mark.parametrize("stable", [False, True])
-@pytest.mark.parametrize("rows", [45, 600])
+@pytest.mark.parametrize("rows", [ABREAST + 20, 600])
 def test_a_lanes_digits_depend_on_nothing_else(rows, stable, monkeypatch):
     problem, starts = simulated(peak, rows, 70, Likelihood(ROBUST["huber"]), messy=True)
     problem.data.y[5], problem.data.y[6], starts[7], starts[8::9] = np.nan, 0, np.inf, 3
@@ -252,6 +253,11 @@ def test_a_lanes_digits_depend_on_nothing_else(rows, stable, monkeypatch):
     together = NATIVE.solve(problem, starts, run)
     for lanes in [np.random.default_rng(0).permutation(70)[:13], *np.arange(10)[:, None]]:
         apart = NATIVE.solve(problem.take(lanes), starts[lanes], run)
+        if len(lanes) == 1:  # With no padding, and in detail.
+            count = problem.data.count[lanes[0]]
+            alone = problem.take(lanes).data.map_rows(lambda array, n=count: array[..., :n])
+            alone = problem.take(lanes).with_data(**vars(alone))
+            apart = NATIVE.solve(alone, starts[lanes], run.but(detail=True)).but(**NO_DETAIL)
         for name, values in vars(together.take(lanes)).items():
             assert_array_equal(getattr(apart, name), values, err_msg=name)
 

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxfit.solvers.assess import Outcome, Stop, assess, degrees_of_freedom, rounding_error
 from jaxfit.solvers.objective import Linearisation, Moments, Objective, Space, Sums, select
 from jaxfit.solvers.solver import Limits
+from jaxfit.tolerances import EXACT
 
 _FIRST_DAMPING = 1e-3  # of a column's squared norm
 _LEAST_DAMPING = 1e-30  # so that a product can still raise it
@@ -24,6 +25,7 @@ _LIGHT_DAMPING = 1e-2  # it hardly bends a step
 _SLOW = 1e-3  # a gain that is more than this share of the last shows linear convergence
 _MOST_STRETCH = 10  # by which a secant may lengthen or shorten a step
 _NEARER = 0.9  # the share of the last promised gain that shows Gauss-Newton to be converging
+_MOST_RISE = 1e-3  # the share of a cost that a step may add and put down to rounding
 _SUMMING_ERROR = 16  # in a cost, as a multiple of the dtype's epsilon
 
 # A step's quality is the fall in cost, as a share of the fall that was predicted.
@@ -120,10 +122,12 @@ def judge(space: Space, moments: Moments, state: State, there: Linearisation) ->
 
     # Near the optimum the cost stops resolving progress long before the parameters do.
     rounding = rounding_error(state.theta, space.algebra.squared_norms(state.here.factor), moments)
-    blur = jnp.sqrt(rounding * cost) + rounding
-    blur += _SUMMING_ERROR * float(jnp.finfo(cost.dtype).eps) * cost
+    epsilon = float(jnp.finfo(cost.dtype).eps)
+    blur = jnp.sqrt(rounding * cost) + rounding + _SUMMING_ERROR * epsilon * cost
     fall, unresolved = cost - there.cost, proposal.predicted <= blur
-    least_fall = jnp.where(unresolved, -blur, _ACCEPTABLE * proposal.predicted)
+    # Terms that cancel widen the blur as they grow, and would otherwise climb it without end.
+    most_rise = jnp.minimum(blur, _MOST_RISE * cost + EXACT * epsilon**2 * moments.size)
+    least_fall = jnp.where(unresolved, -most_rise, _ACCEPTABLE * proposal.predicted)
     accepted = is_valid & (is_first | (fall > least_fall))
 
     # A rejected trial may be right but for its linear parameters, or but for a bound that cut it

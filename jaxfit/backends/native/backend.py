@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from jaxfit.backends.backend import Run
-from jaxfit.backends.native.call import Call
+from jaxfit.backends.native.call import ABREAST, Call
 from jaxfit.backends.native.lowering import can_lower, operation
 from jaxfit.backends.native.machine import WIDTH
 from jaxfit.backends.native.maps import unstaged
@@ -46,6 +46,8 @@ class Native:
         lanes, rows = len(starts), problem.data.y.shape[-1]
         if isinstance(problem.curve, Staged):
             problem = problem.but(measured=unstaged(problem.measured))
+        if rows > ABREAST and problem.curve.pointwise and problem.data.count.min() <= ABREAST:
+            return self._solve_padded(problem, starts, run)
         if rows > _SLAB:
             each = (slice(i, i + 1) for i in range(lanes))
             return Outcome.joined([_solve_long(problem.take(i), starts[i], run) for i in each])
@@ -57,6 +59,14 @@ class Native:
             parts = [range(lanes)[i : i + size] for i in range(0, lanes, size)]
             list(in_threads(call.finish, parts, cores()))
         return call.outcome()
+
+    def _solve_padded(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+        """Short curves go abreast however far they are padded, for the digits they'd have alone."""
+        short = problem.data.map_rows(lambda array: array[..., :ABREAST])
+        outcome = self.solve(problem.with_data(**vars(short)), starts, run)
+        if len(lanes := np.flatnonzero(problem.data.count > ABREAST)):
+            return outcome.put(lanes, self.solve(problem.take(lanes), starts[lanes], run))
+        return outcome
 
 
 NATIVE = Native()

@@ -4,10 +4,10 @@ Short curves are measured abreast, one in each lane. A longer curve's rows are d
 lanes. Either way a curve's digits depend on nothing but its own data.
 """
 
-import ctypes
 import math
 import operator
 from collections.abc import Iterator
+from ctypes import CFUNCTYPE, c_char_p, c_int64, py_object
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
@@ -77,7 +77,8 @@ class Workspace(NamedTuple):
 class Driver:
     """The compiled loop for models of `p` parameters.
 
-    `run(job, workspace, first, last, rounds)` works on that range of curves for so many rounds. It
+    `run(job, arrays, workspace, first, last, rounds)` works on that range of curves for so many
+    rounds. `arrays` are the identities of NumPy arrays, which the job refers to by number. It
     sets the workspace's first float, which lies before the first whole vector, if work is left.
     """
 
@@ -89,10 +90,13 @@ class Driver:
         sizes = Workspace(1, 1, state, COST, self.square, totals, rows, self.steps.inputs)
         *places, self.size = accumulate(sizes, initial=0)
         self.places = Workspace(*places)
-        with module.function("run", POINTER, *[INDEX] * 4) as arguments, ir.without_subnormals():
+        with (
+            module.function("run", POINTER, POINTER, *[INDEX] * 4) as arguments,
+            ir.without_subnormals(),
+        ):
             _Loop(self, *arguments).run()
         self._library = Library(str(module))
-        signature = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.py_object, *[ctypes.c_int64] * 3)
+        signature = CFUNCTYPE(None, c_char_p, c_char_p, py_object, c_int64, c_int64, c_int64)
         self.run = signature(self._library.address("run"))
 
 
@@ -113,18 +117,14 @@ def _total(vector: Value) -> Value:
 class _Loop:
     """Writes the function `run`."""
 
-    def __init__(
-        self,
-        driver: Driver,
-        words: Array,
-        workspace: Value,
-        first: Value,
-        last: Value,
-        rounds: Value,
-    ) -> None:
+    def __init__(self, driver: Driver, words: Array, arrays: Array, *integers: Value) -> None:
+        workspace, self.first, last, self.rounds = integers
         self.driver, self.p, self.at = driver, driver.p, driver.steps.state.at
-        self.first, self.curves, self.rounds = first, last - first, rounds
-        words = words.viewed(INDEX)
+        words, self.arrays, self.curves = (
+            words.viewed(INDEX),
+            arrays.viewed(INDEX),
+            last - self.first,
+        )
         self.job, self.routines = _read(Job, words), _read(Routines, words.at(len(Job._fields)))
         self.blocks = words.at(len(Job._fields) + len(Routines._fields))
         self.maps = self.blocks.at(self.job.blocks * len(Block._fields))
@@ -155,6 +155,9 @@ class _Loop:
             rounds[0] -= 1
         self.unfinished[0] = self._running().any().cast("uitofp", SCALAR)
 
+    def _array(self, number: Value) -> Array:
+        return ir.numpy_data(self.arrays[number])
+
     def _state(self, places: range) -> Value:
         return self.work.state[places[0]]
 
@@ -184,7 +187,7 @@ class _Loop:
             )
         running = self._running()
         for lane in ir.lanes_where((work.ticket[0] > 0) & ~running):
-            out = ir.numpy_data(job.out).at(self._curve(lane))
+            out = self._array(job.out).at(self._curve(lane))
             for i in ir.loop(job.fields):
                 out[i * job.pitch] = outcome.lane(i, lane)[0]
         work.ticket[0] = where(running, work.ticket[0], 0)
@@ -199,7 +202,7 @@ class _Loop:
                 work.ticket.lane(0, lane)[0] = (curve + 1).cast("sitofp", SCALAR)
                 for source in self._each_source(0, self.job.loaded):
                     with ir.when((source.stride > 0) | (taken < WIDTH)):  # or it is there already
-                        values = ir.numpy_data(source.array).at(curve * source.stride)
+                        values = self._array(source.array).at(curve * source.stride)
                         for i in ir.loop(source.size):
                             self.memory.lane(source.place + i, lane)[0] = values[i]
         fresh = ir.variables(size=self.driver.steps.state.size)
@@ -214,7 +217,7 @@ class _Loop:
         with ir.when(job.supplied > 0):
             ir.call(self.routines.absorb, work.there.at(TRIANGLE), work.rows, job.supplied)
         # Each parameter's value, and then whether it is fixed.
-        point = ir.variables(*(work.state[i] for i in self.at.proposal.trial), size=2 * p)
+        point = ir.variables(*(work.state[i] for i in self.at.trial), size=2 * p)
         for j in ir.loop(p):
             point[p + j] = where(running & (work.inputs[p + j] >= work.inputs[2 * p + j]), 1, 0)
         with ir.when(job.dealt.equals(0)):
@@ -228,7 +231,8 @@ class _Loop:
     def _measure_abreast(self, point: Array, running: Value, fresh: Value) -> None:
         for i in ir.loop(self.job.maps):
             stage = _read(Map, self.maps, i)
-            ir.call(stage.routine, point, self.memory, *stage)
+            found = stage._replace(first=self.arrays[stage.first], band=self.arrays[stage.band])
+            ir.call(stage.routine, point, self.memory, *found)
         for block in self._each_block():
             controls = self.memory.at(block.controls)
             longest = ir.across(ir.greatest, where(running & (controls[0] > 0), controls[0], 0))
@@ -238,14 +242,12 @@ class _Loop:
                     entry[0] = self.memory.at(source.place + start + first).address()
                 left = ir.variables(controls[0] - spread(first), controls[1])
                 size = ir.least(count - first, RUN)
-                self._visit(block, point, left, self.work.there, first, size, fresh, 0)
+                self._visit(block, point, left, self.work.there, size, fresh, 0)
 
     def _measure_dealt(self, points: Array, lane: Value, fresh: Value) -> Array:
         """The totals of one lane's curve, in a part for each lane."""
-        point, parts = (
-            ir.variables(size=2 * self.p),
-            ir.variables(size=TRIANGLE + self.driver.square),
-        )
+        point = ir.variables(size=2 * self.p)
+        parts = ir.variables(size=TRIANGLE + self.driver.square)
         for j in ir.loop(2 * self.p):
             point[j] = spread(points.lane(j, lane)[0])
         ir.clear(parts, TRIANGLE + self.driver.square)
@@ -255,7 +257,7 @@ class _Loop:
             for first in ir.loop(0, count, RUN * WIDTH):
                 size = ir.least(count - first, RUN * WIDTH)
                 for entry, source, part, start in self._each_array(block):
-                    values = ir.numpy_data(source.array).at(self._curve(lane) * source.stride)
+                    values = self._array(source.array).at(self._curve(lane) * source.stride)
                     entry[0] = values.at(start + first).address()
                     with ir.when((size & (WIDTH - 1)) > 0):  # Its last vector would overrun.
                         spare = self.memory.at(source.place + part * RUN)
@@ -263,11 +265,11 @@ class _Loop:
                         entry[0] = spare.address()
                 each = (spread(size) - ir.LANE_NUMBERS) * (1 / WIDTH)
                 left = ir.variables(each, spread(controls.lane(1, lane)[0]))
-                self._visit(block, point, left, parts, first, (size + WIDTH - 1) / WIDTH, fresh, 1)
+                self._visit(block, point, left, parts, (size + WIDTH - 1) / WIDTH, fresh, 1)
         return parts
 
     def _each_array(self, block: Block) -> Iterator[tuple[Array, Source, Value, Value]]:
-        """For each array of rows: its entry in the table, its source, and its number and start there."""
+        """Each array of rows: its entry in the table, its source, and its number and start in it."""
         table, done = self.memory.at(block.table).viewed(INDEX), ir.variables(0, kind=INDEX)
         for source in self._each_source(block.first_source, block.last_source):
             before = done[0]
@@ -314,6 +316,6 @@ class _Loop:
         job = self.job
         for lane in ir.lanes_where(running & (spread(job.log_length) > 0)):
             step = ir.least(self._state(self.at.memory.steps).index(lane), job.log_length - 1)
-            entry = ir.numpy_data(job.log).at((self._curve(lane) * job.log_length + step) * LOGGED)
+            entry = self._array(job.log).at((self._curve(lane) * job.log_length + step) * LOGGED)
             for i, place in enumerate([*self.at.here.cost, *self.at.theta][:LOGGED]):
                 entry[i] = self.work.state.lane(place, lane)[0]

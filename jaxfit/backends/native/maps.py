@@ -39,7 +39,7 @@ class Map(NamedTuple):
 class Chain(Record):
     """The outer graph, whose columns take in those of the stages by the chain rule.
 
-    Its predictors are the features, and then the `outputs` of each stage, once they are mapped.
+    Its predictors are the features, and then what each stage's `Mapper` leaves.
     """
 
     key: Hashable
@@ -48,6 +48,8 @@ class Chain(Record):
     columns: list[Entry]
     slopes: list[Entry]  # only their number matters
     stages: tuple[Stage, ...] = ()
+
+    pointwise = False
 
 
 def unstaged(block: Block) -> Block:
@@ -80,32 +82,39 @@ def _chained(outer: Graph, inner: tuple[Graph, ...], linear: tuple[bool, ...]) -
     return Chain(tuple(graph.key for graph in (outer, *inner)), linear, value, columns, [0.0] * k)
 
 
-def outputs(graph: Graph) -> list[Entry]:
-    """What a stage maps: its value, and the columns that aren't zero."""
-    return [graph.value, *(column for column in graph.columns if column != 0)]
+class Mapper:
+    """The compiled stage for one inner graph. It maps the value, and the columns that aren't zero."""
 
+    def __init__(self, graph: Graph) -> None:
+        wanted = [graph.value, *(column for column in graph.columns if column != 0)]
+        module, self.k, self.outputs = ir.Module(), len(graph.slopes), len(wanted)
+        with module.function("map", POINTER, POINTER, *[INDEX] * len(Map._fields)) as arguments:
+            theta, memory, stage = *arguments[:2], Map(*arguments[2:])
+            self._evaluate(wanted, theta, memory, stage)
+            self._multiply(memory, stage)
+        self._library = Library(str(module))
+        self.address = self._library.address("map")
 
-def compile_map(graph: Graph) -> tuple[Library, int]:
-    module, wanted = ir.Module(), outputs(graph)
-    with module.function("map", POINTER, POINTER, *[INDEX] * len(Map._fields)) as arguments:
-        theta, memory, stage = *arguments[:2], Map(*arguments[2:])
-        every, scratch = needed(wanted), memory.at(stage.scratch)
+    def _evaluate(self, wanted: list[Entry], theta: ir.Array, memory: ir.Array, stage: Map) -> None:
+        every = needed(wanted)
         fixed = evaluate([node for node in every if not node.on_x], (), theta, written, {})
         for i in ir.loop(stage.count):
-            x = [memory[stage.nodes + k * stage.count + i] for k in range(len(graph.slopes))]
+            x = [memory[stage.nodes + k * stage.count + i] for k in range(self.k)]
             known = evaluate([node for node in every if node.on_x], x, (), written, dict(fixed))
             for j, output in enumerate(wanted):
-                scratch.at(i * len(wanted))[j] = known.get(output, output)
+                memory.at(stage.scratch + i * self.outputs)[j] = known.get(output, output)
 
+    def _multiply(self, memory: ir.Array, stage: Map) -> None:
         for i in ir.loop(stage.rows):
             weights = ir.numpy_data(stage.band).at(i * stage.width)
-            window = scratch.at(ir.numpy_data(stage.first).viewed(INDEX)[i] * len(wanted))
-            sums = ir.variables(*[0] * len(wanted))
+            first = ir.numpy_data(stage.first)[i].cast("fptosi", INDEX)
+            sums = ir.variables(*[0] * self.outputs)
             for w in ir.loop(stage.width):
-                weight = ir.spread(weights[w])
-                for j in range(len(wanted)):
-                    sums[j] += weight * window.at(w * len(wanted))[j]
-            for j in range(len(wanted)):
+                weight, values = (
+                    ir.spread(weights[w]),
+                    memory.at(stage.scratch + (first + w) * self.outputs),
+                )
+                for j in range(self.outputs):
+                    sums[j] += weight * values[j]
+            for j in range(self.outputs):
                 memory[stage.mapped + j * stage.rows + i] = sums[j]
-    library = Library(str(module))
-    return library, library.address("map")

@@ -3,6 +3,7 @@
 It leaves the rows of [J r] in a buffer, and adds to the totals.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,11 +15,12 @@ from jax import Array, lax
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, Operand, Value, where
 from jaxfit.backends.native.lowering import CHEAP, directly, lane_array, lowered, written
-from jaxfit.backends.native.machine import WIDTH, Library
+from jaxfit.backends.native.machine import WIDTH, Library, kept
 from jaxfit.backends.native.maps import Chain
 from jaxfit.backends.native.vector_math import power
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import Likelihood
+from jaxfit.problem.problem import Block
 from jaxfit.solvers.linalg import Factorisation
 from jaxfit.solvers.objective import Carry, KernelBlock, Moments, Space, Sums, Tally
 from jaxfit.tracing.curve import Columns
@@ -39,7 +41,6 @@ class Visit(NamedTuple):
     table: ir.Array  # addresses of rows: x, y, any weights, any x_sigma, and any hoisted nodes
     rows: ir.Array
     totals: ir.Array
-    first: Operand
     size: Operand  # of the run, in vectors
     fresh: Operand  # 1 if the moments are wanted too
     dealt: Operand  # 1 if the lanes hold consecutive rows of one curve
@@ -144,7 +145,16 @@ class Pass:
         self.hoisted = [] if has_x_sigma or isinstance(graph, Chain) else _worth_hoisting(graph)
         self._nodes = needed(self.hoisted)
         k, p = len(graph.slopes), len(graph.linear)
-        sizes = [k, 1, has_weight, k * has_x_sigma, len(self.hoisted)]
+        self.k, self.p, self.robust, self.has_scale = k, p, likelihood.loss is not None, has_scale
+        # The shapes of the arrays of rows, without the rows. One that is absent has no size.
+        self.arrays = [
+            (k,),
+            (),
+            () if has_weight else (0,),
+            (k * has_x_sigma,),
+            (len(self.hoisted),),
+        ]
+        sizes = [math.prod(shape) for shape in self.arrays]
 
         def block(count: Array, scale: Array, size: Array) -> KernelBlock:
             def read(i: Array) -> Data[Array]:
@@ -170,7 +180,7 @@ class Pass:
             return block(*rows).tallied(space, np.zeros((p, 1)), start)
 
         module = ir.Module()
-        with module.function("pass", *[POINTER] * 5, *[INDEX] * 4) as arguments:
+        with module.function("pass", *[POINTER] * 5, *[INDEX] * 3) as arguments:
             visit = Visit(*arguments)
             curve = _Curve(graph, self.hoisted, visit.theta)
             arrays = [ir.at_address(visit.table.viewed(INDEX)[a]) for a in range(sum(sizes))]
@@ -185,11 +195,21 @@ class Pass:
         self._library = Library(str(module))
         self.address = self._library.address("pass")
 
-    @np.errstate(all="ignore")
-    def features(self, x: np.ndarray) -> np.ndarray:
+    def features(self, x: np.ndarray) -> np.ndarray | None:
         """The hoisted nodes' values, as (lanes, nodes, rows)."""
-        known = evaluate(self._nodes, np.asarray(x, float).swapaxes(0, 1), (), in_numpy, {})
+        if not self.hoisted:
+            return None
+        with np.errstate(all="ignore"):
+            known = evaluate(self._nodes, np.asarray(x, float).swapaxes(0, 1), (), in_numpy, {})
         return np.array([known[node] for node in self.hoisted], float).swapaxes(0, 1)
+
+
+def compiled_pass(block: Block, is_measured: bool) -> Pass:
+    """For a block whose curve is a graph or a chain."""
+    data = block.data
+    given = (data.weight is not None, data.x_sigma is not None, data.scale is not None)
+    kind = (block.likelihood, *given, is_measured)
+    return kept((block.curve.key, kind), Pass, block.curve, *kind)
 
 
 def _add_sums(visit: Visit, tally: Tally, p: int) -> None:
@@ -215,7 +235,7 @@ def _neighbours_in_turn(visit: Visit, p: int) -> Value:
 def pool(totals: ir.Array, moments: Sequence[Value]) -> None:
     """Merge in the moments of some more rows."""
     old, new = Moments(*(totals[i] for i in range(COST))), Moments(*moments)
-    weight, gap = old.weight + new.weight, new.mean - old.mean
+    weight, gap = old.weight + new.weight, where(new.weight > 0, new.mean - old.mean, 0)
     share = where(new.weight > 0, new.weight / weight, 0)
     between = (gap * share) * (gap * old.weight)
     pooled = Moments(

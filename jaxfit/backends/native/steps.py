@@ -95,7 +95,11 @@ class Steps:
         with module.function("assess", *[POINTER] * 5, INDEX) as arguments:
             self.assessed = self._assess(*arguments)
         fields = len(jax.tree.leaves(self.assessed.at[0]))
-        self.outcome = list(zip(self.assessed.leaves, self.assessed.shapes, strict=True))[:fields]
+        places = zip(self.assessed.leaves[:fields], self.assessed.shapes, strict=False)
+        self.outcome = [
+            at.start if len(shape) == 1 else slice(at.start, at.stop) for at, shape in places
+        ]
+        self.fields = self.assessed.leaves[fields].start
 
     def _init(self, inputs: ir.Array, state: ir.Array) -> Stored:
         def init(space: Space, theta: Array) -> lm.State:
