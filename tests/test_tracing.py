@@ -61,6 +61,7 @@ def check(model, theta, x=X, outputs=ONE_OUTPUT, kind=Graph, curve=None, kernel=
     values, columns = reference(model, theta, x, outputs)
     rows, theta = outputs.repeated(x[None]), np.array(theta, float)
     results = [(curve.values(rows, theta), curve.gradients(rows, theta)[0])]
+    results += [((both := curve.linearised(rows, theta))[0], both[1:])]
     results += [in_a_kernel(curve, rows, theta)] if kernel else []
     size = abs(values).max()
     for got, derivatives in results:

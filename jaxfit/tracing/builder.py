@@ -250,7 +250,7 @@ def _broadcast(operand: Value, result: Value, places: Places) -> Places:
     return np.broadcast_to(_numbered(operand), result.shape).flat[places]
 
 
-def _on_one_row(param: object) -> object:
+def _on_one_row(param: Any) -> object:
     if type(param) is tuple:
         return tuple(map(_on_one_row, param))
     return 1 if jax.export.is_symbolic_dim(param) else param

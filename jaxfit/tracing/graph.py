@@ -57,6 +57,14 @@ class Graph:
         every = self._derivatives(x, theta)
         return every[..., : len(self.columns), :], every[..., len(self.columns) :, :]
 
+    def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """The values, and under them their derivatives by theta: (..., 1 + p, rows)."""
+        return self._with_columns(x, theta)
+
+    @cached_property
+    def _with_columns(self) -> "_InNumPy":
+        return _InNumPy([self.value, *self.columns])
+
     @cached_property
     def _values(self) -> "_InNumPy":
         return _InNumPy([self.value])

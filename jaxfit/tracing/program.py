@@ -20,6 +20,8 @@ from jaxfit.tracing.jaxprs import Linearity, Marked, Signature, name_of, walk
 
 _STEP = 1e-7  # relative, of the difference quotient that stands in for a lost derivative
 _FEWEST_ROWS = 256  # that a host's kernel is compiled for, so that one serves most calls
+_FEW_LANES = 8  # run one by one, since a kernel for many takes long to compile
+_LANES = 32  # in a host's kernel for many
 _MOST_VALUES = 1 << 18  # that it computes at once, unless one lane has more
 
 
@@ -56,8 +58,13 @@ class Program:
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
-        both = self._on_host(DeviceProgram.gradients, x, theta)
-        return both[..., : self.signature.size, :], both[..., self.signature.size :, :]
+        every, end = self._on_host(DeviceProgram.with_gradients, x, theta), 1 + self.signature.size
+        return every[..., 1:end, :], every[..., end:, :]
+
+    def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """The values, and under them their derivatives by theta: (..., 1 + p, rows)."""
+        every = self._on_host(DeviceProgram.with_gradients, x, theta)
+        return every[..., : 1 + self.signature.size, :]
 
     def _on_host(self, method: Callable, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """Run a method of the device's program, in few enough shapes that it is seldom compiled."""
@@ -74,8 +81,7 @@ class Program:
             result = method(program.in_kernel(consts), jnp.moveaxis(x, 0, -1), theta.T)
             return jnp.moveaxis(result, -1, 0)
 
-        width = 1 if lanes < 4 else 16 if lanes < 256 else 256
-        width = min(width, max(_MOST_VALUES // x.shape[-1], 1))
+        width = 1 if lanes <= _FEW_LANES else min(_LANES, max(_MOST_VALUES // x.shape[-1], 1))
         parts = []
         for first in range(0, lanes, width):
             some = np.minimum(np.arange(first, first + width), lanes - 1)
@@ -109,9 +115,10 @@ class DeviceProgram:
         """(rows, lanes)."""
         return self._on_lanes(self._one_lane, x, theta)
 
-    def gradients(self, x: Array, theta: Array) -> Array:
-        """The derivatives by theta and then by x, (p + predictors, rows, lanes)."""
-        return jnp.concatenate([self._with_columns(x, theta)[1], self.slopes(x, theta)[1]])
+    def with_gradients(self, x: Array, theta: Array) -> Array:
+        """The values, and their derivatives by theta and by x: (1 + p + k, rows, lanes)."""
+        values, columns = self._with_columns(x, theta)
+        return jnp.concatenate([values[None], columns, self.slopes(x, theta)[1]])
 
     def linearised(
         self, theta: Array, lower: Array, upper: Array

@@ -33,7 +33,7 @@ def in_scipy(name: str) -> Callable:
     return lambda *args: getattr(import_module("scipy.special"), name)(*args)
 
 
-def _real(*args: ArrayLike) -> list[Array]:
+def _real(*args: ArrayLike) -> Sequence[Array]:
     if any(map(jnp.iscomplexobj, args)):
         raise TypeError("this special function is traced only for real arguments")
     dtype = jnp.result_type(*args, 0.0)
@@ -92,7 +92,7 @@ def _holomorphic(
 
     def operation(part: str) -> Callable:
         op = f"{name}_{part}_part"
-        IN_JAX[op] = lambda x, y, *rest: getattr(function(*_real(x, y, *rest)), part)
+        IN_JAX[op] = lambda x, y, *rest: getattr(whole(*_real(x, y, *rest)), part)
         return _operation(
             op,
             lambda x, y, *rest: getattr(on_host(x + 1j * y, *rest), part),
@@ -100,14 +100,14 @@ def _holomorphic(
         )
 
     real, imag = operation("real"), operation("imag")
-    function = jax.custom_jvp(lambda *args: lax.complex(real(*args), imag(*args)))
+    whole = jax.custom_jvp(lambda *args: lax.complex(real(*args), imag(*args)))
 
-    @function.defjvp
+    @whole.defjvp
     def _(args: Sequence[Array], tangents: Sequence[Array]) -> tuple[Array, Array]:
-        value = function(*args)
+        value = whole(*args)
         return value, slope(value, lax.complex(*args[:2])) * lax.complex(*tangents[:2])
 
-    return lambda z, *rest: function(*_real(jnp.real(z), jnp.imag(z), *rest))
+    return lambda z, *rest: whole(*_real(jnp.real(z), jnp.imag(z), *rest))
 
 
 def _over(top: Array, x: Array, limit: float) -> Array:
@@ -207,7 +207,9 @@ def _twin(name: str) -> Callable:
 
 
 _NAMES = [op for op in _SLOPES if op[:-2] not in _SEVERAL_OUTPUTS]
-f = SimpleNamespace(**{n: _twin(n) for n in (*_NAMES, *_SEVERAL_OUTPUTS, *_BY_DIFFERENCES)})
+f: SimpleNamespace = SimpleNamespace(
+    **{n: _twin(n) for n in (*_NAMES, *_SEVERAL_OUTPUTS, *_BY_DIFFERENCES)}
+)
 
 wofz = _holomorphic(
     "faddeeva",
@@ -272,7 +274,9 @@ def _signed_voigt(x: ArrayLike, sigma: ArrayLike, gamma: ArrayLike) -> Array:
 
 def voigt_profile(x: ArrayLike, sigma: ArrayLike, gamma: ArrayLike) -> Array:
     """A Gaussian convolved with a Lorentzian, of unit area. The widths' signs are ignored."""
-    return _signed_voigt(x, abs(sigma), abs(gamma))
+    return _signed_voigt(
+        x, *(jnp.abs(w) if isinstance(w, Array) else np.abs(w) for w in (sigma, gamma))
+    )
 
 
 def _primitive(function: Callable) -> Callable:

@@ -59,7 +59,7 @@ class Stages:
     inner: tuple[Stage, ...]
 
     def evaluated(self, theta: np.ndarray, lanes: slice, columns: bool) -> np.ndarray:
-        """The values, (lanes, rows), or else their derivatives, (lanes, p, rows)."""
+        """The values, (lanes, rows), or with their `columns`, (lanes, 1 + p, rows)."""
 
         def own(array: np.ndarray) -> np.ndarray:
             return array[lanes] if len(array) > 1 else array
@@ -69,14 +69,15 @@ class Stages:
         predictors[:, :k] = own(self.features)
         for i, stage in enumerate(self.inner, k):
             predictors[:, i] = stage.mapped(stage.graph.values(own(stage.nodes), theta))
+        values = self.outer.values(predictors, theta)
         if not columns:
-            return self.outer.values(predictors, theta)
+            return values
         total, slopes = self.outer.gradients(predictors, theta)
         for i, stage in enumerate(self.inner, k):
-            inner = stage.mapped(stage.graph.gradients(own(stage.nodes), theta)[0])
+            inner = stage.mapped(stage.graph.linearised(own(stage.nodes), theta)[:, 1:])
             with np.errstate(all="ignore"):
                 total += slopes[:, i, None] * inner
-        return total
+        return np.concatenate([values[:, None], total], 1)
 
 
 class Staged(Program):
@@ -121,10 +122,15 @@ class Staged(Program):
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
-        columns = None if self.pointwise else self._in_numpy(x, theta, columns=True)
-        if columns is None:
+        if self.pointwise:  # the stages have no slopes by x
             return super().gradients(x, theta)
+        columns = self.linearised(x, theta)[..., 1:, :]
         return columns, np.full((*columns.shape[:-2], *x.shape[-2:]), np.nan)
+
+    def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """The values, and under them their derivatives by theta: (..., 1 + p, rows)."""
+        both = self._in_numpy(x, theta, columns=True)
+        return super().linearised(x, theta) if both is None else both
 
     def _in_numpy(self, x: np.ndarray, theta: np.ndarray, columns: bool) -> np.ndarray | None:
         lead, x, theta = with_lanes(x, theta)
