@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test check lint bench gpu
 
 demo: $(VENV)/with-demo
 	$(BIN)/python examples/head_loss.py $(FILE)
 
 test: $(VENV)/with-test
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+# The checks that are kept with the reference data: accuracy, known faults and released promises.
+check: $(VENV)/with-test
+	for name in score faults released; do $(BIN)/python ../shared/tools/$$name.py || exit 1; done
 
 lint: $(VENV)/with-lint
 	$(BIN)/ruff check .

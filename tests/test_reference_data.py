@@ -1,7 +1,4 @@
-"""Every expected value for the head-loss data, and the scored problems."""
-
-import subprocess
-import sys
+"""Every expected value for the head-loss data."""
 
 import numpy as np
 import optax
@@ -109,10 +106,3 @@ def test_ergun_with_clustered_errors(crf):
 def test_a_hopeless_start_is_restarted(run1):
     result = jf.fit("a*(exp(b*x) - 1)", *run1, p0=[1, 1])
     assert result.success and values(result.params) == approx([0.207459, 0.021627], abs=1e-6)
-
-
-def test_score(shared_data):
-    run = subprocess.run(
-        [sys.executable, shared_data.parent / "tools/score.py"], capture_output=True, text=True
-    )
-    assert run.returncode == 0, run.stdout + run.stderr

@@ -1,0 +1,66 @@
+"""Ranking forms, noise models and choices of shared parameters over groups."""
+
+import numpy as np
+import pytest
+from pytest import approx
+from scipy import stats
+
+import jaxfit as jf
+
+FORMS = ["quadratic", "forchheimer", "power_law"]
+X, RUN = np.tile(np.linspace(1, 9, 15), 4), np.repeat([1, 2, 3, 4], 15)
+NOISE = np.random.default_rng(0).normal(size=60)
+
+
+def test_forms_are_ranked_over_the_nine_runs(crf):
+    options = {"data": crf, "by": ["d", "depth"]}
+    ranking = jf.compare_models(FORMS, "rate", "loss", shared=[[], ["b"]], **options)
+    assert set(ranking) == {*FORMS, *(f"{form} (shared b)" for form in FORMS)}
+    for label, k in ("quadratic", 28), ("power_law", 19), ("power_law (shared b)", 11):
+        rss = ranking[label].total_rss
+        aic = 171 * (np.log(2 * np.pi * rss / 171) + 1) + 2 * k
+        assert ranking.table.loc[label, "aicc"] == approx(aic + 2 * k * (k + 1) / (170 - k))
+        assert ranking.table.loc[label, "n_params"] == k - 1
+    assert ranking["power_law (shared b)"].total_rss == approx(0.02745406410732)
+    first = ranking.by_group.iloc[0]
+    assert len(ranking.by_group) == 9 and first["quadratic"] - first["power_law"] == approx(
+        7.7202, abs=1e-3
+    )
+
+
+def test_the_true_form_sharing_and_noise_come_first():
+    y = RUN * X**1.6 * np.exp(0.05 * NOISE)
+    options = {"by": RUN, "shared": [[], ["b"]], "noise": ["constant", "lognormal"]}
+    ranking = jf.compare_models(["linear", "power_law"], X, y, **options)
+    assert ranking.best_label == "power_law (lognormal; shared b)" and len(ranking) == 8
+    best = ranking.best
+    fitted = best.params["a"][RUN - 1] * X ** best.params["b"][RUN - 1]
+    density = stats.lognorm.logpdf(y, np.sqrt(best.total_rss / 60), scale=fitted)
+    assert ranking.table["bic"].iloc[0] == approx(6 * np.log(60) - 2 * density.sum())
+
+
+def test_a_noise_model_that_the_data_rule_out_is_a_row():
+    ranking = jf.compare_models(["linear"], X, X - 3 + NOISE, noise=["lognormal", "constant"])
+    assert list(ranking.table["success"]) == [True, False] and "positive" in str(ranking)
+
+
+def test_a_constraint_applies_to_each_model_that_has_it():
+    y = X**2 + NOISE
+    ranking = jf.compare_models(
+        ["linear", "quadratic"], X, y, tied={"c": "2*b"}, priors={"c + a": (1, 9)}
+    )
+    assert ranking["quadratic"].params["c"] == approx(2 * ranking["quadratic"].params["b"])
+    assert ranking["linear"].params == approx(jf.fit("linear", X, y).params)
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"shared": ["b"]}, "needs groups"),
+        ({"by": RUN, "shared": ["z"]}, "'z'"),
+        ({"noise": []}, "empty"),
+    ],
+)
+def test_mistakes_get_a_message(options, words):
+    with pytest.raises(jf.InputError, match=words):
+        jf.compare_models(FORMS, X, X + NOISE, **options)
