@@ -159,6 +159,32 @@ def test_and_so_in_a_program(name):
     check(model, theta, ZERO, kind=Program, curve=program, rtol=1e-4)
 
 
+def random_model(random, depth):
+    """An expression in x and three parameters, as text."""
+    if depth == 0:
+        return random.choice(["x", "x", "a", "b", "c", "(a * x)", "(b / x)", "(x - c)", "2.0"])
+    forms = ["{} + {}", "{} - {}", "{} * {}", "{} / {}", "abs({}) ** {}", "m.exp(-{})", "{} ** 2"]
+    forms += ["m.log({})", "m.sqrt({})", "m.tanh({})", "m.arctan({})", "m.erf({})", "m.expit({})"]
+    forms += ["m.maximum({}, {})", "m.where(x > 1, {}, {})", "m.where(a > b, {}, {})"]
+    parts = (random_model(random, random.integers(depth)) for _ in range(2))
+    return f"({random.choice(forms).format(*parts)})"
+
+
+def test_random_models_have_their_derivatives_wherever_they_have_values(seeds=range(60)):
+    x, theta, compared = ZERO[::4], np.array([1.3, 0.7, 1.9]), 0
+    for seed in seeds:
+        text = random_model(np.random.default_rng(seed), 5).replace("2.0", "(2 + 0 * a)")
+        model = eval(f"lambda m, x, a, b, c: {text} + 0 * x")
+        with np.errstate(all="ignore"):
+            values, columns = reference(model, theta, x)
+            got = traced(model, theta, x).linearised(x[None], theta)
+            rows = np.isfinite(columns).all(0) & (abs(columns) < 1e4).all(0) & (abs(values) < 1e4)
+        assert_allclose(got[0, rows], values[rows], 1e-9, 1e-12, err_msg=text)
+        assert_allclose(got[1:, rows], columns[:, rows], 1e-4, 1e-6, err_msg=text)
+        compared += rows[0]
+    assert compared > len(seeds) / 3
+
+
 def test_a_cusp_on_one_row_is_finite_but_a_vertical_start_is_not():
     cusp = traced(lambda m, x, c, b: abs(x - c) ** b + m.sqrt(m.maximum(x - c, 0)), [0, 0.5])
     assert np.isfinite(cusp.gradients(ZERO[None], np.array([0, 0.5]))[0]).all()

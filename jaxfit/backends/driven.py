@@ -22,6 +22,7 @@ from jaxfit.solvers.design import moments_of, weighted
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.host import HostCurve
 from jaxfit.tracing.nodes import Node
+from jaxfit.tracing.program import Program
 
 _TABLE = 1 << 22  # values, for all the lanes that are solved together
 
@@ -93,8 +94,9 @@ def _drive(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray
 def _evaluated(problem: Problem, lanes: np.ndarray, theta: np.ndarray) -> np.ndarray:
     """These lanes' values, and under them their derivatives."""
     curve, x = problem.curve, take(problem.data.x, lanes)
-    if not isinstance(curve, HostCurve):
-        return np.concatenate([curve.values(x, theta)[:, None], curve.gradients(x, theta)[0]], 1)
+    if isinstance(curve, Graph | Program):
+        return curve.linearised(x, theta)
+    assert isinstance(curve, HostCurve)
     each = []
     for lane, at in zip(lanes, theta, strict=True):
         x, count, lower, upper = (
