@@ -5,85 +5,85 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import DECAY, decay, noisy, values
+from accelerator import CHECKS, START, X, Y, pretending
+from helpers import DECAY, problem_of
 from pytest import approx
 
 import jaxfit as jf
-from jaxfit.runtime import compile as compiler
-
-START = [2.5, 0.6, 0.8]
-X, Y = noisy(decay, [3, 0.5, 1], curves=(400,))
-on_gpu = pytest.mark.skipif(jax.default_backend() != "gpu", reason="there is no GPU")
-
-
-def every_kind_of_fit(**options):
-    x, y = noisy(decay, [3, 0.5, 1], 70_000)
-    results = [
-        jf.fit(DECAY, X, Y[0], **options),
-        jf.fit("quadratic", X, Y[0], **options),
-        jf.fit(DECAY, X, Y[0], solver=jf.Optax("adam", batch_size=16), **options),
-        jf.fit(DECAY, x, y, p0=START, **options),
-        jf.fit_batch(DECAY, X, Y, loss="poisson", **options),
-        jf.fit_batch(DECAY, X, Y, p0=START, dtype="float32", **options),
-        jf.fit_batch(DECAY, X, Y, p0=START, solver="sgd", **options),
-    ]
-    return np.concatenate([values(result.params).ravel() for result in results])
+from jaxfit.backends import choice
+from jaxfit.backends.backend import Run
+from jaxfit.backends.xla import backend, kernel
+from jaxfit.runtime.compile import primitives, tracing
+from jaxfit.runtime.threads import in_threads
+from jaxfit.solvers.solver import Limits
 
 
-def test_every_kernel_lowers_for_cuda(monkeypatch):
-    compile_here, lowered = compiler._compile, []
-
-    def lower_too(function, args, *rest):
-        lowered.append(
-            jax.export.export(
-                jax.jit(lambda *a: jax.tree.leaves(function(*a))), platforms=["cuda"]
-            )(*args)
-        )
-        return compile_here(function, args, *rest)
-
-    # Plan as for an accelerator, and run those plans on the CPU.
-    monkeypatch.setattr("jaxfit.backends.xla.plans.is_cpu", lambda device: False)
-    monkeypatch.setattr("jaxfit.backends.xla.plans._SLAB_VALUES", {"cpu": 1 << 20, "gpu": 1 << 16})
-    monkeypatch.setattr(compiler, "_compile", lower_too)
-    result = every_kind_of_fit()
-    assert len(lowered) >= 7 and result[:3] == approx(
-        values(jf.fit(DECAY, X, Y[0], p0=START).params)
-    )
-    assert np.median(result[-800:-400]) == approx(0.5, abs=0.01)
+@pytest.mark.skipif(jax.default_backend() != "gpu", reason="there is no GPU")
+@pytest.mark.parametrize("check", CHECKS)
+def test_on_a_gpu(check):
+    check(jax.devices()[0])
 
 
-def test_several_devices_share_a_batch():
+def test_a_gpus_tiles_take_the_steps_that_the_cpu_does(monkeypatch):
+    monkeypatch.setattr(backend, "_GPU_IDLE", 1 << 10)
+    monkeypatch.setattr(backend, "_GPU_TILE", 1 << 17)
+    widths, launch = [], backend.launch
+    monkeypatch.setattr(backend, "launch", lambda *a: widths.append(a[0].lanes) or launch(*a))
+    random = np.random.default_rng(0)
+    weight = random.uniform(0.5, 2, Y.shape) * (random.random(Y.shape) > 0.1)
+    problem = problem_of(DECAY, X, Y, weight=weight).but(upper=np.array([[np.inf, 0.5, np.inf]]))
+    starts = np.tile([2.5, 0.4, 0.8], (len(Y), 1))
+    starts[::50, 1] = -1  # stragglers
+    here = choice.solve(problem, starts, Run(200, 1e-4))
+    with pretending():
+        there = choice.solve(problem.but(devices=(jax.devices()[0],)), starts, Run(200, 1e-4))
+    assert widths[:2] == [256, 256] and set(widths[2:]) == {16}
+    for name in ("theta", "variance", "rss", "total", "pattern", "used", "stop"):
+        assert getattr(there, name) == approx(getattr(here, name), rel=1e-5, abs=1e-6), name
+    assert np.mean(there.steps == here.steps) > 0.95
+
+
+@pytest.mark.parametrize("rows", [64, 16_384])
+def test_a_gpus_kernel_has_one_loop_and_is_sized_to_the_batch(rows):
+    problem = problem_of(DECAY, np.arange(rows), np.zeros((40, rows), np.float32))
+    plan = backend.planned(problem, 40, Run(60, 1e-3), on_cpu=False)
+    args = kernel.arguments(plan, problem, np.ones((40, 3)), Limits(np.ones(1), np.ones(1)))
+    assert args.data[0].y.nbytes <= max(2 * problem.data.y.nbytes, 1 << 18)
+    with tracing():
+        traced = jax.jit(partial(kernel.kernel, plan, problem)).trace(args)
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("stablehlo.while") == 1 and "cond" not in primitives(traced.jaxpr)
+
+
+def test_the_default_device_reaches_worker_threads():
+    with jax.default_device(device := jax.devices()[0]):
+        assert set(in_threads(lambda _: jax.default_device.value, range(4), 2)) == {device}
+
+
+def test_several_devices_share_a_batch_with_only_jax_installed():
     code = """
+import sys
+sys.modules.update(dict.fromkeys("llvmlite pandas optax matplotlib cloudpickle tqdm".split()))
 import jax, numpy as np, jaxfit as jf
-jax.config.update("jax_num_cpu_devices", 3)
-from helpers import DECAY, decay, noisy
-x, y = noisy(decay, [3, 0.5, 1], curves=(30_000,))
-one = jf.fit_batch(DECAY, x, y, p0=[2, 1, 1], device=jax.devices("cpu")[2])
-every = jf.fit_batch(DECAY, x, y, p0=[2, 1, 1], device="cpu")
-assert every.success.all() and np.allclose(one.params["k"], every.params["k"], 1e-10)
+from jaxfit.backends.xla import kernel
+jax.config.update("jax_num_cpu_devices", 2)
+from helpers import noisy
+x, y = noisy(lambda x, k: np.exp(-k * x), [0.5], 16, 1e-3, curves=(512,))
+used, call = set(), kernel.call
+def noted(*args):
+    outcome = call(*args)
+    used.update(outcome.theta.devices())
+    return outcome
+kernel.call = noted
+batch = jf.fit_batch("exp(-k*x)", x, y, p0=[1], search=False, device="cpu")
+assert np.allclose(batch.params["k"], 0.5, 0.01) and len(used) == 2
 """
     subprocess.run([sys.executable, "-c", code], check=True, cwd=os.path.dirname(__file__))
-
-
-def test_an_array_on_a_device_is_fitted_there(monkeypatch):
-    monkeypatch.setattr("jaxfit.data.curves.is_cpu", lambda device: False)
-    y = np.tile(Y, (3, 1)).astype(np.float32)
-    y[5, 5] = np.nan
-    for model, p0 in (DECAY, START), (DECAY, None), ("quadratic", None):
-        with pytest.warns(jf.FitWarning):
-            there, here = (jf.fit_batch(model, X, array, p0=p0) for array in (jnp.asarray(y), y))
-        assert list(there.success) == list(here.success) and there[7].success
-        np.testing.assert_allclose(there.rss, here.rss, 1e-6)
-
-
-@on_gpu
-def test_a_gpu_agrees_with_the_cpu():
-    assert every_kind_of_fit(device="gpu") == approx(every_kind_of_fit(device="cpu"), rel=1e-3)
 
 
 def test_xarray_keeps_its_coordinates():

@@ -1,3 +1,5 @@
+import multiprocessing
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +14,6 @@ from helpers import DECAY, decay, noisy, values
 from pytest import approx
 
 import jaxfit as jf
-from jaxfit.core import fastmath
 
 X, Y = noisy(decay, [3, 0.5, 1])
 FACTOR = 1.0
@@ -109,16 +110,33 @@ def test_fitting_loads_no_edge_library():
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b""
 
 
-@pytest.mark.parametrize("name", ["sin", "cos", "log", "log1p", "pow"])
-def test_fast_functions_match_numpy(name):
-    random = np.random.default_rng(0)
-    x = np.append(
-        random.normal(size=5000) * 10 ** random.uniform(-30, 6, 5000), [0, 1, -1, np.inf, np.nan]
-    )
-    args = (x, random.choice([0, 2, -3, 0.7, -1.3], len(x))) if name == "pow" else (x,)
-    with jax.enable_x64(True), np.errstate(all="ignore"):
-        got, wanted = (
-            np.asarray(jax.jit(fastmath.BY_PRIMITIVE[name])(*args)),
-            getattr(np, name)(*args),
-        )
-    np.testing.assert_allclose(got, wanted, 1e-13, 1e-15 * (name in ("sin", "cos")))
+def test_disable_jit_and_a_huge_step_limit():
+    expected = jf.fit(DECAY, X, Y, p0=[2, 1, 1]).params
+    with jax.disable_jit():
+        for solver in ("lm", optax.adam(1e-2)):
+            result = jf.fit(DECAY, X, Y, p0=[2, 1, 1], solver=solver, max_steps=2**31 - 1)
+            assert result.params == approx(expected, rel=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_worker_answers_or_raises():
+    def in_jax(x, a, k, c):
+        return a * jnp.exp(-k * x) + c
+
+    def work(pipe):
+        pipe.send(jf.fit("a/(1 + k*x) + c", X, 2 / (1 + X), p0=[1, 2, 1]).params["a"])
+        for model, solver in (DECAY, "sgd"), (lambda x, a: jnp.sort(a * x), "lm"):
+            try:
+                pipe.send(jf.fit(model, X[:33], Y[:33], solver=solver).success)
+            except Exception as error:
+                pipe.send(str(error))
+
+    jf.fit(in_jax, X, Y, p0=[2, 1, 1])
+    ours, theirs = multiprocessing.Pipe()
+    worker = multiprocessing.get_context("fork").Process(target=work, args=(theirs,))
+    worker.start()
+    answers = [ours.recv() for _ in range(3) if ours.poll(60)]
+    worker.kill()
+    assert len(answers) == 3 and answers[0] == approx(2)
+    assert all("spawn" in answer for answer in answers[1:])

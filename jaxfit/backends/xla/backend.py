@@ -32,11 +32,13 @@ class Xla:
     """It takes any problem, on any device."""
 
     def supports(self, problem: Problem, run: Run) -> bool:
+        """It is the last resort."""
         return True
 
     def solve(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+        """From `starts`, (lanes, p), a tile at a time on each device."""
         devices = problem.devices or (host_device(),)
-        if problem.curve.numerical and not is_cpu(devices[0]):
+        if problem.curve.numerical and devices[0].platform != "cpu":
             raise ModelError(
                 "This fit of a model that JAX can't trace needs JAX's CPU backend. "
                 "Add 'cpu' to JAX_PLATFORMS, as in 'cuda,cpu'."
