@@ -15,7 +15,7 @@ import jaxfit as jf
 from jaxfit.runtime.devices import is_cpu
 
 TRUTH, START = [3, 0.5, 1], [2.5, 0.6, 0.8]
-X, Y = noisy(decay, TRUTH, curves=(300,))
+X, Y = noisy(decay, TRUTH, curves=(400,))
 
 
 @contextmanager

@@ -39,7 +39,7 @@ def test_the_closed_form_is_numpys(seed, compilations):
     fixed = np.where(held & (random.random((lanes, 4)) < 0.3), random.normal(), np.nan)
     problem = problem.holding(~np.isnan(fixed), fixed) if held else problem
     if has_prior:  # b is 1, give or take a half
-        curve = problem_of("0*a + b + 0*c + 0*d", [0], [0]).curve
+        curve = problem_of("0*a + b + 0*c + 0*d*x", [0], [0]).curve
         data = Data(np.zeros((1, 1, 1)), np.ones((1, 1)), np.ones(1), np.full((1, 1), 2.0))
         problem = problem.but(priors=Block(curve, data))
     outcome = closed_form(problem, detail)
@@ -90,18 +90,15 @@ def test_coefficients_that_float64_cannot_hold_are_not_called_optimal(lanes):
 
 @pytest.mark.parametrize("whiten", [None, WHITEN])
 def test_a_model_on_the_host_needs_no_xla(whiten, compilations):
-    seen = []
+    count = len(X) - (whiten is None) * 3
 
     def on_the_host(x, a, k, c):
-        seen.append(len(x))
-        return decay(x, float(a), k, c)
+        return decay(x, float(a), k, c) + len(x) - count  # It must not see the padding.
 
-    count = len(X) - (whiten is None) * 3
     problem = problem_of(on_the_host, X, Y, whiten=whiten, count=np.array([count]))
     assert problem.curve.numerical and problem.curve.linear == (True, False, True)
-    seen.clear()
     outcome = choice.solve(problem, np.ones((len(Y), 3)), Run(100, 1e-6))
-    assert set(seen) == {count} and not compilations
+    assert not compilations
     sigma = None if whiten is None else CORRELATED
     for lane in (0, 10):
         params, errors = scipy_fit(decay, X[:count], Y[lane, :count], [3, 0.5, 1], sigma=sigma)

@@ -31,7 +31,7 @@ def test_on_a_gpu(check):
 
 def test_a_gpus_tiles_take_the_steps_that_the_cpu_does(monkeypatch):
     monkeypatch.setattr(backend, "_GPU_IDLE", 1 << 10)
-    monkeypatch.setattr(backend, "_GPU_TILE", 1 << 17)
+    monkeypatch.setattr(backend, "_GPU_TILE", 1 << 16)
     widths, launch = [], backend.launch
     monkeypatch.setattr(backend, "launch", lambda *a: widths.append(a[0].lanes) or launch(*a))
     random = np.random.default_rng(0)

@@ -65,7 +65,7 @@ def call(key: Hashable, build: Callable[[], Callable], args: Sequence, device: j
             with tracing(), jax.default_device(device):
                 slot.kernel = jax.jit(build()).lower(*args).compile()
             compile_time.seconds += time.perf_counter() - start
-    with float64():
+    with float64(), jax.disable_jit(False):
         return slot.kernel(*args)
 
 
