@@ -5,7 +5,7 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from jaxfit import InputError
+from jaxfit import InputError, read_table
 from jaxfit.files.output import write_atomically, write_table
 
 
@@ -74,7 +74,7 @@ def test_large_integer_keys_stay_distinct(tmp_path, name):
     keys = [2**60, 2**60 + 1, 7]
     gappy = np.array([*keys[:2], None], object)
     write_table(pd.DataFrame({"b": gappy}, pd.Index(keys, name="a")), tmp_path / name)
-    back = (pd.read_csv if name == "a.csv" else pd.read_excel)(tmp_path / name, dtype=str)
+    back = read_table(tmp_path / name, labels=["a", "b"])
     assert list(back["a"]) == list(map(str, keys))
     assert list(back["b"].dropna()) == list(map(str, keys[:2]))
 

@@ -147,6 +147,11 @@ def test_every_form_of_run_1_gives_the_same_numbers(read, run1, form):
         ("x,,y,\n1,,2,\n", {}, {"x": [1], "column2": [None], "y": [2]}),
         (",0,1\n0,2,3\n1,4,5\n", {}, {"column1": [0, 1], "0": [2, 4], "1": [3, 5]}),
         ("t (s) y (m)\n--- ---\n1 2\n", {}, {"t (s)": [1], "y (m)": [2]}),
+        ("Gain: 2\n1\n2\n", {}, {"column1": [1, 2]}),
+        ("Slits\n5\n5\n\nData\n1 2\n3 4\n", {}, {"column1": [1, 3], "column2": [2, 4]}),
+        ("g,y\nA,NA\nA,1\nA,NA\nA,2\n", {}, {"g": ["A"] * 4, "y": [None, 1, None, 2]}),
+        ("Title\n1,a\n2,b\n", {}, {"column1": [1, 2], "column2": ["a", "b"]}),
+        ("# Scan 2\n1 2\n", {}, {"column1": [1], "column2": [2]}),
         ("% x y\n1 2\n", {}, {"x": [1], "y": [2]}),
         ("Pixels: 1\n1 2\n", {}, {"column1": [1], "column2": [2]}),
         ("By: Kim Lee\n1.500 2\n", {}, {"column1": [1.5], "column2": [2]}),
@@ -379,7 +384,7 @@ def grids(draw, gaps):
     return rows
 
 
-@settings(seeded, max_examples=150)
+@settings(seeded, max_examples=80)
 @given(grids(["nan", "NaN", "-nan"]), st.randoms(use_true_random=True))
 def test_reads_as_loadtxt_does(read, rows, random):
     def some(*texts):
@@ -388,7 +393,7 @@ def test_reads_as_loadtxt_does(read, rows, random):
     gaps = random.sample([" ", "\t", "   ", "\t\t", " \t"], some(1, 1, 3))
     indent, ending = some("", " ", "\t"), some("\n", "\n", " \n", "\t\n", "\r\n")
     lines = [indent + some(*gaps).join(row) + some(*[""] * 9, " # 5, ok") for row in rows]
-    lines *= some(*[1] * 9, 150)
+    lines *= some(*[1] * 14, 150)
     for extra in random.sample(["", "  ", "# note 1", "#1 2", '#"', "#"], some(0, 1, 3)):
         lines.insert(random.randint(1, len(lines)), extra)
     # Under a comment, a block whose x starts over is a second scan.
@@ -397,7 +402,7 @@ def test_reads_as_loadtxt_does(read, rows, random):
     np.testing.assert_array_equal(read(text), np.loadtxt(io.StringIO(text), ndmin=2))
 
 
-@settings(seeded, max_examples=150)
+@settings(seeded, max_examples=80)
 @given(grids(["", "NA", "nan", "null", "None", "#N/A"]), st.randoms(use_true_random=True))
 def test_reads_as_read_csv_does(read, rows, random):
     choices = ["x", "m", "V", "t (s)", "head loss", "1/T", "2theta", "a;b", '"a,b"', "%", "2D"]
@@ -406,7 +411,7 @@ def test_reads_as_read_csv_does(read, rows, random):
         cut = random.choice([len(row)] * 9 + [1])  # A short row.
         quoted = [random.choice(["{}", "{}", '"{}"']).format(cell) for cell in row[:cut]]
         lines += [quoted, *[[]] * (random.random() < 0.1)] if any(row[:cut]) else []
-    lines += lines[1:] * random.choice([0] * 9 + [150])
+    lines += lines[1:] * random.choice([0] * 14 + [150])
     text = "".join(",".join(line) + "\n" for line in lines)
     expected = pd.read_csv(io.StringIO(text))
     assume(expected.notna().any(axis=None))

@@ -35,7 +35,8 @@ def find_heading(above: list[Row], first: Row, numeric: frozenset[int], sep: str
         for height, row in enumerate(reversed(lines[-HEIGHT:])):
             names = names_in(row, first, sep)
             is_data = row.values & numeric if rows is above else not re.search(LETTER, row.text)
-            fits = are_names(names, numeric) and not is_data
+            is_title = len(names) == 1 and any(first.cells[1:])
+            fits = are_names(names, numeric) and not is_data and not is_title
             if fits and (_are_units(below) or not below or _tell_apart(names, below, numeric)):
                 heading = Heading(names, below, row.line, row.after_blank)
             elif height or not (_are_units(names) or _is_marker(row, first, sep)):
@@ -54,7 +55,7 @@ def names_in(row: Row, first: Row, sep: str) -> list[str]:
         if row.cells[0] == "#":  # A comment's mark, unless the first column needs a name.
             return row.cells[len(row.cells) > width :]
         return [row.cells[0].lstrip("# "), *row.cells[1:]]
-    if '"' in row.text and len(row.cells) == width:
+    if len(row.cells) == width and ('"' in row.text or all(map(UNIT.fullmatch, row.cells))):
         return row.cells
     text = MARKER.sub(lambda marker: " " * len(marker[0]), row.text.strip('"'))
     phrases, words = PHRASE.findall(text), list(WORD.finditer(text))
@@ -62,7 +63,7 @@ def names_in(row: Row, first: Row, sep: str) -> list[str]:
         return [phrase.rstrip(",") for phrase in phrases]
     introduced = bool(words) and words[0][0].endswith(":")  # As in "Data:  y  x".
     words = words[introduced:]
-    if len(words) != width:
+    if len(words) != width or any(word[0].isdecimal() for word in words):  # As in "Scan 2".
         return []
     # Among uneven gaps, two words may be one name: each must then stand over its own column.
     cells = re.finditer(r"\S+", first.text)
@@ -70,7 +71,7 @@ def names_in(row: Row, first: Row, sep: str) -> list[str]:
         word.start() <= cell.end() and cell.start() <= word.end()
         for word, cell in zip(words, cells, strict=False)
     )
-    even = len(phrases) == 1 and (bool(MARKER.match(row.text)) or not (introduced or lone))
+    even = len(phrases) == 1 and sep.isspace() and (bool(MARKER.match(row.text)) or not introduced)
     return [word[0].rstrip(",") for word in words] if aligned or even else []
 
 
@@ -81,6 +82,7 @@ def are_names(names: list[str], numeric: frozenset[int]) -> bool:
         return False
     is_key = [name.endswith((":", "=")) for name in filled]
     is_setting = any(is_key[:2]) and not all(is_key)
+    is_setting |= len(filled) == 1 and bool(re.search(r": .*\d", filled[0]))
     return not is_setting and any(names[i] for i in numeric)
 
 

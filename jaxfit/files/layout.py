@@ -14,6 +14,7 @@ from jaxfit.files.headings import HEIGHT, Heading, are_names, find_heading, name
 from jaxfit.files.rows import Row
 
 SHORT_RUN = 5  # Fewer rows of another shape, with no header, are an instrument's settings.
+LONG_RUN = 50  # A preamble has no more bare numbers, one to a line, than this.
 LAYOUT_REMEDY = "Correct the file, or set sep= (--sep) or header_line= (--header-line)."
 
 
@@ -39,6 +40,8 @@ class Table:
     def is_data(self) -> bool:
         """Whether this is more than a few stray numbers or a list of settings."""
         long, labelled = self.length >= SHORT_RUN, _is_labelled(self.typical)
+        if len(self.typical.cells) == 1:
+            return long and (self.heading.set_off or self.length > LONG_RUN)
         if not self.heading.names:
             return long and not labelled
         stands_out = long or self.heading.set_off or not labelled
@@ -66,7 +69,7 @@ def find_tables(rows: list[Row], sep: str, header_line: int | None) -> list[Tabl
     found = _Finder(rows, sep, named=header_line != 0).tables() if rows else []
     if not found:
         return []
-    main = max(found, key=lambda table: _weight(table.typical, table.length))
+    main = max(reversed(found), key=lambda table: _weight(table.typical, table.length))
     tables = [
         table for table in found if table is main or table.is_data or _may_belong(table, main)
     ]
@@ -104,6 +107,7 @@ class _Finder:
         self.restarts = _restarts(rows)
 
     def tables(self) -> list[Table]:
+        """Every run, however short, in the file's order."""
         rows = self.rows
         shapes = groupby(range(len(rows)), lambda i: (rows[i].values, len(rows[i].cells)))
         runs = [list(run) for (values, _), run in shapes if values]
@@ -112,6 +116,7 @@ class _Finder:
         return sorted(tables, key=lambda table: table.rows[0].line)
 
     def _grow(self, seed: int) -> Table:
+        """The table around the row `seed`, whose rows are then no longer free."""
         rows, typical = self.rows, self.rows[seed]
         start = end = seed
         labels = {_stem(typical.cells[0])} if 0 in typical.words else set()
@@ -156,7 +161,8 @@ class _Finder:
         if not self.named:
             return start, Heading()
         # A header may hold numbers, as in "time,0.1,1,10" or ",400,410".
-        at = start if start == 0 < seed and not rows[0].cells[0] and lead == 0 else start - 1
+        no_corner = start == lead == 0 and [row for row in rows if not row.cells[0]] == rows[:1]
+        at = 0 if no_corner and not rows[0].words else start - 1
         is_likely = len(numeric) > 2 or (at == 0 and self.sep != " ")  # Else, a setting.
         if at in self.free and is_likely and lead not in rows[at].values:
             names = names_in(rows[at], typical, self.sep)
@@ -208,8 +214,10 @@ def _starts_alike(row: Row, typical: Row) -> bool:
 
 
 def _is_outgrown(header: Row, first: Row) -> bool:
-    """Whether `header` is one, though most rows are longer: `first` isn't, or may have decimal
-    commas that were taken for separators."""
+    """Whether `header` stands although most rows are longer, which makes those rows errors.
+
+    It does if it fits the `first` row, or if decimal commas may have been taken for separators.
+    """
     names, width = sum(map(bool, header.cells)), len(first.cells)
     if header.values or first.after_blank or (names == 1 and (header.line, width) != (1, 2)):
         return False
@@ -231,11 +239,13 @@ def _restarts(rows: list[Row]) -> set[int]:
     """The rows at which a new scan opens: what stood above the first one comes again."""
     preamble = takewhile(lambda row: not row.values or _is_labelled(row), rows)
     titles = {_stem(row.text) for row in preamble}
+    # Among labelled rows, only what comes before them all can be told for a title.
+    wordy = {_stem(row.text) for row in takewhile(lambda row: not row.values, rows)}
     restarts, first = set(), rows[0]
     for index, (previous, row) in enumerate(pairwise(rows), 1):
-        is_label = row.values and previous.values and _is_labelled(previous)
-        is_title = row.words and not is_label and _stem(row.text) in titles
-        if previous.values and (is_title or _comments_again(first, row)):
+        is_odd = row.words & previous.values or len(row.cells) != len(previous.cells)
+        is_title = is_odd and _stem(row.text) in (wordy if _is_labelled(previous) else titles)
+        if previous.values and ((row.words and is_title) or _comments_again(first, row)):
             restarts.add(index)
         if index in restarts or not previous.values:
             first = row
@@ -268,7 +278,7 @@ def _weight(typical: Row, length: int) -> tuple[bool, int]:
 
 
 def _is_labelled(row: Row) -> bool:
-    return bool(row.words) and min(row.words) < min(row.values)
+    return bool(row.words and row.values) and min(row.words) < min(row.values)
 
 
 def _is_setting(row: Row) -> bool:

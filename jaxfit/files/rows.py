@@ -141,10 +141,8 @@ def _end_of_run(text: str, seen: list[Row], dialect: Dialect, notation: Notation
     blanks = r"[ \t]*+" if sep == r"\ " else " *+"
     missing = "|".join(map(re.escape, [*notation.missing, "inf", "-inf"]))
     number = rf'{blanks}"?(?:[-+−<>.]*[0-9]|(?:{missing})(?!\w)|{sep}(?!{sep}*\n))'
-    if column:
-        alike = rf"(?! *#+[ \n])(?:{cell}){{{column}}}(?:{number}|\n)"
-    else:
-        alike = f"[0-9]|{number}"  # The first of these settles most lines at once.
+    further = rf"(?! *#+[ \n])(?:{cell}){{{column}}}(?:{number}|\n)"
+    alike = further if column else f"[0-9]|{number}"  # A first digit settles it at once.
     empty = rf"|[ {sep}]*\n" if any(row.after_blank for row in seen[1:]) else ""
     start, stop = seen[-1].end, re.compile(rf"\n(?!{alike}{empty})")
     found = stop.search(text, start)
