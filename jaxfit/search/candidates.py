@@ -12,13 +12,12 @@ import numpy as np
 from numpy.random import Generator
 
 from jaxfit.problem.problem import Problem
-from jaxfit.search.structure import WAVES, bits_of, graph_of, is_periodic, members
+from jaxfit.search.structure import WAVES, bits_of, fractions, graph_of, is_periodic, members
 from jaxfit.search.survey import N_PROBES, Blind, Survey
 from jaxfit.tracing.nodes import Node, in_numpy
 
 Operand = Node | float
 Values = np.ndarray | float  # they broadcast to (lanes, candidates)
-Size = Values | None  # None, where any will do
 
 PLAIN = 6  # the first candidates come straight from the data's main features
 
@@ -89,6 +88,7 @@ class _Drawer:
         self.lower, self.upper = problem.lower.T[..., None], problem.upper.T[..., None]
         self.open, self.linear = bits_of(np.isnan(known).any(0)), bits_of(problem.curve.linear)
         self.periodic = is_periodic(problem.curve)
+        self.fractions = fractions(problem.curve)
         self.look_elsewhere()
         self.ones = np.ones((max(len(known), len(problem.lower), self.x.shape[2]), count))
 
@@ -120,104 +120,95 @@ class _Drawer:
         return isinstance(node, Node) and bool(node.parameters & self.open)
 
     def settle(
-        self, node: Operand, size: Size, need: Need, top: bool = False, level: Values = 0.0
+        self, node: Operand, size: Values, need: Need, top: bool = False, level: Values = 0.0
     ) -> None:
-        """Assign the open parameters under `node`. With no `size`, any will do."""
-        if not self.is_open(node):
+        """Assign the open parameters under `node`.
+
+        With `top`, only sums and factors stand between it and y. `level` is where it should cross.
+        """
+        if not isinstance(node, Node) or not self.is_open(node):
             return
         op, args = node.op, node.args
         if not node.on_x:
-            self.aim(node, self.anything() if size is None else size * self.jitter(), signed=False)
+            self.aim(node, size * self.jitter(), signed=False)
         elif op in _SUMS:
             self._settle_sum(node, size, need, top, level)
         elif op in ("mul", "div"):
             self._settle_product(node, size, need, top)
         elif op in WAVES:
             turns = 2 * np.pi * self.survey.cycles(self.random, self.count, self.plain)
-            phase = np.where(
-                self.varied, self.uniform(-np.pi, np.pi), np.pi / 4 + np.arange(self.count)
-            )
-            self.settle(args[0], turns, Need.WAVE, level=phase)
+            phases = np.pi / 4 + np.arange(self.count)
+            phases = np.where(self.varied, self.uniform(-np.pi, np.pi), phases)
+            self.settle(args[-1], turns, Need.WAVE, level=phases)
         elif op in _STEPS:
-            level = np.log(size) if op == "exp" and top and size is not None else 0.0
-            for arg in args:
-                self.settle(arg, 1.0, Need.CHANGE, level=level)
+            self.settle(args[0], 1.0, Need.CHANGE, level=np.log(size) if op == "exp" and top else 0)
+            if self.is_open(args[-1]) and not _on_x(
+                args[-1]
+            ):  # Faddeeva's grows without limit below 0.
+                self.aim(args[-1], self.jitter(), signed=True)
         elif op in ("pow", "integer_pow", *_POWERS):
             self._settle_power(node, size, need)
-        elif op in ("neg", "select_n"):
-            for arg in args:
-                self.settle(arg, size, need, top, -level)
-        else:
-            for arg in args:
-                self.settle(arg, 1.0, Need.POSITIVE)
+        elif op == "neg":
+            self.settle(args[0], size, need, top, -level)
+        elif op == "select_n":  # Its branches say more of a parameter than its condition does.
+            for arg in (*args[1:], args[0]):
+                self.settle(arg, size, need, top, level)
+        for arg in args:  # any other function, and any argument that is left
+            self.settle(arg, 1.0, Need.POSITIVE)
 
-    def _settle_sum(self, node: Node, size: Size, need: Need, top: bool, level: Values) -> None:
+    def _settle_sum(self, node: Node, size: Values, need: Need, top: bool, level: Values) -> None:
         first, second = sorted(node.args, key=lambda arg: (not _on_x(arg), self.is_open(arg)))
         if not _on_x(second) and not self.is_open(second):
             first, second = second, first
-        adds = node.op in ("add", "sub")
+        adds, changes = node.op in ("add", "sub"), need in (Need.CHANGE, Need.WAVE)
         if not adds and not _on_x(first):  # max(u, 0) bends where u crosses that number
-            return self.settle(second, size, Need.CHANGE)
-        if top and adds:
-            self.settle(first, size, need, top)
-            if (
-                _on_x(first)
-                and _on_x(second)
-                and self.is_open(second)
-                and first.parameters & ~self.linear
-            ):
-                self.plain = min(self.plain, 1)
-                self.look_elsewhere()
-            return self.settle(second, size, need, top)
-        self.settle(first, size, need)
+            return self.settle(second, 1.0, Need.CHANGE)
+        self.settle(first, size, need, top and adds)
         if not self.is_open(second):
             return None
+        if top and adds:
+            if _on_x(first) and _on_x(second) and first.parameters & ~self.linear:
+                self.plain = min(self.plain, 1)  # The main feature is taken.
+                self.look_elsewhere()
+            return self.settle(second, size, need, top)
         if _on_x(second):
-            like = (
-                size
-                if need in (Need.CHANGE, Need.WAVE) and size is not None
-                else self.size(first, need)
-            )
+            like = size if changes else self.size(first, need)
             return self.settle(second, np.where(like > 0, like, 1), need, level=level)
-
-        anchor, _, low, high = np.broadcast_to(self.value(first), (N_PROBES, *self.ones.shape))
         sign = 1 if node.op == "add" else -1
-        crossing = level - anchor if node.args[0] is first or sign > 0 else -level - anchor
-        alike = self.size(first, Need.LEVEL) * self.jitter() * np.where(low + high < 0, -1, 1)
-        reach = abs(high - low) * 10 ** self.uniform(*_POLE_DISTANCES)
-        outside = np.where(
-            self.chance(0.4), -np.maximum(low, high) - reach, reach - np.minimum(low, high)
-        )
-        crosses = (need in (Need.CHANGE, Need.WAVE) or not adds) ^ self.chance(_OTHER_SHIFT)
-        crosses = crosses & ((anchor != 0) | (need is not Need.POSITIVE))
-        shift = np.where(
-            crosses, crossing, np.where(self.chance(_POLE_OUTSIDE) | (sign < 0), outside, alike)
-        )
+        level = -level if sign < 0 and node.args[0] is not first else level
+        shift = self._shift(first, level, need, crosses=changes or not adds, keeps_off=sign < 0)
         return self.aim(second, sign * shift, signed=True)
 
-    def _settle_product(self, node: Node, size: Size, need: Need, top: bool) -> None:
-        # The factor that is best able to set the size goes last.
-        first, last = sorted(
-            range(2), key=lambda i: (self._reach(node.args[i]), not _on_x(node.args[i]))
-        )
-        needs = [need, Need.POSITIVE if node.op == "div" and _on_x(node.args[1]) else need]
-        self.settle(node.args[first], None, needs[first])
-        if size is not None:
-            other = self.size(node.args[first], needs[first])
-            size = size / other if node.op == "mul" else size * other if last == 0 else other / size
-            size = np.where(np.isfinite(size) & (size > 0), size, 1)
-        if (
-            need is Need.WAVE
-            and size is not None
-            and self.is_open(node.args[last])
-            and not _on_x(node.args[last])
-        ):
-            return self.aim(node.args[last], size, signed=False)
-        return self.settle(
-            node.args[last], size, needs[last], top and not (node.op == "div" and last == 1)
-        )
+    def _shift(
+        self, node: Node, level: Values, need: Need, crosses: bool, keeps_off: bool
+    ) -> np.ndarray:
+        """A constant to add to `node`: so that it crosses `level`, stays off zero, or is like it."""
+        anchor, _, low, high = np.broadcast_to(self.value(node), (N_PROBES, *self.ones.shape))
+        alike = self.size(node, Need.LEVEL) * self.jitter() * np.where(low + high < 0, -1, 1)
+        gap = abs(high - low) * 10 ** self.uniform(*_POLE_DISTANCES)
+        below, above = -np.maximum(low, high) - gap, gap - np.minimum(low, high)
+        outside = np.where(self.chance(_NEGATIVE), below, above)
+        # One that another parameter has already made cross there needs something else.
+        is_idle = (anchor == level) & (need is Need.POSITIVE or bool(node.parameters))
+        crossing = (crosses ^ self.chance(_OTHER_SHIFT)) & ~is_idle
+        stays_off = self.chance(_POLE_OUTSIDE) | (keeps_off & ~is_idle)
+        return np.where(crossing, level - anchor, np.where(stays_off, outside, alike))
 
-    def _settle_power(self, node: Node, size: Size, need: Need) -> None:
+    def _settle_product(self, node: Node, size: Values, need: Need, top: bool) -> None:
+        # The factor that is best able to set the size goes last.
+        args, divides = node.args, node.op == "div"
+        first, last = sorted(range(2), key=lambda i: (self._reach(args[i]), not _on_x(args[i])))
+        needs = [need, Need.POSITIVE if divides and _on_x(args[1]) else need]
+        if self.is_open(args[first]) and not _on_x(args[first]):
+            self.aim(args[first], self.anything(), signed=False)
+        self.settle(args[first], 1.0, needs[first])
+        size = _operand(node.op, last, size, self.size(args[first], needs[first]))
+        size = np.where(np.isfinite(size) & (size > 0), size, 1)
+        if need is Need.WAVE and self.is_open(args[last]) and not _on_x(args[last]):
+            self.aim(args[last], size, signed=False)  # A frequency must be just so.
+        self.settle(args[last], size, needs[last], top and not (divides and last == 1))
+
+    def _settle_power(self, node: Node, size: Values, need: Need) -> None:
         base, exponent = node.args if len(node.args) == 2 else (node.args[0], _POWERS[node.op])
         if not _on_x(base):
             if self.is_open(base):
@@ -235,7 +226,7 @@ class _Drawer:
         need = (
             Need.CHANGE if folds and base.op != "div" else need if exponent >= 1 else Need.POSITIVE
         )
-        return self.settle(base, None if size is None else size ** (1 / exponent), need)
+        return self.settle(base, size ** (1 / exponent), need)
 
     def _reach(self, node: Operand) -> int:
         """How freely open parameters can scale `node`: 0 if not at all, and 3 if linearly."""
@@ -267,22 +258,31 @@ class _Drawer:
                 exact = signed or op in ("add", "sub") or (op == "pow" and last == 1)
                 self.aim(args[last], _operand(op, last, target, self.value(args[other])), exact)
         elif op in _POWERS:
-            self.aim(args[0], abs(target) ** (1 / _POWERS[op]), signed=True)
+            self.aim(args[0], abs(target) ** (1 / _POWERS[op]), signed=op != "abs")
         elif op in _INVERSES:
             self.aim(
                 args[0],
                 _INVERSES[op](abs(target) if op == "exp" else target),
                 signed or op != "neg",
             )
-        else:
-            for arg in args:
-                if self.is_open(arg):
-                    self.aim(arg, self.jitter(), signed=False)
+        elif op in ("select_n", "max", "min"):  # The other branch is often a guard, in like units.
+            if branches := [arg for arg in args[-2:] if self.is_open(arg)]:
+                self.aim(branches[0], target, signed=True)
+            for j in members(self.open & node.parameters):
+                self.assign(j, target * self.jitter())
+        elif op in _SUMS:  # a comparison, which tells nothing of its parameters
+            for j in members(self.open & node.parameters):
+                self.assign(j, self.anything())
+        for arg in args:
+            if self.is_open(arg):
+                self.aim(arg, self.jitter(), signed=False)
         return None
 
     def assign(self, j: int, value: Values) -> None:
         lower, upper = self.lower[j], self.upper[j]
         value = np.where(np.isfinite(value), value, self.jitter())
+        if self.fractions >> j & 1:
+            value = np.where(self.chance(_OTHER_SIZE), value, self.uniform(0, 1))
         if not self.linear >> j & 1 and self.plain < self.count:
             value = np.where(self.chance(_WILD), self.anything(), value)
         # Drawn whether or not they are needed, so that no lane changes another's numbers.

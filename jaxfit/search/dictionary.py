@@ -19,7 +19,7 @@ from jaxfit.search.survey import Blind
 from jaxfit.search.symmetry import symmetries, upright
 
 _ATOMS = (256, 512, 1024)  # for a part with one, two, and more nonlinear parameters
-_ATOMS_PER_ROW = 2.5  # these leave the narrowest peak no place to hide
+_ATOMS_PER_ROW = 2.5  # so that some atom is close to any peak, however narrow
 _MOST_ROWS = 512  # longer curves are binned, as no finer feature could be covered
 _MOST_VALUES = 1 << 21  # in the atoms of one part, or of all the lanes that are handled together
 _SCORES = 1 << 16  # are held at once, so that they stay in the cache
@@ -63,6 +63,7 @@ class Entry:
     count: int
     margin: float = np.inf  # variances that they may be behind the best
     share: float = 1  # of the dictionary, to look through
+    narrowness: float = 0  # the power of an atom's width that its gain is divided by
 
 
 class Dictionary:
@@ -83,12 +84,17 @@ class Dictionary:
             # Nothing shows that a function on the host is still what it was.
             self._shared = [] if problem.curve.numerical else _remembered(*key)
 
-    def covers(self, rows: np.ndarray) -> np.ndarray:
-        """Whether, on this many rows, some atom is close to any curve that a part can draw."""
-        curve, parts = self._problem.curve, self._parts
-        simple = all(len(p.shape) <= len(_ATOMS) and OFFSET not in p.columns for p in parts)
-        dense = _ATOMS_PER_ROW * rows <= min(map(self._count, parts))
-        return dense & (simple and graph_of(curve) is not None and not is_periodic(curve))
+    @property
+    def spans(self) -> bool:
+        """Whether its atoms take about every shape that each part can."""
+        curve = self._problem.curve
+        simple = all(len(p.shape) <= len(_ATOMS) and OFFSET not in p.columns for p in self._parts)
+        return simple and graph_of(curve) is not None and not is_periodic(curve)
+
+    @property
+    def resolution(self) -> float:
+        """The most rows on which they also leave the narrowest feature no place to hide."""
+        return self.spans * min(map(self._count, self._parts)) / _ATOMS_PER_ROW
 
     def starts(
         self, lanes: np.ndarray, theta: np.ndarray, placed: list[Part], part: Part, entry: Entry
@@ -109,12 +115,11 @@ class Dictionary:
             here = np.where(np.isnan(theta[chunk]), drawn.theta[:, 0], theta[chunk])
             left = Remainder(problem, np.where(self._linear, 0, here), standing)
             atoms, percentiles = drawn.atoms(problem, part, count)
-            best = _leaders(
-                left.gains(atoms.first(looked_at), part.columns[-1]),
-                percentiles[..., :looked_at],
-                left,
-                entry,
-            )[..., None]
+            atoms = atoms.first(looked_at)
+            gains = left.gains(atoms, part.columns[-1])
+            if entry.narrowness and OFFSET not in part.columns:
+                gains *= (atoms.squares[:, -1].sum(-1) + 1) ** -entry.narrowness
+            best = _leaders(gains, percentiles[..., :looked_at], left, entry)[..., None]
             shapes = np.take_along_axis(drawn.theta[..., part.shape], best, 1)
             starts[chunk] = here[:, None]
             starts[chunk, :, part.shape] = np.where(best < 0, np.nan, shapes)

@@ -13,31 +13,24 @@ from jaxfit.backends.choice import solve
 from jaxfit.problem.problem import Problem
 from jaxfit.records import Lanes
 from jaxfit.search.dictionary import Entry
+from jaxfit.search.doubt import doubt_of
 from jaxfit.search.evidence import no_signal
 from jaxfit.search.hunt import Hunt, allowed
 from jaxfit.search.rows import binned, shared, stand_in
-from jaxfit.search.structure import OFFSET, bits_of, graph_of, is_periodic, parts_of
+from jaxfit.search.structure import OFFSET, bits_of, is_periodic, parts_of
 
 _MEASURE = Run(0, 0, rough=True)
 _BINS = (1 << 12, 1 << 16, 1 << 20)  # for long data; the next is tried if these show nothing
 _HEIGHT_STEP = 4.0  # curves whose heights are within this factor share a dictionary
 
 _FIRST_ENTRY = Entry(4, margin=6)  # LM seldom makes up more variances than that
-_GLANCE = Entry(1, share=0.5)  # for each of several parts; a faint one gets a closer look later
+_GLANCE = Entry(
+    1, share=0.5, narrowness=0.3
+)  # for each of several parts; a faint one gets a closer look later
 _WIDER_ENTRY = Entry(5)
 _MOST_SWEEPS = 4  # through all the parts
 _RACES = ((48, 6, 2), (192, 16, 3))  # candidates drawn, raced and finished; the last is repeated
 _MOST_RACES = 40
-
-_HINT_OF_PATTERN = 2.5  # standard errors; one sound fit in 300 shows as much
-_PATTERN = 4.0
-_STRONG = 40  # variances explained; a smaller gain can't hide much that an atom would miss
-_ENTANGLED = 300.0  # a variance inflation factor; such parameters tend to have other optima
-_OVERLAPPING = 30.0  # the same for a sum of parts, which can share a feature out in several ways
-_CLEAR = 6  # standard errors of an amplitude
-_FEW_ROWS = 25  # spare ones; with fewer, a wrong optimum shows no pattern
-
-_SETTLED, _DICTIONARY_ONLY = -1, 0  # patience; any more is a number of fruitless races
 
 
 @dataclass(frozen=True)
@@ -129,7 +122,7 @@ def _hidden_by_bins(whole: Problem, theta: np.ndarray, lanes: np.ndarray, bins: 
 
 def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
     """Make each move for the lanes that are still in doubt."""
-    everyone = lanes = np.arange(len(hunt.known))
+    everyone = np.arange(len(hunt.known))
     parts, standings = hunt.parts, hunt.standings
     if incumbent is not None:
         hunt.polish(everyone, incumbent)
@@ -137,11 +130,13 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
     hunt.rebuild(everyone, parts, [_FIRST_ENTRY if len(parts) == 1 else _GLANCE] * len(parts))
     if not parts:
         return
-    changed, idle = everyone, np.zeros(len(everyone), int)  # races that have brought nothing
-    for turn in range(_MOST_RACES):
-        if turn == 0 or len(parts) > 1:
+    doubt = doubt_of(hunt, everyone)
+    changed = lanes = np.flatnonzero(doubt.parts.any(1) | (doubt.races > 0))
+    idle = np.zeros(len(everyone), int)  # races that have brought nothing
+    for turn in range(_MOST_RACES if len(lanes) else 0):
+        if len(changed) and (turn == 0 or len(parts) > 1):
             _backfit(hunt, changed)
-        lanes = lanes[idle[lanes] < _patience(hunt, lanes)]
+        lanes = lanes[idle[lanes] < doubt_of(hunt, lanes).races]
         if not len(lanes):
             break
         changed = np.unique(hunt.race(lanes, turn, *_RACES[min(turn, len(_RACES) - 1)]))
@@ -151,54 +146,21 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
 
 
 def _backfit(hunt: Hunt, lanes: np.ndarray) -> None:
-    """Place each part afresh in turn, for as long as that helps and doubt is left."""
-    parts = hunt.parts
-    moves = [[part] for part in parts]
-    if len(parts) > 1:  # Neighbours may have to change places, or to share a feature differently.
-        moves += [[parts[i], parts[i - 1]] for i in range(1, len(parts))] + [parts[:2]]
-    idle = np.zeros(len(hunt.known), int)
-    for move in moves * (_MOST_SWEEPS if len(parts) > 1 else 1):
-        lanes = lanes[(idle[lanes] < len(moves)) & (_patience(hunt, lanes) > _SETTLED)]
-        if not len(lanes):
+    """Place each suspect part afresh in turn, for as long as that helps and doubt is left."""
+    last = len(hunt.parts) - 1
+    # Neighbours may have to change places, or to share a feature differently.
+    moves = (
+        [[i] for i in range(last + 1)] + [[i + 1, i] for i in range(last)] + [[0, 1]] * (last > 0)
+    )
+    idle, doubt = np.zeros(len(hunt.known), int), doubt_of(hunt, lanes)
+    for move in moves * (_MOST_SWEEPS if last else 1):
+        going = (idle[lanes] < len(moves)) & doubt.parts.any(1)
+        if not going.any():
             break
+        lanes, doubt = lanes[going], doubt.take(np.flatnonzero(going))
         idle[lanes] += 1
-        idle[hunt.rebuild(lanes, move, [_WIDER_ENTRY, Entry(1)][: len(move)])] = 0
-
-
-def _patience(hunt: Hunt, lanes: np.ndarray) -> np.ndarray:
-    """How long to go on looking for something better than each lane's best."""
-    if not len(lanes):
-        return lanes
-    best, rows = hunt.standings.best.take(lanes), hunt.rows[lanes]
-    spare, q = rows - hunt.rough.free[0].sum(), int(hunt.wanted.sum())
-    strong, short = ~(best.explained * spare < _STRONG), spare < _FEW_ROWS
-    covered, long = hunt.dictionary.covers(rows), 2 + 2 * min(q, 8)
-    entangled = best.inflation > (_ENTANGLED if len(hunt.parts) == 1 else _OVERLAPPING)
-    if len(hunt.parts) > 1:  # One may be fitting noise, while another does the work of two.
-        clear = abs(best.theta) > _CLEAR * best.errors
-        entangled |= ~np.all(
-            [clear[:, part.columns].any(1) for part in hunt.parts if OFFSET not in part.columns], 0
-        )
-    # The first reason that applies decides.
-    reasons = [
-        (best.cost == np.inf, long),
-        (best.exact, np.where(best.sound, _SETTLED, 1)),
-        (best.pattern > _PATTERN, long),
-        (~best.sound & (strong | ~covered), np.where(short & strong, long, 3)),
-        (
-            ~covered & (best.explained < 1),
-            np.where(strong, 1, 2),
-        ),  # What is left could hold a larger signal.
-        (graph_of(hunt.rough.curve) is None, 2),
-        (best.pattern > _HINT_OF_PATTERN, 1),
-        (
-            (strong | (len(hunt.parts) > 1)) & (short | entangled),
-            np.where(covered, _DICTIONARY_ONLY, 1),
-        ),
-    ]
-    patience = np.full(len(lanes), _SETTLED)
-    for applies, value in reversed(reasons):
-        patience = np.where(applies, value, patience)
-    # A sound fit that the dictionary can't beat, from quite another start, has a second opinion.
-    confirmed = hunt.standings.incumbent[lanes] & best.sound & (best.cost < np.inf)
-    return np.minimum(patience, np.where(confirmed, np.where(covered, _DICTIONARY_ONLY, 2), long))
+        if len(chosen := lanes[doubt.parts[:, move].any(1)]):
+            entries = [_WIDER_ENTRY, Entry(1)][: len(move)]
+            helped = hunt.rebuild(chosen, [hunt.parts[i] for i in move], entries)
+            idle[helped] = 0
+            doubt = doubt_of(hunt, lanes) if len(helped) else doubt

@@ -35,6 +35,13 @@ def is_periodic(curve: Curve) -> bool:
     return graph is None or any(n.op in WAVES and n.on_x and n.parameters for n in graph.nodes)
 
 
+def fractions(curve: Curve) -> int:
+    """The set of parameters that share something out, as f does in `f*a + (1 - f)*b`."""
+    graph = graph_of(curve)
+    complements = [n for n in graph.nodes if n.op == "sub" and n.args[0] == 1] if graph else []
+    return sum({n.parameters for n in complements if n.args[1].op == "theta"})
+
+
 def members(bits: int) -> tuple[int, ...]:
     """The parameters in a node's set of them."""
     return tuple(j for j in range(bits.bit_length()) if bits >> j & 1)

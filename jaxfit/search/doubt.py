@@ -1,0 +1,77 @@
+"""How much more search a lane's best fit calls for, judged from that fit alone."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxfit.records import Lanes
+from jaxfit.search.hunt import Hunt
+from jaxfit.search.standings import Optima
+from jaxfit.search.structure import OFFSET, basis, graph_of
+
+_HINT_OF_PATTERN = 2.5  # standard errors; about one right fit in 300 shows as much
+_PATTERN = 4.0  # and none shows this, unless the model is wrong
+_STRONG = 40  # variances explained; LM adds only a share to an atom's gain, so less hides little
+_FEW_ROWS = 25  # spare ones; with fewer, a wrong optimum shows no pattern
+_ENTANGLED = 300  # a variance inflation factor; such parameters tend to have other optima
+_CROWDED = 10  # one below which no two parts can be overlapping much
+_OVERLAP = 0.25  # a cosine between two parts, past which they can share a feature in several ways
+_CLEAR = 6  # standard errors of an amplitude; a smaller part may be fitting noise
+_MOST_PATIENCE = 12  # races
+
+
+@dataclass(frozen=True)
+class Doubt(Lanes):
+    """Each has an entry for every lane."""
+
+    parts: np.ndarray  # (lanes, parts): those to place afresh from the dictionary
+    races: np.ndarray  # how many in a row may bring nothing, before the search ends
+
+
+def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
+    """For these lanes' best fits so far."""
+    best, rows, lone = hunt.standings.best.take(lanes), hunt.rows[lanes], len(hunt.parts) == 1
+    spare, spans = rows - hunt.rough.free[0].sum(), hunt.dictionary.spans
+    strong, short = ~(best.explained * spare < _STRONG), spare < _FEW_ROWS
+    covered = rows <= hunt.dictionary.resolution
+    long = min(2 + 2 * int(hunt.wanted.sum()), _MOST_PATIENCE)
+    # A wrong model leaves a pattern at its best fit too, so it mustn't cost much to rule out.
+    for_pattern = np.where(best.sound & spans, 1 if lone else 3, long)
+    may_hide_more = ~covered & (best.explained < 1)
+    reasons = [
+        (best.cost == np.inf, long),
+        (best.pattern > _PATTERN, for_pattern),
+        (~best.sound & (strong | ~covered), np.where(short & strong, long, 3)),
+        (may_hide_more, np.where(strong, 1, 2)),
+        (graph_of(hunt.rough.curve) is None, 2),
+        (best.pattern > _HINT_OF_PATTERN, 1),
+        (strong & (short | lone & (best.inflation > _ENTANGLED)), 0 if spans else 1),
+    ]
+    races = np.full(len(lanes), -1)
+    for applies, patience in reasons:
+        races = np.maximum(races, np.where(applies, patience, -1))
+    parts = np.repeat(races[:, None] >= 0, len(hunt.parts), 1)
+    if not lone:
+        parts |= _weak_or_overlapping(hunt, lanes, best)
+        races = np.maximum(races, parts.any(1) & (not spans))
+    # A fit that the dictionary can't beat, from quite another start, has had a second opinion.
+    confirmed = hunt.standings.incumbent[lanes] & best.sound
+    races = np.where(confirmed, np.minimum(races, np.where(spans & ~may_hide_more, 0, 2)), races)
+    # Nothing can beat an exact fit, but a sound one may equal it.
+    return Doubt(parts & ~best.exact[:, None], np.where(best.exact, ~best.sound, races))
+
+
+def _weak_or_overlapping(hunt: Hunt, lanes: np.ndarray, best: Optima) -> np.ndarray:
+    """Those parts may be fitting noise, or doing the work of two, and leave no pattern."""
+    clear = abs(best.theta) > _CLEAR * best.errors
+    weak = [OFFSET not in p.columns and ~clear[:, p.columns].any(1) for p in hunt.parts]
+    suspect = np.stack(np.broadcast_arrays(*weak, lanes)[:-1], 1)
+    if len(crowded := np.flatnonzero(best.inflation > _CROWDED)):
+        problem, theta = hunt.rough.take(lanes[crowded]), best.theta[crowded]
+        columns = tuple(part.columns[-1] for part in hunt.parts)
+        each = basis(problem, problem.data.x, np.where(hunt.linear, 0, theta), columns)
+        shapes = np.where(problem.data.live()[:, None], np.stack(each, 1), 0)
+        shapes /= np.linalg.norm(shapes, axis=-1, keepdims=True)
+        cosines = abs(shapes @ shapes.mT) - np.eye(len(columns))
+        suspect[crowded] |= (cosines > _OVERLAP).any(-1)
+    return suspect
