@@ -13,7 +13,7 @@ from jaxfit.fitting.verdict import are_distinct, is_clean, judged, with_rivals
 from jaxfit.problem.problem import Problem
 from jaxfit.search import search
 from jaxfit.search.evidence import leaves_signal, no_signal
-from jaxfit.search.rows import binned
+from jaxfit.search.rows import sampled
 from jaxfit.search.symmetry import with_signs_of_start
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.descent import Descent
@@ -24,7 +24,8 @@ _QUICK = Run(
 )  # for many lanes; one that needs more is solved as if alone
 _SCORING_STEPS = 40  # counts that need more are crawling along an edge, where `edges` is quicker
 _LONG_TOL = 1e-5  # each pass over long data is dear, and its standard errors are tiny
-_BINS = 8192  # rows that get a long fit most of the way, for little
+_SAMPLE = 1 << 15  # rows that get a long fit most of the way; bins would alias a fast wave
+_PLAIN = 1000  # variances explained in that sample, if it is to be trusted
 _LOOSE = 1e5  # a variance inflation from which further steps may take a fit to ill-conditioned
 _BETTER = 1e-7  # relatively; two costs within this are of one optimum
 _TIED = 1e-4  # in chi-square; a search's own runs to one optimum end this close
@@ -131,8 +132,10 @@ def _minimised(
     """By LM. Every lane that is in any doubt is solved as it would be alone."""
     if problem.is_long:
         if options.max_steps is None:
-            rough = solve(binned(problem, _BINS), theta, _QUICK.but(max_steps=200))
-            theta = np.where(is_clean(rough)[:, None], rough.theta, theta)
+            rough = solve(sampled(problem, _SAMPLE), theta, _QUICK.but(max_steps=200))
+            is_plain = is_clean(rough) & (rough.total - rough.rss > _PLAIN * rough.dispersion)
+            moved = are_distinct(rough, theta)  # Otherwise the start may be the nearer.
+            theta = np.where((is_plain & moved)[:, None], rough.theta, theta)
         return solve(problem, theta, options.run("lm", _LONG_TOL).but(detail=detail))
     careful = options.run("lm").but(detail=detail)
     if problem.likelihood.is_discrete and options.max_steps is None:

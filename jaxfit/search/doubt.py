@@ -16,7 +16,7 @@ _FEW_ROWS = 25  # spare ones; with fewer, a wrong optimum shows no pattern
 _ENTANGLED = 300  # a variance inflation factor; such parameters tend to have other optima
 _CROWDED = 10  # one below which no two parts can be overlapping much
 _OVERLAP = 0.25  # a cosine between two parts, past which they can share a feature in several ways
-_CLEAR = 6  # standard errors of an amplitude; a smaller part may be fitting noise
+_CLEAR = 5  # standard errors of an amplitude; a smaller part may be fitting noise
 _MOST_PATIENCE = 12  # races
 
 
@@ -66,12 +66,13 @@ def _weak_or_overlapping(hunt: Hunt, lanes: np.ndarray, best: Optima) -> np.ndar
     clear = abs(best.theta) > _CLEAR * best.errors
     weak = [OFFSET not in p.columns and ~clear[:, p.columns].any(1) for p in hunt.parts]
     suspect = np.stack(np.broadcast_arrays(*weak, lanes)[:-1], 1)
-    if len(crowded := np.flatnonzero(best.inflation > _CROWDED)):
+    supple = np.array([len(part.shape) > 1 for part in hunt.parts])  # as a rate alone is not
+    if supple.any() and len(crowded := np.flatnonzero(best.inflation > _CROWDED)):
         problem, theta = hunt.rough.take(lanes[crowded]), best.theta[crowded]
         columns = tuple(part.columns[-1] for part in hunt.parts)
         each = basis(problem, problem.data.x, np.where(hunt.linear, 0, theta), columns)
         shapes = np.where(problem.data.live()[:, None], np.stack(each, 1), 0)
         shapes /= np.linalg.norm(shapes, axis=-1, keepdims=True)
         cosines = abs(shapes @ shapes.mT) - np.eye(len(columns))
-        suspect[crowded] |= (cosines > _OVERLAP).any(-1)
+        suspect[crowded] |= (cosines > _OVERLAP).any(-1) & supple
     return suspect

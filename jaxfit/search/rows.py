@@ -47,6 +47,14 @@ def despiked(problem: Problem) -> Problem:
     return problem.with_data(y=np.where(spikes, usual, data.y))
 
 
+def sampled(problem: Problem, rows: int) -> Problem:
+    """On the host, with one row at random from each of so many equal stretches."""
+    data, n = problem.data, problem.data.y.shape[-1]
+    chosen = ((np.arange(rows) + np.random.default_rng(0).random(rows)) * (n / rows)).astype(int)
+    data = data.but(count=np.searchsorted(chosen, data.count))
+    return problem.with_data(**vars(data.map_rows(lambda array: np.asarray(array)[..., chosen])))
+
+
 def binned(problem: Problem, rows: int) -> Problem:
     """On the host, with neighbouring rows averaged in any lane that has more than `rows`.
 

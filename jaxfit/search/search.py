@@ -147,11 +147,10 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
 
 def _backfit(hunt: Hunt, lanes: np.ndarray) -> None:
     """Place each suspect part afresh in turn, for as long as that helps and doubt is left."""
-    last = len(hunt.parts) - 1
-    # Neighbours may have to change places, or to share a feature differently.
-    moves = (
-        [[i] for i in range(last + 1)] + [[i + 1, i] for i in range(last)] + [[0, 1]] * (last > 0)
-    )
+    last, supple = len(hunt.parts) - 1, any(len(part.shape) > 1 for part in hunt.parts)
+    moves, entry = [[i] for i in range(last + 1)], _WIDER_ENTRY if supple or not last else Entry(2)
+    if last and supple:  # Neighbours may have to change places, or to share a feature differently.
+        moves += [[i + 1, i] for i in range(last)] + [[0, 1]]
     idle, doubt = np.zeros(len(hunt.known), int), doubt_of(hunt, lanes)
     for move in moves * (_MOST_SWEEPS if last else 1):
         going = (idle[lanes] < len(moves)) & doubt.parts.any(1)
@@ -160,7 +159,7 @@ def _backfit(hunt: Hunt, lanes: np.ndarray) -> None:
         lanes, doubt = lanes[going], doubt.take(np.flatnonzero(going))
         idle[lanes] += 1
         if len(chosen := lanes[doubt.parts[:, move].any(1)]):
-            entries = [_WIDER_ENTRY, Entry(1)][: len(move)]
+            entries = [entry, Entry(1)][: len(move)]
             helped = hunt.rebuild(chosen, [hunt.parts[i] for i in move], entries)
             idle[helped] = 0
             doubt = doubt_of(hunt, lanes) if len(helped) else doubt
