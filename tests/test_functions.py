@@ -417,3 +417,16 @@ def test_a_noisy_function_converges(noisy, exact):
     errors = np.sqrt(np.diag(covariance))
     assert result.success and (abs(list(result.params.values()) - best) < 0.15 * errors).all()
     assert list(result.stderr.values()) == approx(errors, rel=0.03)
+
+
+def test_a_second_search_stays_near_the_start_of_a_host_model():
+    seen = Seen()
+
+    def model(x, a, k):
+        seen.calls.append(float(k))
+        return a * np.exp(-k * x)
+
+    y = 2 * np.exp(-X / 2) + 0.1 * np.sin(X)  # whose residuals' pattern sets off the search
+    result = jf.fit(model, X, y, p0=[2, 0.5])
+    assert 0 <= min(seen.calls) < 0.1 and max(seen.calls) < 20
+    assert list(result.params.values()) == approx(optimize.curve_fit(model, X, y)[0], rel=1e-4)

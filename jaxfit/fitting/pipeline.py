@@ -29,6 +29,7 @@ _PLAIN = 1000  # variances explained in that sample, if it is to be trusted
 _LOOSE = 1e5  # a variance inflation from which further steps may take a fit to ill-conditioned
 _BETTER = 1e-7  # relatively; two costs within this are of one optimum
 _TIED = 1e-4  # in chi-square; a search's own runs to one optimum end this close
+_NEAR = 30  # times its start: as far as a search takes a parameter of a model on the host
 _CLEAR = 25  # variances of the noise; a fit that explains this much has found something
 
 
@@ -44,7 +45,7 @@ def fit_lanes(problem: Problem, start: np.ndarray, options: Options, detail: boo
         theta, rivals = first_start(problem, start, options)
     fits = _solved(problem, theta, options, detail)
     if len(lanes := _worth_a_search(problem, fits, start, options)):
-        fits, rivals = _searched_again(problem, fits, lanes, options, detail)
+        fits, rivals = _searched_again(problem, fits, lanes, start, options, detail)
     seen = as_solved(problem, fits)
     if rivals is not None:
         fits = with_rivals(seen, fits, rivals)
@@ -181,12 +182,19 @@ def _worth_a_search(
 
 
 def _searched_again(
-    problem: Problem, fits: Fits, lanes: np.ndarray, options: Options, detail: bool
+    problem: Problem,
+    fits: Fits,
+    lanes: np.ndarray,
+    start: np.ndarray,
+    options: Options,
+    detail: bool,
 ) -> tuple[Fits, np.ndarray]:
     """Search afresh on these lanes, and keep whichever fit is the better. Gives the rivals too."""
     part, first = problem.take(lanes), fits.take(lanes)
     unknown = np.broadcast_to(np.where(part.free, np.nan, part.lower), first.theta.shape)
-    found = search.search(part, unknown, options.seed, incumbent=first.theta)
+    is_wary = part.curve.numerical and options.search == "auto"
+    allowed = _near_start(part, first, start[lanes]) if is_wary else part
+    found = search.search(allowed, unknown, options.seed, incumbent=first.theta)
     rivals = np.full(fits.theta.shape, np.nan)
     rivals[lanes] = found.rival
     news = np.flatnonzero(~_is_no_news(part, first, found.theta))
@@ -212,6 +220,22 @@ def _searched_again(
     return fits.put(lanes[better], again.take(np.flatnonzero(better))), rivals
 
 
+def _near_start(problem: Problem, fits: Fits, start: np.ndarray) -> Problem:
+    """With bounds where the user gave a start and none: far from it, a solver may never return.
+
+    Each parameter keeps its sign, and also its rough size if the start led to something real.
+    """
+    theta, sign = fits.theta, np.sign(np.where(start == 0, fits.theta, start))
+    size = np.where(_explains(fits)[:, None], _NEAR * np.fmax(abs(start), abs(theta)), np.inf)
+    wary = problem.curved & (abs(sign) == 1)
+    lower = np.minimum(theta, np.where(sign > 0, 0, -size))
+    upper = np.maximum(theta, np.where(sign > 0, size, 0))
+    return problem.but(
+        lower=np.where(wary & np.isinf(problem.lower), lower, problem.lower),
+        upper=np.where(wary & np.isinf(problem.upper), upper, problem.upper),
+    )
+
+
 def _is_no_news(problem: Problem, fits: Fits, theta: np.ndarray) -> np.ndarray:
     """Whether theta fits just as these fits do, and mends none that has failed."""
     there = solve(as_solved(problem, fits), theta, Run(0, 0, rough=True))
@@ -221,5 +245,9 @@ def _is_no_news(problem: Problem, fits: Fits, theta: np.ndarray) -> np.ndarray:
 
 def _is_sound(fits: Fits) -> np.ndarray:
     """Whether a fit is of something real, though it may leave something larger unexplained."""
+    return ~fits.has(UNSURE) & (fits.inflation < RIDGE) & _explains(fits)
+
+
+def _explains(fits: Fits) -> np.ndarray:
     noise = fits.dispersion * (1 - np.clip(fits.pattern, 0, 1))
-    return ~fits.has(UNSURE) & (fits.inflation < RIDGE) & (fits.total - fits.rss > _CLEAR * noise)
+    return fits.total - fits.rss > _CLEAR * noise
