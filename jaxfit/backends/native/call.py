@@ -16,7 +16,7 @@ from jaxfit.runtime.threads import stop_if_cancelled
 from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.solvers.objective import Linearisation, Moments, Sums
 
-ABREAST = 192  # rows; a curve with more is worth dealing out to the lanes
+ABREAST = 256  # rows; a curve with more is worth dealing out to the lanes
 _HISTORY = 1 << 10  # steps
 _FIELDS = [field.name for field in fields(Outcome)]
 _BLANK = Outcome(*[np.empty(0)] * len(_FIELDS)).but(factor=None, history=None, path=None)

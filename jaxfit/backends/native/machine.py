@@ -28,26 +28,36 @@ if hasattr(os, "register_at_fork"):
     )
 
 
+def _machine() -> llvm.TargetMachine:
+    target = llvm.Target.from_triple(llvm.get_process_triple())
+    return target.create_target_machine(llvm.get_host_cpu_name(), FEATURES.flatten(), 1, jit=True)
+
+
+_MACHINE = _machine()  # One that has compiled holds most of a megabyte, so all kernels share it.
+
+
+def object_code(text: str, machine: llvm.TargetMachine) -> bytes:
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = machine.triple, str(machine.target_data)
+        # The code is in vector form already, and LLVM's usual passes only take time.
+        passes = llvm.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_aggressive_dce_pass()
+        passes.add_simplify_cfg_pass()
+        passes.add_loop_rotate_pass()
+        passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(1)))
+        return machine.emit_object(module)
+
+
 class Library:
     """Machine code, which is freed with this object."""
 
     def __init__(self, text: str) -> None:
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            llvm.get_host_cpu_name(), FEATURES.flatten(), opt=1, jit=True
-        )
-        with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
-            module.triple, module.data_layout = machine.triple, str(machine.target_data)
-            # The code is in vector form already, and LLVM's usual passes only take time.
-            passes = llvm.create_new_module_pass_manager()
-            passes.add_sroa_pass()
-            passes.add_aggressive_dce_pass()
-            passes.add_simplify_cfg_pass()
-            passes.add_loop_rotate_pass()
-            passes.run(module, llvm.create_pass_builder(machine, llvm.PipelineTuningOptions(1)))
-            code = machine.emit_object(module)
-        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-        self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-        self._engine.finalize_object()
+        with _compiling:
+            code = object_code(text, _MACHINE)
+            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            self._engine.finalize_object()
 
     def address(self, function: str) -> int:
         return self._engine.get_function_address(function)
