@@ -30,7 +30,8 @@ class Heading:
 def find_heading(above: list[Row], first: Row, numeric: frozenset[int], sep: str) -> Heading:
     """The heading among the rows just `above` the `first` of data, or else among its comments."""
     for rows in (above, first.comments):
-        heading, below = Heading(), []
+        heading = Heading()
+        below: list[str] = []
         lines = [row for row in rows[-2 * HEIGHT :] if re.search(r"[\w%]", row.text)]  # No rules.
         for height, row in enumerate(reversed(lines[-HEIGHT:])):
             names = names_in(row, first, sep)
