@@ -5,9 +5,7 @@ in NumPy with no compiling, and shows the start search how each parameter is use
 """
 
 import hashlib
-import operator
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,13 +13,10 @@ from jax import Array, lax
 
 from jaxfit.tracing.derivatives import gradient
 from jaxfit.tracing.jaxprs import Linearity
-from jaxfit.tracing.nodes import Entry, Node, evaluate, needed, shared
-from jaxfit.tracing.operations import ELEMENTWISE, in_jax
+from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, needed, shared
+from jaxfit.tracing.operations import in_jax
 
 _IN_CACHE = 1 << 14  # values of each node that NumPy works on at once
-# On NumPy's scalars, these take a tenth of the time of its functions.
-_OPERATORS: dict[str, Callable] = {op: getattr(operator, op) for op in ("add", "sub", "mul")}
-_OPERATORS |= {"neg": operator.neg, "div": operator.truediv}
 
 
 class Graph:
@@ -41,99 +36,62 @@ class Graph:
         self.value, self.columns, self.slopes = outputs[0], outputs[1 : p + 1], outputs[p + 1 :]
         self.nodes = needed([self.value])
 
-        self.linearity = linearity_of(self.nodes, p)
-        self.linear = self.linearity.largest_linear_set()
-        places: dict[Entry, int] = {node: i for i, node in enumerate(needed(outputs))}
-        steps = [*((node.op, node.args) for node in needed(outputs)), ("outputs", outputs)]
+        self._with_columns, self._every = needed(outputs[: p + 1]), needed(outputs)
+        self.linear = linear_set(self.nodes, p)
+        places: dict[Entry, int] = {node: i for i, node in enumerate(self._every)}
+        steps = [*((node.op, node.args) for node in self._every), ("outputs", outputs)]
         text = repr([(op, [places.get(arg, [arg]) for arg in args]) for op, args in steps])
         self.key = (k, hashlib.sha256(text.encode()).hexdigest())
 
     def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """(..., predictors, rows) and (..., p) give (..., rows)."""
-        return self._values(x, theta)[..., 0, :]
+        return _in_numpy(self.nodes, [self.value], x, theta)[..., 0, :]
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
-        every = self._derivatives(x, theta)
+        every = _in_numpy(self._every, [*self.columns, *self.slopes], x, theta)
         return every[..., : len(self.columns), :], every[..., len(self.columns) :, :]
 
     def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """The values, and under them their derivatives by theta: (..., 1 + p, rows)."""
-        return self._with_columns(x, theta)
-
-    @cached_property
-    def _with_columns(self) -> "_InNumPy":
-        return _InNumPy([self.value, *self.columns])
-
-    @cached_property
-    def _values(self) -> "_InNumPy":
-        return _InNumPy([self.value])
-
-    @cached_property
-    def _derivatives(self) -> "_InNumPy":
-        return _InNumPy([*self.columns, *self.slopes])
+        return _in_numpy(self._with_columns, [self.value, *self.columns], x, theta)
 
     def in_kernel(self, consts: Sequence[Array]) -> "DeviceGraph":
         """The same curve, on JAX arrays."""
         return DeviceGraph(self)
 
 
-def linearity_of(nodes: Sequence[Node], p: int) -> Linearity:
-    """How p parameters enter these nodes."""
+def linear_set(nodes: Sequence[Node], p: int) -> tuple[bool, ...]:
+    """The parameters in which these nodes are jointly linear."""
     linearity = Linearity(p)
     for node in nodes:
         linearity.note(node.op, [getattr(arg, "parameters", 0) for arg in node.args])
-    return linearity
+    return linearity.largest_linear_set()
 
 
-class _InNumPy:
-    """Some entries of a graph, as steps on numbered slots. Every fit's check runs these."""
+@np.errstate(all="ignore")
+def _in_numpy(
+    nodes: list[Node], outputs: list[Entry], x: np.ndarray, theta: np.ndarray
+) -> np.ndarray:
+    """(..., outputs, rows)."""
 
-    def __init__(self, outputs: Sequence[Entry]) -> None:
-        nodes = needed(outputs)
-        places: dict[Entry, int] = {node: i for i, node in enumerate(nodes)}
-        self.slots: list[np.ndarray | float] = [0.0] * len(nodes)
-
-        def slot(entry: Entry) -> int:
-            if isinstance(entry, Node):
-                return places[entry]
-            self.slots.append(entry)
-            return len(self.slots) - 1
-
-        self.x, self.theta = (
-            [(places[node], node.args[0]) for node in nodes if node.op == op]
-            for op in ("x", "theta")
-        )
-        self.steps = [
-            (places[node], _OPERATORS.get(node.op) or ELEMENTWISE[node.op], [*map(slot, node.args)])
-            for node in nodes
-            if node.op not in ("x", "theta")
-        ]
-        self.outputs = [*map(slot, outputs)]
-
-    @np.errstate(all="ignore")
-    def __call__(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        """(..., outputs, rows)."""
-        lead, other = theta.shape[:-1], x.shape[:-2]
-        lead = lead if other in ((), lead) else np.broadcast_shapes(lead, other)
-        result = np.empty((*lead, len(self.outputs), x.shape[-1]))
-        self._fill(result, np.asarray(x, float), np.asarray(theta, float)[..., None])
-        return result
-
-    def _fill(self, result: np.ndarray, x: np.ndarray, theta: np.ndarray) -> None:
-        if result.size > _IN_CACHE * len(self.outputs):
+    def fill(result: np.ndarray, x: np.ndarray, theta: np.ndarray) -> None:
+        if result.size > _IN_CACHE * len(outputs):
             for half in _halves(result, x, theta):
-                self._fill(*half)
+                fill(*half)
             return
-        slots, one_lane = self.slots.copy(), theta.size == theta.shape[-2]
-        for place, i in self.x:
-            slots[place] = x[..., i, :]
-        for place, j in self.theta:
-            slots[place] = theta.flat[j] if one_lane else theta[..., j, :]
-        for place, function, args in self.steps:
-            slots[place] = function(*map(slots.__getitem__, args))
-        for i, place in enumerate(self.outputs):
-            result[..., i, :] = slots[place]
+        p = theta.shape[-2]
+        by_parameter = theta.ravel() if theta.size == p else np.moveaxis(theta, -2, 0)
+        by_predictor = [x[..., i, :] for i in range(x.shape[-2])]
+        known = evaluate(nodes, by_predictor, by_parameter, in_numpy, {})
+        for i, output in enumerate(outputs):
+            result[..., i, :] = known.get(output, output)
+
+    lead, other = theta.shape[:-1], x.shape[:-2]
+    lead = lead if other in ((), lead) else np.broadcast_shapes(lead, other)
+    result = np.empty((*lead, len(outputs), x.shape[-1]))
+    fill(result, np.asarray(x, float), np.asarray(theta, float)[..., None])
+    return result
 
 
 def _halves(result: np.ndarray, *inputs: np.ndarray) -> Iterator[list[np.ndarray]]:

@@ -1,5 +1,6 @@
 """The JAX primitives that a scalar graph can hold, and how to carry each out."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -24,11 +25,8 @@ _SAME_NAME = (
 )
 ELEMENTWISE: dict[str, Callable] = {
     **{name: getattr(np, name) for name in _SAME_NAME.split()},
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
+    **{name: getattr(operator, name) for name in ("add", "sub", "mul", "neg")},  # quick on scalars
     "div": np.divide,
-    "neg": np.negative,
     "rem": np.fmod,
     "max": np.maximum,
     "min": np.minimum,
@@ -56,7 +54,6 @@ ELEMENTWISE: dict[str, Callable] = {
     "polygamma": in_scipy("polygamma"),
     **ON_HOST,
 }
-SCIPY = {op for op in ON_HOST if not op.startswith("faddeeva")}  # only SciPy has their values
 IDENTITIES = {"copy", "stop_gradient", "convert_element_type"}
 REDUCTIONS = {"reduce_sum": "add", "reduce_prod": "mul", "reduce_max": "max", "reduce_min": "min"}
 REDUCTIONS |= {"reduce_and": "and", "reduce_or": "or"}

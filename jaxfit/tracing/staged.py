@@ -17,7 +17,7 @@ from jax import Array
 from jaxfit.runtime.compile import call, tracing
 from jaxfit.runtime.devices import default_device
 from jaxfit.tracing.complexes import Complex
-from jaxfit.tracing.graph import Graph, linearity_of
+from jaxfit.tracing.graph import Graph, linear_set
 from jaxfit.tracing.jaxprs import NotAGraphError, Signature, Value
 from jaxfit.tracing.nodes import Entry, Node, needed, shared
 from jaxfit.tracing.program import Program, with_lanes
@@ -163,9 +163,7 @@ class _Layout:
         self.outer = self._graph(value, result.size)
         self.inner = [self._graph(each.inner, each.size) for each in self.maps.values()]
         whole = shared([value], {node: each.inner for node, each in self.maps.items()})
-        self.linear = linearity_of(
-            needed(shared(whole, bare=True)), signature.size
-        ).largest_linear_set()
+        self.linear = linear_set(needed(shared(whole, bare=True)), signature.size)
         self._bands: dict[Mapped, _Band] = {}
 
     def _graph(self, value: Entry, rows: int) -> tuple[Graph, list[Feature]]:
@@ -241,13 +239,8 @@ def _banded(matrix: "csr_array", size: int) -> _Band:
 
 def _table(features: Sequence[Feature], x: np.ndarray) -> np.ndarray:
     """(lanes, features, rows). JAX computes those that aren't entries of x or of a constant."""
-    table = np.empty(
-        (
-            len(x) if any(f.value.on_x for f in features) else 1,
-            len(features),
-            len(features[0].places),
-        )
-    )
+    x = x if any(feature.value.on_x for feature in features) else x[:1]
+    table = np.empty((len(x), len(features), len(features[0].places)))
     derived = {}
     for i, feature in enumerate(features):
         if feature.value.name == "x":
