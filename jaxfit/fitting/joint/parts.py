@@ -13,7 +13,7 @@ from jaxfit.fitting.request import Setup
 from jaxfit.problem.problem import Problem
 from jaxfit.records import Record
 from jaxfit.solvers.assess import rank_noise
-from jaxfit.tolerances import REFITTED
+from jaxfit.tolerances import REFITTED, STATIONARY
 
 REFIT = Run(200, REFITTED / 10)
 
@@ -74,13 +74,17 @@ class Part(Record):
 
     def _solved(self) -> tuple[np.ndarray, Reduced]:
         problem, own = self.problem, self.own
-        theta = solve(self.held, self.theta, REFIT).theta if own.any() else self.theta
+        refit = solve(self.held, self.theta, REFIT if own.any() else Run(0, 0, rough=True))
+        theta = refit.theta
         here = solve(problem, theta, MEASURE.but(stable=True))
         assert here.factor is not None
         columns = here.factor.T.copy()  # (columns, rows, lanes)
         squares = (columns**2).sum(1)
         movable = own & ~problem.at_bounds(theta)
-        rank = _project_out(columns, movable, rank_noise(problem.curve.numerical))
+        # Where a curve rests on a corner or a fold, its cost rises in a direction in which the
+        # Jacobian promises a fall. Projecting that out would falsify the shared gradient.
+        promised = np.where(refit.distance > STATIONARY, STATIONARY**2 * refit.dispersion, np.inf)
+        rank = _project_out(columns, movable, rank_noise(problem.curve.numerical), promised)
         rank += (own & ~movable).sum()
         return theta, Reduced(
             columns[np.append(self.shared, True)].reshape(self.shared.sum() + 1, -1).T,
@@ -94,13 +98,17 @@ class Part(Record):
         )
 
 
-def _project_out(columns: np.ndarray, chosen: np.ndarray, noise: float) -> int:
-    """Gram-Schmidt in place, on all lanes at once. Returns the rank of the `chosen` columns."""
+def _project_out(columns: np.ndarray, chosen: np.ndarray, noise: float, most: np.ndarray) -> int:
+    """Gram-Schmidt in place, on all lanes at once. Returns the rank of the `chosen` columns.
+
+    One that would take more than `most` from the squares of the last is left in.
+    """
     floors, rank = noise**2 * (columns**2).sum(1), 0
     for j in np.flatnonzero(chosen.any(0)):
         square = (columns[j] ** 2).sum(0)
         kept = chosen[:, j] & (square > floors[j])
         unit = columns[j] * np.where(kept, square**-0.5, 0)
-        columns -= unit * (unit * columns).sum(1, keepdims=True)
-        rank += np.count_nonzero(kept)
+        along = (unit * columns).sum(1, keepdims=True)
+        columns -= unit * along * (along[-1] ** 2 <= most)
+        rank += int(kept.sum())
     return rank

@@ -1,5 +1,6 @@
 """The search for a joint optimum: a few curves propose shared values, and all judge them."""
 
+import operator
 from collections.abc import Iterable, Iterator
 from itertools import combinations
 from typing import NamedTuple
@@ -8,6 +9,7 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
+from jaxfit.fitting.edges import MEASURE
 from jaxfit.fitting.fits import Flag
 from jaxfit.fitting.joint.parts import REFIT, Part
 from jaxfit.fitting.joint.problem import Joint
@@ -31,6 +33,7 @@ _SINGULAR_VECTORS = 3  # later ones are mostly noise
 _FEW_CURVES = 64  # so few that each is searched again, whether or not it is in doubt
 _FEW_ROWS = 25  # spare ones in a curve; with fewer, a wrong optimum shows no pattern
 _MOST_TURNS = 8
+_SAME = 1e-3  # relatively; two runs to one optimum differ by less
 _EXCESS = 3  # standard deviations of chi-square, by which a curve may fit worse than the rest
 _HOPELESS = 3  # times as far from the best optimum, in cost, as the best start was
 _MANY_CURVES = 1024  # with more, they start from a typical fit, and those in doubt are searched
@@ -72,10 +75,10 @@ def searched(joint: Joint, options: Options) -> tuple[Joint, Flag]:
         start = _started(joint, given, options)
         if options.max_steps is not None and options.search == "auto":
             return start, Flag(0)  # The user has asked to see where so many steps lead.
-        found.append(_climbed(start, options.seed, everyone=options.search is True))
+        found.append(_climbed(start, options.seed, own_first=False))
     for turn, (size, drawn, descents) in enumerate(_ROUNDS):
         best = _best(found) if found else None
-        must = best is None or (turn == 0 and (options.search is True or _is_short(best)))
+        must = best is None or (turn == 0 and (options.search is True or _may_hide_more(best)))
         if best and not must and not _is_in_doubt(best):
             break
         sample = _sample(best.joint if best else joint, size)
@@ -84,7 +87,7 @@ def searched(joint: Joint, options: Options) -> tuple[Joint, Flag]:
         random = np.random.default_rng([options.seed, turn])
         for optimum in _proposed(sample, known, drawn, descents, random):
             start = _started(joint, optimum.joint.values, options, optimum.joint)
-            found.append(_climbed(start, options.seed, everyone=True))
+            found.append(_climbed(start, options.seed, own_first=True))
         if turn and best and _best(found).cost > best.cost - _PROGRESS * best.variance:
             break
     best = _best(found)
@@ -114,29 +117,31 @@ def _is_in_doubt(best: Optimum) -> bool:
     return not best.is_sound or bool(leaves_signal(best.joint.parts[0].problem, best.outcome)[0])
 
 
-def _is_short(best: Optimum) -> bool:
-    return bool(best.outcome.used[0] < _FEW_ROWS * best.joint.n_curves)
+def _may_hide_more(best: Optimum) -> bool:
+    """Whether a wrong optimum might fit so well, or on so few rows, that it raises no doubt."""
+    has_mirrors = any(any(_exchanges(part, part.theta[0])) for part in best.joint.parts)
+    return has_mirrors or bool(best.outcome.used[0] < _FEW_ROWS * best.joint.n_curves)
 
 
 def _are_rivals(best: Optimum, other: Optimum) -> bool:
     """Whether they fit as well, and differ by more than an alias, a sign or an order of terms."""
     if not (best.is_sound and other.is_sound and other.cost < best.cost + _RIVAL * best.variance):
         return False
-    if other is best or not are_distinct(best.outcome, other.outcome.theta)[0]:
+    if not are_distinct(best.outcome, other.outcome.theta)[0]:
         return False
-    ours, theirs = (_tidied(o.joint, freely=True).values for o in (best, other))
+    if other.cost > best.cost + _TIE * best.variance:
+        return True
+    ours, theirs = (np.hstack([p.theta[0] for p in o.joint.parts]) for o in (best, other))
+    rearranged = np.allclose(np.sort(abs(ours)), np.sort(abs(theirs)), _SAME, 0)
     periodic = any(is_periodic(part.problem.curve) for part in best.joint.parts)
-    trivial = periodic or (theirs < 0).sum() > (ours < 0).sum()
-    if trivial and other.cost < best.cost + _TIE * best.variance:
-        return False
-    return bool(are_distinct(best.outcome.but(theta=ours[None]), theirs)[0])
+    return not (rearranged or periodic or (theirs < 0).sum() != (ours < 0).sum())
 
 
-def _tidied(joint: Joint, freely: bool = False) -> Joint:
+def _tidied(joint: Joint) -> Joint:
     """With the values that a person would write, as far as all the curves agree on them."""
 
     def tidy(part: Part, pinned: np.ndarray | bool) -> Part:
-        known = np.where(pinned, part.theta, part.start + (np.nan if freely else 0))
+        known = np.where(pinned, part.theta, part.start)
         return part.but(theta=conventional(part.problem, part.theta[:, None], known)[:, 0])
 
     if joint.n_priors:
@@ -169,21 +174,21 @@ def _started(
     return joint.with_parts(parts)
 
 
-def _climbed(joint: Joint, seed: int, everyone: bool) -> Optimum:
+def _climbed(joint: Joint, seed: int, own_first: bool) -> Optimum:
     """Descend, and search the curves' own parameters again, until that finds nothing better."""
-    everyone &= joint.n_curves <= _FEW_CURVES
-    for _ in range(_MOST_TURNS):
-        here = Optimum(*joint.descended(joint.values, _FINAL))
-        parts = [_own_searched(part, seed, everyone, here.variance) for part in here.joint.parts]
-        if all(new is old for new, old in zip(parts, here.joint.parts, strict=True)):
+    for turn in range(_MOST_TURNS):
+        stays = own_first and turn == 0
+        here = Optimum(*joint.descended(joint.values, MEASURE if stays else _FINAL))
+        everyone = stays and joint.n_curves <= _FEW_CURVES
+        joint = joint.with_parts(_own_searched(p, here, seed, everyone) for p in here.joint.parts)
+        if not stays and all(map(operator.is_, joint.parts, here.joint.parts)):
             break
-        joint = joint.with_parts(parts)
     return here
 
 
-def _own_searched(part: Part, seed: int, everyone: bool, variance: float) -> Part:
+def _own_searched(part: Part, optimum: Optimum, seed: int, everyone: bool) -> Part:
     """The same part, unless a search with the shared values held does better for some curve."""
-    held = part.held
+    held, values, variance = part.held, optimum.joint.values, optimum.variance
     if not part.own.any() or (not held.curved.any() and held.likelihood.starts_anywhere):
         return part
     here = solve(held, part.theta, Run(0, 0, rough=True))
@@ -191,9 +196,11 @@ def _own_searched(part: Part, seed: int, everyone: bool, variance: float) -> Par
     doubtful = everyone | excess | ~is_clean(here) | leaves_signal(held, here)
     if not len(lanes := np.flatnonzero(doubtful)):
         return part
-    held, theta = held.take(lanes), part.theta.copy()
-    unknown = np.where(held.free, np.nan, theta[lanes])
-    again = solve(held, search(held, unknown, seed, incumbent=theta[lanes]).theta, REFIT)
+    some, theta = part.take(lanes), part.theta.copy()
+    held, unknown = some.held, np.where(some.own, np.nan, some.theta)
+    found = search(held, unknown, seed, incumbent=some.theta).theta
+    variants = np.concatenate([_lone_fits(some, seed), _with_exchanges(some, found)])
+    again = solve(held, _scored(some, variants, values[None])[1][0], REFIT)
     better = np.isfinite(again.cost) & ~(here.cost[lanes] <= again.cost + _PROGRESS * variance)
     theta[lanes[better]] = again.theta[better]
     return part.but(theta=theta) if better.any() else part
@@ -288,17 +295,21 @@ def _is_hopeless(cost: float, least: float, found: Iterable[Optimum]) -> bool:
     """Whether a start is far worse than the first, which has led to a fit that is in no doubt."""
     best = _best(list(found))
     behind = _HOPELESS * (least - best.cost + _IN_THE_RUNNING * best.variance)
-    return cost > best.cost + behind and not (_is_in_doubt(best) or _is_short(best))
+    return cost > best.cost + behind and not (_is_in_doubt(best) or _may_hide_more(best))
 
 
-def _lone_fits(part: Part, seed: int, from_start: bool) -> np.ndarray:
-    """(variants, lanes, p): each curve's own best fit, then its rival and its mirror images."""
-    known = part.start if from_start else np.full(part.start.shape, np.nan)
-    found = search(part.problem, np.where(np.isnan(known).any(0), np.nan, known), seed)
-    variants = [found.theta, found.rival][: 1 + np.isfinite(found.rival).any()]
-    for one, other in _exchanges(part, found.theta[0]):
-        variants.append(found.theta.copy())
-        variants[-1][:, [*one, *other]] = found.theta[:, [*other, *one]]
+def _lone_fits(part: Part, seed: int, from_start: bool = False) -> np.ndarray:
+    """(variants, lanes, p): each curve's own best fit, then its mirror images and its rival."""
+    is_known = from_start & ~np.isnan(part.start).any(0)
+    found = search(part.problem, np.where(is_known, part.start, np.nan), seed)
+    return np.concatenate([_with_exchanges(part, found.theta), found.rival[None]])
+
+
+def _with_exchanges(part: Part, theta: np.ndarray) -> np.ndarray:
+    variants = [theta]
+    for one, other in _exchanges(part, theta[0]):
+        variants.append(theta.copy())
+        variants[-1][:, [*one, *other]] = theta[:, [*other, *one]]
     return np.array(variants)
 
 
@@ -307,7 +318,8 @@ def _exchanges(part: Part, theta: np.ndarray) -> Iterator[tuple[np.ndarray, np.n
     found = symmetries(part.problem, theta)
     for terms in [*found.alike, *(np.array(pair)[:, None] for pair in found.swaps)]:
         for one, other in combinations(terms, 2):
-            if (part.shared[one] != part.shared[other]).any():
+            both = [*one, *other]
+            if part.shared[both].any() and (part.own & part.problem.curved)[:, both].any():
                 yield one, other
 
 
