@@ -16,6 +16,7 @@ from jaxfit.solvers.assess import rank_noise
 from jaxfit.tolerances import REFITTED, STATIONARY
 
 REFIT = Run(200, REFITTED / 10)
+_BRIEF = Run(25, STATIONARY / 100, rough=True)  # in a search, a slow curve goes on at the next trial
 
 
 @dataclass(frozen=True)
@@ -64,17 +65,18 @@ class Part(Record):
         """With these shared values."""
         return self.but(theta=np.where(self.shared, values[self.places], self.theta))
 
-    def refitted(self, values: np.ndarray) -> "Part":
+    def refitted(self, values: np.ndarray, rough: bool) -> "Part":
         """With each curve's own parameters at their best for these shared values, and reduced."""
-        if self.reduced and (self.theta[0] == values[self.places])[self.shared].all():
+        is_there = self.reduced and (self.theta[0] == values[self.places])[self.shared].all()
+        if is_there and (rough or self.mixtures):
             return self
         mixtures, part = self.mixtures, self.at(values)
-        theta, reduced = (mixtures and mixtures.solved(part.theta[0])) or part._solved()
+        theta, reduced = (mixtures and mixtures.solved(part.theta[0])) or part._solved(_BRIEF if rough else REFIT)
         return part.but(theta=theta, reduced=reduced)
 
-    def _solved(self) -> tuple[np.ndarray, Reduced]:
+    def _solved(self, run: Run) -> tuple[np.ndarray, Reduced]:
         problem, own = self.problem, self.own
-        refit = solve(self.held, self.theta, REFIT if own.any() else Run(0, 0, rough=True))
+        refit = solve(self.held, self.theta, run if own.any() else run.but(max_steps=0))
         theta = refit.theta
         here = solve(problem, theta, MEASURE.but(stable=True))
         assert here.factor is not None

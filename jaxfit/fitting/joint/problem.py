@@ -99,7 +99,7 @@ class Joint(Nested):
 
         def evaluate(trial: np.ndarray) -> tuple[Linearisation, Moments]:
             nonlocal best, last, lowest
-            last, here = best.refitted(trial)
+            last, here = best.refitted(trial, run.rough)
             if here.cost < lowest:
                 best, lowest = last, here.cost
             level = np.sqrt(np.maximum(here.size - here.total, 0))
@@ -113,8 +113,8 @@ class Joint(Nested):
                 return there, outcome
         return best.refitted(outcome.theta[0])[0], outcome
 
-    def refitted(self, values: np.ndarray) -> tuple["Joint", Reduced]:
-        parts = [part.refitted(values) for part in self.parts]
+    def refitted(self, values: np.ndarray, rough: bool = False) -> tuple["Joint", Reduced]:
+        parts = [part.refitted(values, rough) for part in self.parts]
         each = [cast(Reduced, part.reduced) for part in parts]
         squared_norms = np.zeros(len(values))
         for part, reduced in zip(parts, each, strict=True):

@@ -1,7 +1,7 @@
 """The search for a joint optimum: a few curves propose shared values, and all judge them."""
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from itertools import combinations
 from typing import NamedTuple
 
@@ -26,7 +26,7 @@ from jaxfit.search.symmetry import conventional, symmetries
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tolerances import EXACT, STATIONARY
 
-_HEAT, _FINAL = Run(25, 1e-2, rough=True), Run(60, STATIONARY / 10)
+_HEAT, _FINAL = Run(25, 1e-2, rough=True), Run(60, STATIONARY / 10, rough=True)
 _ROUNDS = ((8, 8, 3), (32, 48, 5), (32, 48, 5))  # curves sampled, candidates drawn, and descents
 _SAMPLE_ROWS = 2048  # of a long curve
 _SINGULAR_VECTORS = 3  # later ones are mostly noise
@@ -119,7 +119,7 @@ def _is_in_doubt(best: Optimum) -> bool:
 
 def _may_hide_more(best: Optimum) -> bool:
     """Whether a wrong optimum might fit so well, or on so few rows, that it raises no doubt."""
-    has_mirrors = any(any(_exchanges(part, part.theta[0])) for part in best.joint.parts)
+    has_mirrors = any(len(_with_mirrors(part, part.theta[:1])) > 1 for part in best.joint.parts)
     return has_mirrors or bool(best.outcome.used[0] < _FEW_ROWS * best.joint.n_curves)
 
 
@@ -199,7 +199,7 @@ def _own_searched(part: Part, optimum: Optimum, seed: int, everyone: bool) -> Pa
     some, theta = part.take(lanes), part.theta.copy()
     held, unknown = some.held, np.where(some.own, np.nan, some.theta)
     found = search(held, unknown, seed, incumbent=some.theta).theta
-    variants = np.concatenate([_lone_fits(some, seed), _with_exchanges(some, found)])
+    variants = np.concatenate([_lone_fits(some, seed), _with_mirrors(some, found)])
     again = solve(held, _scored(some, variants, values[None])[1][0], REFIT)
     better = np.isfinite(again.cost) & ~(here.cost[lanes] <= again.cost + _PROGRESS * variance)
     theta[lanes[better]] = again.theta[better]
@@ -302,25 +302,25 @@ def _lone_fits(part: Part, seed: int, from_start: bool = False) -> np.ndarray:
     """(variants, lanes, p): each curve's own best fit, then its mirror images and its rival."""
     is_known = from_start & ~np.isnan(part.start).any(0)
     found = search(part.problem, np.where(is_known, part.start, np.nan), seed)
-    return np.concatenate([_with_exchanges(part, found.theta), found.rival[None]])
+    return np.concatenate([_with_mirrors(part, found.theta), found.rival[None]])
 
 
-def _with_exchanges(part: Part, theta: np.ndarray) -> np.ndarray:
-    variants = [theta]
-    for one, other in _exchanges(part, theta[0]):
-        variants.append(theta.copy())
-        variants[-1][:, [*one, *other]] = theta[:, [*other, *one]]
-    return np.array(variants)
-
-
-def _exchanges(part: Part, theta: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Parameters that can trade places in a lone fit, and that sharing tells apart."""
-    found = symmetries(part.problem, theta)
+def _with_mirrors(part: Part, theta: np.ndarray) -> np.ndarray:
+    """(variants, lanes, p): theta, and its images that only the sharing tells from it."""
+    found, variants = symmetries(part.problem, theta[0]), [theta]
+    shared, own_curved = part.shared, part.own.any(0) & part.problem.curved
     for terms in [*found.alike, *(np.array(pair)[:, None] for pair in found.swaps)]:
         for one, other in combinations(terms, 2):
             both = [*one, *other]
-            if part.shared[both].any() and (part.own & part.problem.curved)[:, both].any():
-                yield one, other
+            mixed = shared[both].any() and own_curved[both].any()
+            if mixed or (shared[one] != shared[other]).any():
+                variants.append(theta.copy())
+                variants[-1][:, both] = theta[:, [*other, *one]]
+    for flip in found.flips:
+        image = theta @ flip.matrix + flip.shifts
+        if (image != theta)[:, shared].any() and (image != theta)[:, own_curved].any():
+            variants.append(image)
+    return np.array(variants)
 
 
 def _draws(part: Part, count: int, random: np.random.Generator) -> np.ndarray:
