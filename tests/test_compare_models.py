@@ -9,7 +9,7 @@ import jaxfit as jf
 
 FORMS = ["quadratic", "forchheimer", "power_law"]
 X, RUN = np.tile(np.linspace(1, 9, 15), 4), np.repeat([1, 2, 3, 4], 15)
-NOISE = np.random.default_rng(0).normal(size=60)
+NOISE = np.random.default_rng(1).normal(size=60)
 
 
 def test_forms_are_ranked_over_the_nine_runs(crf):
