@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from pytest import approx
-from scipy import integrate, interpolate, optimize, signal, stats
+from scipy import integrate, interpolate, ndimage, optimize, signal, stats
 
 import jaxfit as jf
 from jaxfit.errors import ModelError
@@ -208,6 +208,7 @@ ORDINARY = {
     "one point at a time": lambda x, a, b: a * math.erf(b * x) + cmath.sqrt(b - x).imag,
     "convolve": lambda x, a, b: np.convolve(a * np.exp(-b * x), RESPONSE)[: len(x)],
     "fftconvolve": lambda x, a, b: signal.fftconvolve(a * np.exp(-9 * b * x), RESPONSE, "same"),
+    "filter": lambda x, a, b: a * ndimage.gaussian_filter1d(np.exp(-b * x), 1.5),
     "fft": lambda x, a, b: np.fft.irfft(np.fft.rfft(np.exp(-b * x)) * a, len(x)),
     "interp": lambda x, a, b: a * np.interp(x - b, X, np.sin(X)),
     "trapezoid": lambda x, a, b: a * np.trapezoid(np.exp(-b * x[:, None] * X), X),

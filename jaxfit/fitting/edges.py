@@ -154,7 +154,7 @@ def _ladder(
     lane, which = np.repeat(np.nonzero(folded), 2, 1)  # a walk for each side
     side, origin = np.resize([-1, 1], len(lane)), here.theta[lane, which]
     farthest = np.full(len(lane), np.inf)
-    if problem.curve.numerical:
+    if problem.curve.fragile:
         farthest = _NEAR * np.fmax(abs(origin), abs(start[lane, which]))
     offset, variance = np.fmax(_LOWEST_RUNG * abs(origin), _LOWEST_RUNG**2), _variance(here)
     best, lowest = here.theta.copy(), here.cost - STATIONARY**2 * variance

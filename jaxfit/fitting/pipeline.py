@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from jax.errors import JaxRuntimeError
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
@@ -29,7 +30,7 @@ _PLAIN = 1000  # variances explained in that sample, if it is to be trusted
 _LOOSE = 1e5  # a variance inflation from which further steps may take a fit to ill-conditioned
 _BETTER = 1e-7  # relatively; two costs within this are of one optimum
 _TIED = 1e-4  # in chi-square; a search's own runs to one optimum end this close
-_NEAR = 30  # times its start: as far as a search takes a parameter of a model on the host
+_NEAR = 30  # times its start: as far as a search takes a parameter of a fragile model
 _CLEAR = 25  # variances of the noise; a fit that explains this much has found something
 
 
@@ -192,10 +193,15 @@ def _searched_again(
     """Search afresh on these lanes, and keep whichever fit is the better. Gives the rivals too."""
     part, first = problem.take(lanes), fits.take(lanes)
     unknown = np.broadcast_to(np.where(part.free, np.nan, part.lower), first.theta.shape)
-    is_wary = part.curve.numerical and options.search == "auto"
+    is_wary = part.curve.fragile and options.search == "auto"
     allowed = _near_start(part, first, start[lanes]) if is_wary else part
-    found = search.search(allowed, unknown, options.seed, incumbent=first.theta)
     rivals = np.full(fits.theta.shape, np.nan)
+    try:
+        found = search.search(allowed, unknown, options.seed, incumbent=first.theta)
+    except JaxRuntimeError:  # A solver inside the model gave up, at values that the user never gave.
+        if not is_wary:
+            raise
+        return fits, rivals
     rivals[lanes] = found.rival
     news = np.flatnonzero(~_is_no_news(part, first, found.theta))
     if not len(news):

@@ -110,7 +110,7 @@ def _faint(problem: Problem, fits: Fits) -> np.ndarray:
         lanes = np.flatnonzero(faint[:, j])
         part, promised = problem.take(lanes), 1e8 * np.sqrt(fits.rounding[lanes])
         move = (promised / np.sqrt(norms[lanes, j]))[:, None] * (np.arange(theta.shape[1]) == j)
-        if problem.curve.numerical:
+        if problem.curve.fragile:
             move = np.clip(move, 0, np.fmax(abs(theta[lanes]), 1))
         up, down = (np.clip(theta[lanes] + step, part.lower, part.upper) for step in (move, -move))
         change = np.linalg.norm(part.residuals(up) - part.residuals(down), axis=-1)

@@ -82,7 +82,7 @@ class Dictionary:
         if all(len(array) == 1 for array in design):
             key = (weakref.ref(problem.curve), height, seed, *(a.tobytes() for a in design))
             # Nothing shows that a function on the host is still what it was.
-            self._shared = [] if problem.curve.numerical else _remembered(*key)
+            self._shared = [] if problem.curve.fragile else _remembered(*key)
 
     @property
     def spans(self) -> bool:

@@ -119,12 +119,12 @@ def basis(
         side.reshape(-1, *[1] * (theta.ndim - 2), side.shape[1])
         for side in (problem.lower, problem.upper)
     )
-    origin = np.clip(theta, lower, upper) if curve.numerical else theta
+    origin = np.clip(theta, lower, upper) if curve.fragile else theta
     up, down = (
         np.minimum(upper - origin, 1 + abs(origin)),
         np.minimum(origin - lower, 1 + abs(origin)),
     )
-    steps = np.where(up >= down, up, -down) if curve.numerical else np.ones_like(theta)
+    steps = np.where(up >= down, up, -down) if curve.fragile else np.ones_like(theta)
     there, unit = curve.values(x, origin), np.eye(theta.shape[-1])
     found = {
         j: (curve.values(x, origin + steps * unit[j]) - there) / steps[..., j, None]

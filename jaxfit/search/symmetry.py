@@ -48,7 +48,7 @@ def symmetries(problem: Problem, theta: np.ndarray) -> Symmetries:
     """A curve that can't be tried just anywhere is tried about `theta`, the first lane's fit."""
     curve = problem.curve
     known = _FOUND.setdefault(curve, {})
-    key = problem.lower[0].tobytes() + problem.upper[0].tobytes() if curve.numerical else b""
+    key = problem.lower[0].tobytes() + problem.upper[0].tobytes() if curve.fragile else b""
     if key in known:
         return known[key]
     with np.errstate(all="ignore"):
@@ -133,7 +133,7 @@ class _Probe:
     def values(self, thetas: np.ndarray) -> np.ndarray:
         """NaN for a user's own function outside the bounds, where it may not be called."""
         inside = ((thetas >= self.lower) & (thetas <= self.upper)).all(1) | (
-            not self.curve.numerical
+            not self.curve.fragile
         )
         values = np.full((len(thetas), self.x.shape[-1]), np.nan)
         if inside.any():

@@ -36,6 +36,7 @@ class Curve(Hashable, Protocol):
     consts: tuple[np.ndarray, ...]  # passed to a kernel as arguments
     linear: tuple[bool, ...]  # the parameters in which it is jointly linear
     numerical: bool  # JAX couldn't trace it
+    fragile: bool  # it may hang or raise at wild parameters, as an adaptive solver does
     pointwise: bool  # its trace shows that each value depends on its own row of x alone
 
     def in_kernel(self, consts: Sequence[Array]) -> KernelCurve: ...

@@ -24,7 +24,7 @@ class Graph:
 
     key: Hashable
     consts: tuple[np.ndarray, ...] = ()
-    numerical = False
+    numerical = fragile = False
     pointwise = True
 
     def __init__(self, value: Entry, k: int, p: int, parts: Sequence[Entry] = ()) -> None:

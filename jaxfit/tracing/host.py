@@ -26,7 +26,7 @@ _numbers = itertools.count()
 class HostCurve:
     """The function is never called outside `region`, nor on a row whose x is NaN."""
 
-    numerical = True
+    numerical = fragile = True
     pointwise = False
 
     def __init__(self, subject: Subject, x: np.ndarray, region: Region) -> None:

@@ -39,6 +39,7 @@ class Program:
         self.linear = _linear_entries(self.closed, signature)
         wide = self.pointwise and signature.size > WIDE
         self.reverse = wide or any("custom_vjp" in name for name in primitives(self.closed))
+        self.fragile = "while" in primitives(self.closed)
         self._resized = lru_cache(8)(partial(Program, function, signature))
 
     @cached_property

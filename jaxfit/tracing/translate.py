@@ -22,6 +22,8 @@ _TWIN_MODULES = {
     "numpy": "jax.numpy",
     "numpy.linalg": "jax.numpy.linalg",
     "numpy.fft": "jax.numpy.fft",
+    "numpy.polynomial.polynomial": None,
+    "scipy.ndimage": None,
     "math": "jax.numpy",
     "cmath": "jax.numpy",
     "scipy.special": "jax.scipy.special",
@@ -33,6 +35,9 @@ _TWIN_MODULES = {
 # In these, JAX's functions are right for all real arguments, derivatives included.
 _DISTRIBUTIONS = ("norm", "cauchy", "expon", "laplace", "logistic", "gamma", "chi2", "uniform")
 _INTERPOLATORS = ("interp1d", "CubicSpline", "PchipInterpolator", "Akima1DInterpolator", "BSpline")
+_FILTERS = {"convolve1d", "correlate1d", "gaussian_filter", "gaussian_filter1d", "uniform_filter1d"}
+_FILTERS |= {"convolve", "oaconvolve", "lfilter", "savgol_filter"}
+_LONGEST_FILTERED = 4096
 _DENSITIES = ("pdf", "logpdf", "cdf", "logcdf", "sf", "logsf")
 
 
@@ -86,6 +91,16 @@ def _interpolated(curve: Any, x: Any) -> Any:
     return jnp.where(x < pieces.x[0], outside[0], jnp.where(x > pieces.x[-1], outside[1], values))
 
 
+def _as_matrix(linear_filter: Callable, *args: Any, **options: Any) -> Any:
+    """A fixed filter of one traced series, read off its response to each unit vector."""
+    (place,) = (i for i, argument in enumerate(args) if is_traced(argument))
+    (n,) = args[place].shape
+    if not isinstance(n, int) or n > _LONGEST_FILTERED:
+        raise NotImplementedError(f"it filters over {_LONGEST_FILTERED} values")
+    calls = ((*args[:place], unit, *args[place + 1 :]) for unit in np.eye(n))
+    return np.stack([linear_filter(*call, **options) for call in calls], 1) @ args[place]
+
+
 _OWN_TWINS: dict[tuple[str, str], Callable] = {
     ("numpy", "polyval"): _polyval,
     ("numpy", "asanyarray"): jnp.asarray,
@@ -103,14 +118,14 @@ _OWN_TWINS: dict[tuple[str, str], Callable] = {
 
 
 def _twin(function: Any, name: str) -> Callable | None:
-    for source in (*_TWIN_MODULES, "numpy.polynomial.polynomial"):
+    for source, target in _TWIN_MODULES.items():
         if source in sys.modules and vars(sys.modules[source]).get(name) is function:
-            if (source, name) in _OWN_TWINS:
-                return _OWN_TWINS[source, name]
-            if source == "scipy.special" and name in special.TWINS:
-                return special.TWINS[name]
-            if source in _TWIN_MODULES and not isinstance(function, type):
-                return getattr(import_module(_TWIN_MODULES[source]), name, None)
+            twin = _OWN_TWINS.get((source, name))
+            if source == "scipy.special":
+                twin = special.TWINS.get(name)
+            if not twin and target and not isinstance(function, type):
+                twin = getattr(import_module(target), name, None)
+            return twin or (partial(_as_matrix, function) if name in _FILTERS else None)
     return None
 
 
