@@ -92,12 +92,14 @@ def _parse(body: str, first: int, floats: list[bool], sep: str, notation: Notati
     frame.index = pd.RangeIndex(first, first + len(frame), name="Line")
     for name in frame.columns[frame.dtypes != "float64"]:
         cells = frame[name]
-        if '"' in body and (breaks := cells.str.count("\n").fillna(0).astype(int)).any():
+        if '"' in body and (breaks := cells.astype("string").str.count("\n").fillna(0)).any():
             # Two ditto marks turn the rows between them into one cell.
             swallowed = cells.str.contains(f"(?m)\n.*[0-9]{re.escape(sep)}(?:[-0-9]|$)", na=False)
             if swallowed.any():
                 raise InputError(f"Line {swallowed.idxmax()} leaves a quote open. Remove it.")
-            frame.index = pd.Index(frame.index + (breaks.cumsum() - breaks), name="Line")
+            frame.index = pd.Index(
+                frame.index + (breaks.cumsum() - breaks).astype(int), name="Line"
+            )
         frame[name] = frame[name].str.strip().mask(lambda stripped: stripped == "")
     return frame
 
