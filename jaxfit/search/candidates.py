@@ -13,13 +13,11 @@ from numpy.random import Generator
 
 from jaxfit.problem.problem import Problem
 from jaxfit.search.structure import WAVES, bits_of, fractions, graph_of, is_periodic, members
-from jaxfit.search.survey import N_PROBES, Blind, Survey
+from jaxfit.search.survey import Blind
 from jaxfit.tracing.nodes import Node, in_numpy
 
 Operand = Node | float
 Values = np.ndarray | float  # they broadcast to (lanes, candidates)
-
-PLAIN = 6  # the first candidates come straight from the data's main features
 
 # No reading of a model is right for all. These shares of the candidates take another.
 _OTHER_SIZE = 0.2  # an expression's level is taken for its change, or the reverse
@@ -29,6 +27,9 @@ _NEGATIVE = 0.3  # a parameter whose sign is open is negative
 _WILD = 0.04  # a parameter's part in the model is ignored
 _SPREADS = (0.4, 1.0, 2.0)  # of the logarithm of a size, about the one that was asked for
 _POLE_DISTANCES = (-2.5, 0.7)  # powers of ten, in ranges of the sum
+_ANY_SIZE = (-4, 4)  # powers of ten, where nothing suggests a size
+_ZERO = 1e-3  # of its value one width away; an expression this small has its zero at the anchor
+_TYPICAL = 24  # candidates; enough that in one of them every part of a model shows
 
 _STEPS = {"exp", "exp2", "expm1", "tanh", "sinh", "cosh", "logistic", "erf", "erfc", "erfcx"}
 _STEPS |= {"atan", "asinh", "faddeeva_real_part", "faddeeva_imag_part"}
@@ -47,53 +48,39 @@ class Need(Enum):
 
 
 def candidates(
-    problem: Problem,
-    survey: Survey | Blind,
-    known: np.ndarray,
-    random: Generator,
-    count: int,
-    plain: int = PLAIN,
+    problem: Problem, survey: Blind, known: np.ndarray, random: Generator, count: int
 ) -> np.ndarray:
     """Starts of shape (lanes, count, p). `known` is (lanes, p), and NaN where a value is wanted."""
     with np.errstate(all="ignore"):
-        drawer = _Drawer(problem, survey, known, random, count, min(plain, count))
+        drawer = _Drawer(problem, survey, known, random, count)
         if (graph := graph_of(problem.curve)) is not None:
             drawer.settle(graph.value, survey.height, Need.LEVEL, top=True)
         for j in members(drawer.open):
             drawer.assign(j, drawer.anything())
-    return np.stack(np.broadcast_arrays(drawer.ones, *drawer.theta)[1:], -1)
+    return np.stack(np.broadcast_arrays(drawer.x[0, 0], *drawer.theta)[1:], -1)
 
 
 def typical(problem: Problem, theta: np.ndarray) -> np.ndarray:
     """Some parameter vectors, (count, p), that suit one lane's data. `theta` has the fixed ones."""
-    problem = problem.on_host()
-    survey = Survey(problem.data, problem.likelihood.decode(problem.data.y))
+    data = problem.on_host().data
+    height = abs(problem.likelihood.decode(data.y[data.live()])).max(initial=0) or 1.0
     known = np.where(problem.free, np.nan, theta)
-    return candidates(problem, survey, known, np.random.default_rng(0), 16, plain=3)[0]
+    return candidates(problem, Blind(data, height), known, np.random.default_rng(0), _TYPICAL)[0]
 
 
 class _Drawer:
     def __init__(
-        self,
-        problem: Problem,
-        survey: Survey | Blind,
-        known: np.ndarray,
-        random: Generator,
-        count: int,
-        plain: int,
+        self, problem: Problem, survey: Blind, known: np.ndarray, random: Generator, count: int
     ) -> None:
-        self.survey, self.random, self.count, self.plain = survey, random, count, plain
-        self.varied = np.arange(count) >= plain
+        self.survey, self.random, self.count = survey, random, count
         self.theta = list(known.T[..., None])
         self.lower, self.upper = problem.lower.T[..., None], problem.upper.T[..., None]
         self.open, self.linear = bits_of(np.isnan(known).any(0)), bits_of(problem.curve.linear)
-        self.periodic = is_periodic(problem.curve)
-        self.fractions = fractions(problem.curve)
+        self.periodic, self.fractions = is_periodic(problem.curve), fractions(problem.curve)
         self.look_elsewhere()
-        self.ones = np.ones((max(len(known), len(problem.lower), self.x.shape[2]), count))
 
     def look_elsewhere(self) -> None:
-        self.x = self.survey.probes(self.random, self.count, self.plain)
+        self.x = self.survey.probes(self.random, self.count)
         self.values: dict[Node, np.ndarray] = {}
 
     def value(self, node: Operand) -> Values:
@@ -109,10 +96,10 @@ class _Drawer:
     def size(self, node: Operand, need: Need) -> np.ndarray:
         if not _on_x(node):
             return abs(self.value(node))
-        anchor, beside, low, high = np.broadcast_to(self.value(node), (N_PROBES, *self.ones.shape))
+        anchor, beside, low, high = self.value(node) + 0 * self.x[0]
         if need is Need.WAVE:
             return abs(high - low)
-        level = np.where(abs(anchor) > 1e-3 * abs(beside), abs(anchor), abs(beside))
+        level = np.where(abs(anchor) > _ZERO * abs(beside), abs(anchor), abs(beside))
         change = np.where(np.isfinite(beside - anchor), abs(beside - anchor), abs(beside))
         return np.where(self.chance(_OTHER_SIZE) == (need is Need.CHANGE), level, change)
 
@@ -136,15 +123,11 @@ class _Drawer:
         elif op in ("mul", "div"):
             self._settle_product(node, size, need, top)
         elif op in WAVES:
-            turns = 2 * np.pi * self.survey.cycles(self.random, self.count, self.plain)
-            phases = np.pi / 4 + np.arange(self.count)
-            phases = np.where(self.varied, self.uniform(-np.pi, np.pi), phases)
-            self.settle(args[-1], turns, Need.WAVE, level=phases)
+            turns = 2 * np.pi * self.survey.cycles(self.random, self.count)
+            self.settle(args[-1], turns, Need.WAVE, level=self.uniform(-np.pi, np.pi))
         elif op in _STEPS:
             self.settle(args[0], 1.0, Need.CHANGE, level=np.log(size) if op == "exp" and top else 0)
-            if self.is_open(args[-1]) and not _on_x(
-                args[-1]
-            ):  # Faddeeva's grows without limit below 0.
+            if not _on_x(args[-1]):  # Faddeeva's function blows up if its second is negative.
                 self.aim(args[-1], self.jitter(), signed=True)
         elif op in ("pow", "integer_pow", *_POWERS):
             self._settle_power(node, size, need)
@@ -168,7 +151,6 @@ class _Drawer:
             return None
         if top and adds:
             if _on_x(first) and _on_x(second) and first.parameters & ~self.linear:
-                self.plain = min(self.plain, 1)  # The main feature is taken.
                 self.look_elsewhere()
             return self.settle(second, size, need, top)
         if _on_x(second):
@@ -182,8 +164,8 @@ class _Drawer:
     def _shift(
         self, node: Node, level: Values, need: Need, crosses: bool, keeps_off: bool
     ) -> np.ndarray:
-        """A constant to add to `node`: so that it crosses `level`, stays off zero, or is like it."""
-        anchor, _, low, high = np.broadcast_to(self.value(node), (N_PROBES, *self.ones.shape))
+        """A constant to add to `node`: to cross `level`, to stay off zero, or to be like it."""
+        anchor, _, low, high = self.value(node) + 0 * self.x[0]
         alike = self.size(node, Need.LEVEL) * self.jitter() * np.where(low + high < 0, -1, 1)
         gap = abs(high - low) * 10 ** self.uniform(*_POLE_DISTANCES)
         below, above = -np.maximum(low, high) - gap, gap - np.minimum(low, high)
@@ -204,7 +186,7 @@ class _Drawer:
         self.settle(args[first], 1.0, needs[first])
         size = _operand(node.op, last, size, self.size(args[first], needs[first]))
         size = np.where(np.isfinite(size) & (size > 0), size, 1)
-        if need is Need.WAVE and self.is_open(args[last]) and not _on_x(args[last]):
+        if need is Need.WAVE and not _on_x(args[last]):
             self.aim(args[last], size, signed=False)  # A frequency must be just so.
         self.settle(args[last], size, needs[last], top and not (divides and last == 1))
 
@@ -213,20 +195,16 @@ class _Drawer:
         if not _on_x(base):
             if self.is_open(base):
                 self.settle(exponent, 1.0, Need.CHANGE)
-                self.aim(
-                    base,
-                    np.exp(self.sign() * self.jitter() / self.size(exponent, Need.CHANGE)),
-                    signed=True,
-                )
-            return self.settle(exponent, 1 / abs(np.log(abs(self.value(base)))), Need.CHANGE)
-        if isinstance(exponent, Node):
+                rate = self.sign() * self.jitter() / self.size(exponent, Need.CHANGE)
+                self.aim(base, np.exp(rate), signed=True)
+            self.settle(exponent, 1 / abs(np.log(abs(self.value(base)))), Need.CHANGE)
+        elif isinstance(exponent, Node):
             self.settle(base, 1.0, Need.POSITIVE)
-            return self.settle(exponent, 1.0, Need.LEVEL)
-        folds = node.op == "abs" or exponent % 2 == 0
-        need = (
-            Need.CHANGE if folds and base.op != "div" else need if exponent >= 1 else Need.POSITIVE
-        )
-        return self.settle(base, size ** (1 / exponent), need)
+            self.settle(exponent, 1.0, Need.LEVEL)
+        else:
+            folds = (node.op == "abs" or exponent % 2 == 0) and base.op != "div"
+            need = Need.CHANGE if folds else need if exponent >= 1 else Need.POSITIVE
+            self.settle(base, size ** (1 / exponent), need)
 
     def _reach(self, node: Operand) -> int:
         """How freely open parameters can scale `node`: 0 if not at all, and 3 if linearly."""
@@ -239,51 +217,36 @@ class _Drawer:
             return max(reaches)
         return min(reaches) if node.op in ("add", "sub") else int(node.op == "exp")
 
-    def aim(self, node: Node, target: Values, signed: bool) -> None:
+    def aim(self, node: Operand, target: Values, signed: bool) -> None:
         """Make an expression of parameters equal `target` or, if not `signed`, be of that size."""
-        op, args = node.op, node.args
+        if not isinstance(node, Node) or not self.is_open(node):
+            return
+        op, args, adds = node.op, node.args, node.op in ("add", "sub")
         if op == "theta":
-            return self.assign(args[0], target if signed else abs(target) * self.sign())
-        if op in ("add", "sub", "mul", "div", "pow", "integer_pow"):
-            other, last = sorted(
-                range(2), key=lambda i: (self.is_open(args[i]), self._reach(args[i]))
-            )
-            if self.is_open(args[other]):
-                self.aim(
-                    args[other],
-                    target * self.jitter() if op in ("add", "sub") else self.jitter(),
-                    False,
-                )
-            if self.is_open(args[last]):
-                exact = signed or op in ("add", "sub") or (op == "pow" and last == 1)
-                self.aim(args[last], _operand(op, last, target, self.value(args[other])), exact)
+            self.assign(args[0], target if signed else abs(target) * self.sign())
+        elif adds or op in ("mul", "div", "pow", "integer_pow"):
+            other, last = sorted(range(2), key=lambda i: self._reach(args[i]))
+            self.aim(args[other], (target if adds else 1) * self.jitter(), signed=False)
+            exact = signed or adds or (op == "pow" and last == 1)
+            self.aim(args[last], _operand(op, last, target, self.value(args[other])), exact)
         elif op in _POWERS:
             self.aim(args[0], abs(target) ** (1 / _POWERS[op]), signed=op != "abs")
         elif op in _INVERSES:
-            self.aim(
-                args[0],
-                _INVERSES[op](abs(target) if op == "exp" else target),
-                signed or op != "neg",
-            )
+            argument = _INVERSES[op](abs(target) if op == "exp" else target)
+            self.aim(args[0], argument, signed or op != "neg")
         elif op in ("select_n", "max", "min"):  # The other branch is often a guard, in like units.
-            if branches := [arg for arg in args[-2:] if self.is_open(arg)]:
-                self.aim(branches[0], target, signed=True)
+            self.aim(args[-2] if self.is_open(args[-2]) else args[-1], target, signed=True)
             for j in members(self.open & node.parameters):
                 self.assign(j, target * self.jitter())
-        elif op in _SUMS:  # a comparison, which tells nothing of its parameters
-            for j in members(self.open & node.parameters):
-                self.assign(j, self.anything())
-        for arg in args:
-            if self.is_open(arg):
-                self.aim(arg, self.jitter(), signed=False)
-        return None
+        for j in members(self.open & node.parameters):  # A comparison tells nothing of units.
+            self.assign(j, self.anything() if op in _SUMS else self.jitter() * self.sign())
 
     def assign(self, j: int, value: Values) -> None:
         lower, upper = self.lower[j], self.upper[j]
         value = np.where(np.isfinite(value), value, self.jitter())
         if self.fractions >> j & 1:
             value = np.where(self.chance(_OTHER_SIZE), value, self.uniform(0, 1))
-        if not self.linear >> j & 1 and self.plain < self.count:
+        if not self.linear >> j & 1:
             value = np.where(self.chance(_WILD), self.anything(), value)
         # Drawn whether or not they are needed, so that no lane changes another's numbers.
         share, by_ratio = self.uniform(0.01, 0.99), self.chance(0.5)
@@ -298,32 +261,26 @@ class _Drawer:
 
     def anything(self) -> np.ndarray:
         """Values for a parameter whose part in the model is unknown."""
-        anchor, beside = self.x[self.random.integers(len(self.x)), :2]
-        width, span = abs(beside - anchor), (self.x[0, 3] - self.x[0, 2])
-        frequency = 1 / span
-        if self.periodic and self.count > PLAIN:
-            frequency = self.survey.cycles(self.random, self.count, 0) / span
+        anchor, beside, low, high = self.x[self.random.integers(len(self.x))]
+        cycles = self.survey.cycles(self.random, self.count) if self.periodic else 1
+        width, frequency = abs(beside - anchor), cycles / (high - low)
         likely = [self.jitter(), anchor, width, 1 / width]
         rare = [frequency, 2 * np.pi * frequency, self.survey.height * self.jitter()]
-        pool = [*likely, *likely, *rare, 10 ** self.uniform(-4, 4)]
+        pool = [*likely, *likely, *rare, 10 ** self.uniform(*_ANY_SIZE)]
         value = np.choose(self.random.integers(len(pool), size=self.count), pool)
-        value = np.where(np.isfinite(value), value, 1) * np.where(self.chance(_NEGATIVE / 2), -1, 1)
-        return np.where(self.varied, value, 1.0)
+        return np.where(np.isfinite(value), value, 1) * self.sign(_NEGATIVE / 2)
 
     def uniform(self, low: float, high: float) -> np.ndarray:
-        return np.where(self.varied, self.random.uniform(low, high, self.count), (low + high) / 2)
+        return self.random.uniform(low, high, self.count)
 
     def chance(self, probability: float) -> np.ndarray:
-        return self.varied & (self.random.random(self.count) < probability)
+        return self.random.random(self.count) < probability
 
     def jitter(self) -> np.ndarray:
-        spread = self.random.choice(_SPREADS, self.count) * self.varied
-        return np.exp(spread * self.random.standard_normal(self.count))
+        return self.random.lognormal(0, self.random.choice(_SPREADS, self.count))
 
-    def sign(self) -> np.ndarray:
-        return np.where(
-            self.chance(_NEGATIVE) | (~self.varied & (np.arange(self.count) >= 3)), -1, 1
-        )
+    def sign(self, negative: float = _NEGATIVE) -> np.ndarray:
+        return np.where(self.chance(negative), -1, 1)
 
 
 def _on_x(node: Operand) -> bool:

@@ -16,7 +16,7 @@ from jaxfit.search.projection import Atoms, Remainder
 from jaxfit.search.rows import binned, shared
 from jaxfit.search.structure import OFFSET, Part, basis, graph_of, is_periodic
 from jaxfit.search.survey import Blind
-from jaxfit.search.symmetry import symmetries, upright
+from jaxfit.search.symmetry import symmetries
 
 _ATOMS = (256, 512, 1024)  # for a part with one, two, and more nonlinear parameters
 _ATOMS_PER_ROW = 2.5  # so that some atom is close to any peak, however narrow
@@ -85,6 +85,11 @@ class Dictionary:
             self._shared = [] if problem.curve.fragile else _remembered(*key)
 
     @property
+    def is_shared(self) -> bool:
+        """Whether all lanes have the same atoms. Otherwise each pays for its own."""
+        return self._shared is not None
+
+    @property
     def spans(self) -> bool:
         """Whether its atoms take about every shape that each part can."""
         curve = self._problem.curve
@@ -102,10 +107,8 @@ class Dictionary:
         """Theta, (lanes, count, p), with `part` at its best atoms that are far apart, or NaN."""
         count, rows = self._count(part), self._problem.data.y.shape[-1]
         looked_at = max(int(entry.share * count), 1)
-        apart = self._shared is None
-        size = max(
-            _MOST_VALUES // (count * rows * len(part.columns)) if apart else _SCORES // looked_at, 1
-        )
+        own = _MOST_VALUES // (count * rows * len(part.columns))
+        size = max(_SCORES // looked_at if self.is_shared else own, 1)
         starts = np.empty((len(lanes), entry.count, theta.shape[1]))
         standing = tuple(j for other in (self._baseline, *placed) for j in other.columns)
         for chunk in (slice(i, i + size) for i in range(0, len(lanes), size)):
@@ -133,9 +136,9 @@ class Dictionary:
         if self._shared:
             return self._shared[0]
         survey, random = Blind(problem.data, self._height), np.random.default_rng(self._seed)
-        theta = candidates(problem, survey, known, random, max(map(self._count, self._parts)), 0)
+        theta = candidates(problem, survey, known, random, max(map(self._count, self._parts)))
         if problem.curve.pointwise:
-            theta = _same_for_like_terms(problem, known, upright(problem, theta, known))
+            theta = _same_for_like_terms(problem, known, theta)
         drawn = _Drawn(np.where(self._linear, 0, theta))
         if self._shared is not None:
             self._shared.append(drawn)

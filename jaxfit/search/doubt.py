@@ -27,6 +27,11 @@ class Doubt(Lanes):
     parts: np.ndarray  # (lanes, parts): those to place afresh from the dictionary
     races: np.ndarray  # how many in a row may bring nothing, before the search ends
 
+    @property
+    def any(self) -> np.ndarray:
+        """Whether each lane needs any further move."""
+        return self.parts.any(1) | (self.races > 0)
+
 
 def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
     """For these lanes' best fits so far."""

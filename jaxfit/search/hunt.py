@@ -1,4 +1,9 @@
-"""The moves of a search. Each proposes starts for some lanes, and polishes them by LM."""
+"""The moves of a search. Each proposes starts for some lanes, and polishes them by LM.
+
+Each gives back the lanes in which it made progress.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -6,7 +11,6 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.likelihoods import PowerOfMean
 from jaxfit.problem.problem import Problem
-from jaxfit.records import take
 from jaxfit.search.candidates import candidates
 from jaxfit.search.dictionary import Dictionary, Entry
 from jaxfit.search.rows import despiked
@@ -16,68 +20,56 @@ from jaxfit.search.survey import Survey
 from jaxfit.search.symmetry import conventional, symmetries
 from jaxfit.solvers.assess import Outcome
 
-_TOL = 3e-3  # standard errors
 _LINEAR = Run(4, 0.1, rough=True)  # one step solves linear parameters, but for bounds or a loss
-_HEAT = Run(25, _TOL, rough=True)
-_FINAL = Run(200, _TOL, rough=True)
-_WITHIN_REACH = 10  # variances behind the leader
+_HEAT = Run(25, 3e-3, rough=True)  # most runs that take longer are lost
+_FINAL = _HEAT.but(max_steps=200)
+_WITHIN_REACH = 10  # variances behind the leader, for a slow run to be worth finishing
 _MOST_VALUES = 1 << 21  # of y, counting a copy for each candidate, in one race
 _BY_TERM = 0.85  # of the candidates that keep part of a fit, the share that redraw one whole term
-_LIFTS = (0.03, 0.3, 3)  # of y's mean; a baseline is raised by these until the mean is allowed
+_LIFTS = (0.03, 0.3, 3)  # how far y is drawn towards its mean, until the fit's mean is allowed
+
+
+@dataclass(frozen=True)
+class Race:
+    """How many candidates are drawn, run a little way, and finished."""
+
+    drawn: int
+    raced: int
+    finished: int
 
 
 class Hunt:
-    """A search on lanes that all lack the same parameters.
-
-    `rough` is a stand-in for `problem`, perhaps with fewer rows.
-    """
+    """A search on lanes that all lack the same parameters. `rough` stands in for `problem`."""
 
     def __init__(
         self, problem: Problem, rough: Problem, known: np.ndarray, height: float, seed: int
     ) -> None:
-        self.rough, self.known, self.seed = rough, known, seed
-        self.smooth = despiked(rough)
+        self.rough, self.known, self._seed, self._smooth = rough, known, seed, despiked(rough)
         self.rows = np.broadcast_to(rough.data.live().sum(-1), len(known))
-        # Optima are ranked by the true likelihood, if it has a cost and no rows were merged.
-        likelihood = problem.likelihood
-        differs = not likelihood.starts_anywhere and not isinstance(likelihood, PowerOfMean)
-        self.true = None
-        if differs and rough.data.y.shape[-1] == problem.data.y.shape[-1]:
-            self.true = rough.but(measured=problem.measured).with_data(scale=rough.data.scale)
         self.linear = rough.free[0] & rough.curve.linear
         self.wanted = np.isnan(known[0]) & ~self.linear
-        every = parts_of(rough.curve, bits_of(self.wanted), bits_of(self.linear))
-        self.parts = list(every[1:])
-        self.dictionary = Dictionary(self.smooth, known, every, height, seed)
-        self.standings = Standings(self.true or rough, known)
-        # From amplitudes of zero, LM's first step solves for them and can move nothing else.
-        zero_allowed = (rough.lower <= 0) & (rough.upper >= 0) | ~self.linear
-        self._starts_at_zero = zero_allowed.all(1) & all(
-            OFFSET not in p.columns for p in self.parts
-        )
+        parts = parts_of(rough.curve, bits_of(self.wanted), bits_of(self.linear))
+        self.parts = list(parts[1:])
+        self.dictionary = Dictionary(self._smooth, known, parts, height, seed)
+        # Optima are ranked by the true likelihood, if it has a cost and no rows were merged.
+        self._true, likelihood = None, problem.likelihood
+        has_own_cost = not likelihood.starts_anywhere and not isinstance(likelihood, PowerOfMean)
+        if has_own_cost and rough.data.y.shape[-1] == problem.data.y.shape[-1]:
+            self._true = rough.but(measured=problem.measured).with_data(scale=rough.data.scale)
+        self.standings = Standings(self._true or rough, known)
 
     def rebuild(self, lanes: np.ndarray, parts: list[Part], entries: list[Entry]) -> np.ndarray:
-        """Take `parts` out of the best fit, and put them back one by one from the dictionary.
-
-        Each has its entry. Like every move, this gives the lanes that made progress.
-        """
+        """Take `parts` out of the best fit, and put them back one by one from the dictionary."""
         placed = [part for part in self.parts if part not in parts]
         theta = (self.standings.best.theta if placed else self.known)[lanes]
         for step, (part, entry) in enumerate(zip(parts, entries, strict=True)):
             # Of just two, the first needs no polish: it leaves too little to mislead the second.
             if placed and (step == 0 or len(parts) > 2):
                 theta = self._fitted_alone(lanes, theta, placed)
-            lanes, theta = _entrants(
-                lanes, self.dictionary.starts(lanes, theta, placed, part, entry)
-            )
-            placed.append(part)
-        theta = np.where(self.linear, 0, theta)
-        unsolved = np.broadcast_to(~take(self._starts_at_zero, lanes), len(lanes))
-        if unsolved.any() and self.linear.any():
-            theta[unsolved] = self._run(
-                lanes[unsolved], theta[unsolved], _LINEAR, ~self.linear
-            ).theta
-        return self.polish(lanes, theta)
+            starts = self.dictionary.starts(lanes, theta, placed, part, entry)
+            row, slot = (~np.isnan(starts).any(-1) | (np.arange(entry.count) == 0)).nonzero()
+            lanes, theta, placed = lanes[row], starts[row, slot], [*placed, part]
+        return self.polish(lanes, self._with_linear(lanes, theta).theta)
 
     def _fitted_alone(self, lanes: np.ndarray, theta: np.ndarray, placed: list[Part]) -> np.ndarray:
         absent = [part for part in self.parts if part not in placed]
@@ -86,32 +78,27 @@ class Hunt:
         held = np.zeros(len(self.linear), bool)
         held[[j for part in absent for j in part.shape + part.columns]] = True
         held[[j for part in placed for j in part.shape]] = False
-        start = self._run(
-            lanes, np.where(self.linear, 0, theta), _LINEAR, held | ~self.linear
-        ).theta
-        return self._run(lanes, start, _HEAT, held).theta
+        return self._run(lanes, self._with_linear(lanes, theta, held).theta, _HEAT, held).theta
 
-    def race(
-        self, lanes: np.ndarray, turn: int, drawn: int, raced: int, finished: int
-    ) -> np.ndarray:
+    def race(self, lanes: np.ndarray, turn: int, race: Race) -> np.ndarray:
         """Draw candidates from the data, run the most promising a little way, and finish the best.
 
         On odd turns they keep part of the best fit, and aim the rest at its residuals.
         """
-        size, progress = max(_MOST_VALUES // (drawn * self.rough.data.y.shape[-1]), 1), []
+        size, progress = max(_MOST_VALUES // (race.drawn * self.rough.data.y.shape[-1]), 1), []
+        # The leaders tend to share a valley, so as many from further down join them.
+        half = race.raced // 2
+        places = [*range(half), *np.linspace(half, race.drawn // 2, race.raced - half, dtype=int)]
         for chunk in np.split(lanes, range(size, len(lanes), size)):
-            ranked = self.drawn(chunk, turn, drawn)
-            # The leaders tend to share a valley, so some from further down join them.
-            others = np.linspace(raced // 2, drawn // 2, raced - raced // 2).astype(int)
-            entrants = ranked[:, [*range(raced // 2), *others]]
-            if raced > finished:
-                entrants = self._ranked(chunk, entrants, _HEAT)
-            progress.append(self.polish(*_entrants(chunk, entrants[:, :finished])))
+            entrants = np.concatenate(self.drawn(chunk, turn, race.drawn)[:, places])
+            heats = self._run(np.repeat(chunk, race.raced), entrants, _HEAT)
+            finalists = np.concatenate(_best_first(heats, race.raced)[:, : race.finished])
+            progress.append(self.polish(np.repeat(chunk, race.finished), finalists))
         return np.concatenate(progress)
 
     def drawn(self, lanes: np.ndarray, turn: int, count: int) -> np.ndarray:
         """Candidates, (lanes, count, p), best first, with their linear parameters solved."""
-        problem, random = self.smooth.take(lanes), np.random.default_rng([self.seed, turn])
+        problem, random = self._smooth.take(lanes), np.random.default_rng([self._seed, turn])
         signal, keeps = problem.data.y, turn % 2 == 1 and self.wanted.sum() > 1
         if keeps:
             best = self.standings.best.theta[lanes]
@@ -120,7 +107,7 @@ class Hunt:
         theta = candidates(problem, Survey(problem.data, signal), self.known[lanes], random, count)
         if keeps:
             theta = np.where(self._kept(random, count), best[:, None], theta)
-        return self._ranked(lanes, np.where(self.linear, 0, theta), _LINEAR, ~self.linear)
+        return _best_first(self._with_linear(np.repeat(lanes, count), np.concatenate(theta)), count)
 
     def _kept(self, random: np.random.Generator, count: int) -> np.ndarray:
         """Which parameters each candidate keeps: all but one term's, or else a random half."""
@@ -131,81 +118,65 @@ class Hunt:
         if len(outside) > 1:
             by_term = np.array(outside)[random.integers(len(outside), size=count)]
             kept = np.where(random.random((count, 1)) < _BY_TERM, by_term, kept)
-        one = random.choice(np.flatnonzero(self.wanted), count)
-        kept[np.arange(count), one] &= ~kept[:, self.wanted].all(1)
-        return kept
+        return kept & ~kept[:, self.wanted].all(1, keepdims=True)
 
-    def mirror(self, lanes: np.ndarray) -> None:
-        """Try each pair of parameters that can trade places the other way round."""
+    def mirror(self) -> None:
+        """Try each pair of parameters that can trade places the other way round, in every lane."""
+        lanes = np.arange(len(self.known))
         for i, j in symmetries(self.rough, self.standings.best.theta[0]).swaps:
-            theta, pair = self.standings.best.theta[lanes], np.isin(range(len(self.linear)), (i, j))
+            theta, pair = self.standings.best.theta.copy(), np.isin(range(len(self.linear)), (i, j))
             theta[:, [i, j]] = theta[:, [j, i]]
-            self.polish(lanes, self._ranked(lanes, theta[:, None], _HEAT, pair)[:, 0])
+            self.polish(lanes, self._run(lanes, theta, _HEAT, pair).theta)
 
     def polish(self, lanes: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Run LM from a start for each of `lanes`, which are in order and may repeat."""
-        rough = self.rough.take(lanes)
-        found = Optima.of(solve(rough, np.clip(starts, rough.lower, rough.upper), _HEAT))
-        # Most runs that take longer are lost, and only those near the lead are worth finishing.
-        lead = self.standings.costs() if self.true is None else np.full(len(self.known), np.inf)
+        found, rough = Optima.of(self._run(lanes, starts, _HEAT)), self.rough.take(lanes)
+        lead = self.standings.best.cost + (0 if self._true is None else np.inf)
         np.minimum.at(lead, lanes, found.cost)
-        slow = np.flatnonzero(
-            found.unfinished & (found.cost <= lead[lanes] + _WITHIN_REACH * found.variance)
-        )
-        if len(slow):
-            found = found.put(slow, Optima.of(solve(rough.take(slow), found.theta[slow], _FINAL)))
-        if self.true is not None:
-            true = self.true.take(lanes)
-            outcome = allowed(true, rough, found.theta, _FINAL)
-            # On the edge of its domain a likelihood has optima that don't look like any.
-            inflation = np.fmin(found.inflation, Optima.of(outcome).inflation)
-            found = Optima.of(outcome, true.likelihood.is_discrete).but(inflation=inflation)
+        hopeful = found.cost <= lead[lanes] + _WITHIN_REACH * found.variance
+        if len(slow := np.flatnonzero(found.unfinished & hopeful)):
+            found = found.put(slow, Optima.of(self._run(lanes[slow], found.theta[slow], _FINAL)))
+        if self._true is not None:
+            outcome = allowed(self._true.take(lanes), rough, found.theta, _FINAL)
+            true = Optima.of(outcome, self._true.likelihood.is_discrete)
+            # On the edge of its domain, a likelihood has optima that don't look like any.
+            found = true.but(inflation=np.fmin(found.inflation, true.inflation))
         found = found.but(theta=conventional(rough, found.theta[:, None], self.known[lanes])[:, 0])
         turns = np.arange(len(lanes)) - np.searchsorted(lanes, lanes)
-        each = (np.flatnonzero(turns == turn) for turn in range(turns.max() + 1))
-        return np.concatenate(
-            [self.standings.offer(lanes[rows], found.take(rows)) for rows in each]
-        )
+        rounds = (np.flatnonzero(turns == turn) for turn in range(turns.max() + 1))
+        return np.concatenate([self.standings.offer(lanes[i], found.take(i)) for i in rounds])
 
-    def _ranked(
-        self, lanes: np.ndarray, starts: np.ndarray, run: Run, pinned: np.ndarray | None = None
-    ) -> np.ndarray:
-        """Where each of the starts, (lanes, count, p), gets to, the best first."""
-        count, p = starts.shape[1:]
-        rows = np.repeat(lanes, count) if len(lanes) > 1 else lanes
-        outcome = self._run(rows, starts.reshape(-1, p), run, pinned)
-        order = outcome.cost.reshape(-1, count, 1).argsort(1, kind="stable")
-        return np.take_along_axis(outcome.theta.reshape(starts.shape), order, 1)
+    def _with_linear(
+        self, lanes: np.ndarray, theta: np.ndarray, zero: np.ndarray | bool = False
+    ) -> Outcome[np.ndarray]:
+        return self._run(lanes, np.where(self.linear, 0, theta), _LINEAR, zero | ~self.linear)
 
     def _run(
-        self, lanes: np.ndarray, starts: np.ndarray, run: Run, pinned: np.ndarray | None
+        self, lanes: np.ndarray, starts: np.ndarray, run: Run, pinned: np.ndarray | None = None
     ) -> Outcome[np.ndarray]:
-        problem = self.rough.take(lanes)
+        problem = self.rough.take(lanes[:1] if lanes[0] == lanes[-1] else lanes)
         starts = np.clip(starts, problem.lower, problem.upper)
         return solve(problem if pinned is None else problem.holding(pinned, starts), starts, run)
 
 
-def _entrants(lanes: np.ndarray, starts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Starts of shape (lanes, count, p) as a list, each with its lane, less those that are NaN."""
-    row, slot = (~np.isnan(starts).any(-1) | (np.arange(starts.shape[1]) == 0)).nonzero()
-    return lanes[row], starts[row, slot]
+def _best_first(outcome: Outcome[np.ndarray], count: int) -> np.ndarray:
+    """Its parameters as (lanes, count, p), where each lane had `count` runs."""
+    order = outcome.cost.reshape(-1, count, 1).argsort(1, kind="stable")
+    return np.take_along_axis(outcome.theta.reshape(len(order), count, -1), order, 1)
 
 
 def allowed(problem: Problem, rough: Problem, theta: np.ndarray, run: Run) -> Outcome[np.ndarray]:
     """Solve from a least-squares fit, first moving it if the likelihood forbids its mean."""
     outcome, linear = solve(problem, theta, run), np.array(problem.curve.linear)
-    for lift in (*_LIFTS, 0) if linear.any() else ():
+    for lift in (*_LIFTS, None) if linear.any() else ():
         if not len(lanes := np.flatnonzero(~np.isfinite(outcome.cost))):
             break
         part, start = rough.take(lanes), theta[lanes]
-        if lift:
-            live = part.data.live()
-            mean = np.where(live, part.data.y, 0).sum(-1, keepdims=True) / live.sum(
-                -1, keepdims=True
-            )
+        if lift is None:  # With no baseline to raise, only positive amplitudes can help.
+            start = np.clip(np.where(linear, abs(start), start), part.lower, part.upper)
+        else:
+            mean = np.mean(part.data.y, -1, keepdims=True, where=part.data.live())
             part = part.with_data(y=(part.data.y + lift * mean) / (1 + lift))
             start = solve(part.holding(~linear, start), start, _LINEAR).theta
-        else:
-            start = np.clip(np.where(linear, abs(start), start), part.lower, part.upper)
         outcome = outcome.put(lanes, solve(problem.take(lanes), start, run))
     return outcome

@@ -1,4 +1,4 @@
-"""The fall in a sum of squares that each of many atoms would bring, with the linear parameters free.
+"""The fall in a sum of squares that each atom would bring, with the linear parameters free.
 
 The products are in float64, so that the rounding by which one shape of batch differs from another
 is too small to decide between atoms.
@@ -40,7 +40,7 @@ class Atoms:
 
 
 class Remainder:
-    """What is left of each lane's y, in sigmas, once some of the model's columns are fitted to it."""
+    """What is left of each lane's y, in sigmas, once some of the model's columns are fitted."""
 
     def __init__(self, problem: Problem, theta: np.ndarray, columns: tuple[int, ...]) -> None:
         data, self._problem, live = problem.data, problem, problem.data.live()

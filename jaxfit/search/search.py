@@ -15,7 +15,7 @@ from jaxfit.records import Lanes
 from jaxfit.search.dictionary import Entry
 from jaxfit.search.doubt import doubt_of
 from jaxfit.search.evidence import no_signal
-from jaxfit.search.hunt import Hunt, allowed
+from jaxfit.search.hunt import Hunt, Race, allowed
 from jaxfit.search.rows import binned, shared, stand_in
 from jaxfit.search.structure import OFFSET, bits_of, is_periodic, parts_of
 
@@ -24,13 +24,12 @@ _BINS = (1 << 12, 1 << 16, 1 << 20)  # for long data; the next is tried if these
 _HEIGHT_STEP = 4.0  # curves whose heights are within this factor share a dictionary
 
 _FIRST_ENTRY = Entry(4, margin=6)  # LM seldom makes up more variances than that
-_GLANCE = Entry(
-    1, share=0.5, narrowness=0.3
-)  # for each of several parts; a faint one gets a closer look later
-_WIDER_ENTRY = Entry(5)
+_GLANCE = Entry(1, share=0.5, narrowness=0.3)  # for each of several parts; none should take two
+_WIDER_ENTRY, _SECOND_TRY = Entry(5), Entry(2)  # the second where each part is only a rate
 _MOST_SWEEPS = 4  # through all the parts
-_RACES = ((48, 6, 2), (192, 16, 3))  # candidates drawn, raced and finished; the last is repeated
+_TRIAL, _SMALL_RACE, _FULL_RACE = Race(24, 2, 1), Race(48, 6, 2), Race(192, 16, 3)
 _MOST_RACES = 40
+_DOMINANT = 3  # times the rss; a fit that explains this much leaves no room for a like signal
 
 
 @dataclass(frozen=True)
@@ -52,15 +51,13 @@ def search(
     for bins in _BINS:
         for group, hunt in _hunts(problem, whole, known, lanes, bins, seed):
             _pursue(hunt, None if incumbent is None else incumbent[group])
-            found.theta[group], found.rival[group] = (
-                hunt.standings.best.theta,
-                hunt.standings.rivals(),
-            )
+            found.theta[group] = hunt.standings.best.theta
+            found.rival[group] = hunt.standings.rivals()
         if not len(lanes := _hidden_by_bins(whole, found.theta, lanes, bins)):
             break
         incumbent = found.theta.copy()
     if problem.data.y.shape[-1] > _BINS[0] and not problem.likelihood.starts_anywhere:
-        found = found.but(theta=allowed(problem, whole, found.theta, _MEASURE).theta)
+        found = found.but(theta=_allowed(problem, whole, found.theta))
     return found
 
 
@@ -70,12 +67,12 @@ def guess(problem: Problem, known: np.ndarray, seed: int) -> np.ndarray:
     problem, known = _prepared(problem, known)
     whole, theta = stand_in(problem), known.copy()
     for group, hunt in _hunts(problem, whole, known, np.arange(len(known)), _BINS[0], seed):
-        theta[group] = hunt.drawn(np.arange(len(group)), 0, _RACES[-1][0])[:, 0]
-    return (
-        theta
-        if problem.likelihood.starts_anywhere
-        else allowed(problem, whole, theta, _MEASURE).theta
-    )
+        theta[group] = hunt.drawn(np.arange(len(group)), 0, _FULL_RACE.drawn)[:, 0]
+    return theta if problem.likelihood.starts_anywhere else _allowed(problem, whole, theta)
+
+
+def _allowed(problem: Problem, whole: Problem, theta: np.ndarray) -> np.ndarray:
+    return allowed(problem, whole, theta, _MEASURE).theta
 
 
 def _prepared(problem: Problem, known: np.ndarray) -> tuple[Problem, np.ndarray]:
@@ -122,33 +119,37 @@ def _hidden_by_bins(whole: Problem, theta: np.ndarray, lanes: np.ndarray, bins: 
 
 def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
     """Make each move for the lanes that are still in doubt."""
-    everyone = np.arange(len(hunt.known))
-    parts, standings = hunt.parts, hunt.standings
+    lanes, parts = np.arange(len(hunt.known)), hunt.parts
     if incumbent is not None:
-        hunt.polish(everyone, incumbent)
-        standings.incumbent[:] = True
-    hunt.rebuild(everyone, parts, [_FIRST_ENTRY if len(parts) == 1 else _GLANCE] * len(parts))
+        hunt.polish(lanes, incumbent)
+        hunt.standings.incumbent[:] = True
+    elif len(parts) == 1 and not hunt.dictionary.is_shared:
+        # A dictionary for each lane is dear. It can't change a fit that is beyond all doubt.
+        hunt.race(lanes, 0, _TRIAL)
+        lanes = lanes[doubt_of(hunt, lanes).any | ~(hunt.standings.best.explained > _DOMINANT)]
+        hunt.standings.forget(lanes)
+    if len(lanes):
+        hunt.rebuild(lanes, parts, [_FIRST_ENTRY if len(parts) == 1 else _GLANCE] * len(parts))
     if not parts:
         return
-    doubt = doubt_of(hunt, everyone)
-    changed = lanes = np.flatnonzero(doubt.parts.any(1) | (doubt.races > 0))
-    idle = np.zeros(len(everyone), int)  # races that have brought nothing
+    changed = lanes = lanes[doubt_of(hunt, lanes).any] if len(lanes) else lanes
+    idle = np.zeros(len(hunt.known), int)  # races in a row that have brought nothing
     for turn in range(_MOST_RACES if len(lanes) else 0):
         if len(changed) and (turn == 0 or len(parts) > 1):
             _backfit(hunt, changed)
-        lanes = lanes[idle[lanes] < doubt_of(hunt, lanes).races]
-        if not len(lanes):
+        if not len(lanes := lanes[idle[lanes] < doubt_of(hunt, lanes).races]):
             break
-        changed = np.unique(hunt.race(lanes, turn, *_RACES[min(turn, len(_RACES) - 1)]))
+        changed = np.unique(hunt.race(lanes, turn, _FULL_RACE if turn else _SMALL_RACE))
         idle[lanes] += 1
         idle[changed] = 0
-    hunt.mirror(everyone)
+    hunt.mirror()
 
 
 def _backfit(hunt: Hunt, lanes: np.ndarray) -> None:
     """Place each suspect part afresh in turn, for as long as that helps and doubt is left."""
     last, supple = len(hunt.parts) - 1, any(len(part.shape) > 1 for part in hunt.parts)
-    moves, entry = [[i] for i in range(last + 1)], _WIDER_ENTRY if supple or not last else Entry(2)
+    moves = [[i] for i in range(last + 1)]
+    entries = [_WIDER_ENTRY if supple or not last else _SECOND_TRY, Entry(1)]
     if last and supple:  # Neighbours may have to change places, or to share a feature differently.
         moves += [[i + 1, i] for i in range(last)] + [[0, 1]]
     idle, doubt = np.zeros(len(hunt.known), int), doubt_of(hunt, lanes)
@@ -159,7 +160,6 @@ def _backfit(hunt: Hunt, lanes: np.ndarray) -> None:
         lanes, doubt = lanes[going], doubt.take(np.flatnonzero(going))
         idle[lanes] += 1
         if len(chosen := lanes[doubt.parts[:, move].any(1)]):
-            entries = [entry, Entry(1)][: len(move)]
-            helped = hunt.rebuild(chosen, [hunt.parts[i] for i in move], entries)
+            helped = hunt.rebuild(chosen, [hunt.parts[i] for i in move], entries[: len(move)])
             idle[helped] = 0
             doubt = doubt_of(hunt, lanes) if len(helped) else doubt

@@ -54,53 +54,39 @@ class Optima(Lanes):
 
 
 class Standings:
+    """Each lane's best so far, which at first is `known` at an infinite cost."""
+
     def __init__(self, problem: Problem, known: np.ndarray) -> None:
         self._problem, self._known = problem, known
         self._periodic, self._curved = is_periodic(problem.curve), ~np.array(problem.curve.linear)
-        self._best: Optima | None = None
-        self.incumbent = np.zeros(
-            len(known), bool
-        )  # The best is still the fit that was to be beaten.
-        self._rival, self._rival_cost = np.full(known.shape, np.nan), np.full(len(known), np.inf)
+        none, no = np.full(len(known), np.inf), np.zeros(len(known), bool)
+        self.best = Optima(known, known, none, none, none, none, none, no, no).map(np.array)
+        self.incumbent = no  # whether the best is still the fit that was to be beaten
+        self._rival, self._rival_cost = np.full(known.shape, np.nan), none
 
-    @property
-    def best(self) -> Optima:
-        assert self._best is not None
-        return self._best
-
-    def costs(self) -> np.ndarray:
-        """Of each lane's best so far."""
-        return np.full(len(self._known), np.inf) if self._best is None else self._best.cost.copy()
+    def forget(self, lanes: np.ndarray) -> None:
+        """As if these lanes had had no offer."""
+        self.best.cost[lanes] = self._rival_cost[lanes] = np.inf
 
     def offer(self, lanes: np.ndarray, new: Optima) -> np.ndarray:
-        """Keep what is better. Gives the lanes that made progress. The first offer is for all."""
-        if self._best is None:
-            self._best = new.map(np.array)
-            return lanes
-        old = self._best.take(lanes)
+        """Keep what is better, or a rival. Gives the lanes that made progress."""
+        old = self.best.take(lanes)
         variance, fall = np.fmin(old.variance, new.variance), old.cost - new.cost
         tied = abs(fall) <= _TIE * variance
-        wins = np.where(tied, new.sound & ~old.sound, fall > 0)
-        apart = abs(new.theta - old.theta) > np.fmin(old.errors, new.errors) + _SAME_VALUE * abs(
-            old.theta
-        )
+        wins = np.where(tied, new.sound & ~old.sound, fall > 0) | (old.cost == np.inf)
+        blur = np.fmin(old.errors, new.errors) + _SAME_VALUE * abs(old.theta)
+        apart = abs(new.theta - old.theta) > blur
         close = apart.any(1) & (abs(fall) < _RIVAL * variance) & old.sound & new.sound
         if close.any():
-            wins = np.where(
-                tied & close,
-                self._is_preferred(lanes, new.theta, old.theta, apart) & ~self.incumbent[lanes],
-                wins,
-            )
+            preferred = self._is_preferred(lanes, new.theta, old.theta, apart)
+            wins = np.where(tied & close, preferred & ~self.incumbent[lanes], wins)
             loser = np.where(wins[:, None], old.theta, new.theta)
             cost = np.where(wins, old.cost, new.cost)
-            nearer = close & (cost < self._rival_cost[lanes] + wins * _TIE * variance)
-            self._rival[lanes[nearer]], self._rival_cost[lanes[nearer]] = (
-                loser[nearer],
-                cost[nearer],
-            )
-        if wins.any():
-            for name, array in vars(self._best).items():
-                array[lanes[wins]] = getattr(new, name)[wins]
+            close &= cost < self._rival_cost[lanes] + wins * _TIE * variance
+            self._rival[lanes[close]], self._rival_cost[lanes[close]] = loser[close], cost[close]
+        winners = np.flatnonzero(wins)
+        for name, array in vars(self.best).items():
+            array[lanes[winners]] = getattr(new, name)[winners]
         progress = lanes[fall > _PROGRESS * variance]
         self.incumbent[progress] = False
         return progress

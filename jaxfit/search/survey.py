@@ -10,33 +10,34 @@ from numpy.random import Generator
 
 from jaxfit.problem.data import Data
 
-N_PROBES = 4  # an anchor, a point one width from it, and the lowest and highest x
 _PER_CYCLE = 4  # frequencies in a periodogram, for each further cycle across the range
 _MOST_CELLS = 1 << 19  # of the grid that a periodogram is taken on
-_BUMP_POWER = 8  # of a bump's significance: one of 6 sigma then outweighs thousands of noise's
-_UNPROMPTED = 0.2  # the share of frequencies that are drawn with no regard to the periodogram
-_RUN = 128  # candidates
+_SHARPNESS = 8  # the power of a feature's significance by which it is drawn; noise seldom is
+_AIMED = 0.7  # the share of candidates that are aimed at a feature, and not drawn blind
+_RUN = 128  # candidates; any whole number of such runs is evenly spread
 _WIDEST = 1.5  # ranges of x; a wider feature looks like a polynomial
 
 
 class Blind:
     """A survey of x alone, for candidates that must suit any signal of about this height."""
 
-    def __init__(self, data: Data[np.ndarray], height: float) -> None:
-        usable = is_placed(data)
-        self.height, self.n = np.full((1, 1), height), usable.sum(-1, keepdims=True)
-        self.x = np.sort(np.where(usable[:, None], data.x, np.inf)).swapaxes(0, 1)
+    def __init__(self, data: Data[np.ndarray], height: np.ndarray | float) -> None:
+        placed = is_placed(data)
+        self.height, self._n = height, placed.sum(-1, keepdims=True)
+        self._ordered = np.sort(np.where(placed[:, None], data.x, np.inf)).swapaxes(0, 1)
 
-    def probes(self, random: Generator, count: int, plain: int) -> np.ndarray:
-        """Points of shape (predictors, N_PROBES, lanes, count), spread evenly over all scales."""
-        k = len(self.x)
+    def probes(self, random: Generator, count: int) -> np.ndarray:
+        """An anchor, a point one width from it, and the lowest and highest x.
+
+        They have the shape (predictors, 4, lanes, count), and cover all places and scales evenly.
+        """
+        k = len(self._ordered)
         *places, scale = _evenly_spread(random, k + 1, count)
         place = np.array(places)[:, None]
         # It takes more narrow features than wide ones to cover the range.
-        finest = 0.5 * np.maximum(self.n, 2) ** (-1 / k)
-        share = finest * (_WIDEST / finest) ** (scale**1.5)
-        step = share * np.where(place < 0.5, 1, -1)
-        low, high = self._quantiles(np.zeros((k, 1, 1))), self._quantiles(np.ones((k, 1, 1)))
+        finest = 0.5 * np.maximum(self._n, 2) ** (-1 / k)
+        step = finest * (_WIDEST / finest) ** (scale**1.5) * np.where(place < 0.5, 1, -1)
+        low, high = (self._quantiles(np.full((k, 1, 1), end)) for end in (0, 1))
         # Half are placed by rank, as suits x on a log scale, and half by distance.
         by_rank = random.random(count) < 0.5
         anchor = np.where(by_rank, self._quantiles(place), low + place * (high - low))
@@ -44,71 +45,48 @@ class Blind:
         beside = np.where(by_rank & (beside != anchor), beside, anchor + step * (high - low))
         return np.stack(np.broadcast_arrays(anchor, beside, low, high), 1)
 
-    def cycles(self, random: Generator, count: int, plain: int) -> np.ndarray:
-        """Numbers of cycles across the range, up to Nyquist's limit, and mostly low."""
-        return 0.25 + self.n / 2 * _evenly_spread(random, 1, count)[0] ** 2.5
+    def cycles(self, random: Generator, count: int) -> np.ndarray:
+        """Numbers of cycles across the range, (lanes, count): mostly few, but up to Nyquist's."""
+        return 0.25 + self._n / 2 * _evenly_spread(random, 1, count)[0] ** 2.5
 
     def _quantiles(self, place: np.ndarray) -> np.ndarray:
-        rank = place * np.maximum(self.n - 1, 0)
-        below, above = (
-            np.take_along_axis(self.x, side(rank).astype(int), -1) for side in (np.floor, np.ceil)
-        )
+        rank = place * np.maximum(self._n - 1, 0)
+        sides = np.floor(rank).astype(int), np.ceil(rank).astype(int)
+        below, above = (np.take_along_axis(self._ordered, side, -1) for side in sides)
         return below + (above - below) * (rank % 1)
 
 
-class Survey:
+class Survey(Blind):
     """A signal on the scale of y, such as some residuals, for each lane and in order of x."""
 
     def __init__(self, data: Data[np.ndarray], signal: np.ndarray) -> None:
-        live, signal = data.live(), np.atleast_2d(signal)
-        x = np.where(live[:, None], data.x, np.inf)  # Rows that don't count go to the end.
-        order = np.lexsort(x.swapaxes(0, 1))
+        live = data.live()
         mass = np.where(live, 1.0 if data.weight is None else data.weight**2, 0)
-        self._mass, self.signal = (
-            np.take_along_axis(np.where(live, a, 0), order, -1) for a in (mass, signal)
-        )
-        self.n, self.live = live.sum(-1, keepdims=True), self._mass > 0
-        x = np.take_along_axis(x, order[:, None], -1)
-        self.x = np.where(self.live[:, None], x, x[..., :1])
-        self.centred = (self.signal - self._mean(self.signal)) * self.live
-        self.height = abs(self.signal).max(-1, keepdims=True)
+        order = np.lexsort(np.where(is_placed(data), data.x.swapaxes(0, 1), np.inf))
+        self._mass = np.take_along_axis(mass, order, -1)
+        self.signal = np.take_along_axis(np.where(live, signal, 0), order, -1)
+        self.centred = (self.signal - self._mean(self.signal)) * (self._mass > 0)
+        super().__init__(data, abs(self.signal).max(-1, keepdims=True))
+        x = np.take_along_axis(data.x, order[:, None], -1)
+        self._x = np.where(np.arange(x.shape[-1]) < self._n[:, None], x, x[..., :1])
 
-    def probes(self, random: Generator, count: int, plain: int) -> np.ndarray:
-        """Points of shape (predictors, N_PROBES, lanes, count). The first `plain` aren't random."""
-        low, high = (end.T[..., None] for end in (self.x.min(-1), self.x.max(-1)))
-        deviation = abs(self.signal - median(self.signal, self.live)[:, None]) * self.live
-        k, peak = len(low), deviation.argmax(-1)[:, None]
-        upper_half = (deviation > deviation.max(-1, keepdims=True) / 2).sum(-1, keepdims=True)
-        anywhere, elsewhere = (random.random((2, 1, count)) * self.n).astype(int)
-        finest = 0.5 * np.maximum(self.n, 2) ** (-1 / k)
-        any_share = finest * (_WIDEST / finest) ** random.random(count)
-        bump, bump_rows = self._bumps(random, count)
-        # Each style has an anchor's row, and a second row or else a share of the range.
-        styles: list[tuple] = [
-            (peak, peak, 0.6 * (np.maximum(upper_half, 1) / self.n) ** (1 / k)),
-            (self._way_up(0.5), self._way_up(0.75), any_share),
-            (0, 0, 1 / 3),
-            (bump + bump_rows // 2, bump if k == 1 else bump + bump_rows // 2, any_share),
-            (outlying := _draw(random, deviation**2 * self._mass, count), outlying, any_share),
-            (anywhere, elsewhere, any_share),
-        ]
-        style = random.integers(0, len(styles), count)
-        style[:plain] = np.arange(plain) % 3
-        first, second, share = (np.choose(style, each) for each in zip(*styles, strict=True))
-        anchor, beside = (
-            np.take_along_axis(self.x, rows[:, None], -1).swapaxes(0, 1) for rows in (first, second)
+    def probes(self, random: Generator, count: int) -> np.ndarray:
+        """Most are at a run of rows whose mean stands out: at its middle, and at its start."""
+        blind, (first, length) = super().probes(random, count), self._bumps(random, count)
+        anchor, edge = (
+            np.take_along_axis(self._x, rows[:, None], -1).swapaxes(0, 1)
+            for rows in (first + length // 2, first)
         )
-        inwards = np.where(anchor - low < high - anchor, high - low, low - high)
-        beside = np.where(beside != anchor, beside, anchor + share * inwards)
-        return np.stack(np.broadcast_arrays(anchor, beside, low, high), 1)
+        has_width = (edge != anchor) & (len(anchor) == 1)
+        beside = np.where(has_width, edge, anchor + blind[:, 1] - blind[:, 0])
+        aimed = np.stack(np.broadcast_arrays(anchor, beside, blind[:, 2], blind[:, 3]), 1)
+        return np.where(random.random(count) < _AIMED, aimed, blind)
 
-    def cycles(self, random: Generator, count: int, plain: int) -> np.ndarray:
-        """Likely numbers of cycles across the range of x, of shape (lanes, count)."""
-        drawn = _draw(random, self._power**1.5, count) + random.uniform(-0.5, 0.5, count)
-        unprompted = (_PER_CYCLE * self.n / 2) ** random.random(count)
-        drawn = np.where(random.random(count) < _UNPROMPTED, unprompted, drawn)
-        drawn[:, :plain] = self._power.argmax(-1)[:, None]
-        return drawn / _PER_CYCLE
+    def cycles(self, random: Generator, count: int) -> np.ndarray:
+        """Most are at a peak of the periodogram."""
+        peaks = _draw(random, self._power ** (_SHARPNESS / 2), count)
+        aimed = (peaks + random.uniform(-0.5, 0.5, count)) / _PER_CYCLE
+        return np.where(random.random(count) < _AIMED, aimed, super().cycles(random, count))
 
     @property
     def has_wave(self) -> np.ndarray:
@@ -119,44 +97,36 @@ class Survey:
         total = np.maximum(self._mass.sum(-1, keepdims=True), np.finfo(float).tiny)
         return (values * self._mass).sum(-1, keepdims=True) / total
 
-    def _way_up(self, level: float) -> np.ndarray:
-        """The row at which the signal, if it is a step, has gone this share of the way up."""
-        signal = self.centred
-        low, high = signal.min(-1, keepdims=True), signal.max(-1, keepdims=True)
-        rising = signal[:, :1] < np.take_along_axis(signal, np.maximum(self.n - 1, 0), -1)
-        before = ((signal < low + level * (high - low)) == rising) & self.live
-        return np.minimum(before.sum(-1, keepdims=True), self.n - 1)
-
     def _bumps(self, random: Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The first rows and the lengths of some runs whose means stand out from the noise."""
+        """The first rows and the lengths of some runs, drawn by their significance."""
         n = self.signal.shape[-1]
         lengths = 1 << np.arange(n.bit_length())
         firsts = [np.arange(0, n - length + 1, max(length // 2, 1)) for length in lengths]
         first, length = np.concatenate(firsts), np.repeat(lengths, [len(f) for f in firsts])
-        totals = (
-            np.cumsum(np.pad(a, [(0, 0), (1, 0)]), -1)
-            for a in (self.centred * self._mass, self._mass)
-        )
-        excess, mass = (total[:, first + length] - total[:, first] for total in totals)
-        significance = np.where((first + length <= self.n) & (mass > 0), abs(excess) / mass**0.5, 0)
-        significance /= significance.max(-1, keepdims=True)
-        drawn = _draw(random, significance**_BUMP_POWER, count)
+
+        def in_runs(values: np.ndarray) -> np.ndarray:
+            totals = np.cumsum(np.pad(values, [(0, 0), (1, 0)]), -1)
+            return totals[:, first + length] - totals[:, first]
+
+        significance = abs(in_runs(self.centred * self._mass)) / np.sqrt(in_runs(self._mass))
+        significance = np.nan_to_num(significance, posinf=0) * (first + length <= self._n)
+        drawn = _draw(random, (significance / significance.max(-1)[:, None]) ** _SHARPNESS, count)
         return first[drawn], length[drawn]
 
     @cached_property
     def _power(self) -> np.ndarray:
         """Each lane's periodogram, less any trend, and scaled to peak at 1."""
-        x = self.x[:, 0]
+        x = self._x[:, 0]
         with np.errstate(all="ignore"):
-            low = x.min(-1, keepdims=True)
-            place = np.nan_to_num((x - low) / (x.max(-1, keepdims=True) - low))
+            place = np.nan_to_num((x - x.min(-1)[:, None]) / np.ptp(x, -1)[:, None])
             ramp = place - self._mean(place)
             slope = np.nan_to_num(self._mean(ramp * self.centred) / self._mean(ramp * ramp))
         values = (self.centred - slope * ramp) * self._mass
         if len(place) == 1:
             return _periodogram(place[0], values)
         each = [_periodogram(*lane)[0] for lane in zip(place, values[:, None], strict=True)]
-        return np.array([np.pad(power, (0, max(map(len, each)) - len(power))) for power in each])
+        longest = max(map(len, each))
+        return np.array([np.pad(power, (0, longest - len(power))) for power in each])
 
 
 def _periodogram(place: np.ndarray, values: np.ndarray) -> np.ndarray:

@@ -63,34 +63,21 @@ def symmetries(problem: Problem, theta: np.ndarray) -> Symmetries:
 def conventional(problem: Problem, theta: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Tidy theta, (lanes, count, p), where that moves no `known` value and breaks no bound."""
     found = symmetries(problem, theta[0, 0])
-    theta = upright(problem, theta, known)
-    for terms in found.alike:
-        ordered, order = theta.copy(), theta[..., terms[:, :1]].argsort(2)
-        ordered[..., terms] = np.take_along_axis(theta[..., terms], order, 2)
-        theta = _where_allowed(problem, known, ordered, theta)
-    return theta
-
-
-def upright(problem: Problem, theta: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """As `conventional`, but with each term left in its place."""
-    found = symmetries(problem, theta[0, 0])
 
     def adopt(new: np.ndarray) -> np.ndarray:
         new[..., found.phases] -= 2 * np.pi * np.round(new[..., found.phases] / (2 * np.pi))
-        return _where_allowed(problem, known, new, theta)
+        allowed = (new >= problem.lower[:, None]) & (new <= problem.upper[:, None])
+        allowed &= np.isnan(known[:, None]) | (new == theta)
+        return np.where(allowed.all(-1, keepdims=True), new, theta)
 
     for flip in found.flips:
         if (negative := theta[..., flip.parameter, None] < 0).any():
             theta = adopt(np.where(negative, theta @ flip.matrix + flip.shifts, theta))
+    for terms in found.alike:
+        ordered, order = theta.copy(), theta[..., terms[:, :1]].argsort(2)
+        ordered[..., terms] = np.take_along_axis(theta[..., terms], order, 2)
+        theta = adopt(ordered)
     return adopt(theta.copy()) if found.phases else theta
-
-
-def _where_allowed(
-    problem: Problem, known: np.ndarray, new: np.ndarray, old: np.ndarray
-) -> np.ndarray:
-    allowed = (new >= problem.lower[:, None]) & (new <= problem.upper[:, None])
-    allowed &= np.isnan(known[:, None]) | (new == old)
-    return np.where(allowed.all(-1, keepdims=True), new, old)
 
 
 def with_signs_of_start(problem: Problem, outcome: Result, start: np.ndarray) -> Result:
@@ -188,7 +175,7 @@ class _Probe:
         return np.nan_to_num(self.values(each), posinf=0, neginf=0).T
 
     def _mixing(self, j: int) -> np.ndarray:
-        """Negate parameter j, and mix the linear ones to make up for it, as a sigmoid's offset can."""
+        """Negate parameter j, and mix the linear ones to make up for it, as in a sigmoid."""
         matrix = self.unit.copy()
         matrix[j, j] = -1
         mix = np.linalg.lstsq(self._columns(self.base @ matrix), self._columns(self.base))[0]
