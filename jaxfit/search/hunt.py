@@ -20,6 +20,8 @@ from jaxfit.search.survey import Survey
 from jaxfit.search.symmetry import conventional, symmetries
 from jaxfit.solvers.assess import Outcome
 
+Move = dict[int, Entry]  # the numbers of some parts, in the order that they are to be placed
+
 _LINEAR = Run(4, 0.1, rough=True)  # one step solves linear parameters, but for bounds or a loss
 _HEAT = Run(25, 3e-3, rough=True)  # most runs that take longer are lost
 _FINAL = _HEAT.but(max_steps=200)
@@ -58,17 +60,17 @@ class Hunt:
             self._true = rough.but(measured=problem.measured).with_data(scale=rough.data.scale)
         self.standings = Standings(self._true or rough, known)
 
-    def rebuild(self, lanes: np.ndarray, parts: list[Part], entries: list[Entry]) -> np.ndarray:
-        """Take `parts` out of the best fit, and put them back one by one from the dictionary."""
-        placed = [part for part in self.parts if part not in parts]
+    def rebuild(self, lanes: np.ndarray, move: Move) -> np.ndarray:
+        """Take some parts out of the best fit, and put them back one by one from the dictionary."""
+        placed = [part for i, part in enumerate(self.parts) if i not in move]
         theta = (self.standings.best.theta if placed else self.known)[lanes]
-        for step, (part, entry) in enumerate(zip(parts, entries, strict=True)):
-            # Of just two, the first needs no polish: it leaves too little to mislead the second.
-            if placed and (step == 0 or len(parts) > 2):
+        for i, entry in move.items():
+            # Without two parts the rest would go astray, and one alone can't mislead the other.
+            if placed and len(move) != 2:
                 theta = self._fitted_alone(lanes, theta, placed)
-            starts = self.dictionary.starts(lanes, theta, placed, part, entry)
+            starts = self.dictionary.starts(lanes, theta, placed, self.parts[i], entry)
             row, slot = (~np.isnan(starts).any(-1) | (np.arange(entry.count) == 0)).nonzero()
-            lanes, theta, placed = lanes[row], starts[row, slot], [*placed, part]
+            lanes, theta, placed = lanes[row], starts[row, slot], [*placed, self.parts[i]]
         return self.polish(lanes, self._with_linear(lanes, theta).theta)
 
     def _fitted_alone(self, lanes: np.ndarray, theta: np.ndarray, placed: list[Part]) -> np.ndarray:

@@ -5,6 +5,7 @@ What is done for a lane depends on that lane alone, so it fares the same alone a
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from jaxfit.records import Lanes
 from jaxfit.search.dictionary import Entry
 from jaxfit.search.doubt import doubt_of
 from jaxfit.search.evidence import no_signal
-from jaxfit.search.hunt import Hunt, Race, allowed
+from jaxfit.search.hunt import Hunt, Move, Race, allowed
 from jaxfit.search.rows import binned, shared, stand_in
 from jaxfit.search.structure import OFFSET, bits_of, is_periodic, parts_of
 
@@ -26,6 +27,7 @@ _HEIGHT_STEP = 4.0  # curves whose heights are within this factor share a dictio
 _FIRST_ENTRY = Entry(4, margin=6)  # LM seldom makes up more variances than that
 _GLANCE = Entry(1, share=0.5, narrowness=0.3)  # for each of several parts; none should take two
 _WIDER_ENTRY, _SECOND_TRY = Entry(5), Entry(2)  # the second where each part is only a rate
+_SPLITTING = Entry(5, narrowness=0.6)  # for the first of a pair, to take just half of a feature
 _MOST_SWEEPS = 4  # through all the parts
 _TRIAL, _SMALL_RACE, _FULL_RACE = Race(24, 2, 1), Race(48, 6, 2), Race(192, 16, 3)
 _MOST_RACES = 40
@@ -129,7 +131,8 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
         lanes = lanes[doubt_of(hunt, lanes).any | ~(hunt.standings.best.explained > _DOMINANT)]
         hunt.standings.forget(lanes)
     if len(lanes):
-        hunt.rebuild(lanes, parts, [_FIRST_ENTRY if len(parts) == 1 else _GLANCE] * len(parts))
+        entry = _FIRST_ENTRY if len(parts) == 1 else _GLANCE
+        hunt.rebuild(lanes, dict.fromkeys(range(len(parts)), entry))
     if not parts:
         return
     changed = lanes = lanes[doubt_of(hunt, lanes).any] if len(lanes) else lanes
@@ -147,19 +150,17 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
 
 def _backfit(hunt: Hunt, lanes: np.ndarray) -> None:
     """Place each suspect part afresh in turn, for as long as that helps and doubt is left."""
-    last, supple = len(hunt.parts) - 1, any(len(part.shape) > 1 for part in hunt.parts)
-    moves = [[i] for i in range(last + 1)]
-    entries = [_WIDER_ENTRY if supple or not last else _SECOND_TRY, Entry(1)]
-    if last and supple:  # Neighbours may have to change places, or to share a feature differently.
-        moves += [[i + 1, i] for i in range(last)] + [[0, 1]]
-    idle, doubt = np.zeros(len(hunt.known), int), doubt_of(hunt, lanes)
-    for move in moves * (_MOST_SWEEPS if last else 1):
-        going = (idle[lanes] < len(moves)) & doubt.parts.any(1)
-        if not going.any():
-            break
-        lanes, doubt = lanes[going], doubt.take(np.flatnonzero(going))
+    count, supple = len(hunt.parts), any(len(part.shape) > 1 for part in hunt.parts)
+    entry = _WIDER_ENTRY if supple or count == 1 else _SECOND_TRY
+    moves: list[Move] = [{i: entry} for i in range(count)]
+    # Neighbours may have to change places, or to share a feature differently.
+    for i, j in pairwise(range(count * supple)):
+        moves += [{i: _SPLITTING, j: Entry(1)}, {j: entry, i: Entry(1)}, {i: entry, j: Entry(1)}]
+    idle, suspect = np.zeros(len(hunt.known), int), doubt_of(hunt, lanes).parts
+    for move in moves * (_MOST_SWEEPS if count > 1 else 1):
+        going = (idle[lanes] < len(moves)) & suspect.any(1)
+        lanes, suspect = lanes[going], suspect[going]
         idle[lanes] += 1
-        if len(chosen := lanes[doubt.parts[:, move].any(1)]):
-            helped = hunt.rebuild(chosen, [hunt.parts[i] for i in move], entries[: len(move)])
-            idle[helped] = 0
-            doubt = doubt_of(hunt, lanes) if len(helped) else doubt
+        chosen = lanes[suspect[:, list(move)].any(1)]
+        if len(chosen) and len(helped := hunt.rebuild(chosen, move)):
+            idle[helped], suspect = 0, doubt_of(hunt, lanes).parts
