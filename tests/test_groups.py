@@ -98,3 +98,61 @@ def test_padding_does_not_count_in_groups_that_are_read_in_slabs():
         jf.fit(DECAY, rows.x, rows.y),
     )
     assert (groups.rss[0], groups.params["k"][0]) == approx((alone.rss, alone.params["k"]))
+
+
+MODELS = {"fall": DECAY, "rise": "b*(1 - exp(-k*x))", "slow": DECAY}
+
+
+def rise_and_fall():
+    table = uneven([20, 25, 30])
+    rising = table["g"] == 1
+    table.loc[rising, "y"] = 5 - table["y"]
+    return table.assign(g=table["g"].map(dict(enumerate(MODELS))))
+
+
+def test_a_model_for_each_group():
+    table = rise_and_fall()
+    limits = {"bounds": {"b": (0, 3.9)}, "fixed": {"c": {"fall": 1.0, "slow": 1.01}}}
+    groups = jf.fit_groups(MODELS, "x", "y", data=table, by="g", **limits)
+    rows = table[table["g"] == "slow"]
+    alone = jf.fit(DECAY, rows.x, rows.y, fixed={"c": 1.01})
+    assert groups["slow"].params == approx(alone.params) and groups.aicc[2] == approx(alone.aicc)
+    assert groups.params["b"] == approx([np.nan, 3.9, np.nan], nan_ok=True)
+    assert list(groups.to_frame()["a_stderr"].isna()) == [False, True, False]
+    assert groups.predict([0, 1])[1] == approx(groups["rise"].predict([0, 1]))
+    assert list(groups.confint()["parameter"]) == list("akcbkakc")
+    assert list(groups.derive("2*a")["g"]) == ["fall", "slow"] and "3 converged" in str(groups)
+
+
+def test_models_that_share_a_parameter_and_its_prior():
+    table = rise_and_fall()
+    g = table["g"].to_numpy()
+
+    def joint(x, k, a, c, b, other_a, other_c):
+        x = x[:-1]
+        falls = np.where(g == "fall", decay(x, a, k, c), decay(x, other_a, k, other_c))
+        return np.append(np.where(g == "rise", b * (1 - np.exp(-k * x)), falls), k)
+
+    known = {"sigma": np.append(np.full(75, 0.03), 0.005), "absolute_sigma": True}
+    x, y = np.append(table["x"], 0), np.append(table["y"], 0.48)
+    params, errors = scipy_fit(joint, x, y, [0.5, 3, 1, 4, 5, 1], **known)
+    options = known | {"sigma": 0.03, "priors": {"k": (0.48, 0.005)}}
+    groups = jf.fit_groups(MODELS, "x", "y", data=table, by="g", shared="k", **options)
+    assert (groups.params["k"][1], groups["rise"].params["b"]) == approx(params[[0, 3]])
+    assert (groups["rise"].stderr["b"], groups.stderr["a"][2]) == approx(errors[3:5], rel=1e-5)
+    profiles, usual = groups.confint(method="profile"), groups.confint()
+    assert list(profiles["upper"]) == approx(list(usual["upper"]), rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("models", "changes", "words"),
+    [
+        ({"fall": DECAY, "rise": DECAY}, {}, "'slow' has no model"),
+        (MODELS | {"slw": DECAY}, {}, "group 'slw'"),
+        (MODELS, {"p0": {"q": 1}}, "parameter 'q'"),
+        (MODELS, {"p0": [1, 1, 1]}, "by name"),
+    ],
+)
+def test_mistakes_in_the_models_get_a_message(models, changes, words):
+    with pytest.raises(jf.InputError, match=words):
+        jf.fit_groups(models, "x", "y", data=rise_and_fall(), by="g", **changes)

@@ -1,11 +1,12 @@
 """Shared parameters, against one big hand-written SciPy fit."""
 
+import pickle
 
 import numpy as np
 import pytest
 from helpers import DECAY, decay
 from pytest import approx
-from scipy import optimize
+from scipy import optimize, stats
 
 import jaxfit as jf
 
@@ -270,3 +271,66 @@ def test_the_users_function_has_the_last_word():
 def test_what_cannot_be_shared(changes, words):
     with pytest.raises(jf.InputError, match=words):
         shared_rate(**changes)
+
+
+def rise(pinned, value):
+    """Of the big fit's cost, in variances, with one parameter held."""
+    best = big_fit(lambda v: curves(v) - Y)[0]
+    rest = big_fit(lambda v: curves(np.insert(v, pinned, value)) - Y, np.delete(best, pinned))[0]
+    least, held = (((curves(v) - Y) ** 2).sum() for v in (best, np.insert(rest, pinned, value)))
+    return (held - least) / (least / 111)
+
+
+def test_profiles_move_all_the_groups():
+    result, target = shared_rate(), stats.t.ppf(0.975, 111) ** 2
+    every = result.confint(method="profile").set_index(["group", "parameter"])
+    one = result[1].confint(method="profile")
+    for name, position in (("k", 0), ("a", 2)):
+        assert [rise(position, limit) for limit in one.loc[name]] == approx([target] * 2, rel=1e-4)
+    assert every.loc[1, ["lower", "upper"]].to_numpy() == approx(one.to_numpy())
+
+
+def test_profiles_of_many_curves_agree_with_one_of_them():
+    stack = decay(TIME, 3 + noise((30, 1)), 0.5, 1) + noise((30, 30), 0.2)
+    batch = jf.fit_batch(DECAY, TIME, stack, shared="k", tied={"c": "2*half"})
+    every, one = batch.confint(method="profile"), batch[7].confint(method="profile")
+    for name, (lower, upper) in every.items():
+        error = batch.stderr[name][7]
+        assert (lower[7], upper[7]) == approx(tuple(one.loc[name]), abs=0.02 * error)
+
+
+def test_the_bootstrap_follows_uneven_noise():
+    sd = np.where(BY == 2, 0.3, 0.05)
+    result = shared_rate(y := CLEAN + sd * noise(120))
+    jacobian = optimize.approx_fprime(best := flat(result.params), curves)
+    inverse = np.linalg.pinv(jacobian)
+    expected = np.linalg.norm(
+        inverse * (y - curves(best)) / (1 - np.diag(jacobian @ inverse)), axis=1
+    )
+    limits = result.confint(method="bootstrap", n_samples=200)
+    widths = {
+        name: (part.upper - part.lower).to_numpy() for name, part in limits.groupby("parameter")
+    }
+    assert np.log(flat(widths) / (4 * expected)) == approx(0, abs=0.3)
+    one = result[2].confint(method="bootstrap", n_samples=200)
+    assert one.loc["c", "upper"] - one.loc["c", "lower"] == widths["c"][2]
+
+
+def test_one_group_keeps_the_joint_errors_when_saved(tmp_path):
+    result = shared_rate()
+    result[1].save(tmp_path / "one.json")
+    again = pickle.loads(pickle.dumps(result))
+    for one in (result[1], jf.load(tmp_path / "one.json"), again[1]):
+        assert one.stderr["a"] == approx(result.stderr["a"][1])
+        band = one.band([0.0], kind="prediction")
+        variance = one.derive("a + c").stderr ** 2 + result.total_rss / 111
+        assert np.ptp(np.array(band)[-2:]) == approx(2 * stats.t.ppf(0.975, 111) * variance**0.5)
+    assert result.derive("a + c")["stderr"][1] == approx(one.derive("a + c").stderr)
+
+
+def test_shared_and_separate_fits_have_one_likelihood():
+    for shared, count in (((), 13), ("k", 10)):
+        result = jf.fit_groups(DECAY, X, Y, by=BY, shared=shared)
+        whole = result._whole_criteria
+        expected = -60 * (np.log(2 * np.pi * result.total_rss / 120) + 1)
+        assert (whole.log_likelihood[0], whole.n_parameters[0]) == approx((expected, count))

@@ -77,7 +77,7 @@ class Resampler:
         if (priors := fresh.priors) is None:
             return fresh.but(dtype="float64")
         centres = priors.curve.values(priors.data.x, fits.theta)
-        means = centres + random.standard_normal((count, centres.size)) / priors.data.weight
+        means = centres + random.standard_normal((count, centres.shape[-1])) / priors.data.weight
         return fresh.but(dtype="float64", priors=priors.but(data=priors.data.but(y=means)))
 
     @np.errstate(all="ignore")

@@ -7,7 +7,7 @@ from typing import Literal, get_args
 import numpy as np
 
 from jaxfit.analysis.bootstrap import bootstrap
-from jaxfit.analysis.profile import profile
+from jaxfit.analysis.profile import cost_variance, profile
 from jaxfit.errors import FitWarning, require_count, unknown
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.fits import FAILURES
@@ -42,17 +42,21 @@ def limits(fit: Fit, spread: Spread, wanted: Intervals) -> np.ndarray:
     failed = fit.fits.has(FAILURES)
     found = np.where(failed[:, None], np.nan, usual)
     if wanted.method == "profile":
-        return profile(fit, spread, wanted.level, found)
+        return profile(fit, spread, wanted.level, found, cost_variance(fit))
     lost = 0.0
     for lane in np.flatnonzero(~failed):
         found[:, lane], share = bootstrap(
             fit.alone(lane), wanted.level, usual[:, lane], int(wanted.n_samples), int(wanted.seed)
         )
         lost = max(lost, share)
-    if lost > _MOST_FAILED:
-        message = f"{lost:.0%} of a fit's resamples failed. Prefer method='profile'."
-        warnings.warn(message, FitWarning, stacklevel=3)
+    warn_of_failures(lost)
     return within_bounds(fit, found)
+
+
+def warn_of_failures(share: float) -> None:
+    if share > _MOST_FAILED:
+        message = f"{share:.0%} of a fit's resamples failed. Prefer method='profile'."
+        warnings.warn(message, FitWarning, stacklevel=4)
 
 
 def wald(fit: Fit, spread: Spread, level: float) -> np.ndarray:

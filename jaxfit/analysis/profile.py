@@ -139,11 +139,13 @@ def refitted(problem: Problem, starts: np.ndarray) -> Outcome[np.ndarray]:
 
 
 @np.errstate(all="ignore")
-def profile(fit: Fit, spread: Spread, level: float, wald: np.ndarray) -> np.ndarray:
+def profile(
+    fit: Fit, spread: Spread, level: float, wald: np.ndarray, variance: np.ndarray
+) -> np.ndarray:
     """The limits of the reported parameters, like `wald`, which stays where there is no profile."""
     fits, parameters = fit.fits, fit.setup.parameters
     problem, seen = fit.problem.on_host().but(dtype="float64"), reported(fit, spread)
-    variance, errors, limits = cost_variance(fit), seen.stderr, wald.copy()
+    errors, limits = seen.stderr, wald.copy()
     is_exact = (fits.cost <= EXACT * fits.rounding) & (not problem.likelihood.known_variance)
     walkable = (errors > 0) & (errors < np.inf) & (np.isfinite(wald[0]) & ~is_exact[:, None])
     values, targets = parameters.expanded(fits.theta), spread.multiplier(level)[:, 0]

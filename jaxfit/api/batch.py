@@ -93,7 +93,7 @@ def fit_batch(
         setup = setup.but(traced=setup.traced.frozen())
         return BatchResult(setup, batch, lazy_estimates(setup, batch), template)
     if names:
-        (setup,), (estimates,), joint = fit_jointly([Section.whole(setup, batch)], names)
+        [(setup, estimates)], joint = fit_jointly([Section.whole(setup, batch)], names)
     else:
         setup, estimates = fit_all(setup, batch, progress)
     result = BatchResult(setup, batch, estimates, template, joint)

@@ -1,7 +1,7 @@
 """`fit_groups`: groups of any sizes in a table, apart or with shared parameters."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Never
+from typing import Any, Never, cast
 
 from jaxfit.api.arguments import (
     Bounds,
@@ -21,11 +21,12 @@ from jaxfit.api.arguments import (
     Values,
 )
 from jaxfit.fitting.joint.fit import fit_jointly, shared_names
-from jaxfit.fitting.many import fit_all
+from jaxfit.fitting.many import Estimates, fit_all
 from jaxfit.fitting.request import Request, Setup
-from jaxfit.fitting.sections import Section
+from jaxfit.fitting.sections import Section, sections_from
 from jaxfit.fitting.sources import Groups, groups_from
 from jaxfit.results.groups import GroupResult
+from jaxfit.results.mixed import MixedResult
 from jaxfit.tolerances import REFITTED
 
 
@@ -79,17 +80,23 @@ def fit_groups(
 
 def grouped(request: Request, by: Columns, shared: str | Sequence[str]) -> GroupResult:
     """With no warning."""
-    setup, groups = groups_from(request, by)
-    if not (names := shared_names(shared)):
-        return _apart(setup, groups)
-    (setup,), (estimates,), joint = fit_jointly([Section.whole(setup, groups)], names)
-    return GroupResult(setup, groups, estimates, joint)
+    names, is_mixed = shared_names(shared), isinstance(request.model, Mapping)
+    if is_mixed:
+        groups, sections = sections_from(request, by)
+    else:
+        sections = [Section.whole(*groups_from(request, by))]
+    fitted, joint = fit_jointly(sections, names) if names else (map(_apart, sections), None)
+    members = [
+        GroupResult(setup, cast(Groups, section.source), estimates, joint, section.numbers)
+        for section, (setup, estimates) in zip(sections, fitted, strict=True)
+    ]
+    return MixedResult(groups, members) if is_mixed else members[0]
 
 
-def _apart(setup: Setup, groups: Groups) -> GroupResult:
-    options = setup.options
+def _apart(section: Section) -> tuple[Setup, Estimates]:
+    setup, options = section.setup, section.setup.options
     if options.tol is None and isinstance(options.solver, str):
         # Beside reading a table, the steps that give a lone fit's digits cost little.
-        setup = setup.but(options=options.but(lane_tol=REFITTED))
-    setup, estimates = fit_all(setup, groups)
-    return GroupResult(setup.but(options=options), groups, estimates)
+        setup = setup.but(options=options.but(tol=REFITTED))
+    setup, estimates = fit_all(setup, section.source)
+    return setup.but(options=options), estimates

@@ -178,6 +178,8 @@ class FitResult(Facts):
 
         `cluster` has a label for each row. The default is "hc3", or with clusters "hc1".
         """
+        if self._spread.kind == "joint":
+            raise InputError("With shared parameters, use confint(method='bootstrap') for this.")
         require_unchanged(self._fit)
         numbers = None if cluster is None else cluster_numbers(self._fit, self._rows, cluster)
         spread = sandwich_spread(self._fit, kind and str(kind).lower(), numbers)

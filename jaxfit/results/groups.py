@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxfit.analysis.intervals import Intervals, Method
+from jaxfit.analysis.sharing import whole_criteria
 from jaxfit.analysis.statistics import Criteria
 from jaxfit.data.columns import Given
-from jaxfit.errors import unknown
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.many import fits_at
+from jaxfit.fitting.sections import number_of
 from jaxfit.fitting.sources import Groups
 from jaxfit.results.fit import FitResult
 from jaxfit.results.sharing import Sharing
@@ -42,8 +43,6 @@ class GroupResult(Sharing[Groups]):
 
     @property
     def _whole_criteria(self) -> Criteria:
-        from jaxfit.analysis.sharing import whole_criteria
-
         return whole_criteria(self._joint.lanes() if self._joint else self._lanes(), self._joint)
 
     def _lanes(self) -> Iterator[Fit]:
@@ -56,11 +55,7 @@ class GroupResult(Sharing[Groups]):
         return iter(self.keys)
 
     def __getitem__(self, key: Hashable) -> FitResult:
-        key = key[0] if isinstance(key, tuple) and len(key) == 1 else key
-        number = self.keys.get_loc(key) if key in self.keys else None
-        if not isinstance(number, int | np.integer):
-            raise unknown("group", key, self.keys)
-        return self._one(np.array([number]))
+        return self._one(np.array([number_of(key, self.keys)]))
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each group: its keys, parameters, errors and verdict."""

@@ -58,6 +58,10 @@ class ManyResults(Immutable, Generic[S]):
     def _shaped(self, array: np.ndarray) -> Values:
         return array
 
+    @property
+    def _labels(self) -> list[str]:
+        return self._setup.parameters.labels
+
     def _by_name(self, entries: np.ndarray) -> dict[str, Values]:
         return {name: self._shaped(a) for name, a in self._setup.parameters.split(entries).items()}
 
@@ -250,7 +254,7 @@ class ManyResults(Immutable, Generic[S]):
         """Flat, by name. A name that would clash with a parameter or a key gets a prefix."""
         estimates = self._estimates.at(())
         pairs = []
-        for j, label in enumerate(self._setup.parameters.labels):
+        for j, label in enumerate(self._labels):
             pairs += [(label, estimates.values[:, j]), (f"{label}_stderr", estimates.stderr[:, j])]
         codes, which = np.unique(estimates.flags, return_inverse=True)
         flags = np.array([" ".join(flag_names(int(code))) for code in codes], object)

@@ -1,30 +1,36 @@
 """What the result of a batch or of groups gains when its curves share parameters."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from jaxfit.analysis.comparison import FTest
+from jaxfit.analysis.intervals import Intervals
+from jaxfit.analysis.joint_intervals import bootstraps, member_profile, profiles
+from jaxfit.analysis.sharing import SIGNIFICANT, sharing_test
 from jaxfit.errors import InputError
+from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.joint.fit import JointFit
-from jaxfit.fitting.many import Estimates
+from jaxfit.fitting.many import Estimates, fits_at
 from jaxfit.fitting.request import Setup
 from jaxfit.fitting.sources import Index
+from jaxfit.fitting.spread import Spread
+from jaxfit.records import LaneIndex
 from jaxfit.results.fit import FitResult
 from jaxfit.results.many import ManyResults, S
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from jaxfit.analysis.comparison import FTest
-
 _MOST_TESTED = 64  # curves; for more, a summary doesn't wait for their separate fits
 
 
 class Sharing(ManyResults[S]):
     _joint: JointFit | None
-    _numbers: np.ndarray | None  # of its curves in the joint fit, if that has others too
+    _numbers: np.ndarray  # of its curves among those of the call, which may have other models too
 
     def __init__(
         self,
@@ -35,6 +41,8 @@ class Sharing(ManyResults[S]):
         numbers: np.ndarray | None = None,
     ) -> None:
         super().__init__(setup, source, estimates)
+        if numbers is None and joint is not None:
+            numbers = np.arange(estimates.flags.size)
         vars(self).update(_joint=joint, _numbers=numbers)
 
     @property
@@ -49,14 +57,12 @@ class Sharing(ManyResults[S]):
         columns = {"value": values, "stderr": errors, "lower": lower, "upper": upper}
         return pd.DataFrame(columns, pd.Index(joint.labels, name="parameter"))
 
-    def sharing_test(self) -> "FTest":
+    def sharing_test(self) -> FTest:
         """Compare with separate fits. A small `p_value` means that the curves really differ."""
         return self._sharing_test
 
     @cached_property
-    def _sharing_test(self) -> "FTest":
-        from jaxfit.analysis.sharing import sharing_test
-
+    def _sharing_test(self) -> FTest:
         return sharing_test(self._require_joint())
 
     def _require_joint(self) -> JointFit:
@@ -64,28 +70,75 @@ class Sharing(ManyResults[S]):
             raise InputError(f"These {self._noun} share no parameter. Fit them with shared=[...].")
         return self._joint
 
-    def _in_joint(self, index: Index) -> np.ndarray:
-        numbers = np.ravel(np.arange(self._estimates.flags.size).reshape(self.shape)[index])
-        return numbers if self._numbers is None else self._numbers[numbers]
+    def _fits(self, index: Index) -> Iterator[tuple[LaneIndex, Fit, Spread]]:
+        if (joint := self._joint) is None:
+            yield from super()._fits(index)
+            return
+        numbers = np.ravel(self._numbers.reshape(self.shape)[index])
+        for lanes, fit in fits_at(self._setup, self._source, self._estimates, index):
+            spread = joint.spread_at(numbers[lanes])
+            dispersion = joint.whole.dispersion.repeat(len(spread.dof))
+            variance = np.where(spread.lost, np.inf, np.nan_to_num(fit.fits.variance, posinf=0))
+            yield (
+                lanes,
+                Fit(fit.task, fit.fits.but(dispersion=dispersion, variance=variance)),
+                spread,
+            )
+
+    def _limits(self, wanted: Intervals) -> np.ndarray:
+        if self._joint is None or wanted.method == "wald":
+            return super()._limits(wanted)
+        found = _joint_limits(self._joint, wanted)
+        limits = np.full((len(self._numbers), len(self._labels), 2), np.nan)
+        for part, each in zip(self._joint.joint.parts, found, strict=True):
+            if part.numbers[0] in self._numbers:
+                limits[np.searchsorted(self._numbers, part.numbers)] = np.moveaxis(each, 0, -1)
+        return limits.reshape(*self.shape, -1, 2)
 
     def _one(self, index: Index) -> FitResult:
         one = super()._one(index)
         if self._joint is None:
             return one
-        return FitResult(one._fit, one._rows, self._joint.spread_at(self._in_joint(index)))
+        ((_, fit, spread),) = self._fits(index)
+        member = _MemberResult(fit, one._rows, spread)
+        number = self._numbers.reshape(self.shape)[index].item()
+        vars(member).update(_joint=self._joint, _number=number)
+        return member
 
     def _notes(self) -> list[str]:
         notes = super()._notes()
         if self._joint is None:
             return notes
-        from jaxfit.analysis.sharing import SIGNIFICANT
-
         for label, row in self.shared.head(_MOST_TESTED).iterrows():
             notes.append(f"Shared: {label} = {row.value:.6g} +/- {row.stderr:.3g}.")
-        if len(self._joint.where) <= _MOST_TESTED:
+        if self._joint.joint.n_curves <= _MOST_TESTED:
             with suppress(InputError):  # where the test doesn't apply
                 p_value = self.sharing_test().p_value
                 differ = p_value < SIGNIFICANT
                 finding = f"The {self._noun} differ" if differ else "No evidence against sharing"
                 notes.append(f"{finding} (p = {p_value:.2g} against separate fits).")
         return notes
+
+
+def _joint_limits(joint: JointFit, wanted: Intervals) -> list[np.ndarray]:
+    """For each part. They are kept, as every curve's come of the same refits."""
+    if wanted not in joint.limits:
+        is_profile = wanted.method == "profile"
+        found = profiles(joint, wanted.level) if is_profile else bootstraps(joint, wanted)
+        joint.limits[wanted] = found
+    return joint.limits[wanted]
+
+
+class _MemberResult(FitResult):
+    """One curve of a joint fit."""
+
+    _joint: JointFit
+    _number: int
+
+    def _limits(self, wanted: Intervals) -> np.ndarray:
+        if wanted.method == "wald" or not self.success:
+            return super()._limits(wanted)
+        if wanted.method == "profile":
+            return member_profile(self._joint, self._number, wanted.level)
+        part, lane = self._joint.where[self._number]
+        return _joint_limits(self._joint, wanted)[part][:, lane]

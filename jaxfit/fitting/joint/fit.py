@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
@@ -39,6 +39,7 @@ class JointFit(Judged):
     labels: list[str]  # of the shared entries
     given: Joint  # at the same place, with nothing estimated of the noise
     nuisance: Nuisance
+    limits: dict[Hashable, list[np.ndarray]] = field(default_factory=dict)  # found so far
 
     @cached_property
     def where(self) -> np.ndarray:
@@ -70,7 +71,7 @@ def shared_names(shared: str | Sequence[str] | None) -> list[str]:
 
 def fit_jointly(
     sections: Sequence[Section], shared: list[str]
-) -> tuple[list[Setup], list[Estimates], JointFit | None]:
+) -> tuple[list[tuple[Setup, Estimates]], JointFit | None]:
     """The joint fit is None if no curve could be fitted."""
     sections, options = list(sections), sections[0].setup.options
     if isinstance(options.solver, Descent):
@@ -89,8 +90,7 @@ def fit_jointly(
             traced = mismatch.setup.traced.fallback(mismatch.x)
             sections[i] = sections[i].but(setup=sections[i].setup.but(traced=traced))
         else:
-            estimates = [_estimates(section, found, flags) for section in sections]
-            return [section.setup for section in sections], estimates, found
+            return [(each.setup, _estimates(each, found, flags)) for each in sections], found
 
 
 def _shared_entries(
@@ -125,7 +125,9 @@ def _read(section: Section, places: np.ndarray, flags: np.ndarray) -> Iterator[P
         own = limits.but(upper=np.where(places >= 0, limits.lower, limits.upper))
         flags[numbers] = too_few_points(slab.but(beliefs=slab.beliefs.but(limits=own)), 1)
         for lanes, task in tasks(setup, slab.but(flags=flags[numbers])):
-            problem = in_order(task.problem.on_host().but(dtype="float64"))
+            # The result refits these rows later, whatever has become of the user's arrays.
+            copies = task.problem.data.map_rows(lambda array: np.array(array, float))
+            problem = in_order(task.problem.with_data(**vars(copies)).but(dtype="float64"))
             yield Part(task.setup, problem, numbers[lanes], places, task.start, task.start)
 
 

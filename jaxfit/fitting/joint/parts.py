@@ -16,7 +16,9 @@ from jaxfit.solvers.assess import rank_noise
 from jaxfit.tolerances import REFITTED, STATIONARY
 
 REFIT = Run(200, REFITTED / 10)
-_BRIEF = Run(25, STATIONARY / 100, rough=True)  # in a search, a slow curve goes on at the next trial
+_BRIEF = Run(
+    25, STATIONARY / 100, rough=True
+)  # in a search, a slow curve goes on at the next trial
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,9 @@ class Part(Record):
         if is_there and (rough or self.mixtures):
             return self
         mixtures, part = self.mixtures, self.at(values)
-        theta, reduced = (mixtures and mixtures.solved(part.theta[0])) or part._solved(_BRIEF if rough else REFIT)
+        theta, reduced = (mixtures and mixtures.solved(part.theta[0])) or part._solved(
+            _BRIEF if rough else REFIT
+        )
         return part.but(theta=theta, reduced=reduced)
 
     def _solved(self, run: Run) -> tuple[np.ndarray, Reduced]:

@@ -32,6 +32,11 @@ class Judged(Record):
     dof: float  # of the residuals
     rise: float  # in the cost, that is worth one standard error
 
+    def as_solved(self, number: int) -> Fit:
+        """Of the part with this number."""
+        part = self.joint.parts[number]
+        return Fit(Task(part.setup, part.problem, part.theta), self.fits[number])
+
 
 def judged_jointly(joint: Joint, outcome: Outcome[np.ndarray], flags: int, probe: bool) -> Judged:
     """The shared parameters are judged as one fit's are, and then each curve's own."""

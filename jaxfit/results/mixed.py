@@ -1,0 +1,132 @@
+"""The result for groups that have different models."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from jaxfit.analysis.intervals import Method
+from jaxfit.analysis.statistics import Criteria
+from jaxfit.data.columns import Given
+from jaxfit.errors import InputError
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.many import Estimates
+from jaxfit.fitting.sources import Groups, Index
+from jaxfit.models.quantities import expression
+from jaxfit.results.fit import FitResult
+from jaxfit.results.groups import GroupResult
+from jaxfit.results.many import Values
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class MixedResult(GroupResult):
+    """It has a `GroupResult` for each model. Where a group lacks a parameter, that is NaN."""
+
+    _members: list[GroupResult]
+
+    def __init__(self, groups: Groups, members: list[GroupResult]) -> None:
+        vars(self).update(_members=members, _source=groups)
+        columns = {label: j for j, label in enumerate(self._labels)}
+
+        def widened(member: GroupResult) -> dict[str, Any]:
+            """With a column for each model's parameters."""
+            own, places = member._estimates, [columns[label] for label in member._labels]
+            values, stderr = np.full((2, len(member), len(columns)), np.nan)
+            values[:, places], stderr[:, places] = own.values, own.stderr
+            return vars(own.but(values=values, stderr=stderr, noise_variance=None))
+
+        estimates = Estimates(**self._merged(widened))
+        super().__init__(members[0]._setup, groups, estimates, members[0]._joint)
+
+    def _merged(self, get: Callable[[GroupResult], dict[str, Any]]) -> dict[str, Any]:
+        """Each member's arrays by name, with an entry for every group."""
+        merged: dict[str, Any] = {}
+        for member in self._members:
+            for name, tree in get(member).items():
+                if name not in merged:
+                    merged[name] = jax.tree.map(self._blank, tree)
+                for whole, part in zip(*map(jax.tree.leaves, (merged[name], tree)), strict=True):
+                    if whole.shape[1:] != part.shape[1:]:
+                        raise InputError(f"{name} has a different shape in each model. Rename one.")
+                    whole[member._numbers] = part
+        return merged
+
+    def _blank(self, like: np.ndarray) -> np.ndarray:
+        shape = (len(self.keys), *like.shape[1:])
+        return np.full(shape, 0 if like.dtype.kind == "i" else np.nan, like.dtype)
+
+    def _stacked(self, frames: list["pd.DataFrame"], members: list[GroupResult]) -> "pd.DataFrame":
+        import pandas as pd
+
+        numbers = (
+            m._numbers.repeat(len(f) // len(m)) for f, m in zip(frames, members, strict=True)
+        )
+        order = np.argsort(np.concatenate(list(numbers)), kind="stable")
+        return pd.concat(frames).iloc[order].reset_index(drop=True)
+
+    @property
+    def _labels(self) -> list[str]:
+        return list(dict.fromkeys(name for member in self._members for name in member._labels))
+
+    @property
+    def equation(self) -> str:
+        """The models."""
+        return "; ".join(member.equation for member in self._members)
+
+    @property
+    def params(self) -> dict[str, Values]:
+        """The estimates by name."""
+        return self._merged(lambda member: member.params)
+
+    @property
+    def stderr(self) -> dict[str, Values]:
+        """Their standard errors."""
+        return self._merged(lambda member: member.stderr)
+
+    @property
+    def deviance(self) -> Values:
+        """For counts, the deviance. In general, the cost that was minimised, without any priors."""
+        return self._merged(lambda member: {"": member.deviance})[""]
+
+    @cached_property
+    def _criteria(self) -> Criteria:
+        return Criteria(**self._merged(lambda member: vars(member._criteria)))
+
+    def predict(self, x: Given) -> Values:
+        """Each group's curve at new values of x, which may have a row for each group."""
+
+        def points(member: GroupResult, x: Given) -> Given:
+            if isinstance(x, dict):
+                return {name: points(member, column) for name, column in x.items()}
+            if len(self._setup.layout.x) > 1 and isinstance(x, tuple | list):
+                return [points(member, column) for column in x]
+            is_own = np.ndim(x) == 2 and len(x) == len(self) and not hasattr(x, "columns")
+            return np.asarray(x)[member._numbers] if is_own else x
+
+        return self._merged(lambda member: {"": member.predict(points(member, x))})[""]
+
+    def confint(
+        self, level: float = 0.95, method: Method = "wald", *, n_samples: int = 2000, seed: int = 0
+    ) -> "pd.DataFrame":
+        """A row for each group and each parameter of its model."""
+        members = self._members
+        frames = [m.confint(level, method, n_samples=n_samples, seed=seed) for m in members]
+        return self._stacked(frames, members)
+
+    def derive(self, quantity: str | Callable[..., Given], level: float = 0.95) -> "pd.DataFrame":
+        """A formula or function of the parameters, for the groups whose models have those."""
+        needed = set(expression(quantity, tuple(self.params)).names)
+        able = [m for m in self._members if needed <= set(m.params)] or self._members
+        return self._stacked([member.derive(quantity, level) for member in able], able)
+
+    def _lanes(self) -> Iterator[Fit]:
+        return (fit for member in self._members for fit in member._lanes())
+
+    def _one(self, index: Index) -> FitResult:
+        (number,) = np.ravel(index)
+        member = next(member for member in self._members if number in member._numbers)
+        return member._one(np.flatnonzero(member._numbers == number))
