@@ -137,4 +137,4 @@ def test_complex_values_after_a_map():
     ],
 )
 def test_a_map_that_is_not_constant_and_linear_stays_a_program(model):
-    check(model, THETA, T, kind=Program)
+    assert type(traced(model, THETA, T)) is Program

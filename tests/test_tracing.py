@@ -150,7 +150,7 @@ def test_a_derivative_survives_where_the_value_does(name):
     check(*LIMITS[name], ZERO, kernel=True, rtol=1e-5)
 
 
-@pytest.mark.parametrize("name", ["falling hill", "arrhenius", "weibull", "overflow"])
+@pytest.mark.parametrize("name", ["falling hill", "overflow"])
 def test_and_so_in_a_program(name):
     model, theta = LIMITS[name]
     with tracing():

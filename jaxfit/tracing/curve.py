@@ -32,12 +32,15 @@ class KernelCurve(Protocol):
 class Curve(Hashable, Protocol):
     """A model on the host, with one real value for each row of x."""
 
-    key: Hashable  # equal keys share kernels
     consts: tuple[np.ndarray, ...]  # passed to a kernel as arguments
     linear: tuple[bool, ...]  # the parameters in which it is jointly linear
     numerical: bool  # JAX couldn't trace it
     fragile: bool  # it may hang or raise at wild parameters, as an adaptive solver does
     pointwise: bool  # its trace shows that each value depends on its own row of x alone
+
+    @property
+    def key(self) -> Hashable:
+        """Equal keys share kernels."""
 
     def in_kernel(self, consts: Sequence[Array]) -> KernelCurve: ...
 

@@ -99,7 +99,7 @@ def _halves(result: np.ndarray, *inputs: np.ndarray) -> Iterator[list[np.ndarray
     axis = next(axis for axis in (*range(-result.ndim, -2), -1) if result.shape[axis] > 1)
     middle = result.shape[axis] // 2
     for half in (slice(middle), slice(middle, None)):
-        cut = (..., half, *[slice(None)] * (-axis - 1))
+        cut: tuple = (..., half, *[slice(None)] * (-axis - 1))
         yield [a[cut] if a.ndim >= -axis and a.shape[axis] > 1 else a for a in (result, *inputs)]
 
 

@@ -39,14 +39,14 @@ class Marked(NamedTuple):
 
 
 def name_of(eqn: JaxprEqn) -> str:
-    """An equation's primitive, or the special function that it calls."""
+    """An equation's primitive, or the function that it calls, if that is kept whole."""
     called = str(eqn.params.get("name", ""))
     if called.startswith(PREFIX) and called.removeprefix(PREFIX) in ON_HOST:
         return called.removeprefix(PREFIX)
-    if called in STAND_INS or called == "searchsorted":
+    if f"jax.{called}" in (*STAND_INS, "jax.searchsorted"):
         sources = (inner.debug_info.func_src_info for inner in jaxprs_in_params(eqn.params))
         if all(jax.__path__[0] + os.sep in source for source in sources):  # and not a namesake
-            return called
+            return f"jax.{called}"
     return eqn.primitive.name
 
 
@@ -256,7 +256,7 @@ def _keeps_rows(eqn: JaxprEqn) -> bool:
         return isinstance(steps, int) and all(map(is_pointwise, jaxprs_in_params(eqn.params)))
     if not any(map(row_axes, (*eqn.invars, *eqn.outvars))):
         return name != "dim_as_value"
-    if name == "searchsorted":
+    if name == "jax.searchsorted":
         return not row_axes(eqn.invars[0])
     if name == "cumsum":
         return isinstance(sizes(eqn.invars[0])[eqn.params["axis"]], int)

@@ -306,6 +306,6 @@ TWINS: dict[str, Callable] = {
     "sinc": _primitive(lambda x: _over(jnp.sin(math.pi * x), math.pi * x, 1)),
 }
 # JAX's own calls and primitives that a graph can't hold, or only at great length.
-STAND_INS = {name: TWINS[name] for name in ("ndtr", "log_ndtr", "ndtri", "sinc")}
+STAND_INS = {f"jax.{name}": TWINS[name] for name in ("ndtr", "log_ndtr", "ndtri", "sinc")}
 STAND_INS |= {"igamma": f.gammainc, "igammac": f.gammaincc}
 STAND_INS |= {"regularized_incomplete_beta": f.betainc}

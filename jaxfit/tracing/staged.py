@@ -112,7 +112,8 @@ class Staged(Program):
         seen, stages = self._latest
         if not np.array_equal(seen, x):
             layout, x = self._layout(x.shape[-1]), np.array(x, float)
-            self._latest = x, (stages := layout and layout.at(x))
+            stages = layout.at(x) if layout else None
+            self._latest = x, stages
         return stages
 
     def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -83,7 +84,7 @@ def _checked(returned: ArrayLike | None, points: int, outputs: Outputs) -> Array
 
 
 @lru_cache
-def _any_number() -> int:
+def _any_number() -> Any:
     return jax.export.symbolic_shape("n")[0]
 
 
