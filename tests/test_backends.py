@@ -142,3 +142,13 @@ def test_the_reference_descends_to_scipys_optimum():
     run = Run(200, 0, lstsq.gauss_newton)
     outcome = choice.solve(problem_of(DECAY, X, Y[0]), np.array([[2, 1, 0.0]]), run)
     assert outcome.theta[0] == approx(scipy_fit(decay, X, Y[0], [3, 0.5, 1])[0], rel=1e-7)
+
+
+def test_a_great_many_designs_get_the_answers_that_a_few_do():
+    random = np.random.default_rng(0)
+    x = np.tile(X, (7000, 1))
+    x[1], x[2] = X + 1e6, 1.0
+    problem = problem_of("quadratic", x, random.normal(size=x.shape))
+    many, few = closed_form(problem).take(slice(5)), closed_form(problem.take(slice(5)))
+    for name in ("theta", "variance", "rss", "total", "inflation"):
+        assert getattr(many, name) == approx(getattr(few, name), rel=1e-8)

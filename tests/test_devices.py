@@ -107,6 +107,10 @@ def test_dask_is_lazy_and_survives_a_lost_worker():
         time.sleep(0.1)
         return block
 
+    def kernels_built():
+        machine = sys.modules.get("jaxfit.backends.native.machine")
+        return machine._slot.cache_info().misses if machine else 0
+
     y = np.tile(Y, (10, 1))
     lazy = da.from_array(y, (100, 20)).map_blocks(slowly, dtype=float)
     batch = jf.fit_batch(
@@ -126,11 +130,4 @@ def test_dask_is_lazy_and_survives_a_lost_worker():
         assert not future.done()
         os.kill(next(iter(pids.values())), signal.SIGKILL)
         assert future.result() == approx(jf.fit_batch(DECAY, X, y, p0=START).params["k"])
-        compiled = client.run(
-            lambda: (
-                sys.modules["jaxfit.runtime.compile"]._slot.cache_info().misses
-                if "jaxfit.runtime.compile" in sys.modules
-                else 0
-            )
-        )
-        assert max(compiled.values()) == 1
+        assert max(client.run(kernels_built).values()) == 3  # the loop, algebra and model

@@ -3,12 +3,13 @@
 import numpy as np
 
 from jaxfit.backends.backend import HAS_NATIVE, Backend, Nested, Run
-from jaxfit.backends.xla.backend import XLA, ceiling
+from jaxfit.backends.xla.backend import FEW, XLA, ceiling
 from jaxfit.problem.problem import Problem
 from jaxfit.runtime.devices import Devices, chosen_devices, default_device, is_cpu, placement
 from jaxfit.solvers import lm, lstsq
 from jaxfit.solvers.assess import Outcome, Stop
-from jaxfit.tolerances import ILL_CONDITIONED, STATIONARY, WIDE
+from jaxfit.tolerances import ILL_CONDITIONED, POLISHED, STATIONARY, WIDE
+from jaxfit.tracing.graph import Graph
 
 __all__ = ["chosen_devices", "slab_size", "solve"]
 
@@ -19,6 +20,8 @@ if HAS_NATIVE:
 
     BACKENDS[:0] = [NATIVE, DRIVEN]
 
+_MANY_VALUES = 1 << 18  # of y; a batch that fills slabs like this repays a compile
+_LINEAR_STEPS = 3  # one to solve, and the rest to win back what the normal equations lost
 _SINGLE_INFLATION = 1e3  # past this, float32's normal equations keep under four digits
 _SINGLE_BLUR = 1e-5  # of a variance: the most that float32's rounding may add to the rss
 
@@ -28,7 +31,7 @@ def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]
     if isinstance(problem, Nested):
         return problem.minimised(starts, run)
     if run.solver is lstsq.solve:
-        return lstsq.solve(problem, starts, run.detail)
+        return _linear(problem, starts, run)
     placed = _placed(problem, starts)
     for backend in BACKENDS:
         if backend.supports(placed, run):
@@ -45,6 +48,22 @@ def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]
     if not len(lanes):
         return outcome
     return outcome.put(lanes, solve(problem.take(lanes), starts[lanes], run))
+
+
+def _linear(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+    """Where very many lanes each need a factorisation, LM's first step is the quicker way."""
+    is_few = len(starts) * problem.data.y.shape[-1] < _MANY_VALUES or len(starts) <= FEW
+    is_graph = isinstance(problem.curve, Graph) and starts.shape[1] <= WIDE
+    if is_few or run.detail or lstsq.shares_design(problem) or not (is_graph and HAS_NATIVE):
+        return lstsq.solve(problem, starts, run.detail)
+    problem, run = problem.but(dtype="float64"), Run(_LINEAR_STEPS, POLISHED, rough=True)
+    outcome = solve(problem, starts, run)
+    lanes = np.flatnonzero(
+        (outcome.stop != Stop.TOLERANCE) | ~(outcome.inflation < ILL_CONDITIONED)
+    )
+    if not len(lanes):
+        return outcome
+    return outcome.put(lanes, lstsq.solve(problem.take(lanes), starts[lanes], False))
 
 
 def _placed(problem: Problem, starts: np.ndarray) -> Problem:

@@ -15,14 +15,11 @@ from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import Likelihood
 from jaxfit.problem.losses import ROBUST
 from jaxfit.problem.problem import Block, Problem
-from jaxfit.records import take
 from jaxfit.runtime.threads import stop_if_cancelled
 from jaxfit.solvers.assess import Outcome
-from jaxfit.solvers.design import moments_of, weighted
+from jaxfit.solvers.design import linearised, moments_of, weighted
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.host import HostCurve
 from jaxfit.tracing.nodes import Node
-from jaxfit.tracing.program import Program
 
 _TABLE = 1 << 22  # values, for all the lanes that are solved together
 
@@ -82,27 +79,11 @@ def _drive(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray
     while len((trials := call.trials())[0]):
         stop_if_cancelled()
         lanes, theta = trials
-        entries = _evaluated(problem, lanes, theta)
-        table[lanes] = weighted(data.take(lanes), entries) if is_whitened else entries
+        part = problem.take(lanes)
+        entries = linearised(part.measured, theta, part.lower, part.upper)
+        table[lanes] = weighted(part.data, entries) if is_whitened else entries
         call.advance()
     outcome = call.outcome()
     if is_whitened:  # A constant is no longer one, once it is whitened.
         return outcome.but(total=np.resize(moments_of(data, read.y).total, len(starts)))
     return outcome
-
-
-def _evaluated(problem: Problem, lanes: np.ndarray, theta: np.ndarray) -> np.ndarray:
-    """These lanes' values, and under them their derivatives."""
-    curve, x = problem.curve, take(problem.data.x, lanes)
-    if isinstance(curve, Graph | Program):
-        return curve.linearised(x, theta)
-    assert isinstance(curve, HostCurve)
-    each = []
-    for lane, at in zip(lanes, theta, strict=True):
-        x, count, lower, upper = (
-            array[lane % len(array)]
-            for array in (problem.data.x, problem.data.count, problem.lower, problem.upper)
-        )
-        unpadded = np.where(np.arange(x.shape[-1]) < count, x, np.nan)
-        each.append(curve.by_theta(unpadded, at, lower, upper))
-    return np.array(each)

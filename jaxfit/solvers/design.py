@@ -1,8 +1,7 @@
 """A linear model's weighted design matrix, on the host, a slab of rows at a time."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -10,9 +9,11 @@ from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block, Problem
 from jaxfit.records import take
 from jaxfit.solvers.objective import Moments
-from jaxfit.tolerances import LONG
+from jaxfit.tracing.graph import Graph
+from jaxfit.tracing.host import HostCurve
+from jaxfit.tracing.program import Program
 
-_SLAB = 1 << 14  # rows of a long curve that are held at once
+_SLAB, _KEPT = 1 << 15, 1 << 23  # values of the design: in a slab, and in all if it is to be kept
 _CACHED = 1 << 15  # values; a larger temporary array costs more than the arithmetic on it
 _CANCELLED = 1e-4  # a difference of sums that is a smaller part of them has lost too many digits
 
@@ -20,69 +21,58 @@ _CANCELLED = 1e-4  # a difference of sums that is a smaller part of them has los
 class Rows:
     """Some rows of a block. As in `Data`, an array has one lane if they all share it."""
 
-    def __init__(self, block: Block, origin: np.ndarray, free: np.ndarray, span: slice) -> None:
+    def __init__(self, block: Block, problem: Problem, span: slice = slice(0, None)) -> None:
         data = block.data.map_rows(lambda array: np.asarray(array[..., span], float))
-        data = data.but(count=data.count - span.start)
-        if block.curve.numerical:  # It skips the rows that are NaN, and must not see padding.
-            is_real = np.arange(data.y.shape[-1]) < data.count[:, None, None]
-            data = data if is_real.all() else data.but(x=np.where(is_real, data.x, np.nan))
-        self._curve, self._data = block.curve, data
-        columns = block.curve.gradients(data.x, origin)[0]
+        data, free = data.but(count=data.count - span.start), problem.free
+        self.block = block.but(data=data)
+        both = linearised(self.block, origin_of(problem), problem.lower, problem.upper)
         if not free.all():
-            columns = np.where(free[..., None], columns, 0)
-        self.columns = weighted(data, columns)  # (lanes, p, rows)
-        y = weighted(data, data.y[:, None])[:, 0]
-        offset = weighted(data, block.curve.values(data.x, origin)[:, None])[:, 0]
-        self.aim = y - offset if offset.any() else y  # what the columns must explain
-        self.moments = partial(moments_of, data, y)
-
-    def misfit(self, change: np.ndarray) -> np.ndarray:
-        """The sum of squares, this far from the origin."""
-        return _misfit(self.columns, change, self.aim)
-
-    def residuals(self, theta: np.ndarray) -> np.ndarray:
-        """y less the curve, as the model's own arithmetic gives it."""
-        misses = self._data.y - self._curve.values(self._data.x, theta)
-        return weighted(self._data, misses[:, None])[:, 0]
+            both = np.where(np.insert(free, 0, True, 1)[..., None], both, 0)
+        both = weighted(data, both)
+        offset, self.columns = both[:, 0], both[:, 1:]  # (lanes, p, rows)
+        self.y = weighted(data, data.y[:, None])[:, 0]
+        self.aim = self.y - offset if offset.any() else self.y  # what the columns must explain
 
 
-@dataclass(frozen=True)
 class Design:
     """The rows of a problem whose model is linear in its free parameters."""
 
-    problem: Problem
+    def __init__(self, problem: Problem) -> None:
+        self._problem, data, p = problem, problem.data, problem.lower.shape[1]
+        self.priors = [Rows(block, problem) for block in problem.blocks[1:]]
+        self._spans = [slice(0, None)]
+        if problem.curve.pointwise and data.whiten is None:
+            size = 1 << max(_SLAB // p, 8 * p).bit_length()
+            self._spans = [slice(i, i + size) for i in range(0, int(data.count.max()) or 1, size)]
+        self._kept: list[Rows] = []
+        if len(self._spans) == 1 or data.y.size * p <= _KEPT:
+            self._kept = list(self.measured())
 
-    @cached_property
-    def free(self) -> np.ndarray:
-        return self.problem.free
-
-    @cached_property
-    def origin(self) -> np.ndarray:
-        """Zeros, and the fixed values."""
-        return np.where(self.free, 0.0, self.problem.lower)
-
-    @cached_property
-    def priors(self) -> list[Rows]:
-        blocks = self.problem.blocks[1:]
-        return [Rows(block, self.origin, self.free, slice(0, None)) for block in blocks]
-
-    @cached_property
-    def _whole(self) -> Rows:
-        return Rows(self.problem.measured, self.origin, self.free, slice(0, None))
-
-    def measured(self) -> Iterator[Rows]:
+    def measured(self) -> Iterable[Rows]:
         """Slabs of a long curve are made anew for each pass, so that memory stays level."""
-        data = self.problem.data
-        if data.y.shape[-1] <= LONG or not self.problem.curve.pointwise or data.whiten is not None:
-            yield self._whole
-            return
-        for start in range(0, int(data.count.max()), _SLAB):
-            yield Rows(self.problem.measured, self.origin, self.free, slice(start, start + _SLAB))
+        problem = self._problem
+        return self._kept or (Rows(problem.measured, problem, span) for span in self._spans)
 
-    def every(self) -> Iterator[Rows]:
+    def every(self) -> Iterable[Rows]:
         """The measured rows, and then the priors'."""
-        yield from self.measured()
-        yield from self.priors
+        return chain(self.measured(), self.priors)
+
+
+def origin_of(problem: Problem) -> np.ndarray:
+    """Zeros, and the fixed values."""
+    return np.where(problem.free, 0.0, problem.lower)
+
+
+def linearised(block: Block, theta: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """(lanes, 1 + p, rows): the curve's values, and under them its derivatives."""
+    curve, x = block.curve, block.data.x
+    if isinstance(curve, Graph | Program):
+        return curve.linearised(x, theta)
+    assert isinstance(curve, HostCurve)
+    x = np.where(np.arange(x.shape[-1]) < block.data.count[:, None, None], x, np.nan)  # padding
+    given = (x, theta, lower, upper)
+    lanes = range(max(map(len, given)))
+    return np.array([curve.by_theta(*(a[lane % len(a)] for a in given)) for lane in lanes])
 
 
 def weighted(data: Data[np.ndarray], values: np.ndarray) -> np.ndarray:
@@ -102,7 +92,7 @@ def moments_of(data: Data[np.ndarray], y: np.ndarray) -> Moments:
     mean = times(unit, y) / np.where(weight > 0, weight, 1)[:, None]
     total = size - weight * mean[:, 0] ** 2
     if (total < _CANCELLED * size).any():
-        total = _misfit(unit, mean, y)
+        total = misfit(unit, mean, y)
     return Moments(data.live().sum(-1, float), weight, mean[:, 0], total)
 
 
@@ -113,7 +103,8 @@ def times(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
     return (matrices @ vectors[..., None])[..., 0]
 
 
-def _misfit(columns: np.ndarray, coefficients: np.ndarray, aim: np.ndarray) -> np.ndarray:
+def misfit(columns: np.ndarray, coefficients: np.ndarray, aim: np.ndarray) -> np.ndarray:
+    """The sum of squares that a mix of the columns leaves."""
     squares, step = np.empty(len(coefficients)), max(_CACHED // aim.shape[1], 1)
     for first in range(0, len(squares), step):
         lanes = slice(first, first + step)
@@ -127,7 +118,7 @@ def pooled(parts: Sequence[Moments]) -> Moments:
     """The moments of all these slabs' rows together."""
     if len(parts) == 1:
         return parts[0]
-    used, weights, means, totals = map(np.array, zip(*parts, strict=True))
+    used, weights, means, totals = np.stack([np.broadcast_arrays(*part) for part in parts], 1)
     weight = weights.sum(0)
     mean = (weights * means).sum(0) / np.where(weight > 0, weight, 1)
     return Moments(used.sum(0), weight, mean, (totals + weights * (means - mean) ** 2).sum(0))

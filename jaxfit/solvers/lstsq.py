@@ -8,13 +8,14 @@ from jax import Array, lax
 
 from jaxfit.problem.problem import Problem
 from jaxfit.solvers.assess import Outcome, Stop, assess, rank_noise
-from jaxfit.solvers.design import Design, pooled, times
+from jaxfit.solvers.design import Design, misfit, moments_of, origin_of, pooled, times
 from jaxfit.solvers.linalg import HOUSEHOLDER
 from jaxfit.solvers.objective import Linearisation, Moments, Objective, select
 from jaxfit.solvers.solver import Limits
 from jaxfit.tolerances import EXACT, REFITTED, SINGULAR, UNRESOLVED
 
-_VALUES = 1 << 20  # of y, in the lanes that are solved together
+# Values of y in the lanes that are solved together, if they share a design matrix and if not.
+_TOGETHER, _APART = 1 << 20, 1 << 15
 _ROUNDING = (2 * np.finfo(float).eps) ** 2  # of a square, as in `assess`
 _WORTH_REFINING = 1e4  # variance inflation; below it, QR alone keeps twelve digits
 # Rounding the coefficients is harmless if it adds no more than this part of the cost, or of the
@@ -29,7 +30,7 @@ def solve(problem: Problem, starts: np.ndarray, detail: bool) -> Outcome[np.ndar
 
     Of many solutions it gives the shortest. `starts` only counts the lanes.
     """
-    step = max(_VALUES // problem.data.y.shape[-1], 1)
+    step = max((_TOGETHER if shares_design(problem) else _APART) // problem.data.y.shape[-1], 1)
     with np.errstate(all="ignore"):
         if len(starts) == 1:
             return _closed_form(problem, detail)
@@ -41,6 +42,12 @@ def solve(problem: Problem, starts: np.ndarray, detail: bool) -> Outcome[np.ndar
     return Outcome.joined(parts)
 
 
+def shares_design(problem: Problem) -> bool:
+    """Whether its lanes differ only in y, so that one factorisation serves them all."""
+    arrays = (problem.data.x, problem.data.weight, problem.data.count, problem.lower)
+    return all(array is None or len(array) == 1 for array in arrays)
+
+
 class _Inverse(NamedTuple):
     root: np.ndarray  # (lanes, p, p): inv(J'J) is root root'
     variance: np.ndarray
@@ -48,21 +55,21 @@ class _Inverse(NamedTuple):
 
 
 def _closed_form(problem: Problem, detail: bool) -> Outcome[np.ndarray]:
-    design = Design(problem)
-    triangle, projected, moments = _factorised(design)
-    squared_norms = np.vecdot(triangle.mT, triangle.mT) * design.free
-    root, variance, inflation = _inverted(triangle, squared_norms, design.free, problem)
+    design, free, origin = Design(problem), problem.free, origin_of(problem)
+    triangle, projected, moments = _factorised(design, free)
+    squared_norms = np.vecdot(triangle.mT, triangle.mT) * free
+    root, variance, inflation = _inverted(triangle, squared_norms, free, problem)
     change = times(root, projected)
     rough = inflation > _WORTH_REFINING
     if detail and rough.any():
         change = np.where(rough[:, None], _refined(design, root, change), change)
 
-    rss = sum(rows.misfit(change) for rows in design.measured())
-    cost = sum((rows.misfit(change) for rows in design.priors), rss)
-    dof = np.maximum(moments.used - design.free.sum(1), 1)
+    rss = sum(misfit(rows.columns, change, rows.aim) for rows in design.measured())
+    cost = sum((misfit(rows.columns, change, rows.aim) for rows in design.priors), rss)
+    dof = np.maximum(moments.used - free.sum(1), 1)
     finite, size = np.isfinite(cost), moments.size
     outcome = Outcome(
-        theta=design.origin + change,
+        theta=origin + change,
         variance=variance,
         cost=cost,
         rss=rss,
@@ -81,25 +88,25 @@ def _closed_form(problem: Problem, detail: bool) -> Outcome[np.ndarray]:
     if blurred.any():
         if not detail and rough.any():
             change = np.where((blurred & rough)[:, None], _refined(design, root, change), change)
-        outcome = _as_evaluated(design, root, outcome.but(theta=design.origin + change), size, dof)
+        outcome = _as_evaluated(design, root, outcome.but(theta=origin + change), size, dof)
     if not detail:
         return outcome
     factor = np.zeros((len(cost), *np.add(triangle.shape[1:], 1)))
-    factor[:, :-1, :-1], factor[:, -1, -1] = triangle * design.free[:, None], outcome.cost**0.5
+    factor[:, :-1, :-1], factor[:, -1, -1] = triangle * free[:, None], outcome.cost**0.5
     return outcome.but(factor=factor, history=outcome.cost[:, None].repeat(2, 1))
 
 
-def _factorised(design: Design) -> tuple[np.ndarray, np.ndarray, Moments]:
+def _factorised(design: Design, free: np.ndarray) -> tuple[np.ndarray, np.ndarray, Moments]:
     """R, of J = QR, then Q'y, and the moments of y."""
     parts, moments = [], []
     for rows in design.measured():
         parts.append(_reduced(rows.columns, rows.aim))
-        moments.append(rows.moments())
+        moments.append(moments_of(rows.block.data, rows.y))
     parts += [(rows.columns, rows.aim) for rows in design.priors]
-    p = design.free.shape[1]
-    if not design.free.all() or parts[0][1].shape[1] < p:
+    p = free.shape[1]
+    if not free.all() or parts[0][1].shape[1] < p:
         # A row for each fixed parameter holds it at the origin, and R comes out square.
-        parts.append((np.eye(p) * ~design.free[:, None], np.zeros((1, p))))
+        parts.append((np.eye(p) * ~free[:, None], np.zeros((1, p))))
     columns, aim = parts[0]
     if len(parts) > 1:
         columns, aim = _reduced(*map(_side_by_side, zip(*parts, strict=True)))
@@ -169,7 +176,7 @@ def _as_evaluated(
     """Measured again as the model evaluates it: float64 may not hold the coefficients."""
     squares, gradient = [], np.zeros_like(outcome.theta)
     for rows in design.every():
-        residuals = rows.residuals(outcome.theta)
+        residuals = rows.block.residuals(outcome.theta)
         squares.append(np.vecdot(residuals, residuals))
         gradient += times(rows.columns, residuals)
     cost, rss = np.sum(squares, 0), np.sum(squares[: len(squares) - len(design.priors)], 0)
