@@ -10,7 +10,7 @@ from jaxfit.backends.choice import slab_size
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.fits import FAILURES, Flag
 from jaxfit.fitting.pipeline import fit_lanes
-from jaxfit.fitting.spread import reported, standard_errors
+from jaxfit.fitting.spread import reported, standard_errors, usual_errors
 from jaxfit.fitting.support import fair_weights
 from jaxfit.problem.counts import Counts
 from jaxfit.problem.problem import Problem
@@ -46,10 +46,15 @@ class Resampler:
         return sandwich.nearest_points(self._problem, self.fit.fits.theta)[0]
 
     @cached_property
-    def _residuals(self) -> np.ndarray:
-        """As large as the noise that they stand for."""
-        rows = sandwich.influence(self.fit)
-        return rows.residuals / np.sqrt(rows.spare)
+    def _rows(self) -> sandwich.Influence:
+        return sandwich.influence(self.fit)
+
+    @cached_property
+    def _shares(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's part in each parameter's variance, as HC3 counts it, and the priors' part."""
+        root = reported(self.fit, self._rows.unit).root[0]
+        shares = (root @ self._rows.basis[0]) ** 2 / (root**2).sum(-1, keepdims=True)
+        return shares / self._rows.spare**2, (1 - shares.sum(-1)).clip(0)
 
     @np.errstate(all="ignore")
     def drawn(self, count: int, random: np.random.Generator) -> Problem:
@@ -63,7 +68,8 @@ class Resampler:
             y = likelihood.drawn(np.broadcast_to(fitted, shape), weight, random)
         else:
             if self.is_wild:
-                noise = self._residuals * (2 * random.integers(2, size=shape, dtype=np.int8) - 1)
+                signs = 2 * random.integers(2, size=shape, dtype=np.int8) - 1
+                noise = self._rows.residuals / np.sqrt(self._rows.spare) * signs
             else:
                 noise = size * random.standard_normal(shape)
             if data.whiten is not None:
@@ -82,13 +88,19 @@ class Resampler:
 
     @np.errstate(all="ignore")
     def errors(self, fit: Fit) -> np.ndarray:
-        """Of the reported parameters of the fit or its resamples, by which to studentise."""
+        """Of the reported parameters of the fit or its resamples, by which to studentise.
+
+        For the wild bootstrap, they are sandwich errors in which each row keeps the share that it
+        has in the fit. That spares a Jacobian for each resample.
+        """
         if not self.is_wild:
             return standard_errors(fit)
-        rows = sandwich.influence(fit)
-        scores = sandwich.with_priors(fit, rows.unit, sandwich.scores(fit, rows, "hc3"))
-        root = reported(fit, rows.unit).root @ scores
-        return np.sqrt(np.einsum("lpr,lpr->lp", root, root))
+        pulls = fit.problem.residuals(fit.fits.theta)
+        if fit.problem.likelihood.loss is not None:
+            pulls = pulls * sandwich.robust_weights(fit.problem, pulls)[0]
+        (shares, of_priors), squares = self._shares, pulls * pulls
+        uneven = squares @ shares.T * (self._rows.unit.dof / squares.sum(-1))[:, None]
+        return usual_errors(fit) * np.sqrt(uneven + of_priors)
 
 
 @np.errstate(all="ignore")

@@ -83,7 +83,7 @@ def nearest_points(problem: Problem, theta: np.ndarray) -> tuple[np.ndarray, ...
     return x, tangent, variance**-0.5
 
 
-def scores(fit: Fit, rows: Influence, kind: str) -> np.ndarray:
+def _scores(fit: Fit, rows: Influence, kind: str) -> np.ndarray:
     """(lanes, p, rows), whose squares add up to the covariance in the coordinates of the basis."""
     pulls = rows.pulls / rows.spare**power if (power := _LEVERAGE_POWERS[kind]) else rows.pulls
     if kind == "hc1":
@@ -91,7 +91,7 @@ def scores(fit: Fit, rows: Influence, kind: str) -> np.ndarray:
     return rows.basis * pulls[:, None]
 
 
-def with_priors(fit: Fit, unit: Spread, measured: np.ndarray) -> np.ndarray:
+def _with_priors(fit: Fit, unit: Spread, measured: np.ndarray) -> np.ndarray:
     """The scores of the priors too, whose widths are taken at their word."""
     priors, fits = fit.problem.priors, fit.fits
     if priors is None:
@@ -112,11 +112,11 @@ def sandwich_spread(fit: Fit, kind: str | None, clusters: np.ndarray | None) -> 
     if unit.dof[0] <= 0:
         return usual
     if clusters is None:
-        measured = scores(fit, rows, kind)
+        measured = _scores(fit, rows, kind)
     else:
         measured = _by_cluster(fit, rows, kind, clusters)
         unit, kind = unit.but(dof=np.array([measured.shape[-1] - 1])), f"clustered ({kind})"
-    root = unit.root @ with_priors(fit, unit, measured)
+    root = unit.root @ _with_priors(fit, unit, measured)
     if fair_weights(fit) is not None:  # Residuals that are all but zero show none of that doubt.
         variance = 1 if fit.problem.likelihood.known_variance else fit.fits.dispersion[:, None]
         lacking = (usual.root**2).sum(-1) - variance * (unit.root**2).sum(-1)

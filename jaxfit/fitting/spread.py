@@ -121,7 +121,12 @@ def reported(fit: Fit, spread: Spread) -> Spread:
 
 def standard_errors(fit: Fit) -> np.ndarray:
     """The same as `reported(...).stderr`, but with no covariance unless a tie needs one."""
-    errors = supported(fit).fits.stderr(fit.task.problem.likelihood.known_variance)
+    return usual_errors(supported(fit))
+
+
+def usual_errors(fit: Fit) -> np.ndarray:
+    """From the cost's curvature, whether or not the data support it."""
+    errors = fit.fits.stderr(fit.task.problem.likelihood.known_variance)
     if not fit.setup.parameters.tied:
         return errors
     jacobian = fit.setup.parameters.jacobian(fit.fits.theta)

@@ -22,6 +22,7 @@ from jaxfit.runtime.devices import host_device
 from jaxfit.search.survey import median
 
 _NORMAL_MEDIAN = 0.6745  # of an absolute value, in standard deviations
+_FEW = 0.45  # of the rows, within a robust scale: it is then under 0.6 standard deviations
 _VAGUE = 0.15  # the relative error of a loss's mean curvature, past which it is of no use
 _NORMAL = np.geomspace(1e-4, 6, 64)  # residuals for a normal expectation, which may be narrow
 _NORMAL_SHARES = _NORMAL * np.exp(-(_NORMAL**2) / 2) / (_NORMAL @ np.exp(-(_NORMAL**2) / 2))
@@ -103,7 +104,7 @@ def _under_normal_noise(fit: Fit) -> Fair | None:
     assert loss is not None and scale is not None
     residuals = problem.residuals(fits.theta)
     inside = ((abs(residuals) < scale) & live).sum(-1)
-    if not (few := inside - problem.n_free < (fits.used - problem.n_free) * 2 / 3).any():
+    if not (few := inside - problem.n_free < _FEW * (fits.used - problem.n_free)).any():
         return None
     curvature = shape_of(loss, residuals / scale).curvature * live
     mean = curvature.sum(-1) / fits.used

@@ -1,0 +1,105 @@
+"""How often 95% intervals hold the truth, for each method under each loss and noise model.
+
+Usage: python benchmarks/coverage.py [CURVES] [WORDS OF A CASE]...
+"""
+
+import sys
+import warnings
+
+import numpy as np
+
+import jaxfit as jf
+
+X = np.linspace(0, 10, 30)
+NEW = 7  # the row at which the bands are read
+SIGMA = np.linspace(0.5, 2, len(X))
+COVARIANCE = 0.6 ** abs(np.subtract.outer(*[np.arange(len(X))] * 2))
+DOUBTS = ("may be wrong", "may be too small", "may not hold", "are rough")
+
+
+def decay(x, a, k, c):
+    return a * np.exp(-k * x) + c
+
+
+def normal(sigma):
+    return lambda random, mean: random.normal(mean, sigma(mean))
+
+
+def with_outliers(random, mean):
+    return random.normal(mean, np.where(random.random(mean.shape) < 0.05, 15, 1))
+
+
+def correlated(random, mean):
+    return mean + random.normal(size=mean.shape) @ np.linalg.cholesky(COVARIANCE).T
+
+
+def poisson(random, mean):
+    return random.poisson(mean).astype(float)
+
+
+def lognormal(random, mean):
+    return random.lognormal(np.log(mean), 0.1)
+
+
+def case(draw, truth=(30, 0.5, 10), band=None, **options):
+    return draw, np.array(truth), band or {}, options
+
+
+EVEN = normal(lambda mean: 1)
+CASES = {
+    "squared": case(EVEN),
+    "squared, `sigma`": case(normal(lambda _: SIGMA), band={"sigma": SIGMA[NEW]}, sigma=SIGMA),
+    "squared, `absolute_sigma`": case(EVEN, sigma=1, absolute_sigma=True),
+    "squared, a covariance matrix": case(correlated, band={"sigma": 1}, sigma=COVARIANCE),
+    "squared, uneven noise left undeclared": case(normal(lambda mean: mean**2 / 500)),
+    "lognormal": case(lognormal, noise="lognormal"),
+    "relative": case(normal(lambda mean: mean / 10), noise="relative"),
+    "power": case(normal(lambda mean: mean**0.7 / 8), noise="power"),
+    **{
+        f"{loss}, 5% outliers": case(with_outliers, loss=loss)
+        for loss in ("huber", "soft_l1", "cauchy", "arctan")
+    },
+    "huber, lognormal": case(lognormal, loss="huber", noise="lognormal"),
+    "huber, `f_scale` a tenth of the noise": case(EVEN, loss="huber", f_scale=0.1),
+    "cauchy, `f_scale` a tenth of the noise": case(EVEN, loss="cauchy", f_scale=0.1),
+    "poisson": case(poisson, (100, 0.5, 10), loss="poisson"),
+    "poisson, almost no background": case(
+        poisson, (50, 1.5, 0.1), loss="poisson", bounds={"c": (0, None)}
+    ),
+    "binomial, 50 trials": case(
+        lambda random, mean: random.binomial(50, mean), (0.7, 0.5, 0.1), loss="binomial", trials=50
+    ),
+}
+
+
+def share(lower, upper, truth):
+    """A limit that is missing counts as a miss."""
+    return 100 * np.mean((lower <= truth) & (truth <= upper))
+
+
+def row(curves, draw, truth, band, options):
+    random, mean = np.random.default_rng(0), decay(X, *truth)
+    y, new = draw(random, np.tile(mean, (2, curves, 1)))
+    batch = jf.fit_batch(decay, X, y, p0=truth, **options)
+    cells = []
+    for method in "wald", "profile", "bootstrap":
+        found = batch.confint(method=method, n_samples=399).values()
+        each = [share(*limits, true) for limits, true in zip(found, truth, strict=True)]
+        cells.append(f"{min(each):.0f}-{max(each):.0f}")
+    fits = [batch[i] for i in range(curves)]
+    observed = new[:, NEW] / options.get("trials", 1)
+    for kind, true in ("confidence", mean[NEW]), ("prediction", observed):
+        ends = np.array([fit.band(X[NEW], kind, **band) for fit in fits])
+        cells.append(f"{share(*ends.T, true):.0f}")
+    doubted = [any(doubt in text for doubt in DOUBTS) for text in map(str, fits)]
+    return [*cells, f"{100 * np.mean(doubted):.0f}"]
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", jf.FitWarning)
+    count, words = int(sys.argv[1]) if sys.argv[1:] else 2000, sys.argv[2:] or [""]
+    print("| fit | Wald | profile | bootstrap | confidence band | prediction band | doubted |")
+    print("|---" * 7 + "|")
+    for name, parts in CASES.items():
+        if any(word in name for word in words):
+            print(f"| {' | '.join([name, *row(count, *parts)])} |", flush=True)
