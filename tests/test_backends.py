@@ -7,6 +7,7 @@ from pytest import approx
 
 from jaxfit.backends import choice, streamed
 from jaxfit.backends.backend import Run
+from jaxfit.backends.xla.backend import XLA
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block
 from jaxfit.solvers import lstsq
@@ -152,3 +153,12 @@ def test_a_great_many_designs_get_the_answers_that_a_few_do():
     many, few = closed_form(problem).take(slice(5)), closed_form(problem.take(slice(5)))
     for name in ("theta", "variance", "rss", "total", "inflation"):
         assert getattr(many, name) == approx(getattr(few, name), rel=1e-8)
+
+
+def test_xla_reads_a_long_curve_in_runs():
+    x, y = noisy(decay, [3, 0.5, 1], 100_000)
+    problem, run = problem_of(DECAY, x, y), Run(50, 1e-5, detail=True, stable=True)
+    got, wanted = (solve(problem, np.ones((1, 3)), run) for solve in (XLA.solve, choice.solve))
+    for name in ("theta", "variance", "rss", "total", "used", "pattern"):
+        assert getattr(got, name) == approx(getattr(wanted, name), rel=1e-4, abs=1e-9)
+    assert abs(got.factor[0, :3, :3]) == approx(abs(wanted.factor[0, :3, :3]))

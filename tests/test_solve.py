@@ -68,8 +68,7 @@ def test_the_function_is_the_one_that_is_there_now():
 
     units = ModuleType("units")
     for units.factor in (1.0, 2.0):
-        with jax.disable_jit(units.factor == 2):
-            assert jf.solve(Line(), X, 6 * X, [1.0]).params["a"] == approx(6 / units.factor)
+        assert jf.solve(Line(), X, 6 * X, [1.0]).params["a"] == approx(6 / units.factor)
 
 
 def test_what_solve_cannot_do_is_refused():

@@ -79,7 +79,8 @@ def solve(
     while True:
         _require_traced(traced)
         fit = differentiable_fit(traced.curve, tuple(lower), tuple(upper), max_steps, y.dtype)
-        theta, status = fit(sample, start)
+        with jax.disable_jit(False):
+            theta, status = fit(sample, start)
         with jax.ensure_compile_time_eval():
             if traced.matches(points[None], np.clip(_known(theta, guess), lower, upper)[None]):
                 return Solution(parameters.split(theta), status.astype(np.int32))

@@ -89,7 +89,7 @@ def moments_of(data: Data[np.ndarray], y: np.ndarray) -> Moments:
     """Those of y, which has been `weighted`."""
     unit = weighted(data, np.ones((1, 1, y.shape[1])))
     weight, size = np.vecdot(unit, unit)[:, 0], np.vecdot(y, y)
-    mean = times(unit, y) / np.where(weight > 0, weight, 1)[:, None]
+    mean = (np.vecdot(unit[:, 0], y) / np.where(weight > 0, weight, 1))[:, None]
     total = size - weight * mean[:, 0] ** 2
     if (total < _CANCELLED * size).any():
         total = misfit(unit, mean, y)
