@@ -107,6 +107,18 @@ def test_the_band_is_the_response_with_no_round_off(model):
     assert curve.linear == (True, False, True)
 
 
+@pytest.mark.parametrize("mode", ["full", "same"])
+def test_a_long_convolution_has_only_the_band_that_matters(mode):
+    t = np.arange(500) * 0.02
+    response = np.exp(-(((t[:400] - 0.5) / 0.1) ** 2))
+
+    def model(m, t, a, tau, c):
+        return m.convolve(decay(m, t, a, tau), response, mode)[: len(t)] + c
+
+    (stage,) = check(model, THETA, t, kind=Staged).stages(t[None, None]).inner
+    assert stage.band.shape[1] < 60
+
+
 def test_it_runs_with_no_compiling(compilations):
     curve, theta = traced(direct, THETA, T), np.tile(THETA, (4000, 1))
     compilations.clear()

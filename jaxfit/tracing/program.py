@@ -73,7 +73,7 @@ class Program:
         lanes, n, program = len(theta), x.shape[-1], self
         if self.pointwise:
             padding = max(_FEWEST_ROWS, 1 << (n - 1).bit_length()) - n
-            x = np.pad(x, [(0, 0), (0, 0), (0, padding)], "edge")
+            x = np.pad(x, [(0, 0), (0, 0), (0, padding)], "edge" if n else "constant")
         elif n != self.rows:
             with tracing():
                 program = self._resized(n)
@@ -99,9 +99,10 @@ def with_lanes(x: np.ndarray, theta: np.ndarray) -> tuple[tuple[int, ...], np.nd
         x.shape[-2:],
         theta.shape[-1],
     )
-    x = x if x.size == k * n else np.broadcast_to(x, (*lead, k, n))
+    lanes = 1 if math.prod(x.shape[:-2]) == 1 else math.prod(lead)
+    x = x if lanes == 1 else np.broadcast_to(x, (*lead, k, n))
     theta = np.broadcast_to(theta, (*lead, p)).reshape(math.prod(lead), p)
-    return lead, np.asarray(x, float).reshape(-1, k, n), np.asarray(theta, float)
+    return lead, np.asarray(x, float).reshape(lanes, k, n), np.asarray(theta, float)
 
 
 class DeviceProgram:

@@ -25,7 +25,8 @@ MOST_WEIGHTS = 1 << 20  # of a map; with more, XLA's FFT or matrix product is qu
 _MOST_RESPONSES = 1 << 24  # values computed to find them
 _IMPULSES = 256  # whose responses are found at once
 _MOST_COEFFICIENTS = 64  # of a basis whose product with them is written out
-_FFT_NOISE = 16 * np.finfo(float).eps  # relative to the largest weight
+# Weights this far below the largest are zeros: an FFT's round-off, or the far tail of a response.
+_NEGLIGIBLE = {"fft": 16 * np.finfo(float).eps, "conv_general_dilated": np.finfo(float).eps ** 2}
 _SUMS = ("reduce_sum", "dot_general")
 # These mix rows, or else add ones that aren't worth computing.
 _MIXING = {"conv_general_dilated", "fft", "cumsum", "reduce_window_sum", "pad", "concatenate"}
@@ -168,7 +169,7 @@ class _Response:
                 steps.add(value)
                 pending.extend(value.args if value.on_theta else ())
         self.on_x = any(step.on_x and not step.on_theta for step in steps)
-        self.noise = _FFT_NOISE if any(step.name == "fft" for step in steps) else 0
+        self.noise = max(_NEGLIGIBLE.get(step.name, 0) for step in steps)
 
     def matrix(self, x: np.ndarray) -> "csr_array":
         size, found, largest = self.source.size, [], 0.0

@@ -87,8 +87,6 @@ class Staged(Program):
         self, function: Callable, signature: Signature, x: np.ndarray, pointwise: bool
     ) -> None:
         """x is (k, rows). Raises NotAGraphError if the function can't be split."""
-        if x.shape[1] > _MOST_ROWS:
-            raise NotAGraphError
         super().__init__(function, signature, None if pointwise else x.shape[1])
         self._layout = lru_cache(8)(self._laid_out)
         layout, x = self._layout(x.shape[1]), np.array(x, float)[None]
@@ -144,7 +142,7 @@ class Staged(Program):
         return result.reshape(lead + result.shape[1:])
 
     def _laid_out(self, rows: int) -> "_Layout | None":
-        if rows <= _MOST_ROWS:
+        if 0 < rows <= _MOST_ROWS:
             with tracing(), suppress(NotAGraphError, RecursionError):
                 is_traced = rows == self.rows
                 closed = self.closed if is_traced else self.signature.traced(self.function, rows)

@@ -11,22 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jax.typing import ArrayLike
 
 from jaxfit.errors import ModelError
-from jaxfit.runtime.compile import tracing
+from jaxfit.runtime.compile import primitives, tracing
 from jaxfit.tracing.builder import Builder
 from jaxfit.tracing.complexes import Complex
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form, Outputs
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.jaxprs import NotAGraphError, Signature, Value, is_pointwise
+from jaxfit.tracing.jaxprs import Marked, NotAGraphError, Signature, Value, bind, is_pointwise, walk
 from jaxfit.tracing.nodes import Entry, Node, make, where
 from jaxfit.tracing.program import Program
 from jaxfit.tracing.staged import Staged
 
 _MOST_GRAPH_PARAMETERS = 64  # with more, matrix routines beat a column for each
+_MOST_PRODUCTS = 1 << 17  # in a convolution that is done directly, and so with no round-off at zero
 
 
 def trace(
@@ -54,14 +55,15 @@ def trace(
     with tracing(), warnings.catch_warnings(action="ignore"):
         one_row = of_points.traced(on_points, 1) if plain else _if_pointwise(on_points, of_points)
         pointwise = one_row is not None and not several
+        whole = on_rows if one_row is not None else _with_quick_convolutions(on_rows, of_rows, rows)
         with suppress(NotAGraphError):
             if one_row is not None and is_narrow:
                 result = of_points.result(one_row, 1)
                 with suppress(NotAGraphError, RecursionError):
                     return _graph(result, of_points)
             if is_narrow:
-                return Staged(on_rows, of_rows, x, pointwise)
-        return Program(on_rows, of_rows, None if pointwise else rows)
+                return Staged(whole, of_rows, x, pointwise)
+        return Program(whole, of_rows, None if pointwise else rows)
 
 
 def _checked(returned: ArrayLike | None, points: int, outputs: Outputs) -> Array:
@@ -94,6 +96,28 @@ def _if_pointwise(function: Callable, signature: Signature) -> ClosedJaxpr | Non
         closed = signature.traced(function, _any_number())
         return closed if is_pointwise(closed) else None
     return None
+
+
+def _with_quick_convolutions(function: Callable, signature: Signature, rows: int) -> Callable:
+    """The same function, with any long convolution done by FFT. XLA's own is slow on a CPU."""
+
+    def apply(eqn: JaxprEqn, marked: list[Marked]) -> list[Array]:
+        args, params = [arg.value for arg in marked], eqn.params
+        if eqn.primitive.name == "conv_general_dilated" and args[0].ndim == 3:
+            (signal, kernel), ((before, after),) = map(jnp.ravel, args), params["padding"]
+            steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
+            is_plain = {*steps, *args[0].shape[:2], *args[1].shape[:2]} == {1}
+            if is_plain and min(before, after) >= 0 and signal.size * kernel.size > _MOST_PRODUCTS:
+                padded = jnp.pad(signal, (before, after))
+                return [jax.scipy.signal.fftconvolve(padded, kernel[::-1], "valid")[None, None]]
+        return bind(eqn, args)
+
+    def rewritten(*args: Array) -> Array:
+        closed = jax.make_jaxpr(function)(*args)
+        return walk(closed, [Marked(arg, 0) for arg in args], apply, {"jit"})[0].value
+
+    convolves = "conv_general_dilated" in primitives(signature.traced(function, rows))
+    return rewritten if convolves else function
 
 
 def _graph(result: Value, signature: Signature) -> Graph:
