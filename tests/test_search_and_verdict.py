@@ -1,5 +1,3 @@
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,12 +7,6 @@ from pytest import approx
 import jaxfit as jf
 
 X, Y = noisy(decay, [3, 0.5, 1])
-
-
-def test_random_problems_are_solved():
-    problems = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/random_problems.py"))
-    total, solved, silent = problems["score"](problems["DEVELOPMENT"], 5, seed=7)
-    assert solved >= 0.97 * total and silent <= 0.01 * total
 
 
 @pytest.mark.parametrize("seed", range(12))

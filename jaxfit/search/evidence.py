@@ -3,6 +3,7 @@
 Both are asked of every fit, so the usual case is settled from the outcome alone.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
@@ -11,41 +12,50 @@ import numpy as np
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.problem import Problem
-from jaxfit.search.structure import OFFSET, bits_of, graph_of, is_periodic, is_polynomial, parts_of
+from jaxfit.search.structure import (
+    OFFSET,
+    bits_of,
+    graph_of,
+    is_periodic,
+    is_polynomial,
+    members,
+    parts_of,
+)
 from jaxfit.search.survey import median
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tolerances import EXACT, STATIONARY
 from jaxfit.tracing.curve import Curve
+from jaxfit.tracing.nodes import Node
 
 _MOST_LEFT = 0.75  # of the variance; a fit that leaves more explains next to nothing
 _WEAK = 25  # variances; a fit that explains less may well have settled on noise
-_PATTERN = 0.2  # a correlation of adjacent residuals, of which a quarter is then not noise
+_PATTERN = 0.2  # a correlation of adjacent residuals; they are then a quarter above the noise
 _PATTERN_ERRORS = 2.75  # and its least size in standard errors
-_EXCESS = 1.5  # a reduced chi-square, if it is also 4 standard errors above 1
 
-_LEVEL = 1.96  # in normal terms: without a search, noise does better once in 40
-_ROWS_PER_PLACE = 5  # each so many rows give a peak, or a wave, one more chance in noise
+_LEVEL = 2.1  # in normal terms: with no search, noise does better once in 55
+_PEAK_ROWS, _WAVE_ROWS = 5, 1.5  # each so many give a peak, or a wave, one more chance in noise
 _OBVIOUS = 3  # times the gain that noise gives; past this, any measure of it would agree
-_HUBER = 2  # robust standard deviations; a residual past this costs in proportion to its size
+_PLAIN_SHARE, _PLAIN_ROWS = 0.25, 10  # noise never leaves so little, on so many rows a parameter
+_OUTLYING = 3  # median residuals, or 2 standard deviations; a robust fit counts no more than this
+_TREND = Run(30, STATIONARY, rough=True)
 
 
 def leaves_signal(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
     """Whether each lane's fit leaves so much unexplained that a better one may exist."""
-    arrays = (
-        outcome.rss,
-        outcome.total,
-        outcome.cost,
-        outcome.used,
-        outcome.pattern,
-        outcome.rounding,
-    )
-    lone = len(outcome.rss) == 1  # Python's numbers are quicker than arrays of one.
-    rss, total, cost, used, pattern, rounding = [a.item() for a in arrays] if lone else arrays
+    # For one fit, Python's numbers are far quicker than arrays.
+    read: Callable = np.ndarray.item if len(outcome.rss) == 1 else np.asarray
+    rss, total, used = read(outcome.rss), read(outcome.total), read(outcome.used)
+    pattern = read(outcome.pattern)
     doubtful = (rss > _MOST_LEFT * total) | ((total - rss) * used < _WEAK * rss)
     doubtful |= (pattern > _PATTERN) & (pattern * pattern * used > _PATTERN_ERRORS**2)
     if problem.data.weight is not None or problem.likelihood.known_variance:
-        doubtful |= (cost > _EXCESS * used) & (cost > used + 4 * (2 * used) ** 0.5)
-    return np.array(doubtful & (rss > EXACT * rounding), ndmin=1)
+        doubtful |= _is_excessive(read(outcome.cost), used)
+    return np.array(doubtful & (rss > EXACT * read(outcome.rounding)), ndmin=1)
+
+
+def _is_excessive(chi_square: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Whether it is half as much again as it should be, and 4 standard errors too."""
+    return (chi_square > 1.5 * rows) & (chi_square > rows + 4 * (2 * rows) ** 0.5)
 
 
 @dataclass(frozen=True)
@@ -55,32 +65,32 @@ class _Signal:
     amplitudes: list[int]  # if the baseline is more than a constant: zeros here leave only that
     baseline: int  # its number of parameters, counting a constant whether or not the model has one
     places: int  # parts that can move about, to wherever the noise looks most like them
+    rows_per_place: float
 
 
 _SIGNALS: WeakKeyDictionary[Curve, _Signal] = WeakKeyDictionary()
 
 
-def _signal(curve: Curve) -> _Signal:
-    if (known := _SIGNALS.get(curve)) is not None:
-        return known
-    linear, graph = np.array(curve.linear), graph_of(curve)
+def _signal_of(curve: Curve) -> _Signal:
+    linear, graph, waves = np.array(curve.linear), graph_of(curve), is_periodic(curve)
     base, *parts = parts_of(curve, bits_of(~linear), bits_of(linear))
-    signal = _Signal([], 1, sum(len(part.shape) > 1 or is_periodic(curve) for part in parts))
+    places = sum(len(part.shape) > 1 or waves for part in parts)
+    rows = _WAVE_ROWS if waves and graph is not None else _PEAK_ROWS
     if graph is not None and parts and not any(OFFSET in part.columns for part in parts):
         trend = [j for j in base.columns if j != OFFSET and is_polynomial(graph.columns[j])]
-        if any(getattr(graph.columns[j], "on_x", False) for j in trend):
-            amplitudes = [j for j in np.flatnonzero(linear).tolist() if j not in trend]
-            signal = _Signal(amplitudes, len(trend), signal.places)
-    return _SIGNALS.setdefault(curve, signal)
+        if any(isinstance(graph.columns[j], Node) for j in trend):
+            amplitudes = [j for j in members(bits_of(linear)) if j not in trend]
+            return _Signal(amplitudes, len(trend), places, rows)
+    return _Signal([], 1, places, rows)
 
 
 def no_signal(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
     """Whether each lane's fit beats its baseline by no more than a search would in pure noise."""
-    signal = _signal(problem.curve)
-    if len(outcome.rss) == 1 and not signal.amplitudes:
-        spare = outcome.used.item() - outcome.theta.shape[1]
-        if spare > 20 + 10 * signal.places and 4 * outcome.rss.item() < outcome.total.item():
-            return np.zeros(1, bool)
+    curve, (lanes, p) = problem.curve, outcome.theta.shape
+    signal = _SIGNALS.get(curve) or _SIGNALS.setdefault(curve, _signal_of(curve))
+    is_simple = lanes == 1 and not signal.amplitudes and outcome.used.item() >= _PLAIN_ROWS * p
+    if is_simple and outcome.rss.item() < _PLAIN_SHARE * outcome.total.item():
+        return np.zeros(1, bool)
     with np.errstate(all="ignore"):
         return _no_signal(problem, outcome, signal)
 
@@ -91,59 +101,48 @@ def _no_signal(problem: Problem, outcome: Outcome[np.ndarray], signal: _Signal) 
     # Chi-square's quantile, by Wilson and Hilferty, and then the look-elsewhere effect.
     by_chance = extra * (1 - 2 / (9 * extra) + _LEVEL * np.sqrt(2 / (9 * extra))) ** 3
     places = np.minimum(signal.places, (problem.free & problem.curved).sum(-1))
-    by_chance = by_chance + 2 * places * np.log(np.maximum(outcome.used / _ROWS_PER_PLACE, 1))
+    by_chance = by_chance + 2 * places * np.log(np.maximum(outcome.used / signal.rows_per_place, 1))
 
-    def gain(before: np.ndarray, after: np.ndarray, lanes: np.ndarray | slice) -> np.ndarray:
+    def gain(before: np.ndarray, after: np.ndarray) -> np.ndarray:
         """As a chi-square. Bartlett's factor makes it so for short curves too."""
-        estimated = (spare + extra / 2 - 1)[lanes] * np.log(before / after)
-        if likelihood.known_variance and likelihood.loss is None:
-            return np.where(
-                after < _EXCESS * spare[lanes], before - after, np.fmin(before - after, estimated)
-            )
-        return estimated
+        estimated = (spare + extra / 2 - 1) * np.log(before / after)
+        if not likelihood.known_variance or likelihood.loss is not None:
+            return estimated
+        return np.where(_is_excessive(after, spare), estimated, before - after)
 
-    testable = (spare > 0) & (problem.n_free > signal.baseline) & (outcome.total > 0)
-    flat = outcome.total <= EXACT * outcome.rounding
-    gains = gain(outcome.total, outcome.rss, slice(None))
-    closer = np.zeros(len(gains), bool)
-    if not likelihood.is_least_squares:
-        closer = gains < _OBVIOUS * by_chance
-        closer |= likelihood.is_discrete & (outcome.rss > outcome.total / 4)
+    before, after = outcome.total.copy(), outcome.rss.copy()
+    # Those sums tell it only for least squares and a constant, or where the answer is obvious.
+    unclear = (gain(before, after) < _OBVIOUS * by_chance) & (not likelihood.is_least_squares)
+    unclear |= likelihood.is_discrete & (after > _PLAIN_SHARE * before)
     if signal.amplitudes:
-        sizes, variances = (
-            outcome.theta[:, signal.amplitudes],
-            outcome.variance[:, signal.amplitudes],
-        )
-        closer |= ~((sizes**2 / variances).max(1) > _OBVIOUS * by_chance * outcome.dispersion)
-    if len(lanes := np.flatnonzero(closer & testable & np.isfinite(outcome.cost))):
-        gains[lanes] = gain(
-            *_misfits(problem.take(lanes).on_host(), outcome.theta[lanes], signal), lanes
-        )
-    return (gains < by_chance) & testable | flat & (problem.n_free > signal.baseline)
+        sizes = (outcome.theta**2 / outcome.variance)[:, signal.amplitudes].max(1)
+        unclear |= ~(sizes > _OBVIOUS * by_chance * outcome.dispersion)
+    if len(lanes := np.flatnonzero(unclear & np.isfinite(outcome.cost))):
+        part = problem.take(lanes).on_host()
+        before[lanes], after[lanes] = _deviances(part, outcome.theta[lanes], signal)
+    is_flat = outcome.total <= EXACT * outcome.rounding
+    is_weak = (gain(before, after) < by_chance) & (spare > 0)
+    return (is_weak | is_flat) & (problem.n_free > signal.baseline)
 
 
-def _misfits(problem: Problem, theta: np.ndarray, signal: _Signal) -> np.ndarray:
-    """The deviances, nearly, of each lane's baseline and of its fit."""
+def _deviances(problem: Problem, theta: np.ndarray, signal: _Signal) -> np.ndarray:
+    """Of each lane's baseline, and of its fit, nearly."""
     data, likelihood, live = problem.data, problem.likelihood, problem.data.live()
     y, weight = likelihood.decode(data.y), np.ones((1, 1)) if data.weight is None else data.weight
     if signal.amplitudes:
         off = np.isin(range(theta.shape[1]), signal.amplitudes)
         start = np.where(off, 0, theta)
-        held = problem.holding(off | ~np.array(problem.curve.linear), start)
-        baseline = problem.curve.values(
-            data.x, solve(held, start, Run(30, STATIONARY, rough=True)).theta
-        )
+        trend = solve(problem.holding(off | ~np.array(problem.curve.linear), start), start, _TREND)
+        baseline = problem.curve.values(data.x, trend.theta)
     elif likelihood.loss is not None:
         baseline = likelihood.decode(median(data.y, live))[:, None]
     else:
-        mass = live * weight**2
-        mean = np.where(live, data.y * mass, 0).sum(-1) / np.broadcast_to(mass, y.shape).sum(-1)
-        baseline = likelihood.decode(mean)[:, None]
-    curves = np.array(np.broadcast_arrays(baseline, problem.curve.values(data.x, theta), y)[:2])
+        mass = np.broadcast_to(live * weight**2, y.shape)
+        baseline = likelihood.decode(np.average(np.where(live, data.y, 0), -1, mass, keepdims=True))
+    curves = np.array(np.broadcast_arrays(baseline, problem.curve.values(data.x, theta)))
     # Weights from a third of the way to y give a deviance that is right to third order.
     sizes = abs((curves - y) * likelihood.standardised((2 * curves + y) / 3, data.y, weight)[1])
     sizes = np.where(live & (curves != y), sizes, 0)
-    if likelihood.loss is None:
-        return (sizes**2).sum(-1)
-    limit = _HUBER * median(sizes[1], live)[:, None] / 0.6745
-    return (np.minimum(sizes, limit) ** 2).sum(-1)
+    if likelihood.loss is not None:
+        sizes = np.minimum(sizes, _OUTLYING * median(sizes[1], live)[:, None])
+    return (sizes**2).sum(-1)

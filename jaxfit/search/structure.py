@@ -60,7 +60,8 @@ def terms_of(curve: Curve) -> list[Node]:
             return []
         if node.op == "select_n" and not node.args[0].parameters:
             return split(node.args[1]) + split(node.args[2])
-        if node.op in ("add", "sub"):
+        is_scaled = node.op == "mul" and not all(getattr(a, "parameters", 0) for a in node.args)
+        if is_scaled or node.op in ("add", "sub"):
             return split(node.args[0]) + split(node.args[1])
         return [node]
 

@@ -119,9 +119,7 @@ class _Probe:
 
     def values(self, thetas: np.ndarray) -> np.ndarray:
         """NaN for a user's own function outside the bounds, where it may not be called."""
-        inside = ((thetas >= self.lower) & (thetas <= self.upper)).all(1) | (
-            not self.curve.fragile
-        )
+        inside = ((thetas >= self.lower) & (thetas <= self.upper)).all(1) | (not self.curve.fragile)
         values = np.full((len(thetas), self.x.shape[-1]), np.nan)
         if inside.any():
             values[inside] = self.curve.values(self.x, thetas[inside])
@@ -223,4 +221,4 @@ def _like_terms(curve: Curve) -> list[np.ndarray]:
     groups = [np.array(terms) for terms in by_shape.values() if len(terms) > 1]
     groups = [terms[:, terms[0] != terms[1]] for terms in groups]
     linear = np.array(curve.linear)
-    return [terms[:, np.argsort(linear[terms[0]], kind="stable")] for terms in groups if terms.size]
+    return [terms[:, np.lexsort((terms[0], linear[terms[0]]))] for terms in groups if terms.size]
