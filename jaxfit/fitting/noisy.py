@@ -14,7 +14,6 @@ from jaxfit.tracing.graph import Graph
 
 _MEASURE = Run(0, 0, detail=True)
 _BLIND_STEPS = 4
-_PROBES = np.linspace(-1, 1, 7) * STATIONARY  # in standard errors: too close for a corner to show
 _MARGIN = 3  # times the noise in the cost
 
 
@@ -55,9 +54,11 @@ def _step(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
 
 def _blur(problem: Problem, outcome: Outcome[np.ndarray]) -> float:
     """The change in one lane's cost, in variances, that the model's noise could hide."""
-    line = outcome.theta + _PROBES[:, None] * _step(problem, outcome) / outcome.distance
-    residuals = problem.residuals(np.clip(line, problem.lower, problem.upper))
-    jumps = abs(np.diff(residuals, axis=0)).max(0)[problem.data.live()[0]]
+    # Too short for a corner to show, unless JAX traced a solver, whose error varies more slowly.
+    reach = 1 if problem.curve.fragile and not problem.curve.numerical else STATIONARY
+    offsets = np.linspace(-reach, reach, 7)[:, None] * _step(problem, outcome) / outcome.distance
+    residuals = problem.residuals(np.clip(outcome.theta + offsets, problem.lower, problem.upper))
+    jumps = abs(np.diff(residuals, 3, axis=0)).max(0)[problem.data.live()[0]] / 2
     # Noise reaches many rows, where a step in the model itself reaches only a few.
     noise = np.quantile(jumps, 0.75) * np.sqrt(len(jumps) / outcome.dispersion[0]) - STATIONARY
     return _MARGIN * noise * (2 + noise)

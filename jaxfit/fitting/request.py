@@ -14,7 +14,8 @@ from jaxfit.data.predictors import Layout, Shape
 from jaxfit.errors import InputError, unknown
 from jaxfit.fitting.options import Options, checked_options
 from jaxfit.models import Model, as_model
-from jaxfit.models.parameters import ParameterMap, ordered_ties, with_new_names
+from jaxfit.models.layout import ordered_ties
+from jaxfit.models.parameters import ParameterMap
 from jaxfit.models.quantities import expression
 from jaxfit.models.traced import TracedModel
 from jaxfit.problem.data import Data
@@ -59,11 +60,11 @@ class Request(Record):
 
     def for_model(self, model: Model, form: Form) -> tuple["Request", tuple[str, ...]]:
         """With only those constraints that concern one model of several. Gives its names too."""
-        names, tied = model.names_for(form), dict(self.tied or {})
+        names, tied = model.for_form(form).param_names, dict(self.tied or {})
         own_ties = {}
         while fresh := {name: tied.pop(name) for name in names if name in tied}:
             own_ties |= fresh
-            names = with_new_names(names, ordered_ties(own_ties, names))
+            names = ordered_ties(own_ties, names, form.names)[1]
 
         def concerns(key: Given) -> bool:
             variadic = model.variadic and str(key).startswith(model.variadic)
@@ -144,7 +145,7 @@ def prepared(
     p0, bounds, fixed, priors = given
     model = as_model(request.model)
     parameters = model.parameters(layout.form, p0, lead, request.tied)
-    limits = constraints(parameters, model.defaults_for(layout.form), p0, bounds, fixed, lead)
+    limits = constraints(parameters, model.for_form(layout.form).defaults, p0, bounds, fixed, lead)
     traced = model.trace(layout.form, parameters, _known_rows(first), limits.region, layout.outputs)
     if layout.outputs.is_complex:
         _require_complex(traced, _known_rows(first), limits.region)

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxfit.errors import ModelError, unknown
 from jaxfit.models.built_in import BUILT_IN, SUITS, polynomial, spline
-from jaxfit.models.model import Model, combined
+from jaxfit.models.model import LiveModel, Model, combined
 
 __all__ = ["BUILT_IN", "SUITS", "Model", "as_model", "polynomial", "spline"]
 
@@ -24,7 +24,7 @@ def as_model(model: Any) -> Model:
     """Any `model` argument as a Model. That of a function follows it, and isn't frozen."""
     if isinstance(model, Model):
         return model
-    return _from_text(model.strip()) if isinstance(model, str) else Model.following(model)
+    return _from_text(model.strip()) if isinstance(model, str) else LiveModel.of(model)
 
 
 @lru_cache(maxsize=128)

@@ -1,11 +1,10 @@
-"""The ways to define a model: a formula, a function, a spline, or a sum or product of them."""
+"""The ways to define a model: a formula, a function or a spline."""
 
 import inspect
-import operator
-from collections import Counter
+import itertools
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from functools import lru_cache, partial, reduce
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from numbers import Real
 from typing import Any
 
@@ -24,6 +23,11 @@ MOST_KNOTS = 300
 
 class Definition(Holder, Record):
     """How a model's values follow from x and its parameters, whose names may depend on x's form."""
+
+    @property
+    def code(self) -> object:
+        """All that its values depend on."""
+        return self
 
     @property
     def is_plain(self) -> bool:
@@ -75,11 +79,8 @@ class Written(Definition):
 
     @property
     def usual_form(self) -> Form:
-        numbered: list[str] = []
-        while f"x{len(numbered) + 1}" in self.text.names:
-            numbered.append(f"x{len(numbered) + 1}")
-        several = len(numbered) > 1 and "x" not in self.text.names
-        return Form("tuple", tuple(numbered)) if several else SINGLE
+        count = next(k for k in itertools.count() if f"x{k + 1}" not in self.text.names)
+        return numbered(count) if count > 1 and "x" not in self.text.names else SINGLE
 
     def names(self, form: Form) -> tuple[str, ...]:
         predictors = predictors_of(self.text, form)
@@ -107,8 +108,13 @@ def predictors_of(formula: Formula, form: Form) -> dict[str, int]:
         return {"x": 0}
     names = form.names
     if set(names).isdisjoint(formula.names) and f"x{len(names)}" in formula.names:
-        names = tuple(f"x{i + 1}" for i in range(len(names)))
+        names = numbered(len(names)).names
     return {name: i for i, name in enumerate(names) if name in formula.names}
+
+
+def numbered(count: int) -> Form:
+    """That of a tuple of predictors."""
+    return Form("tuple", tuple(f"x{i + 1}" for i in range(count)))
 
 
 def _columns(form: Form, x: Any) -> Any:
@@ -121,11 +127,15 @@ def _columns(form: Form, x: Any) -> Any:
 class Coded(Definition):
     """A user's function."""
 
-    code: Callable
+    written: Callable
     arguments: tuple[str, ...]
     keywords: tuple[str, ...]  # the last of the arguments, which must be passed by name
     starts: dict[str, Any]
     rest: str | None
+
+    @property
+    def code(self) -> Callable:
+        return self.written
 
     @property
     def is_plain(self) -> bool:
@@ -172,7 +182,9 @@ class Coded(Definition):
         return self.starts
 
     def function(self, form: Form) -> Callable:
-        return partial(_with_keywords, self.code, self.keywords) if self.keywords else self.code
+        return (
+            partial(_with_keywords, self.written, self.keywords) if self.keywords else self.written
+        )
 
 
 def _is_numeric(default: Any) -> bool:
@@ -230,96 +242,3 @@ class Spline(Definition):
                 higher[i] = rising
             basis = higher
         return sum(coefficient * basis[i] for i, coefficient in enumerate(coefficients))
-
-
-@dataclass(frozen=True)
-class Part(Holder, Record):
-    """A definition, with what is said of it."""
-
-    definition: Definition
-    name: str
-    doc: str = ""
-    label: str | None = None  # from `Model.named`
-    peak: Mapping[str, str] | None = field(default=None, hash=False)  # formulas for its measures
-
-
-@dataclass(frozen=True)
-class Term:
-    """A part, as it appears in a sum or product."""
-
-    part: Part
-    title: str
-    names: dict[str, str]  # for each of its own parameters, the name in the whole
-
-
-@dataclass(frozen=True)
-class Combination(Definition):
-    sign: str  # + or *
-    parts: tuple[Part, ...]
-
-    @property
-    def is_plain(self) -> bool:
-        return all(part.definition.is_plain for part in self.parts)
-
-    @property
-    def usual_form(self) -> Form:
-        forms = (part.definition.usual_form for part in self.parts)
-        return max(forms, key=lambda form: len(form.names))
-
-    def terms(self, form: Form) -> list[Term]:
-        """A labelled part's names end in its label. Others that clash are numbered."""
-        own = [part.definition.names(form) for part in self.parts]
-        suffixes = [f"_{part.label}" if part.label else "" for part in self.parts]
-        counts = Counter(n + suffix for ns, suffix in zip(own, suffixes, strict=True) for n in ns)
-        titles = Counter(part.label or part.name for part in self.parts)
-        terms: list[Term] = []
-        taken, clashes = set(counts), 0
-        for part, names, suffix in zip(self.parts, own, suffixes, strict=True):
-            if not suffix and any(counts[name] > 1 for name in names):
-                number = clashes = clashes + 1
-                while any(f"{name}_{number}" in taken for name in names):
-                    number += 1
-                suffix = f"_{number}"
-            title = part.label or part.name
-            if titles[title] > 1 and not part.label:
-                title += suffix or f"_{len(terms) + 1}"
-            terms.append(Term(part, title, {name: name + suffix for name in names}))
-            taken.update(terms[-1].names.values())
-        return terms
-
-    def names(self, form: Form) -> tuple[str, ...]:
-        return tuple(name for term in self.terms(form) for name in term.names.values())
-
-    def mentions(self, form: Form) -> bool:
-        return any(part.definition.mentions(form) for part in self.parts)
-
-    def require_predictors(self, form: Form) -> None:
-        super().require_predictors(form)
-        for part in self.parts:
-            if part.definition.mentions(part.definition.usual_form):
-                part.definition.require_predictors(form)
-
-    def defaults(self, form: Form) -> Mapping[str, Any]:
-        return {
-            term.names[name]: value
-            for term in self.terms(form)
-            for name, value in term.part.definition.defaults(form).items()
-        }
-
-    def formula(self, form: Form) -> Formula | None:
-        texts = []
-        for term in self.terms(form):
-            if (formula := term.part.definition.formula(form)) is None:
-                return None
-            texts.append(formula.substituted(term.names))
-        return Formula(" + ".join(texts) if self.sign == "+" else "*".join(f"({t})" for t in texts))
-
-    def function(self, form: Form) -> Callable:
-        definitions = [part.definition for part in self.parts]
-        functions = [(each.function(form), len(each.names(form))) for each in definitions]
-        return partial(_fold, operator.add if self.sign == "+" else operator.mul, functions)
-
-
-def _fold(combine: Callable, functions: list[tuple[Callable, int]], x: Any, *values: Any) -> Any:
-    remaining = iter(values)
-    return reduce(combine, (f(x, *(next(remaining) for _ in range(n))) for f, n in functions))

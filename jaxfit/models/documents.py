@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxfit.errors import ModelError
-from jaxfit.models.definitions import Combination, Definition, Part, Spline, Written
+from jaxfit.models.definitions import Definition, Spline, Written
 from jaxfit.models.formula import Formula
+from jaxfit.models.sums import Combination, Part
 
 _SIGNS = {"sum": "+", "product": "*"}
 

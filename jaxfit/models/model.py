@@ -1,41 +1,28 @@
 """`Model`: a function, formula or sum of them, frozen as it is now."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
 
 from jaxfit.errors import InputError, ModelError, unknown
-from jaxfit.models.definitions import Coded, Combination, Part, Written
+from jaxfit.models.definitions import Coded, Written, numbered
 from jaxfit.models.documents import document_of, part_from
 from jaxfit.models.formula import Formula
-from jaxfit.models.parameters import ParameterMap, ordered_ties, scalar_map, with_new_names
+from jaxfit.models.layout import packed_start, parameter_map, with_variadic
+from jaxfit.models.parameters import ParameterMap
 from jaxfit.models.pickling import Sealed
-from jaxfit.models.structures import SCALAR, is_tensor, structure_of
+from jaxfit.models.structures import is_tensor
+from jaxfit.models.sums import Combination, Part
 from jaxfit.models.traced import TracedModel, of_leaves
-from jaxfit.tracing.calls import Shape, Subject
+from jaxfit.tracing.calls import Shape, Subject, returned
 from jaxfit.tracing.capture import Key, key_of
 from jaxfit.tracing.checked import checked
 from jaxfit.tracing.copying import frozen
-from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE, Form, Outputs, Region
+from jaxfit.tracing.forms import ONE_OUTPUT, Form, Outputs, Region
 from jaxfit.tracing.translate import namespace, translated
-
-
-@dataclass
-class _InForm:
-    """What a definition comes to for one form of x."""
-
-    names: tuple[str, ...]
-    defaults: Mapping[str, Any]
-    function: Callable
-    is_plain: bool
-    # The rest is kept from earlier calls, to make a small fit quick.
-    model: "Model | None" = None
-    scalars: ParameterMap | None = None
-    last: tuple[ParameterMap, Subject, Key] | None = None
 
 
 class Model(Sealed):
@@ -44,65 +31,33 @@ class Model(Sealed):
     Models add and multiply. A name that two parts share gets the suffixes `_1`, `_2` and so on.
     """
 
+    is_live = False
+
     def __init__(self, source: Any, *, name: str | None = None, doc: str = "") -> None:
         part = _part_for(source)
-        code = part.definition.code if isinstance(part.definition, Coded) else part.definition
-        self._key = key_of(code)
-        self._part = part.but(
-            definition=frozen(part.definition), name=name or part.name, doc=doc or part.doc
-        )
-        self._form = source._form if isinstance(source, Model) else part.definition.usual_form
-        self._is_live = False
-        self._in_forms: dict[Form, _InForm] = {}
+        key = key_of(part.definition.code)
+        definition = frozen(part.definition)
+        self._set(part.but(definition=definition, name=name or part.name, doc=doc or part.doc), key)
 
-    @classmethod
-    def following(cls, function: Any) -> "Model":
-        """Not frozen: every fit reads the function again, and is checked against it."""
-        key = key_of(function)
-        seen = _seen(key)
-        if not seen or seen[0]._code is not function:
-            model = object.__new__(cls)
-            if seen:
-                model._part = seen[0]._part.but(
-                    definition=seen[0]._part.definition.but(code=function)
-                )
-            else:
-                model._part = _part_for(function)
-            model._key = seen[0]._key if seen else key
-            model._form, model._is_live, model._in_forms = SINGLE, True, {}
-            seen[:] = [model]
-            return model
-        return seen[0]
-
-    @property
-    def _code(self) -> Callable | None:
-        return getattr(self._part.definition, "code", None)
-
-    @property
-    def is_live(self) -> bool:
-        """Whether it follows a function, in place of holding a frozen copy."""
-        return self._is_live
+    def _set(self, part: Part, key: Key, form: Form | None = None) -> Self:
+        self._part, self._key, self._form = part, key, form or part.definition.usual_form
+        self._others: dict[Form, Model] = {}
+        self._last: tuple[ParameterMap, Subject, Key] | None = None  # which a small fit would feel
+        return self
 
     def frozen(self) -> "Model":
-        """Itself or, if it follows a function, a copy of that as it is now."""
-        if not self._is_live:
-            return self
-        model = Model(self)
-        model._key = self._key
-        return model
+        """As it is now, whatever changes later."""
+        return self
 
     def ingredients(self) -> tuple:
         """What it is pickled as."""
         return self._part, self._form
 
-    def __reduce__(self) -> tuple:
-        return Sealed.__reduce__(self.frozen())
-
     @classmethod
     def assembled(cls, *ingredients: Any) -> "Model":
         """From what it was pickled as."""
         part, form = ingredients
-        return cls(part)._in_terms_of(form)
+        return Model(part).for_form(form)
 
     def to_document(self) -> dict[str, Any] | None:
         """As JSON's types, with its parts. None if any of it is a function."""
@@ -131,15 +86,15 @@ class Model(Sealed):
         """A line on what it is for."""
         return self._part.doc
 
-    @property
+    @cached_property
     def param_names(self) -> tuple[str, ...]:
-        """The parameters, where the predictors are called x, or x1, x2 and so on."""
+        """The parameters. Until there are data, the predictors are taken to be x, or x1, x2, ..."""
         return self._part.definition.names(self._form)
 
-    @property
+    @cached_property
     def defaults(self) -> Mapping[str, Any]:
         """Starts, from the function's signature."""
-        return self._in_form(self._form).defaults
+        return self._part.definition.defaults(self._form)
 
     @property
     def variadic(self) -> str | None:
@@ -184,116 +139,65 @@ class Model(Sealed):
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
         """The values at x, which is an array, or a mapping or tuple of them."""
         form, columns = self._predictors(x)
-        names = self.names_for(form)
-        if self.variadic:
-            names = self._with_variadic(names, kwargs or args, 0)
+        model = self.for_form(form)
+        names = with_variadic(model.param_names, self.variadic, kwargs or args)
         if len(args) > len(names):
             raise InputError(f"{self.name} has {len(names)} parameters, but got {len(args)}.")
         for name in kwargs.keys() - set(names):
             raise unknown("parameter", name, names)
-        given = {**self._in_form(form).defaults, **dict(zip(names, args, strict=False)), **kwargs}
+        given = {**model.defaults, **dict(zip(names, args, strict=False)), **kwargs}
         if missing := [name for name in names if name not in given]:
             raise InputError(f"There is no value for {', '.join(missing)}.")
 
-        function = self._in_form(form).function
         xp = namespace(*jax.tree.leaves((columns, given)))
         values = [xp.asarray(v, float)[()] if is_tensor(v) else v for v in map(given.get, names)]
         columns = xp.broadcast_arrays(*(xp.asarray(column, float) for column in columns))
-        points, shape = xp.stack([column.ravel() for column in columns]), columns[0].shape
+        points = xp.stack([column.ravel() for column in columns])
         if xp is np:
-            returned = Subject(function, form, (), ONE_OUTPUT).returned(points, values)
+            found = returned(model._function, form, points, values)
         else:
-            returned = xp.asarray(translated(function)(form.arrange(points), *values))
-        if returned.shape[:1] != points.shape[1:]:
-            returned = xp.broadcast_to(returned, points.shape[1:] + returned.shape[1:])
-        several = returned.shape[1:] if returned.size > points.shape[1] else ()
-        return returned.reshape(shape + several) + 0.0
+            found = xp.asarray(translated(model._function)(form.arrange(points), *values))
+        each = found.shape[1:] if found.size > points.shape[1] else ()
+        found = found.reshape(-1, *each) + xp.zeros((points.shape[1], *each))
+        return found.reshape(columns[0].shape + each)[()]
 
     def _predictors(self, x: Any) -> tuple[Form, list]:
         if hasattr(x, "keys") and not hasattr(x, "dtype"):
-            return Form("named", tuple(x.keys())), [x[name] for name in x.keys()]  # noqa: SIM118
+            return Form("named", tuple(x)), [x[name] for name in x]
         if len(self._form.names) > 1 or (isinstance(x, tuple) and x and np.ndim(x[0])):
             columns = list(x.T if self._form.kind == "columns" else x)
-            numbered = Form("tuple", tuple(f"x{i + 1}" for i in range(len(columns))))
-            return self._form if len(self._form.names) == len(columns) else numbered, columns
-        return self._form if len(self._form.names) == 1 else SINGLE, [x]
+            return self._form if len(self._form.names) == len(columns) else numbered(
+                len(columns)
+            ), columns
+        return self._form, [x]
 
-    def defaults_for(self, form: Form) -> Mapping[str, Any]:
-        """The starts in its signature, with this form of x."""
-        return self._in_form(form).defaults
-
-    def names_for(self, form: Form) -> tuple[str, ...]:
-        """The parameters, where x has this form."""
-        return self._in_form(form).names
-
-    def _in_form(self, form: Form) -> _InForm:
-        if (known := self._in_forms.get(form)) is None:
-            definition = self._part.definition
-            names = definition.names(form)
-            definition.require_predictors(form)
-            if len(set(names)) < len(names):
+    def for_form(self, form: Form) -> "Model":
+        """With its `param_names`, `defaults` and `formula` for this form of x."""
+        if form not in self._others:
+            self._part.definition.require_predictors(form)
+            other = object.__new__(type(self))._set(self._part, self._key, form)
+            if len(set(other.param_names)) < len(other.param_names):
                 raise ModelError(f"Two parts of {self.name} have the same name. Rename one.")
-            known = self._in_forms[form] = _InForm(
-                names, definition.defaults(form), definition.function(form), definition.is_plain
-            )
-        return known
+            other._others, self._others[form] = self._others, other
+        return self._others[form]
+
+    @cached_property
+    def _function(self) -> Callable:
+        return self._part.definition.function(self._form)
 
     def parameters(
         self, form: Form, p0: Any, lead: Shape = (), tied: Mapping[str, Any] | None = None
     ) -> ParameterMap:
         """`p0` gives the shapes, after any `lead` axes of a batch."""
-        known = self._in_form(form)
-        if known.scalars and tied is None and _holds_only_numbers(p0, len(known.names)):
-            return known.scalars
-        if tied is not None and not isinstance(tied, Mapping):
-            raise InputError('tied maps names to formulas, as in {"mu_2": "mu_1 + 1.18"}.')
-        tied = tied or {}
-        names = self._with_variadic(known.names, p0, len(tied)) if self.variadic else known.names
+        model = self.for_form(form)
+        names = with_variadic(model.param_names, self.variadic, p0, len(tied or ()))
         if not names:
             hint = f" Give p0, to show how many *{self.variadic} holds." if self.variadic else ""
             raise ModelError(f"The model {self.name} has no parameters to fit.{hint}")
-        if all(isinstance(tie, str) for tie in tied.values()):
-            parameters = scalar_map(names, tuple(tied.items()))
-            ties, every = parameters.tied, parameters.names
-        else:
-            parameters, ties = None, ordered_ties(tied, names)
-            every = with_new_names(names, ties)
-        if ties:
-            _require_sound_ties(names, every, ties, form)
-
-        starts = self._starts(tuple(n for n in every if n not in ties) if ties else every, p0, lead)
-        structures = {name: structure_of(start) for name, start in known.defaults.items()}
-        structures |= {name: structure_of(start, lead) for name, start in starts.items()}
-        if parameters and all(part is SCALAR or part == SCALAR for part in structures.values()):
-            if not tied and not self.variadic and not any(map(np.ndim, known.defaults.values())):
-                known.scalars = parameters
-            return parameters
-        near = {name: start for name, start in starts.items() if isinstance(start, float | int)}
-        return ParameterMap({name: structures.get(name, SCALAR) for name in every}, ties, near)
-
-    def _starts(self, free: tuple[str, ...], p0: Any, lead: Shape) -> dict[str, Any]:
-        """Those that may be arrays or pytrees, by name."""
-        if p0 is None:
-            return {}
-        if hasattr(p0, "keys"):
-            return {name: p0[name] for name in free if name in p0 and p0[name] is not None}
-        length = _length(p0)
-        if len(free) == 1 and isinstance(self._part.definition, Coded) and not self.variadic:
-            if length > 1 and (length,) != lead and is_tensor(p0):
-                return {free[0]: np.zeros(length)}
-            if not is_tensor(p0) and length != 1:
-                return {free[0]: p0}
-        if isinstance(p0, list | tuple) and length == len(free):
-            pairs = zip(free, p0, strict=True)
-            return {n: v for n, v in pairs if not isinstance(v, float | int) and not is_tensor(v)}
-        return {}
-
-    def _with_variadic(self, names: tuple[str, ...], p0: Any, n_tied: int) -> tuple[str, ...]:
-        prefix = self.variadic or ""
-        if p0 is None or hasattr(p0, "keys"):
-            given = () if p0 is None else p0.keys()
-            return names + tuple(n for n in given if n not in names and n.startswith(prefix))
-        return names + tuple(f"{prefix}{i}" for i in range(_length(p0) + n_tied - len(names)))
+        is_packed = len(names) == 1 and not self.variadic and not self._part.definition.is_plain
+        if is_packed and not tied and p0 is not None and not hasattr(p0, "keys"):
+            p0 = packed_start(names[0], p0, lead)
+        return parameter_map(names, form, model.defaults, p0, lead, tied)
 
     def trace(
         self,
@@ -304,13 +208,14 @@ class Model(Sealed):
         outputs: Outputs = ONE_OUTPUT,
     ) -> TracedModel:
         """Its curve in theta, traced unless that has been done. x is one lane's."""
-        known = self._in_form(form)
-        last = known.last
+        model = self.for_form(form)
+        last = model._last
         if not last or last[0] is not parameters or last[1].outputs is not outputs:
             key = Key(self._key, form, parameters.key, outputs)
-            last = known.last = parameters, self.subject(form, parameters, outputs), key
+            last = model._last = parameters, model.subject(parameters, outputs), key
+        _, subject, key = last
         try:
-            found = checked(last[1], last[2], x, region)
+            return TracedModel(model, parameters, checked(subject, key, x, region))
         except ModelError as error:
             for name, shape in parameters.shapes.items():
                 if shape and parameters.arguments.is_plain and outputs.count == 1:
@@ -319,35 +224,47 @@ class Model(Sealed):
                         f"failed: {error} A start for each curve of a batch has the batch's shape."
                     ) from error
             raise
-        return TracedModel(self._in_terms_of(form), parameters, found)
 
-    def _in_terms_of(self, form: Form) -> "Model":
-        """With `param_names`, `formula` and calls in terms of this form of x."""
-        if form is self._form or form == self._form:
-            return self
-        known = self._in_form(form)
-        if known.model is None:
-            known.model = object.__new__(Model)
-            known.model._key, known.model._part = self._key, self._part
-            known.model._is_live, known.model._in_forms = self._is_live, self._in_forms
-            known.model._form = form
-        return known.model
-
-    def subject(self, form: Form, parameters: ParameterMap, outputs: Outputs) -> Subject:
+    def subject(self, parameters: ParameterMap, outputs: Outputs) -> Subject:
         """As a function of x and the arrays that theta is cut into, with any ties folded in."""
-        known = self._in_form(form)
-        function, names = known.function, known.names
-        if not parameters.is_direct:
-            if self.variadic:
-                names = self._with_variadic(names, dict.fromkeys(parameters.names), 0)
+        function = self._function
+        if parameters.tied or not parameters.arguments.is_plain:
+            names = with_variadic(self.param_names, self.variadic, dict.fromkeys(parameters.names))
             function = partial(of_leaves, function, names, parameters.arguments)
-        plain = known.is_plain and parameters.is_plain
-        return Subject(function, form, parameters.leaf_shapes, outputs, plain)
+        plain = self._part.definition.is_plain and parameters.is_plain
+        return Subject(function, self._form, parameters.arguments.shapes, outputs, plain)
+
+
+class LiveModel(Model):
+    """It isn't frozen: every fit reads its function again, and is checked against that."""
+
+    is_live = True
+
+    @classmethod
+    def of(cls, function: Any) -> Model:
+        """The same object as last time, if the function seems not to have changed."""
+        key = key_of(function)
+        seen = _seen(key)
+        if not seen:
+            seen.append(object.__new__(cls)._set(_part_for(function), key))
+        last = seen[0]
+        if last.part.definition.code is function:
+            return last
+        part = last.part.but(definition=last.part.definition.but(written=function))
+        seen[0] = model = object.__new__(cls)._set(part, last._key)
+        return model
+
+    def frozen(self) -> Model:
+        """As it is now, whatever changes later."""
+        return object.__new__(Model)._set(frozen(self._part), self._key, self._form)
+
+    def __reduce__(self) -> tuple:
+        return self.frozen().__reduce__()
 
 
 @lru_cache(maxsize=128)
 def _seen(key: Hashable) -> list[Model]:
-    """The last model that followed a function with this key."""
+    """Holds the last live model whose function had this key."""
     return []
 
 
@@ -379,24 +296,3 @@ def combined(sign: str, sources: Sequence[Any]) -> Model:
         raise ModelError(f"Two parts are named {max(labels, key=labels.count)!r}. Rename one.")
     names = (f"({p.name})" if isinstance(p.definition, Combination) else p.name for p in parts)
     return Model(Part(Combination(sign, tuple(parts)), f" {sign} ".join(names)))
-
-
-def _holds_only_numbers(p0: Any, count: int) -> bool:
-    if type(p0) is dict:
-        return {float, int}.issuperset(map(type, p0.values()))
-    is_list = type(p0) in (list, tuple) and {float, int}.issuperset(map(type, p0))
-    return p0 is None or (is_list and len(p0) == count)
-
-
-def _length(p0: Any) -> int:
-    return len(p0) if isinstance(p0, list | tuple) else (1, *np.shape(p0))[-1]
-
-
-def _require_sound_ties(
-    own: tuple[str, ...], every: tuple[str, ...], ties: Mapping[str, Any], form: Form
-) -> None:
-    for name in every[len(own) :]:
-        if name in ("x", *form.names):
-            raise InputError(f"A tie can use only parameters, and {name} is a predictor.")
-    if len(ties) == len(every):
-        raise InputError("Every parameter is tied, which leaves none to fit.")

@@ -1,9 +1,8 @@
 """Named values, arrays and pytrees, to and from the flat vector theta."""
 
-import graphlib
 import math
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -32,6 +31,8 @@ class ParameterMap(Sealed):
         """Each tie comes after those that it uses. `near` has values to try them at."""
         ties, self._near = dict(ties or {}), dict(near or {})
         free = {name: part for name, part in structures.items() if name not in ties}
+        if not free:
+            raise InputError("Every parameter is tied, which leaves none to fit.")
         self.key: Hashable = Key(*structures.items(), key_of(ties))
         self.tied: dict[str, Expression] = frozen(ties)
         self.arguments = Arguments(free, self.tied)
@@ -39,7 +40,6 @@ class ParameterMap(Sealed):
         self.slices = _end_to_end(free)
         self.size = sum(part.size for part in free.values())
         self.shapes = {name: part.shape for name, part in free.items()}
-        self.leaf_shapes = self.arguments.shapes
         self._given, self._structures = dict(structures), dict(structures)
         for name, tie in self.tied.items():
             if tie.formula is None or any(self._structures[n] != SCALAR for n in tie.names):
@@ -47,8 +47,6 @@ class ParameterMap(Sealed):
         self._reported = _end_to_end(self._structures)
         self.all_scalar = all(part == SCALAR for part in self._structures.values())
         self.is_plain = self.all_scalar and self.arguments.is_plain
-        # Whether theta's arrays are the model's own arguments, as they are.
-        self.is_direct = not ties and self.arguments.is_plain
 
     def ingredients(self) -> tuple:
         return self._given, self.tied, self._near
@@ -99,15 +97,10 @@ class ParameterMap(Sealed):
         if missing := [name for name in self.free_names if name not in params]:
             raise InputError(f"There is no value for {', '.join(missing)}.")
         leaves = [leaf for n in self.free_names for leaf in self._structures[n].leaves(params[n])]
-        pairs = zip(leaves, self.leaf_shapes, strict=True)
+        pairs = zip(leaves, self.arguments.shapes, strict=True)
         return jnp.concatenate(
             [jnp.broadcast_to(jnp.asarray(a, float), s).ravel() for a, s in pairs]
         )
-
-    @property
-    def expansion(self) -> "ParameterMap | None":
-        """Itself, for `expanded` and `jacobian`, if there are ties."""
-        return self if self.tied else None
 
     def expanded(self, theta: np.ndarray) -> np.ndarray:
         """(..., p) as the reported entries, (..., m)."""
@@ -168,34 +161,3 @@ class ParameterMap(Sealed):
 def _end_to_end(structures: Mapping[str, Structure]) -> dict[str, slice]:
     ends = [0, *accumulate(part.size for part in structures.values())]
     return {name: slice(*ends[i : i + 2]) for i, name in enumerate(structures)}
-
-
-@lru_cache(maxsize=256)
-def scalar_map(names: tuple[str, ...], tied: tuple[tuple[str, str], ...] = ()) -> ParameterMap:
-    """The usual map, with no arrays and only formulas for ties."""
-    ties = ordered_ties(dict(tied), names)
-    return ParameterMap(dict.fromkeys(with_new_names(names, ties), SCALAR), ties)
-
-
-def with_new_names(names: tuple[str, ...], ties: Mapping[str, Expression]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys([*names, *(name for tie in ties.values() for name in tie.names)]))
-
-
-def ordered_ties(tied: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Expression]:
-    """Each after the ties that it uses."""
-    ties = {}
-    for name, source in tied.items():
-        if not isinstance(source, str) and not callable(source):
-            raise InputError(
-                f"The tie for {name} must be a formula or a function, not {source!r:.40}. "
-                "To hold a parameter at a number, use fixed=."
-            )
-        ties[name] = expression(source, (*names, *tied), by_name=True)
-    for name in ties.keys() - set(with_new_names(names, ties)):
-        raise unknown("tied parameter", name, names)
-    sorter = graphlib.TopologicalSorter({name: tie.names for name, tie in ties.items()})
-    try:
-        return {name: ties[name] for name in sorter.static_order() if name in ties}
-    except graphlib.CycleError as error:
-        cycle = " -> ".join(reversed(error.args[1]))
-        raise InputError(f"The ties form a cycle: {cycle}. Leave one of them free.") from None

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxfit.models.definitions import Combination, Term
 from jaxfit.models.formula import Formula
 from jaxfit.models.parameters import ParameterMap
 from jaxfit.models.quantities import Arguments
+from jaxfit.models.sums import Combination, Term
 from jaxfit.tracing.agreement import rows_are_independent
 from jaxfit.tracing.checked import Checked, Trace, checked
 from jaxfit.tracing.curve import Curve
@@ -69,10 +69,8 @@ class TracedModel:
 
     def frozen(self) -> "TracedModel":
         """With a copy of the function as it is now, for checks and fallbacks that come later."""
-        if not self._source.is_live:
-            return self
         model = self._source.frozen()
-        subject = model.subject(self.form, self.parameters, self.outputs)
+        subject = model.subject(self.parameters, self.outputs)
         return TracedModel(model, self.parameters, self._checked.but(subject=subject))
 
     @property
@@ -88,7 +86,7 @@ class TracedModel:
         """Whether each value depends on its own row of x alone. They are one lane's."""
         if self.curve.pointwise:
             return True
-        subject = self.model.subject(self.form, self.parameters, self.outputs)
+        subject = self.model.subject(self.parameters, self.outputs)
         return rows_are_independent(subject, x, theta)
 
     def components(self, x: np.ndarray, theta: np.ndarray) -> dict[str, Component]:

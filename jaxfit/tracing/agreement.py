@@ -18,9 +18,11 @@ _LAST_DIGITS = 1e-14  # of the whole curve: a quick test, which nearly every che
 ROUNDING = 1e-12  # of a value: what another order of the same operations can leave
 SINGLE_PRECISION = 1e-5  # of a curve's range: what arithmetic in float32 can leave
 _SLOPE_ERROR = 1e-4  # of the steepest slope: well above the error of a difference
-_SOLVER_SLOPE_ERROR = 2e-2  # where an adaptive solver may run, whose derivative holds its steps
+_SOLVER_SLOPE_ERROR = 2e-2  # where an adaptive solver may run
+_LONG_STEP = 0.02
 _SOLVER_ERROR = 1e-4  # of a curve's range: how far other rows may move an adaptive solver
 _MOST_POINTS = 1024
+_SIZES_APART = 4
 _MOST_LANES = 16
 _ENTRIES_OF_AN_ARRAY = 4
 
@@ -38,12 +40,14 @@ def sampled_lanes(theta: np.ndarray) -> list[int]:
 
 
 def sampled_rows(
-    x: np.ndarray, counted: np.ndarray | None, outputs: Outputs
+    x: np.ndarray, counted: np.ndarray | None, outputs: Outputs, rounded: bool
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Evenly spread, with every output of each point."""
-    if x.shape[-1] <= _MOST_POINTS or (points := x.shape[-1] // outputs.count) <= _MOST_POINTS:
+    """Evenly spread, with every output of each point. If `rounded`, their number is one of few."""
+    points = x.shape[-1] // outputs.count
+    if points <= _MOST_POINTS and not rounded:
         return x, counted
-    chosen = np.linspace(0, points - 1, _MOST_POINTS).astype(int)
+    count = min(_SIZES_APART ** math.ceil(math.log(points, _SIZES_APART)), _MOST_POINTS)
+    chosen = np.arange(count) * (points - 1) // max(count - 1, 1)
     rows = (chosen + points * np.arange(outputs.count)[:, None]).ravel()
     return x[:, rows], None if counted is None else counted[rows]
 
@@ -97,11 +101,15 @@ def confirmed_slopes(
 ) -> np.ndarray | None:
     """Which of these entries' derivatives the function confirms. None if it refutes any."""
     here, columns = function(x, theta), curve.gradients(x, theta)[0]
-    tolerance = _SLOPE_ERROR if curve.pointwise else _SOLVER_SLOPE_ERROR
+    tolerance = _SOLVER_SLOPE_ERROR if curve.fragile else _SLOPE_ERROR
     confirmed = np.zeros_like(entries)
     for j in np.flatnonzero(entries).tolist():
         moved = partial(with_entry, partial(function, x), theta, j)
         found = difference(moved, here, theta[j], region.lower[j], region.upper[j])
+        if curve.fragile:  # A solver's steps move with the parameters, which JAX rightly ignores.
+            longer = np.clip(theta[j] * (1 + _LONG_STEP), region.lower[j], region.upper[j])
+            chord = (moved(longer) - here) / (longer - theta[j])
+            found = found.but(doubt=found.doubt + 3 * abs(chord - found.slope).max())
         rows = np.isfinite(found.slope) & np.isfinite(columns[j])
         slope, doubt, claimed = found.slope[rows], found.doubt[rows], columns[j, rows]
         if slope.any():

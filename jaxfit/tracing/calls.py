@@ -17,6 +17,23 @@ from jaxfit.tracing.forms import Form, Outputs
 Shape = tuple[int, ...]
 
 
+def returned(function: Callable, form: Form, x: np.ndarray, arguments: list) -> np.ndarray:
+    """Whatever array a function gives at these points, of (predictors, points)."""
+    with float64():
+        try:
+            values = function(form.arrange(x.astype(float)), *arguments)
+        except ModelError:
+            raise
+        except (TypeError, ValueError) as error:
+            try:  # It may take one point at a time.
+                values = [function(form.arrange(point), *arguments) for point in x.astype(float).T]
+            except Exception:
+                raise error from None
+    if values is None:
+        raise ModelError("The model returned None. It must return the fitted values.")
+    return np.asarray(values)
+
+
 def conformed(values: Any, points: Any, outputs: Outputs) -> Any:
     """The array that a model returned, as (points, *outputs.shape)."""
     shape = (points, *outputs.shape)
@@ -59,24 +76,8 @@ class Subject(Record):
         return runs[x[-1].astype(int), np.arange(x.shape[1])]
 
     def _at_points(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        return conformed(self.returned(x, self.split(theta)), x.shape[1], self.outputs)
-
-    def returned(self, x: np.ndarray, arguments: list) -> np.ndarray:
-        """Whatever array the function gives at these points."""
-        with float64():
-            try:
-                values = self.function(self.form.arrange(x.astype(float)), *arguments)
-            except ModelError:
-                raise
-            except (TypeError, ValueError) as error:
-                try:  # It may take one point at a time.
-                    points = map(self.form.arrange, x.astype(float).T)
-                    values = np.array([self.function(point, *arguments) for point in points])
-                except Exception:
-                    raise error from None
-        if values is None:
-            raise ModelError("The model returned None. It must return the fitted values.")
-        return np.asarray(values)
+        values = returned(self.function, self.form, x, self.split(theta))
+        return conformed(values, x.shape[1], self.outputs)
 
     def split(self, theta: np.ndarray) -> list:
         """theta as the arrays that the function takes."""

@@ -47,6 +47,7 @@ class Trace:
     obstacle: str
     unchecked: np.ndarray | None  # the entries of theta whose derivatives are yet to be confirmed
     is_pure_jax: bool = False  # nothing was translated, and any change would change its key
+    uses_jax: bool = False  # so each of its operations compiles for each number of rows
     slack: float = 1e-14  # the gap from the function that isn't a change in it
     slow_calls: int = 0
 
@@ -118,7 +119,9 @@ class Checked(Record):
         for order, lane in enumerate(agreement.sampled_lanes(theta)):
             rows, counted = x[lane % len(x)], None if live is None else live[lane % len(live)]
             if self.curve.pointwise:
-                rows, counted = agreement.sampled_rows(rows, counted, subject.outputs)
+                rows, counted = agreement.sampled_rows(
+                    rows, counted, subject.outputs, known.uses_jax
+                )
             rows, at = np.asarray(rows, float), np.asarray(theta[lane], float)
             started = time.perf_counter()
             wanted = self._call(subject, rows, at)
@@ -178,15 +181,14 @@ def checked(subject: Subject, key: Hashable, x: np.ndarray, region: Region) -> C
 def _traced(subject: Subject, x: np.ndarray) -> Trace:
     copy = Translation(subject.function)
     try:
-        with quiet:
-            curve = trace(
-                copy.value, subject.form, subject.shapes, x, subject.outputs, subject.plain
-            )
+        curve = trace(copy.value, subject.form, subject.shapes, x, subject.outputs, subject.plain)
     except Exception as error:
         # Whatever it was, a plain call either works or shows the real fault.
         return Trace(None, _obstacle(error), None)
     is_pure_jax = copy.walk.is_complete and not copy.has_used_twins
-    return Trace(curve, "", agreement.entries_to_check(subject.shapes), is_pure_jax)
+    return Trace(
+        curve, "", agreement.entries_to_check(subject.shapes), is_pure_jax, copy.has_met_jax
+    )
 
 
 def _host_curve(subject: Subject, x: np.ndarray, region: Region, stage: Stage) -> HostCurve:

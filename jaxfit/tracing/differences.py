@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxfit.records import Record
+
 _EPSILON = np.finfo(float).eps
 _TINY = 1e-300
 _FIRST_STEP = 6e-6  # the cube root of epsilon, which balances rounding against curvature
@@ -16,7 +18,7 @@ _MOST_TRIES = 7
 
 
 @dataclass(frozen=True)
-class Difference:
+class Difference(Record):
     """A derivative, estimated with one step."""
 
     slope: np.ndarray

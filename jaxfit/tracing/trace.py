@@ -1,7 +1,5 @@
 """Choosing the best form that a traceable function allows: a graph, stages, or a program."""
 
-import math
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -12,11 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, JaxprEqn
-from jax.typing import ArrayLike
 
-from jaxfit.errors import ModelError
 from jaxfit.runtime.compile import primitives, tracing
 from jaxfit.tracing.builder import Builder
+from jaxfit.tracing.calls import conformed, quiet
 from jaxfit.tracing.complexes import Complex
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form, Outputs
@@ -44,7 +41,7 @@ def trace(
     """
 
     def on_points(x: Array, *arguments: Array) -> Array:
-        return _checked(function(form.arrange(x), *arguments), x.shape[1], outputs)
+        return conformed(jnp.asarray(function(form.arrange(x), *arguments)), x.shape[1], outputs)
 
     def on_rows(x: Array, *arguments: Array) -> Array:
         return outputs.flattened(on_points(outputs.points(x), *arguments))
@@ -52,7 +49,7 @@ def trace(
     (k, rows), several = x.shape, outputs.count > 1
     of_points, of_rows = Signature(k - several, tuple(shapes)), Signature(k, tuple(shapes))
     is_narrow = of_rows.size <= _MOST_GRAPH_PARAMETERS
-    with tracing(), warnings.catch_warnings(action="ignore"):
+    with tracing(), quiet:
         one_row = of_points.traced(on_points, 1) if plain else _if_pointwise(on_points, of_points)
         pointwise = one_row is not None and not several
         whole = on_rows if one_row is not None else _with_quick_convolutions(on_rows, of_rows, rows)
@@ -64,25 +61,6 @@ def trace(
             if is_narrow:
                 return Staged(whole, of_rows, x, pointwise)
         return Program(whole, of_rows, None if pointwise else rows)
-
-
-def _checked(returned: ArrayLike | None, points: int, outputs: Outputs) -> Array:
-    """What a model returned, as (points, *outputs.shape)."""
-    if returned is None:
-        raise ModelError("The model returned None. It must return the fitted values.")
-    values, shape = jnp.asarray(returned), (points, *outputs.shape)
-    if values.dtype.kind == "c" and not outputs.is_complex:
-        raise ModelError(
-            "The model returns complex values, but y is real. Return .real, .imag or abs()."
-        )
-    values = values.astype(complex if outputs.is_complex else float)
-    if values.shape in (shape, (), outputs.shape):
-        return jnp.broadcast_to(values, shape)
-    if math.prod(values.shape) != math.prod(shape) or (outputs.shape and values.ndim > 1):
-        raise ModelError(
-            f"The model returned the shape {values.shape}, but y has the shape {shape}."
-        )
-    return values.reshape(shape)
 
 
 @lru_cache

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxfit.tracing import special
-from jaxfit.tracing.capture import ModuleCopy
+from jaxfit.tracing.capture import ModuleCopy, package
 from jaxfit.tracing.copying import Copy
 
 _TWIN_MODULES = {
@@ -137,10 +137,12 @@ class Translation(Copy):
     }
 
     def __init__(self, root: Any) -> None:
-        self.has_used_twins = False
+        self.has_used_twins = self.has_met_jax = False
         super().__init__(root)
 
     def leaf(self, value: Any) -> Any:
+        home = getattr(value, "__name__" if isinstance(value, ModuleType) else "__module__", "")
+        self.has_met_jax |= package(home) == "jax"
         if isinstance(value, ModuleType):
             return self.module(value)
         if value is jnp.polyval:
