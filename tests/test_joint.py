@@ -98,6 +98,27 @@ def test_counts():
     assert_agrees(shared_rate(y, loss="poisson"), (values, errors))
 
 
+def test_counts_with_no_background_converge_on_the_edge():
+    y = np.random.default_rng(0).poisson(10 * HEIGHTS[BY] * np.exp(-1.2 * X))
+
+    def with_last_means(v):
+        """The reference has bounds in their place."""
+        return np.r_[v[:5], v[5:] - v[1:5] * np.exp(-10 * v[0])]
+
+    def cost(v):
+        return -stats.poisson.logpmf(y, curves(v).clip(1e-300)).sum()
+
+    best = optimize.minimize(
+        lambda v: cost(with_last_means(v)),
+        np.r_[1.2, 10 * HEIGHTS, [0.05] * 4],
+        bounds=[(0.5, 2)] + [(0, None)] * 8,
+        tol=1e-13,
+    )
+    result = shared_rate(y, loss="poisson")
+    assert result.success.all() and result.flagged("at_bound").all()
+    assert cost(flat(result.params)) == approx(best.fun, abs=1e-4)
+
+
 def test_noise_that_grows_with_the_curve():
     y = CLEAN * np.exp(noise(120, 0.05))
     assert_agrees(shared_rate(y, noise="lognormal"), big_fit(lambda v: np.log(curves(v) / y)))

@@ -11,6 +11,7 @@ from jaxfit.analysis.sandwich import linearised, robust_weights
 from jaxfit.backends.backend import Nested, Run
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.fits import FAILURES, Flag
+from jaxfit.fitting.joint.counts import converged
 from jaxfit.fitting.joint.fit import JointFit
 from jaxfit.fitting.joint.noise import under
 from jaxfit.fitting.joint.parts import Part
@@ -41,7 +42,7 @@ class _Member(Nested):
             problem = Problem(lane.measured, lane.lower, lane.upper, lane.priors)
             parts = [*self.joint.parts, self.part.but(problem=problem, theta=start[None])]
             joint = Joint.of(parts, self.joint.lower.shape[1])
-            joint, outcome = joint.descended(joint.values, run)
+            joint, outcome, _ = converged(joint, run)
             outcomes.append(outcome.but(theta=joint.parts[-1].theta, distance=np.zeros(1)))
         return Outcome.joined(outcomes)
 
@@ -114,7 +115,7 @@ def bootstraps(found: JointFit, wanted: Intervals) -> list[np.ndarray]:
         parts = zip(found.given.parts, resamplers, strict=True)
         drawn = (p.but(problem=each.drawn(len(p.numbers), random)) for p, each in parts)
         joint = under(found.given.with_parts(drawn), found.nuisance)
-        again = judged_jointly(*joint.descended(joint.values, _RESAMPLED), 0, probe=False)
+        again = judged_jointly(*converged(joint, _RESAMPLED), probe=False)
         if not again.whole.has(FAILURES)[0]:
             moved = (p.setup.parameters.expanded(p.theta) for p in again.joint.parts)
             each = zip(moved, values, _errors(again, is_wild)[0], strict=True)

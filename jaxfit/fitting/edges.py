@@ -19,7 +19,7 @@ MEASURE = Run(0, 0, detail=True)
 _REFIT = Run(200, REFITTED)
 _MOST_MOVES = 8
 _CORNERS = {"abs", "max", "min", "select_n", "sign", "floor", "ceil", "rem"}
-_BARRIERS = 10.0 ** -np.arange(2, 8)  # the counts that stand in for none
+BARRIERS = 10.0 ** -np.arange(2, 8)  # the counts that stand in for none
 _FLAT = 30  # a derivative that promises this many times too little change has vanished
 _RUNG, _RUNGS = 4.0, 40  # a ladder of offsets, which spans 24 decades
 _LOWEST_RUNG = 1e-6  # of the parameter
@@ -45,13 +45,12 @@ def on_edge_of_counts(
     assert isinstance(likelihood, Counts)
     barrier, steps = problem.with_likelihood(likelihood.but(barrier=True)), outcome.steps
     theta, before = outcome.theta, 2 * outcome.theta - start  # The first move is back off the edge.
-    for count in _BARRIERS:
+    for count in BARRIERS:
         softened = barrier.with_data(y=likelihood.softened(problem.data, count).y)
         # The optimum moves in proportion to the count, which Newton's step would overshoot.
-        ahead = theta + (theta - before) * _BARRIERS[1] / _BARRIERS[0]
+        ahead = theta + (theta - before) * BARRIERS[1] / BARRIERS[0]
         costs = [solve(softened, point, Run(0, 0, rough=True)).cost for point in (ahead, theta)]
-        # The solver reads its standard errors from residuals that grow as 1 / sqrt(count).
-        run = Run(100, max(STATIONARY * count**0.5 / 10, count / 100), stable=True)
+        run = barrier_run(count)
         inner = solve(softened, np.where((costs[0] < costs[1])[:, None], ahead, theta), run)
         before, theta, steps = theta, inner.theta, steps + inner.steps
     found = solve(problem, theta, MEASURE)
@@ -62,6 +61,11 @@ def on_edge_of_counts(
     better = np.flatnonzero(found.cost <= outcome.cost + STATIONARY**2)
     pressed &= found.cost <= outcome.cost + STATIONARY**2
     return (outcome.put(better, found.take(better)) if len(better) else outcome), pressed
+
+
+def barrier_run(count: float) -> Run:
+    """The solver reads its standard errors from residuals that grow as 1 / sqrt(count)."""
+    return Run(100, max(STATIONARY * count**0.5 / 10, count / 100), stable=True)
 
 
 def on_corners(problem: Problem, outcome: Result) -> Result:

@@ -12,6 +12,7 @@ from jaxfit.backends.backend import Run
 from jaxfit.errors import InputError, unknown
 from jaxfit.fitting.checked import Fit, TraceMismatchError, fit_task, require_match
 from jaxfit.fitting.fits import UNFITTED, Flag
+from jaxfit.fitting.joint.counts import converged, kept_inside
 from jaxfit.fitting.joint.noise import pooled_nuisance, under
 from jaxfit.fitting.joint.parts import Part
 from jaxfit.fitting.joint.problem import Joint
@@ -30,6 +31,7 @@ from jaxfit.solvers.descent import Descent
 from jaxfit.tolerances import REFITTED
 
 _RUN = Run(200, REFITTED / 10)
+_FAINT_COUNT = 0.01  # in an empty row, during the search
 _MOST_TURNS = 60
 _SETTLED = 1e-6  # relatively, for what is estimated of the noise
 
@@ -161,19 +163,20 @@ def _fitted(
 def solved(joint: Joint, labels: list[str], options: Options) -> JointFit:
     """From the parts' starts to the verdict."""
     has_noise = any(has_nuisance(part.problem) for part in joint.parts)
-    run = options.run("lm", _RUN.tol)
-    run = run if options.max_steps is not None else run.but(max_steps=_RUN.max_steps)
+    is_patient, run = options.max_steps is None, options.run("lm", _RUN.tol)
+    run = run.but(max_steps=_RUN.max_steps) if is_patient else run
     rough = joint.with_problems(stand_in) if has_noise else joint
+    if joint.likelihood.is_discrete:
+        rough = kept_inside(joint, _FAINT_COUNT)
     start, flags = searched(rough, options)
-    nuisance = Nuisance()
+    joint, nuisance = start if rough is joint else joint.moved_to(start), Nuisance()
     if has_noise:
-        joint, nuisance = _settled(joint.moved_to(start), run)
-        start = under(joint, nuisance)
-    seen, outcome = start.descended(start.values, run)
-    found = judged_jointly(seen, outcome, int(flags), options.max_steps is None)
-    return JointFit(
-        **vars(found), labels=labels, given=joint.moved_to(found.joint), nuisance=nuisance
-    )
+        joint, nuisance = _settled(joint, run)
+    seen = under(joint, nuisance) if has_noise else joint
+    ended = converged(seen, run) if is_patient else (*seen.descended(seen.values, run), Flag(0))
+    found = judged_jointly(*ended[:2], flags | ended[2], probe=is_patient)
+    given = joint.moved_to(found.joint)
+    return JointFit(**vars(found), labels=labels, given=given, nuisance=nuisance)
 
 
 def _settled(joint: Joint, run: Run) -> tuple[Joint, Nuisance]:
@@ -186,7 +189,7 @@ def _settled(joint: Joint, run: Run) -> tuple[Joint, Nuisance]:
         joint = joint.moved_to(seen)
         nuisance = pooled_nuisance(joint, before)
         if weighs_priors:
-            variance = judged_jointly(seen, outcome, 0, False).whole.dispersion
+            variance = judged_jointly(seen, outcome, Flag(0), probe=False).whole.dispersion
             floor = outcome.rounding / outcome.used + 1e-300
             nuisance = nuisance.but(noise_variance=np.fmax(variance, floor))
         pairs = zip(vars(before).values(), vars(nuisance).values(), strict=True)

@@ -28,6 +28,7 @@ class _Outline:
 
     linear: tuple[bool, ...]
     numerical: bool
+    fragile: bool
     pointwise: bool = False
 
 
@@ -47,6 +48,7 @@ class Joint(Nested):
         outline = _Outline(
             (not any(problem.curved.any() for problem in problems),) * size,
             any(problem.curve.numerical for problem in problems),
+            any(problem.curve.fragile for problem in problems),
         )
         first = problems[0].take(slice(1)).measured.but(curve=cast(Curve, outline))
         return cls(first, lower, upper, parts=tuple(parts))

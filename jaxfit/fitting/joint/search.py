@@ -51,15 +51,13 @@ class Optimum(NamedTuple):
 
     @property
     def variance(self) -> float:
-        return float(np.nan_to_num(_variance(self.outcome)[0]))
+        outcome = self.outcome
+        spare = np.maximum(outcome.used - self.joint.n_free, 1)
+        return float(np.nan_to_num(outcome.cost / spare + EXACT * outcome.rounding / _TIE)[0])
 
     @property
     def is_sound(self) -> bool:
         return bool(is_clean(self.outcome)[0])
-
-
-def _variance(outcome: Outcome[np.ndarray]) -> np.ndarray:
-    return outcome.dispersion + EXACT * outcome.rounding / _TIE
 
 
 def searched(joint: Joint, options: Options) -> tuple[Joint, Flag]:
@@ -192,7 +190,7 @@ def _own_searched(part: Part, optimum: Optimum, seed: int, everyone: bool) -> Pa
     if not part.own.any() or (not held.curved.any() and held.likelihood.starts_anywhere):
         return part
     here = solve(held, part.theta, Run(0, 0, rough=True))
-    excess = here.rss > variance * (here.used + _EXCESS * np.sqrt(2 * here.used))
+    excess = here.cost > variance * (here.used + _EXCESS * np.sqrt(2 * here.used))
     doubtful = everyone | excess | ~is_clean(here) | leaves_signal(held, here)
     if not len(lanes := np.flatnonzero(doubtful)):
         return part

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.edges import MEASURE
@@ -13,13 +14,17 @@ from jaxfit.fitting.joint.parts import Part
 from jaxfit.fitting.joint.problem import Joint
 from jaxfit.fitting.precision import from_factor
 from jaxfit.fitting.spread import Spread, unit_spread
+from jaxfit.fitting.support import supported
 from jaxfit.fitting.tasks import Task
 from jaxfit.fitting.verdict import judged
 from jaxfit.records import Record
 from jaxfit.search.evidence import no_signal
 from jaxfit.solvers.assess import Outcome
+from jaxfit.tolerances import REFITTED, STATIONARY
 
-_OF_THE_WHOLE = int(Flag.NO_DOF)  # One curve needs no spare row of its own.
+_NO_DOF = 0.01  # priors leave fractions
+_ROUNDING = 1e-7  # of a shared parameter's effect; an own one that takes up less is independent
+_PATIENT = Run(1000, REFITTED, detail=True, stable=True)
 
 
 @dataclass(frozen=True)
@@ -38,12 +43,12 @@ class Judged(Record):
         return Fit(Task(part.setup, part.problem, part.theta), self.fits[number])
 
 
-def judged_jointly(joint: Joint, outcome: Outcome[np.ndarray], flags: int, probe: bool) -> Judged:
+def judged_jointly(joint: Joint, outcome: Outcome[np.ndarray], flags: Flag, probe: bool) -> Judged:
     """The shared parameters are judged as one fit's are, and then each curve's own."""
     whole = judged(joint, outcome, outcome.theta, probe)
     if not np.array_equal(whole.theta, outcome.theta):
         joint = joint.refitted(whole.theta[0])[0]
-    each = [_Own(part, probe) for part in joint.parts]
+    each = [_Own(part, flags, probe) for part in joint.parts]
     joint = joint.with_parts(own.part for own in each)
     common = _common_spread(joint, whole, each)
     units = [own.spread(common) for own in each]
@@ -55,7 +60,8 @@ def judged_jointly(joint: Joint, outcome: Outcome[np.ndarray], flags: int, probe
     rise = 1 if known else variance
     if joint.likelihood.loss is not None:
         variance, rise = robust_variances(joint, whole, max(dof, 1))
-    flags |= int(whole.flags[0]) & ~_OF_THE_WHOLE | Flag.NO_DOF * bool(dof < 0.01)
+    flags |= Flag(int(whole.flags[0])) & ~(Flag.NO_DOF | Flag.NUMERICAL_DERIVATIVES)
+    flags |= Flag.NO_DOF if dof < _NO_DOF else Flag(0)
 
     def scaled(unit: Spread, free: np.ndarray) -> Spread:
         if not known and flags & Flag.NO_DOF:
@@ -64,11 +70,12 @@ def judged_jointly(joint: Joint, outcome: Outcome[np.ndarray], flags: int, probe
         root = unit.root * (1 if known else np.sqrt(variance))
         return unit.but(root=root, dof=np.full(len(root), np.inf if known else dof), kind="joint")
 
+    whole = whole.but(flags=np.array([flags.value]), dispersion=np.array([variance]))
     return Judged(
         joint,
-        whole.but(flags=np.array([flags]), dispersion=np.array([variance])),
+        whole,
         scaled(common, joint.free),
-        [own.verdict(flags, variance) for own in each],
+        [own.verdict(whole) for own in each],
         [scaled(unit, own.part.problem.free) for own, unit in zip(each, units, strict=True)],
         dof,
         rise,
@@ -78,15 +85,25 @@ def judged_jointly(joint: Joint, outcome: Outcome[np.ndarray], flags: int, probe
 class _Own:
     """One part's curves, with the shared parameters held. Its spreads are for a variance of 1."""
 
-    def __init__(self, part: Part, probe: bool) -> None:
+    def __init__(self, part: Part, flags: Flag, probe: bool) -> None:
         held = part.held
         outcome = solve(held, part.theta, MEASURE.but(stable=True))
+        if probe and len(lanes := np.flatnonzero(outcome.distance > STATIONARY)):
+            outcome = outcome.put(lanes, solve(held.take(lanes), part.theta[lanes], _PATIENT))
         self.fits = judged(held, outcome, part.theta, probe)
         self.part = part = part.but(theta=self.fits.theta)
-        self.unit = unit_spread(Fit(Task(part.setup, held, part.theta), self.fits))
         self.measured = solve(part.problem, part.theta, MEASURE.but(stable=True))
-        assert self.measured.factor is not None
-        factor = np.nan_to_num(self.measured.factor, posinf=0, neginf=0)
+        task, own, factor = (
+            Task(part.setup, part.problem, part.theta),
+            self.fits,
+            self.measured.factor,
+        )
+        if held.likelihood.is_discrete:  # On an edge, counts claim more than they can support.
+            lone = Fits.of(self.measured, own.flags | flags.value)
+            own = own.but(factor=(factor := supported(Fit(task, lone)).fits.factor))
+        assert factor is not None
+        self.unit = unit_spread(Fit(task.but(problem=held), own))
+        factor = np.nan_to_num(factor, posinf=0, neginf=0)
         basis, rest = factor[..., :-1] @ self.unit.root, factor[..., np.append(part.shared, True)]
         along = basis.mT @ rest
         self.rows = (rest - basis @ along).reshape(-1, rest.shape[-1])
@@ -100,7 +117,7 @@ class _Own:
             root=common.root[:, places], null=common.null[:, places], lost=common.lost[:, places]
         )
         follows = abs(self.coupling) * self.norms[..., None]
-        follows = follows >= 1e-7 * self.norms[:, None, self.part.shared]  # Less is rounding.
+        follows = follows >= _ROUNDING * self.norms[:, None, self.part.shared]
         carried = mine.of(self.coupling * follows)
         return self.unit.but(
             root=np.concatenate([self.unit.root, carried.root], -1),
@@ -117,16 +134,25 @@ class _Own:
         carried = unit.root[..., self.unit.root.shape[-1] :]
         return spare + ((carried.mT @ (slopes * priors.data.weight[:, None])) ** 2).sum()
 
-    def verdict(self, flags: int, variance: float) -> Fits:
-        fits = self.fits.but(dispersion=np.full(len(self.fits.cost), variance))
+    def verdict(self, whole: Fits) -> Fits:
+        fits, count = self.fits, len(self.fits.cost)
         empty = no_signal(self.part.problem, self.measured) & np.isfinite(fits.cost)
-        return fits.but(flags=fits.flags & ~_OF_THE_WHOLE | flags | where(empty, Flag.NO_SIGNAL))
+        own = fits.flags & ~Flag.NO_DOF.value  # One curve needs no spare row of its own.
+        return fits.but(
+            flags=own | whole.flags | where(empty, Flag.NO_SIGNAL),
+            dispersion=whole.dispersion.repeat(count),
+            steps=whole.steps.repeat(count),
+        )
 
 
 def _common_spread(joint: Joint, whole: Fits, each: list[_Own]) -> Spread:
     """Unlike a step, the errors allow for own parameters that are at their bounds."""
     factor, squared_norms = whole.factor, np.zeros(whole.theta.shape[1])
-    if factor is None or any(own.fits.has(Flag.AT_BOUND).any() for own in each):
+    if (
+        factor is None
+        or joint.likelihood.is_discrete
+        or any(own.fits.has(Flag.AT_BOUND).any() for own in each)
+    ):
         for own in each:
             shared = own.part.shared
             squared_norms[own.part.places[shared]] += (own.norms[:, shared] ** 2).sum(0)
