@@ -1,13 +1,14 @@
 """Profile and bootstrap intervals in a joint fit, where each refit moves all the curves."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from jaxfit.analysis.bootstrap import Resampler, studentised
 from jaxfit.analysis.intervals import Intervals, wald, warn_of_failures, within_bounds
 from jaxfit.analysis.profile import profile
-from jaxfit.analysis.sandwich import linearised, robust_weights
+from jaxfit.analysis.sandwich import Influence, linearised, robust_weights
 from jaxfit.backends.backend import Nested, Run
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.fits import FAILURES, Flag
@@ -24,7 +25,6 @@ from jaxfit.tolerances import STATIONARY
 
 _FEW_CURVES = 16  # with more, refitting them all for each one's profile would take quadratic time
 _FEW_ROWS = 10  # with fewer, a curve's own residuals say too little of its noise
-_LEAST_SPARE = 1e-12  # of one less a row's leverage
 _RESAMPLED = Run(100, STATIONARY / 10)
 
 
@@ -95,11 +95,11 @@ def profiles(found: JointFit, level: float) -> list[np.ndarray]:
 class _JointResampler(Resampler):
     """For all of a part's lanes, whose leverages are those of the joint fit."""
 
-    residuals: np.ndarray
+    rows: Influence
 
-    @property
-    def _residuals(self) -> np.ndarray:
-        return self.residuals
+    @cached_property
+    def _rows(self) -> Influence:
+        return self.rows
 
 
 @np.errstate(all="ignore")
@@ -107,8 +107,8 @@ def bootstraps(found: JointFit, wanted: Intervals) -> list[np.ndarray]:
     """For each part, (2, lanes, parameters). What was estimated of the noise is held."""
     fits, random = list(found.lanes()), np.random.default_rng(wanted.seed)
     is_wild = Resampler(fits[0]).is_wild
-    errors, residuals = _errors(found, is_wild)
-    resamplers = list(map(_JointResampler, fits, residuals))
+    errors, rows = _errors(found, is_wild)
+    resamplers = list(map(_JointResampler, fits, rows))
     values = [fit.setup.parameters.expanded(fit.fits.theta) for fit in fits]
     pivots, stopped = [], 0.0
     for _ in range(wanted.n_samples):
@@ -128,35 +128,41 @@ def bootstraps(found: JointFit, wanted: Intervals) -> list[np.ndarray]:
         usual = wald(fit, found.spreads[i], wanted.level)
         drawn_pivots = np.array([each[i] for each in pivots] or [values[i] * np.nan])
         each = studentised(values[i], errors[i], drawn_pivots, wanted.level)
+        if is_wild:  # Where a few rows decide an estimate, their signs can't reach its tails.
+            half = found.spreads[i].multiplier(wanted.level) * errors[i]
+            each = _spanning(each, np.array([values[i] - half, values[i] + half]))
         is_own = (values[i] != values[i][0]).any(0) | (len(values[i]) == 1)
         cautious = (fit.fits.used < _FEW_ROWS)[:, None] & is_own
         cautious |= stopped > len(pivots) * (1 - wanted.level) / 2
-        each = np.where(cautious, [np.fmin(each[0], usual[0]), np.fmax(each[1], usual[1])], each)
+        each = np.where(cautious, _spanning(each, usual), each)
         each = np.where((usual[0] < usual[1]) & np.isfinite(usual).all(0), each, usual)
         limits.append(np.where(fit.fits.has(FAILURES)[:, None], np.nan, within_bounds(fit, each)))
     return limits
 
 
-def _errors(found: Judged, is_wild: bool) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """For each part, the errors to studentise by, and residuals as large as their noise."""
+def _spanning(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return np.array([np.minimum(one[0], other[0]), np.maximum(one[1], other[1])])
+
+
+def _errors(found: Judged, is_wild: bool) -> tuple[list[np.ndarray], list[Influence]]:
+    """For each part, the errors to studentise by, which are HC3's if `is_wild`, and its rows."""
     variance = 1 if found.joint.likelihood.known_variance else found.whole.dispersion[0]
-    size, roots, meats, noises = found.common.root.shape[-1], [], [], []
+    size, roots, meats, rows = found.common.root.shape[-1], [], [], []
     for i, (part, spread) in enumerate(zip(found.joint.parts, found.spreads, strict=True)):
         problem, unit = part.problem, spread.root.mT / np.sqrt(variance)
         residuals, columns = linearised(problem, part.theta)
-        weight = robust_weights(problem, residuals)[0] if problem.likelihood.loss else 1
-        basis = unit @ columns
-        spare = np.maximum(1 - weight * (basis**2).sum(1), _LEAST_SPARE)
-        scores = basis * (residuals * weight / spare)[:, None]
+        weight = robust_weights(problem, residuals)[0] if problem.likelihood.loss else np.ones(1)
+        pulls, basis = residuals * np.sqrt(weight), unit @ columns * np.sqrt(weight)[:, None]
+        rows.append(Influence(spread, residuals, pulls, basis))
+        scores = basis * (pulls / rows[-1].spare)[:, None]
         meat = scores @ scores.mT / variance
         if (priors := problem.priors) is not None:
-            pulls = unit @ linearised(problem.but(measured=priors), part.theta)[1]
-            meat += pulls @ pulls.mT
+            scores = unit @ linearised(problem.but(measured=priors), part.theta)[1]
+            meat += scores @ scores.mT
         roots.append(reported(found.as_solved(i), spread).root)
         meats.append(meat if is_wild else np.eye(meat.shape[-1]))
-        noises.append(residuals / np.sqrt(spare))
     if is_wild:  # Every curve's rows pull on the shared parameters, whose columns come last.
         common = sum(meat[:, -size:, -size:].sum(0) for meat in meats)
         for meat in meats:
             meat[:, -size:, -size:] = common
-    return [np.sqrt(np.vecdot(r @ meat, r)) for r, meat in zip(roots, meats, strict=True)], noises
+    return [np.sqrt(np.vecdot(r @ meat, r)) for r, meat in zip(roots, meats, strict=True)], rows

@@ -12,6 +12,7 @@ from jaxfit.problem.problem import Problem
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tolerances import STATIONARY
 
+_BEFORE_BARRIERS = 15  # steps; from a search's start, a fit that needs more has met the edge
 _MEASURE = Run(0, 0, rough=True)
 
 
@@ -28,9 +29,9 @@ def kept_inside(joint: Joint, count: float) -> Joint:
 
 def converged(start: Joint, run: Run) -> tuple[Joint, Outcome[np.ndarray], Flag]:
     """As `descended`, but with the mean of any counts kept in its range. The flag is for that."""
-    joint, outcome = start.descended(start.values, run)
     if not start.likelihood.is_discrete:
-        return joint, outcome, Flag(0)
+        return *start.descended(start.values, run), Flag(0)
+    joint, outcome = start.descended(start.values, run.but(max_steps=_BEFORE_BARRIERS))
     each = [outcome, *(solve(part.held, part.theta, _MEASURE) for part in joint.parts)]
     if all((found.distance <= STATIONARY).all() for found in each):
         return joint, outcome, Flag(0)

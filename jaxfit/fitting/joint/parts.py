@@ -12,6 +12,8 @@ from jaxfit.fitting.joint.basis import Mixtures, Reduced, has_one_basis
 from jaxfit.fitting.request import Setup
 from jaxfit.problem.problem import Problem
 from jaxfit.records import Record
+from jaxfit.search.hunt import allowed
+from jaxfit.search.rows import stand_in
 from jaxfit.solvers.assess import rank_noise
 from jaxfit.tolerances import REFITTED, STATIONARY
 
@@ -80,7 +82,10 @@ class Part(Record):
 
     def _solved(self, run: Run) -> tuple[np.ndarray, Reduced]:
         problem, own = self.problem, self.own
-        refit = solve(self.held, self.theta, run if own.any() else run.but(max_steps=0))
+        held, run = self.held, run if own.any() else run.but(max_steps=0)
+        refit = solve(held, self.theta, run)
+        if not (held.likelihood.starts_anywhere or np.isfinite(refit.cost).all()):
+            refit = allowed(held, stand_in(held), refit.theta, run)
         theta = refit.theta
         here = solve(problem, theta, MEASURE.but(stable=True))
         assert here.factor is not None
