@@ -37,7 +37,10 @@ def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
     """For these lanes' best fits so far."""
     best, rows, lone = hunt.standings.best.take(lanes), hunt.rows[lanes], len(hunt.parts) == 1
     spare, spans = rows - hunt.rough.free[0].sum(), hunt.dictionary.spans
-    strong, short = ~(best.explained * spare < _STRONG), spare < _FEW_ROWS
+    strong, short = (
+        ~(best.explained * spare < _STRONG),
+        hunt.telling[lanes] - rows + spare < _FEW_ROWS,
+    )
     covered = rows <= hunt.dictionary.resolution
     long = min(2 + 2 * int(hunt.wanted.sum()), _MOST_PATIENCE)
     # A wrong model leaves a pattern at its best fit too, so it mustn't cost much to rule out.
@@ -59,7 +62,7 @@ def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
     if not lone:
         parts |= _weak_or_overlapping(hunt, lanes, best)
         races = np.maximum(races, parts.any(1) & (not spans))
-    # A fit that the dictionary can't beat, from quite another start, has had a second opinion.
+    # A fit that the dictionary reaches too, from quite another start, has had a second opinion.
     confirmed = hunt.standings.incumbent[lanes] & best.sound
     races = np.where(confirmed, np.minimum(races, np.where(spans & ~may_hide_more, 0, 2)), races)
     # Nothing can beat an exact fit, but a sound one may equal it.

@@ -28,7 +28,7 @@ from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.nodes import Node
 
 _MOST_LEFT = 0.75  # of the variance; a fit that leaves more explains next to nothing
-_WEAK = 25  # variances; a fit that explains less may well have settled on noise
+_WEAK = 8  # variances for each parameter; what explains less may well have settled on noise
 _PATTERN = 0.2  # a correlation of adjacent residuals; they are then a quarter above the noise
 _PATTERN_ERRORS = 2.75  # and its least size in standard errors
 
@@ -45,11 +45,15 @@ def leaves_signal(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
     # For one fit, Python's numbers are far quicker than arrays.
     read: Callable = np.ndarray.item if len(outcome.rss) == 1 else np.asarray
     rss, total, used = read(outcome.rss), read(outcome.total), read(outcome.used)
-    pattern = read(outcome.pattern)
-    doubtful = (rss > _MOST_LEFT * total) | ((total - rss) * used < _WEAK * rss)
+    pattern, p = read(outcome.pattern), outcome.theta.shape[1]
+    doubtful = (rss > _MOST_LEFT * total) | ((total - rss) * used < _WEAK * p * rss)
     doubtful |= (pattern > _PATTERN) & (pattern * pattern * used > _PATTERN_ERRORS**2)
     if problem.data.weight is not None or problem.likelihood.known_variance:
         doubtful |= _is_excessive(read(outcome.cost), used)
+    # One of several peaks or waves may have missed its own, and leave no pattern that shows it.
+    for j, size in _signal_of(problem.curve).features:
+        square, variance = read(outcome.theta[:, j]) ** 2, read(outcome.variance[:, j])
+        doubtful |= square < _WEAK * size * variance * read(outcome.dispersion)
     return np.array(doubtful & (rss > EXACT * read(outcome.rounding)), ndmin=1)
 
 
@@ -66,28 +70,36 @@ class _Signal:
     baseline: int  # its number of parameters, counting a constant whether or not the model has one
     places: int  # parts that can move about, to wherever the noise looks most like them
     rows_per_place: float
+    features: list[tuple[int, int]]  # among several parts: its amplitude and parameter count
 
 
 _SIGNALS: WeakKeyDictionary[Curve, _Signal] = WeakKeyDictionary()
 
 
 def _signal_of(curve: Curve) -> _Signal:
+    return _SIGNALS.get(curve) or _SIGNALS.setdefault(curve, _read(curve))
+
+
+def _read(curve: Curve) -> _Signal:
     linear, graph, waves = np.array(curve.linear), graph_of(curve), is_periodic(curve)
     base, *parts = parts_of(curve, bits_of(~linear), bits_of(linear))
-    places = sum(len(part.shape) > 1 or waves for part in parts)
+    mobile = [part for part in parts if len(part.shape) > 1 or waves]
+    scaled = [
+        p for p in mobile if len(parts) > 1 and len(p.columns) == 1 and OFFSET not in p.columns
+    ]
+    places, features = len(mobile), [(part.columns[0], len(part.shape) + 1) for part in scaled]
     rows = _WAVE_ROWS if waves and graph is not None else _PEAK_ROWS
     if graph is not None and parts and not any(OFFSET in part.columns for part in parts):
         trend = [j for j in base.columns if j != OFFSET and is_polynomial(graph.columns[j])]
         if any(isinstance(graph.columns[j], Node) for j in trend):
             amplitudes = [j for j in members(bits_of(linear)) if j not in trend]
-            return _Signal(amplitudes, len(trend), places, rows)
-    return _Signal([], 1, places, rows)
+            return _Signal(amplitudes, len(trend), places, rows, features)
+    return _Signal([], 1, places, rows, features)
 
 
 def no_signal(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
     """Whether each lane's fit beats its baseline by no more than a search would in pure noise."""
-    curve, (lanes, p) = problem.curve, outcome.theta.shape
-    signal = _SIGNALS.get(curve) or _SIGNALS.setdefault(curve, _signal_of(curve))
+    signal, (lanes, p) = _signal_of(problem.curve), outcome.theta.shape
     is_simple = lanes == 1 and not signal.amplitudes and outcome.used.item() >= _PLAIN_ROWS * p
     if is_simple and outcome.rss.item() < _PLAIN_SHARE * outcome.total.item():
         return np.zeros(1, bool)

@@ -47,7 +47,11 @@ class Hunt:
         self, problem: Problem, rough: Problem, known: np.ndarray, height: float, seed: int
     ) -> None:
         self.rough, self.known, self._seed, self._smooth = rough, known, seed, despiked(rough)
-        self.rows = np.broadcast_to(rough.data.live().sum(-1), len(known))
+        live = rough.data.live()
+        weight = live * (1.0 if rough.data.weight is None else rough.data.weight)
+        self.rows = np.broadcast_to(live.sum(-1), len(known))
+        # As many rows of equal weight would tell about as much.
+        self.telling = np.broadcast_to(weight.sum(-1) ** 2 / np.vecdot(weight, weight), len(known))
         self.linear = rough.free[0] & rough.curve.linear
         self.wanted = np.isnan(known[0]) & ~self.linear
         parts = parts_of(rough.curve, bits_of(self.wanted), bits_of(self.linear))

@@ -133,6 +133,7 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
     if len(lanes):
         entry = _FIRST_ENTRY if len(parts) == 1 else _GLANCE
         hunt.rebuild(lanes, dict.fromkeys(range(len(parts)), entry))
+    hunt.standings.incumbent &= hunt.standings.is_seconded
     if not parts:
         return
     changed = lanes = lanes[doubt_of(hunt, lanes).any] if len(lanes) else lanes

@@ -62,6 +62,7 @@ class Standings:
         none, no = np.full(len(known), np.inf), np.zeros(len(known), bool)
         self.best = Optima(known, known, none, none, none, none, none, no, no).map(np.array)
         self.incumbent = no  # whether the best is still the fit that was to be beaten
+        self.is_seconded = no.copy()  # whether two runs have ever tied
         self._rival, self._rival_cost = np.full(known.shape, np.nan), none
 
     def forget(self, lanes: np.ndarray) -> None:
@@ -88,7 +89,7 @@ class Standings:
         for name, array in vars(self.best).items():
             array[lanes[winners]] = getattr(new, name)[winners]
         progress = lanes[fall > _PROGRESS * variance]
-        self.incumbent[progress] = False
+        self.incumbent[progress], self.is_seconded[lanes[tied]] = False, True
         return progress
 
     def _is_preferred(
