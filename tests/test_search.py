@@ -98,6 +98,12 @@ def test_overlapping_peaks_are_told_apart():
     assert misses(doublet, X, clean + 0.03 * random.normal(size=clean.shape), truth) <= 1
 
 
+def test_a_start_that_loses_one_of_two_waves_is_searched_past():
+    x, y = noisy(lambda x: np.sin(x) + 0.5 * np.sin(6.3 * x), [])  # 4 rows a turn show no pattern
+    result = jf.fit("a*sin(w*x + p) + b*sin(v*x + q)", x, y, p0=[1, 1, 0, 0.5, 9, 0])
+    assert [result.params["w"], result.params["v"]] == approx([1, 6.3], abs=0.02)
+
+
 def test_five_voigt_peaks_on_a_line():
     x, random = np.linspace(0, 100, 1200), np.random.default_rng(0)
     centres = [12.5, 30.4, 37.9, 60.5, 82.5]
@@ -118,8 +124,9 @@ def test_line_shapes_are_found_in_any_units(model, unit):
     assert jf.fit(model, x, shape(x, **truth)).params == approx(truth, rel=1e-6)
 
 
-def test_counts_down_to_a_dark_background():
-    truth, clean, random = simulated(peak, [(3, 20), (1, 9), (0.2, 0.5), (0.05, 0.5)], 100)
+@pytest.mark.parametrize("heights", [(1, 2), (3, 20)])
+def test_counts_down_to_a_dark_background(heights):
+    truth, clean, random = simulated(peak, [heights, (1, 9), (0.2, 0.7), (0.05, 0.3)], 100)
     assert misses(peak, X, random.poisson(clean), truth, loss="poisson") <= 1
 
 

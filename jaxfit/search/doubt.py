@@ -52,6 +52,7 @@ def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
         (~best.sound & (strong | ~covered), np.where(short & strong, long, 3)),
         (may_hide_more, np.where(strong, 1, 2)),
         (graph_of(hunt.rough.curve) is None, 2),
+        (hunt.sparse[lanes], 0 if spans else 1),
         (best.pattern > _HINT_OF_PATTERN, 1),
         (strong & (short | lone & (best.inflation > _ENTANGLED)), 0 if spans else 1),
     ]

@@ -28,6 +28,7 @@ _FINAL = _HEAT.but(max_steps=200)
 _WITHIN_REACH = 10  # variances behind the leader, for a slow run to be worth finishing
 _MOST_VALUES = 1 << 21  # of y, counting a copy for each candidate, in one race
 _BY_TERM = 0.85  # of the candidates that keep part of a fit, the share that redraw one whole term
+_SPARSE = 0.25  # of the rows with no count; least squares is then far from the likelihood
 _LIFTS = (0.03, 0.3, 3)  # how far y is drawn towards its mean, until the fit's mean is allowed
 
 
@@ -62,6 +63,9 @@ class Hunt:
         has_own_cost = not likelihood.starts_anywhere and not isinstance(likelihood, PowerOfMean)
         if has_own_cost and rough.data.y.shape[-1] == problem.data.y.shape[-1]:
             self._true = rough.but(measured=problem.measured).with_data(scale=rough.data.scale)
+        self.sparse = np.zeros(len(known), bool)
+        if self._true is not None and likelihood.is_discrete:
+            self.sparse |= np.mean(problem.data.y == 0, -1, where=live) > _SPARSE
         self.standings = Standings(self._true or rough, known)
 
     def rebuild(self, lanes: np.ndarray, move: Move) -> np.ndarray:
@@ -143,14 +147,23 @@ class Hunt:
         if len(slow := np.flatnonzero(found.unfinished & hopeful)):
             found = found.put(slow, Optima.of(self._run(lanes[slow], found.theta[slow], _FINAL)))
         if self._true is not None:
-            outcome = allowed(self._true.take(lanes), rough, found.theta, _FINAL)
-            true = Optima.of(outcome, self._true.likelihood.is_discrete)
+            true = self._truly(lanes, found.theta)
+            # Least squares takes a few counts for spikes, so the likelihood starts afresh too.
+            if len(few := np.flatnonzero(self.sparse[lanes])):
+                direct = self._truly(lanes[few], starts[few])
+                better = np.flatnonzero(direct.cost < true.cost[few])
+                true = true.put(few[better], direct.take(better))
             # On the edge of its domain, a likelihood has optima that don't look like any.
             found = true.but(inflation=np.fmin(found.inflation, true.inflation))
         found = found.but(theta=conventional(rough, found.theta[:, None], self.known[lanes])[:, 0])
         turns = np.arange(len(lanes)) - np.searchsorted(lanes, lanes)
         rounds = (np.flatnonzero(turns == turn) for turn in range(turns.max() + 1))
         return np.concatenate([self.standings.offer(lanes[i], found.take(i)) for i in rounds])
+
+    def _truly(self, lanes: np.ndarray, starts: np.ndarray) -> Optima:
+        assert self._true is not None
+        outcome = allowed(self._true.take(lanes), self.rough.take(lanes), starts, _FINAL)
+        return Optima.of(outcome, self._true.likelihood.is_discrete)
 
     def _with_linear(
         self, lanes: np.ndarray, theta: np.ndarray, zero: np.ndarray | bool = False
