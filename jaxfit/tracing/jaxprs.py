@@ -34,6 +34,8 @@ class NotAGraphError(Exception):
 
 
 class Marked(NamedTuple):
+    """What `walk` carries for each variable."""
+
     value: Any
     marks: int  # a bit for each marked input that it depends on
 

@@ -207,6 +207,7 @@ def _twin(name: str) -> Callable:
 
 
 _NAMES = [op for op in _SLOPES if op[:-2] not in _SEVERAL_OUTPUTS]
+# Every function above, traceable, under the short name that the slopes call it by.
 f: SimpleNamespace = SimpleNamespace(
     **{n: _twin(n) for n in (*_NAMES, *_SEVERAL_OUTPUTS, *_BY_DIFFERENCES)}
 )

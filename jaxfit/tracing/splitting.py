@@ -71,6 +71,7 @@ class Splitter(Builder):
         return node
 
     def choice(self, which: np.ndarray, option: Callable[[int], Scalar]) -> Scalar:
+        """On each row, the option with that row's number."""
         first, *others = np.unique(which).tolist()
         chosen, number = option(first), self.leaf(Feature(Value.of(which), np.arange(len(which))))
         for other in others:
@@ -78,6 +79,7 @@ class Splitter(Builder):
         return chosen
 
     def beyond(self, value: Value, places: Places) -> Scalar:
+        """A feature if no parameter affects it, and otherwise a sum of linear maps."""
         parts: list[Part] = ["real", "imag"] if value.kind == "c" else ["real"]
         found: list[Entry]
         if not value.on_theta and value.kind in ("b", "i", "u", "f", "c"):
