@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxfit.analysis import sandwich
+from jaxfit.analysis.sandwich import tamed
 from jaxfit.backends.choice import slab_size
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.fits import FAILURES, Flag
@@ -16,6 +17,7 @@ from jaxfit.problem.counts import Counts
 from jaxfit.problem.problem import Problem
 from jaxfit.runtime.threads import cores, in_threads
 
+_NEIGHBOURS = 2.5  # rows to either side, as a standard deviation, that share a size of noise
 _WORTH_THREADS = 200_000  # values in all the resamples
 
 
@@ -23,8 +25,9 @@ _WORTH_THREADS = 200_000  # values in all the resamples
 class Resampler:
     """Makes data like one lane's. Noise that is known is drawn afresh.
 
-    Otherwise each residual keeps its row and takes a random sign: the wild bootstrap, which holds
-    where the noise is uneven.
+    Otherwise it is a wild bootstrap, which holds where the noise is uneven: each row's noise is its
+    own size times a random multiplier. The size is that of the residuals around the row, as one
+    residual that is small by chance would hide how much rests on it.
     """
 
     fit: Fit
@@ -50,6 +53,28 @@ class Resampler:
         return sandwich.influence(self.fit)
 
     @cached_property
+    def _sizes_and_multipliers(self) -> tuple[np.ndarray, np.ndarray]:
+        """The multipliers are the residuals over their sizes, with either sign."""
+        from scipy.ndimage import gaussian_filter1d
+
+        data, outputs = self._problem.data, self.fit.setup.layout.outputs
+        residuals = (self._rows.residuals / np.sqrt(self._rows.spare))[0]
+        squares = tamed(self._problem, residuals[None])[0] ** 2
+        one_predictor = len(self.fit.setup.layout.x) == 1
+        place = data.x[0, 0] if one_predictor else self._fitted[0]
+        sizes, live = np.zeros(len(residuals)), data.live()[0]
+        for run in np.split(np.arange(data.count[0]), outputs.count):
+            rows = run[live[run]]
+            rows = rows[place[rows].argsort(kind="stable")]
+            sizes[rows] = np.sqrt(gaussian_filter1d(squares[rows], _NEIGHBOURS))
+        multipliers = np.nan_to_num(residuals / sizes)[live]
+        return sizes, np.concatenate([multipliers, -multipliers])
+
+    @cached_property
+    def _fitted(self) -> np.ndarray:
+        return self._problem.curve.values(self._x, self.fit.fits.theta)
+
+    @cached_property
     def _shares(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's part in each parameter's variance, as HC3 counts it, and the priors' part."""
         root = reported(self.fit, self._rows.unit).root[0]
@@ -58,18 +83,18 @@ class Resampler:
 
     @np.errstate(all="ignore")
     def drawn(self, count: int, random: np.random.Generator) -> Problem:
-        """`count` lanes, to be fitted afresh. Only a robust loss's scale is held."""
+        """`count` lanes, to be fitted afresh. A robust scale and a noise's weights are held."""
         problem, fits = self._problem, self.fit.fits
         data, likelihood = problem.data, problem.likelihood
-        fitted, shape = problem.curve.values(self._x, fits.theta), (count, data.y.shape[-1])
+        fitted, shape = self._fitted, (count, data.y.shape[-1])
         weight = np.ones(1) if data.weight is None else data.weight
         size = 1 if likelihood.known_variance else np.sqrt(fits.dispersion[0])
         if isinstance(likelihood, Counts):
             y = likelihood.drawn(np.broadcast_to(fitted, shape), weight, random)
         else:
             if self.is_wild:
-                signs = 2 * random.integers(2, size=shape, dtype=np.int8) - 1
-                noise = self._rows.residuals / np.sqrt(self._rows.spare) * signs
+                sizes, multipliers = self._sizes_and_multipliers
+                noise = sizes * random.choice(multipliers, shape)
             else:
                 noise = size * random.standard_normal(shape)
             if data.whiten is not None:
@@ -79,12 +104,14 @@ class Resampler:
         x = data.x
         if data.x_sigma is not None:
             x = self._x + size * data.x_sigma * random.standard_normal((count, *x.shape[1:]))
-        fresh = self.fit.task.problem.on_host().with_data(x=x, y=y, scale=data.scale)
+        fresh = problem.with_data(x=x, y=y).but(
+            priors=self.fit.task.problem.priors, dtype="float64"
+        )
         if (priors := fresh.priors) is None:
-            return fresh.but(dtype="float64")
+            return fresh
         centres = priors.curve.values(priors.data.x, fits.theta)
         means = centres + random.standard_normal((count, centres.shape[-1])) / priors.data.weight
-        return fresh.but(dtype="float64", priors=priors.but(data=priors.data.but(y=means)))
+        return fresh.but(priors=priors.but(data=priors.data.but(y=means)))
 
     @np.errstate(all="ignore")
     def errors(self, fit: Fit) -> np.ndarray:
@@ -95,9 +122,7 @@ class Resampler:
         """
         if not self.is_wild:
             return standard_errors(fit)
-        pulls = fit.problem.residuals(fit.fits.theta)
-        if fit.problem.likelihood.loss is not None:
-            pulls = pulls * sandwich.robust_weights(fit.problem, pulls)[0]
+        pulls = tamed(fit.problem, fit.problem.residuals(fit.fits.theta))
         (shares, of_priors), squares = self._shares, pulls * pulls
         uneven = squares @ shares.T * (self._rows.unit.dof / squares.sum(-1))[:, None]
         return usual_errors(fit) * np.sqrt(uneven + of_priors)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxfit.analysis.comparison import FTest, f_test
-from jaxfit.analysis.sandwich import robust_weights
+from jaxfit.analysis.sandwich import influence, tamed
 from jaxfit.analysis.statistics import deviance, rank_of
 from jaxfit.errors import InputError
 from jaxfit.fitting.checked import Fit
@@ -11,9 +11,9 @@ from jaxfit.search.survey import Survey
 from jaxfit.tolerances import FAINT
 
 _PATTERNED = 6.2  # over sqrt(n): how far below 2 chance takes Durbin-Watson once in a thousand fits
-_PLAIN = 3.1  # standard deviations of a rank correlation, which chance passes once in 500 fits
+_PLAIN = 3.1  # standard deviations of a correlation, which chance passes once in 500 fits
 _UNEVEN = 2  # the ratio of the noise in two thirds of the rows, past which intervals suffer
-_MOST_RANKED = 4096  # rows
+_FEWEST_ROWS, _MOST_RANKED = 12, 4096
 _OVERDISPERSED = 1.3  # times the known variance, past which a 95% interval covers under 92%
 
 
@@ -40,23 +40,25 @@ def unevenness(fit: Fit) -> float | None:
 
     The rows are taken in order of the curve's size, of each predictor, and of each output's noise.
     """
-    problem, theta = fit.problem.on_host(), fit.fits.theta
-    if problem.likelihood.is_discrete or not fit.fits.rss[0] > FAINT * fit.fits.rounding[0]:
-        return None
+    problem, theta = fit.problem, fit.fits.theta
     rows = np.flatnonzero(problem.data.live()[0])
+    if problem.likelihood.is_discrete or len(rows) < _FEWEST_ROWS or not _are_readable(fit):
+        return None
     rows = np.random.default_rng(0).permutation(rows)[:_MOST_RANKED]  # which breaks ties too
-    x, sizes = problem.data.x[0][:, rows], abs(problem.residuals(theta)[0, rows])
+    seen, x = influence(fit), np.asarray(problem.data.x[0], float)
+    sizes = abs(tamed(problem, seen.residuals / np.sqrt(seen.spare)))[0, rows]
+    keys = [abs(problem.curve.values(x, theta[0]))[rows], *x[:, rows]]
     if fit.setup.layout.outputs.count > 1:
-        runs = x[-1].astype(int)
-        x[-1] = (np.bincount(runs, sizes) / np.bincount(runs))[runs]
-    ranks, third, ratios = sizes.argsort().argsort(), len(rows) // 3, []
-    for key in abs(problem.curve.values(problem.data.x, theta)[0, rows]), *x:
+        runs = keys[-1].astype(int)
+        keys[-1] = (np.bincount(runs, sizes) / np.bincount(runs))[runs]
+    roots, third, ratios = sizes ** (2 / 3), len(rows) // 3, [1.0]  # The roots are nearly normal.
+    for key in keys:
         order = key.argsort(kind="stable")
-        trend = np.corrcoef(np.arange(len(rows)), ranks[order])[0, 1]
-        if abs(np.arctanh(trend)) * np.sqrt(len(rows) - 3.0) > _PLAIN and third > 3:
-            ratio = sizes[order[-third:]].mean() / sizes[order[:third]].mean()
-            ratios.append(max(ratio, 1 / ratio))
-    return float(max(ratios)) if ratios and max(ratios) > _UNEVEN else None
+        trend = np.fmax.reduce(abs(np.corrcoef([roots, key, order.argsort()])[0, 1:]))
+        if np.arctanh(trend) * np.sqrt(len(rows) - 3) > _PLAIN:
+            ratio = np.linalg.norm(sizes[order[-third:]]) / np.linalg.norm(sizes[order[:third]])
+            ratios += [ratio, 1 / ratio]
+    return float(max(ratios)) if max(ratios) > _UNEVEN else None
 
 
 def overdispersion(fit: Fit) -> float | None:
@@ -90,8 +92,7 @@ def lack_of_fit(fit: Fit) -> FTest:
     excess, gain = problem.likelihood.standardised(
         problem.curve.values(data.x, theta), data.y, weight
     )
-    if problem.likelihood.loss is not None:  # An outlier would pass for pure error.
-        excess = excess * robust_weights(problem, excess)[0]
+    excess = tamed(problem, excess)  # An outlier would pass for pure error.
     excess, gain = (array[0, live] for array in np.broadcast_arrays(excess, gain))
     places = np.unique(data.x[0][:, live], axis=1, return_inverse=True)[1].ravel()
     count, rank = places.max() + 1, float(rank_of(fit)[0])

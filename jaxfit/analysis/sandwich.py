@@ -42,6 +42,13 @@ def influence(fit: Fit) -> Influence:
     return Influence(unit, residuals, residuals * root / stiffness[:, None], basis * root[:, None])
 
 
+def tamed(problem: Problem, residuals: np.ndarray) -> np.ndarray:
+    """As the loss feels them, so that under a robust one an outlier counts for little."""
+    if problem.likelihood.loss is None:
+        return residuals
+    return residuals * robust_weights(problem, residuals)[0]
+
+
 def robust_weights(problem: Problem, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's weight, and the cost's curvature over that of least squares with those weights."""
     loss, scale, live = problem.likelihood.loss, problem.data.scale, problem.data.live()

@@ -12,6 +12,7 @@ from jaxfit.fitting.support import fair_weights
 from jaxfit.results.facts import Facts
 
 _MOST_PRINTED = 40  # parameters
+_ENOUGH_FOR_A_POWER = 100  # points; with fewer, 95% intervals can cover under 92%
 
 
 def heading(result: Facts) -> str:
@@ -85,6 +86,8 @@ def _doubts(fit: Fit, trusts_noise: bool) -> Iterator[str]:
             f"The residuals' variance is {ratio:.3g} times the one assumed, so these errors may "
             "be too small. Check the model, or use with_robust_errors()."
         )
+    if fit.task.problem.likelihood.noise == "power" and fit.fits.used[0] < _ENOUGH_FOR_A_POWER:
+        yield "The noise's power is estimated from few points, so these errors may be too small."
     if fair_weights(fit) is None:
         return
     if fit.problem.likelihood.is_discrete:
