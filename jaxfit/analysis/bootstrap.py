@@ -10,6 +10,7 @@ from jaxfit.analysis.sandwich import tamed
 from jaxfit.backends.choice import slab_size
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.fits import FAILURES, Flag
+from jaxfit.fitting.nuisance import Nuisance
 from jaxfit.fitting.pipeline import fit_lanes
 from jaxfit.fitting.spread import reported, standard_errors, usual_errors
 from jaxfit.fitting.support import fair_weights
@@ -52,22 +53,26 @@ class Resampler:
     def _rows(self) -> sandwich.Influence:
         return sandwich.influence(self.fit)
 
+    @property
+    def _residuals(self) -> np.ndarray:
+        """As large as the noise that they stand for."""
+        return self._rows.residuals / np.sqrt(self._rows.spare)
+
     @cached_property
     def _sizes_and_multipliers(self) -> tuple[np.ndarray, np.ndarray]:
         """The multipliers are the residuals over their sizes, with either sign."""
         from scipy.ndimage import gaussian_filter1d
 
-        data, outputs = self._problem.data, self.fit.setup.layout.outputs
-        residuals = (self._rows.residuals / np.sqrt(self._rows.spare))[0]
-        squares = tamed(self._problem, residuals[None])[0] ** 2
-        one_predictor = len(self.fit.setup.layout.x) == 1
-        place = data.x[0, 0] if one_predictor else self._fitted[0]
-        sizes, live = np.zeros(len(residuals)), data.live()[0]
-        for run in np.split(np.arange(data.count[0]), outputs.count):
-            rows = run[live[run]]
-            rows = rows[place[rows].argsort(kind="stable")]
-            sizes[rows] = np.sqrt(gaussian_filter1d(squares[rows], _NEIGHBOURS))
-        multipliers = np.nan_to_num(residuals / sizes)[live]
+        data, layout, residuals = self._problem.data, self.fit.setup.layout, self._residuals
+        squares, sizes = tamed(self._problem, residuals) ** 2, np.zeros(residuals.shape)
+        along = data.x[:, 0] if len(layout.x) == 1 else self._fitted
+        runs = data.x[:, -1] * (layout.outputs.count > 1)
+        live, along, runs, _ = np.broadcast_arrays(data.live(), along, runs, sizes)
+        for lane, run in np.ndindex(len(sizes), layout.outputs.count):
+            rows = np.flatnonzero(live[lane] & (runs[lane] == run))
+            rows = rows[along[lane, rows].argsort(kind="stable")]
+            sizes[lane, rows] = np.sqrt(gaussian_filter1d(squares[lane, rows], _NEIGHBOURS))
+        multipliers = np.nan_to_num(residuals / sizes, posinf=0, neginf=0)[live]
         return sizes, np.concatenate([multipliers, -multipliers])
 
     @cached_property
@@ -83,7 +88,7 @@ class Resampler:
 
     @np.errstate(all="ignore")
     def drawn(self, count: int, random: np.random.Generator) -> Problem:
-        """`count` lanes, to be fitted afresh. A robust scale and a noise's weights are held."""
+        """`count` lanes, to be fitted afresh. Only a robust loss's scale is held."""
         problem, fits = self._problem, self.fit.fits
         data, likelihood = problem.data, problem.likelihood
         fitted, shape = self._fitted, (count, data.y.shape[-1])
@@ -104,9 +109,8 @@ class Resampler:
         x = data.x
         if data.x_sigma is not None:
             x = self._x + size * data.x_sigma * random.standard_normal((count, *x.shape[1:]))
-        fresh = problem.with_data(x=x, y=y).but(
-            priors=self.fit.task.problem.priors, dtype="float64"
-        )
+        fresh = self.fit.task.problem.on_host().but(dtype="float64")
+        fresh = fresh.with_data(x=x, y=y, scale=data.scale)
         if (priors := fresh.priors) is None:
             return fresh
         centres = priors.curve.values(priors.data.x, fits.theta)
@@ -142,6 +146,7 @@ def bootstrap(
     def resample(first: int) -> tuple[np.ndarray, np.ndarray]:
         count = min(size, samples - first)
         problem = resampler.drawn(count, np.random.default_rng([seed, first]))
+        problem = Nuisance(power=fit.fits.power).applied(problem, theta)  # It is slow to settle.
         start = np.repeat(theta, count, 0)
         again = Fit(fit.task.but(problem=problem, start=start), fit_lanes(problem, start, options))
         with np.errstate(all="ignore"):
