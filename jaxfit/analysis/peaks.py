@@ -1,5 +1,6 @@
 """The centre, height, width and area of the parts of one fit that are peaks, with their errors."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -19,7 +20,8 @@ Shape = Callable[[np.ndarray], np.ndarray]
 _GRID = 4001
 _REACHES = (25, 8, 3.7)  # x goes out to sinh(reach) widths, unless the model fails there
 _TAIL = 0.02  # of a peak's height: the most that may be left where its domain ends
-_FAR_AREA = 1e-2  # of the area: more than this in the last tenth of the reach, and it diverges
+_WIDEST = 3  # ranges of x; a part that is wider at half its height is a background
+_FAR_AREA = 1e-2  # of the area: with more in the outer half of the reach, it diverges
 _STEP = 1e-4  # of the width, for derivatives by x
 _ZOOMS, _FINER = 7, 65  # each narrows the top 32 times
 
@@ -37,7 +39,10 @@ def peaks(
         measures: np.ndarray | None = np.full((len(MEASURES), 1 + len(theta)), np.nan)
         if len(part.peak or ()) < len(MEASURES):
             outline = _Outline(_shape_of(placer, part), placer.own[0], part.peak is not None)
-            measures = None if _is_a_basis(placer, part) else outline.measures()
+            # A part with several coefficients and no other parameter, as a spline, is a background.
+            size = sum(math.prod(parameters.shapes.get(name, ())) for name in part.names)
+            is_basis = all(part.curve.linear) and size > 2 and part.peak is None
+            measures = None if is_basis else outline.measures()
         if measures is None:
             continue
         for measure, formula in (part.peak or {}).items():
@@ -46,13 +51,6 @@ def peaks(
         errors = spread.of(measures[None, :, 1:]).stderr[0]
         found[title] = np.stack([measures[:, 0], errors + 0 * measures[:, 0]], 1)
     return dict(sorted(found.items(), key=lambda item: item[1][0, 0]))
-
-
-def _is_a_basis(placer: Placer, part: Component) -> bool:
-    """A spline or a polynomial is a background, whatever its shape."""
-    shapes = placer.fit.setup.parameters.shapes
-    has_array = any(shapes.get(name) for name in part.names)
-    return has_array and all(part.curve.linear) and part.peak is None
 
 
 def _shape_of(placer: Placer, part: Component) -> Shape:
@@ -93,7 +91,8 @@ class _Outline:
             base = rows[:, -1:] * (is_level and not is_bounded and not self.is_known)
             sizes = abs(rows[0] - base[0])
             top = int(sizes.argmax())
-            is_single = np.count_nonzero(np.diff(sizes > sizes[top] / 2)) == 2
+            halves = grid[np.flatnonzero(np.diff(sizes > sizes[top] / 2))]
+            is_single = len(halves) == 2 and np.ptp(halves) < _WIDEST * (high - low)
             if self.is_known or (is_single and sizes[[0, -1]].max() < _TAIL * sizes[top]):
                 return self._of_peak(grid, top, np.nan_to_num(base), start)
         return None
@@ -128,7 +127,7 @@ class _Outline:
 
         x, lengths = self._spanning(center, width / 2, start)
         parts = np.nan_to_num(at(x), posinf=0, neginf=0) * lengths
-        far = abs(parts[0, : _GRID // 20].sum()) + abs(parts[0, -_GRID // 20 :].sum())
+        far = abs(parts[0, abs(x - center) > (x[-1] - center) / 2].sum())
         area = parts.sum(1) * (1 if far < _FAR_AREA * abs(parts[0].sum()) else np.nan)
         return np.array([np.append(center, moves), height, fwhm, area])
 
