@@ -56,6 +56,12 @@ def _verdict(fit: Fit, flags: Flag, is_closed: bool) -> str:
     steps = f"{int(fits.steps[0])} step{'' if fits.steps[0] == 1 else 's'}"
     if Flag.DIVERGED in flags:
         return f"Diverged after {steps}; the best point seen is kept. Lower the learning rate."
+    if Flag.SETTLED in flags:
+        return (
+            f"Settled {fits.distance[0]:.2g} standard errors away from the least-squares optimum "
+            f"after {steps}, as weight decay, a projection or a fading rate would. These are the "
+            "parameters where it settled, so the standard errors don't apply."
+        )
     if Flag.NO_FINITE_OPTIMUM in flags:
         names = _names(fit, running_away(fit.problem, fits)) or "a parameter"
         return (

@@ -27,8 +27,6 @@ class Run(Record):
     detail: bool = False  # the outcome must have its factor and, for one lane, history and path
     rough: bool = False  # for a search: an ill-conditioned lane isn't worth solving again
     stable: bool = False  # by QR in float64, and not by the normal equations
-    seed: int = 0
-    rates: np.ndarray | None = None  # a learning rate for each lane, in a sweep
 
 
 class Nested(Problem):

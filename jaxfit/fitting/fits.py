@@ -18,6 +18,7 @@ class Flag(IntFlag):
     NOT_FINITE = auto()
     DIVERGED = auto()
     NO_FINITE_OPTIMUM = auto()
+    SETTLED = auto()  # an optimizer came to rest away from the optimum, as under weight decay
     NOT_CONVERGED = auto()
     DEGENERATE = auto()  # the fit has lost a parameter that the model has elsewhere
     UNIDENTIFIABLE = auto()

@@ -1,55 +1,167 @@
 """Optax's optimizers as solvers."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeAlias
 
-from jaxfit.errors import InputError, require_count
-from jaxfit.solvers.descent import Descent
+import jax
+import numpy as np
+from jax.errors import ConcretizationTypeError
+
+from jaxfit.data.constraints import Constraints
+from jaxfit.errors import InputError, require_count, unknown
+from jaxfit.fitting.stages import Course, descend
+from jaxfit.fitting.verdict import is_clean
+from jaxfit.models.parameters import ParameterMap
+from jaxfit.models.structures import Tensor, Tree
+from jaxfit.problem.problem import Problem
+from jaxfit.search.evidence import leaves_signal
+from jaxfit.solvers.assess import Outcome
+from jaxfit.solvers.descent import Descent, Layout
+from jaxfit.solvers.transformations import OWN_STEP, SOME_RATE, named_optimizers
+from jaxfit.tolerances import STATIONARY
 from jaxfit.tracing.capture import fingerprint
 
-# The rates suit the preconditioned problem, whose optimum is always about one unit away.
-OPTIMIZERS: dict[str, Callable[[Any, Any], Any]] = {
-    "sgd": lambda optax, rate: optax.sgd(0.2 if rate is None else rate),
-    "adam": lambda optax, rate: optax.adam(0.05 if rate is None else rate, b1=0.7, b2=0.9),
-    "lbfgs": lambda optax, rate: optax.lbfgs(rate),
-}
+Precondition: TypeAlias = bool | Literal["diagonal"]
+
+_WHITENED_RATE = 0.1
+_OWN_SCALE = ("adadelta", "cocob", "dadapt_adamw", "dog", "dowg", "prodigy")  # their rate is 1
+_USUAL_RATES = np.array([1, 1e-1, 1e-2, 1e-3])  # those that a person would try
+_SLOPPY = 1e5  # a variance inflation from which a model, like a network, tends to have many optima
 
 
 @dataclass(frozen=True)
 class Optax:
-    """An Optax transformation as a solver.
+    """An Optax optimizer as a solver. It minimises the mean of half the squared residuals.
 
-    With `precondition=False` it sees the model's own parameters and the mean of half the squared
-    residuals. `batch_size` makes each step use that many random rows.
+    Args:
+        transformation: A transformation, the name of any optimizer in Optax, or a function from a
+            learning rate to a transformation. For the last two, jaxfit chooses the rate.
+        precondition: The optimizer's coordinates. False: the parameters, as a dict by name.
+            "diagonal": each times the size of its Jacobian column at the start. True: whitened by
+            the Gauss-Newton Hessian, in stages. By default a transformation runs as written, and
+            the others get True in a fit and "diagonal" in a race.
+        batch_size: Each step sees this many random rows.
     """
 
     transformation: Any
-    precondition: bool = True
+    precondition: Precondition | None = None
     batch_size: int | None = None
 
     def __post_init__(self) -> None:
         given = self.transformation
-        named = isinstance(given, str) and given in OPTIMIZERS
-        if not named and not (hasattr(given, "init") and hasattr(given, "update")):
+        if isinstance(given, str):
+            if given not in named_optimizers():
+                raise unknown("solver", given, ("auto", "lm", "lstsq", *named_optimizers()))
+        elif not _is_transformation(given) and not _makes_one(given):
             raise InputError(
-                f"A solver is one of auto, lstsq, lm, {', '.join(OPTIMIZERS)} or an Optax transformation such as "
-                f"optax.adam(1e-2), not {given!r}."
+                "A solver is a name, an Optax transformation such as optax.adam(1e-2), or a "
+                f"function from a learning rate to one, not {given!r:.80}."
             )
+        require_precondition(self.precondition)
         if self.batch_size is not None:
             require_count("batch_size", self.batch_size, 1)
 
-    def solver(self) -> Descent:
-        given = self.transformation
-        if isinstance(given, str):
-            return Descent(
-                given, lambda rate: _named(given, rate), self.precondition, self.batch_size
-            )
-        key = fingerprint(given) or object()
-        return Descent(key, lambda _: given, self.precondition, self.batch_size)
+
+def require_precondition(given: object) -> None:
+    if not (given is None or isinstance(given, bool) or str(given) == "diagonal"):
+        raise unknown("precondition", given, (False, "diagonal", True))
 
 
-def _named(name: str, rate: Any) -> Any:
-    import optax
+def _is_transformation(given: Any) -> bool:
+    return hasattr(given, "init") and hasattr(given, "update")
 
-    return OPTIMIZERS[name](optax, rate)
+
+def _makes_one(given: Any) -> bool:
+    try:
+        return _is_transformation(given(SOME_RATE))
+    except TypeError:
+        return False
+
+
+def descent_of(optimizer: Optax, usual: Precondition = True) -> Descent:
+    """`usual` is the preconditioning of one whose rate is ours to choose."""
+    given, is_written = optimizer.transformation, _is_transformation(optimizer.transformation)
+    precondition = optimizer.precondition
+    if precondition is None:
+        precondition = False if is_written else usual
+    if isinstance(given, str):
+        make = named_optimizers()[given]
+        return Descent(given, make, precondition, optimizer.batch_size, given not in OWN_STEP)
+    key, make = fingerprint(given) or object(), (lambda _: given) if is_written else given
+    return Descent(key, make, precondition, optimizer.batch_size, not is_written)
+
+
+def on_parameters(solver: Descent, parameters: ParameterMap, limits: Constraints) -> Descent:
+    """It is to see a dict of the parameters that aren't tied or, failing that, nor fixed."""
+    places, fixed = {}, (limits.lower >= limits.upper).reshape(-1, parameters.size).all(0)
+    for name, part in parameters.arguments.free.items():
+        if isinstance(part, Tree):  # As Equinox filters a module, what isn't fitted is None.
+            part = replace(part, slots=[s if isinstance(s, Tensor) else None for s in part.slots])
+        places[name] = part.built(np.arange(parameters.size)[parameters.slices[name]])
+    moving = {name: at for name, at in places.items() if not fixed[parameters.slices[name]].all()}
+    layouts = (_layout(tree) for tree in (places, moving or places))
+    return solver.but(layouts=tuple(dict.fromkeys(layouts)))
+
+
+def _layout(places: Any) -> Layout:
+    leaves, definition = jax.tree.flatten(places)
+    return Layout(definition, tuple((int(a.flat[0]) if a.size else 0, a.shape) for a in leaves))
+
+
+def driven(problem: Problem, starts: np.ndarray, course: Course) -> Outcome[np.ndarray]:
+    """`descend`, in whichever way the optimizer allows."""
+    solver = course.solver
+    try:
+        return descend(problem, starts, course)
+    except InputError as refusal:
+        if solver.takes_rate and isinstance(refusal.__cause__, ConcretizationTypeError):
+            return _rate_by_rate(problem, starts, course)
+        if len(solver.layouts) == 1:
+            raise
+    return driven(problem, starts, course.but(solver=solver.but(layouts=solver.layouts[1:])))
+
+
+def _rate_by_rate(problem: Problem, starts: np.ndarray, course: Course) -> Outcome[np.ndarray]:
+    """With a kernel for each, since it wants its rate as a number, as some schedules do."""
+    solver, parts = course.solver, []
+    rates, seeds = (np.broadcast_to(a, len(starts)) for a in (course.rate, course.seed))
+    for lanes in np.split(np.arange(len(starts)), np.flatnonzero(np.diff(rates)) + 1):
+        made = solver.make(rate := float(rates[lanes[0]]))
+        own = solver.but(key=(solver.key, rate), make=lambda _, t=made: t, takes_rate=False)
+        own_course = course.but(solver=own, rate=rate, seed=seeds[lanes])
+        parts.append(driven(problem.take(lanes), starts[lanes], own_course))
+    return Outcome.joined(parts)
+
+
+def optimized(problem: Problem, starts: np.ndarray, course: Course) -> Outcome[np.ndarray]:
+    """A fit's descent. Where the rate is ours to choose, it is no worse than the plain optimizer."""
+    solver = course.solver
+    is_ours = solver.takes_rate or isinstance(solver.key, str)
+    if not is_ours:
+        return driven(problem, starts, course)
+    if not solver.whitens:
+        return _at_usual_rates(problem, starts, course)
+    rate = 1.0 if solver.key in _OWN_SCALE else _WHITENED_RATE
+    outcome = driven(problem, starts, course.but(rate=rate))
+    doubtful = ~is_clean(outcome)
+    if problem.curved.any():
+        doubtful |= (outcome.inflation > _SLOPPY) | leaves_signal(problem, outcome)
+    elif problem.likelihood.loss is None:
+        doubtful = ~(outcome.distance <= course.tol)
+    if not len(lanes := np.flatnonzero(doubtful & np.isfinite(outcome.cost))):
+        return outcome
+    plain = course.but(solver=solver.but(precondition=False))
+    other = _at_usual_rates(problem.take(lanes), starts[lanes], plain)
+    margin = STATIONARY**2 * other.dispersion + other.rounding
+    better = np.flatnonzero(other.cost + margin < outcome.cost[lanes])
+    return outcome.put(lanes[better], other.take(better)) if len(better) else outcome
+
+
+def _at_usual_rates(problem: Problem, starts: np.ndarray, course: Course) -> Outcome[np.ndarray]:
+    """Each lane's best."""
+    rates = _USUAL_RATES if course.solver.takes_rate else _USUAL_RATES[:1]
+    lanes = np.tile(np.arange(len(starts)), len(rates))
+    course = course.but(rate=np.repeat(rates, len(starts)), keep_best=True)
+    outcome = driven(problem.take(lanes), starts[lanes], course)
+    winners = np.nan_to_num(outcome.cost, nan=np.inf).reshape(len(rates), -1).argmin(0)
+    return outcome.take(winners * len(starts) + np.arange(len(starts)))

@@ -12,7 +12,8 @@ import numpy as np
 from jaxfit.backends.backend import Run
 from jaxfit.data.columns import Given
 from jaxfit.errors import InputError, ModelError, require_count, unknown
-from jaxfit.fitting.optimizers import OPTIMIZERS, Optax
+from jaxfit.fitting.optimizers import Optax, descent_of
+from jaxfit.fitting.stages import Course
 from jaxfit.problem.counts import Binomial, Poisson
 from jaxfit.problem.likelihoods import (
     LEAST_SQUARES,
@@ -38,7 +39,7 @@ NoiseName: TypeAlias = Literal["constant", "lognormal", "relative", "power"]
 NOISES = {kind.noise: kind for kind in (Likelihood, LogNormal, Relative, PowerOfMean)}
 COUNTS = {kind.family: kind for kind in (Poisson, Binomial)}
 SOLVERS = {"lm": Run(1000, POLISHED, lm.minimise), "lstsq": Run(1, 0, lstsq.solve)}
-_DESCENT = Run(20_000, 1e-5)  # first-order methods gain digits slowly
+_DESCENT_STEPS, _DESCENT_TOL = 20_000, 1e-5  # first-order methods gain digits slowly
 
 
 @dataclass(frozen=True)
@@ -62,14 +63,18 @@ class Options(Record):
         curved = not all(problem.curve.linear) and problem.curved.any()
         return "lm" if curved or problem.curve.numerical or _beyond_lstsq(problem) else "lstsq"
 
-    def run(self, solver: str | Descent, usual_tol: float | None = None) -> Run:
+    def run(self, solver: str, usual_tol: float | None = None) -> Run:
         """With the user's limits, or else the solver's own."""
-        run = SOLVERS[solver] if isinstance(solver, str) else _DESCENT.but(solver=solver)
+        run = SOLVERS[solver]
         return run.but(
             max_steps=run.max_steps if self.max_steps is None else int(self.max_steps),
             tol=(usual_tol or run.tol) if self.tol is None else self.tol,
-            seed=self.seed,
         )
+
+    def course(self, solver: Descent) -> Course:
+        """Likewise for an optimizer."""
+        max_steps = _DESCENT_STEPS if self.max_steps is None else int(self.max_steps)
+        return Course(solver, max_steps, _DESCENT_TOL if self.tol is None else self.tol, self.seed)
 
     def __reduce__(self) -> tuple:
         """A loss or an optimizer may be a closure, and a device is found again by its number."""
@@ -151,11 +156,9 @@ def likelihood_of(loss: Given, noise: Given, known_variance: bool) -> Likelihood
 
 
 def solver_of(solver: Given) -> str | Descent:
-    if isinstance(solver, str):
-        _require_among("solver", solver, ("auto", *SOLVERS, *OPTIMIZERS))
-        if solver not in OPTIMIZERS:
-            return solver
-    return (solver if isinstance(solver, Optax) else Optax(solver)).solver()
+    if isinstance(solver, str) and solver in ("auto", *SOLVERS):
+        return solver
+    return descent_of(solver if isinstance(solver, Optax) else Optax(solver))
 
 
 def solver_name(solver: str | Descent) -> str:

@@ -9,6 +9,7 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.fitting.fits import FAILURES, UNSURE, Fits, Flag, where
 from jaxfit.fitting.nuisance import Nuisance, has_nuisance, settled
+from jaxfit.fitting.optimizers import optimized
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.verdict import are_distinct, is_clean, judged, with_rivals
 from jaxfit.problem.problem import Problem
@@ -115,6 +116,8 @@ def _solved(problem: Problem, start: np.ndarray, options: Options, detail: bool)
         theta = found if options.solver == "lm" else start
     if options.solver == "lm":
         outcome = _minimised(problem, theta, options, detail)
+    elif isinstance(options.solver, Descent):
+        outcome = optimized(problem, theta, options.course(options.solver).but(detail=detail))
     else:
         outcome = solve(problem, theta, options.run(options.solver).but(detail=detail))
     fits = judged(

@@ -12,6 +12,7 @@ from jaxfit.data.constraints import Constraints, constraints, labelled, prior_da
 from jaxfit.data.curves import Curves, Measurements
 from jaxfit.data.predictors import Layout, Shape
 from jaxfit.errors import InputError, unknown
+from jaxfit.fitting.optimizers import on_parameters
 from jaxfit.fitting.options import Options, checked_options
 from jaxfit.models import Model, as_model
 from jaxfit.models.layout import ordered_ties
@@ -21,6 +22,7 @@ from jaxfit.models.traced import TracedModel
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block
 from jaxfit.records import Record
+from jaxfit.solvers.descent import Descent
 from jaxfit.tracing.forms import Form, Region
 
 _MEASUREMENTS = tuple(field.name for field in fields(Measurements))
@@ -147,6 +149,8 @@ def prepared(
     parameters = model.parameters(layout.form, p0, lead, request.tied)
     limits = constraints(parameters, model.for_form(layout.form).defaults, p0, bounds, fixed, lead)
     traced = model.trace(layout.form, parameters, _known_rows(first), limits.region, layout.outputs)
+    if isinstance(options.solver, Descent):
+        options = options.but(solver=on_parameters(options.solver, parameters, limits))
     if layout.outputs.is_complex:
         _require_complex(traced, _known_rows(first), limits.region)
     if priors is None or not len(priors):

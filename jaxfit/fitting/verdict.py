@@ -58,6 +58,7 @@ def _examined(
     flags = _plain_flags(problem, outcome) | where(on_edge, Flag.AT_BOUND)
     flags |= where(stopped_short, Flag.NOT_CONVERGED)
     flags |= where(stopped_short & (outcome.stop == Stop.DIVERGED), Flag.DIVERGED)
+    flags |= where(stopped_short & (outcome.stop == Stop.SETTLED), Flag.SETTLED)
     flags |= where(outcome.stop == Stop.NOT_FINITE, Flag.NOT_FINITE)
     fits = Fits.of(outcome, flags)
     ill = np.flatnonzero(~(outcome.inflation < ILL_CONDITIONED) & ~fits.has(Flag.NOT_FINITE))

@@ -23,6 +23,7 @@ class Stop(IntEnum):
     MAX_STEPS = 3
     NOT_FINITE = 4
     DIVERGED = 5
+    SETTLED = 6  # an optimizer came to rest, wherever that may be
 
 
 @jax.tree_util.register_dataclass

@@ -1,312 +1,343 @@
-"""Gradient descent by any Optax transformation, for each lane by itself.
+"""One stage of descent by an Optax transformation, for each lane by itself.
 
-The run is cut into stages, and convergence is tested between them. With preconditioning, each stage
-starts from the best point so far, in coordinates where the Gauss-Newton Hessian is the identity
-and the optimum is one unit away, so that one learning rate suits all models and units.
+This is all that is compiled for an optimizer, and it is little more than the loop that one would
+write by hand. Whatever needs the Jacobian is done between stages, by `fitting.stages`.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.flatten_util import ravel_pytree
 
-from jaxfit.solvers.assess import Outcome, Stop, assess, degrees_of_freedom, rounding_error
-from jaxfit.solvers.lm import empty_log, write_log
+from jaxfit.errors import InputError
+from jaxfit.records import Lanes, Record
+from jaxfit.solvers.lm import Log, empty_log, write_log
 from jaxfit.solvers.objective import Objective, select
-from jaxfit.solvers.solver import Limits
-from jaxfit.tolerances import WIDE
+from jaxfit.solvers.transformations import SOME_RATE, Maker, described
 
-_STAGE = 50  # steps
-_BLOW_UP = 1e12  # times the first cost
-_PATIENCE = 40  # stages with no progress
+_CALM = 10  # steps at the optimum; weight decay or momentum may only be passing through it
 
 
-class Point(NamedTuple):
+@dataclass(frozen=True)
+class Layout:
+    """The pytree that an optimizer sees in place of a vector."""
+
+    definition: Any
+    leaves: tuple[tuple[int, tuple[int, ...]], ...]  # where each starts, and its shape
+
+    def tree(self, vector: Array) -> Any:
+        parts = (vector[at : at + int(np.prod(shape))].reshape(shape) for at, shape in self.leaves)
+        return jax.tree.unflatten(self.definition, parts)
+
+    def vector(self, tree: Any, size: int) -> Array:
+        """With zeros for what the tree leaves out."""
+        parts, end = [], 0
+        leaves = zip(self.leaves, self.definition.flatten_up_to(tree), strict=True)
+        for (at, shape), leaf in sorted(leaves, key=lambda pair: pair[0]):
+            parts += [np.zeros(at - end), jnp.broadcast_to(leaf, shape).ravel()]
+            end = at + len(parts[-1])
+        return jnp.concatenate([part for part in [*parts, np.zeros(size - end)] if len(part)])
+
+
+class Stage(NamedTuple):
+    """What each lane is to do."""
+
+    max_steps: Any
+    steps: Any  # before this stage
+    optimizer: Any  # its state then, as a vector
+    rate: Any
+    seed: Any  # of minibatches
+    every: Any  # steps between looks at all the rows, where the optimizer sees only some
+    basis: Any  # theta is the position times this: a vector or, if whitened, a matrix
+    unit: Any  # the optimizer sees cost / (2 * unit)
+    gradient: Any  # half the cost's, at the start
+    root: Any  # of the inverse Hessian, so the cost can fall by about |root @ gradient|^2
+    tolerance: Any  # the lane stops once that is less than this share of the cost
+    rounding: Any  # plus this
+    goal: Any  # or once its cost is below this
+    ceiling: Any  # or above this
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Leg(Lanes):
+    """What each lane did in a stage."""
+
+    theta: Any
+    best: Any
+    least: Any  # the cost there
+    steps: Any
+    optimizer: Any
+    history: Any  # the cost of all the rows at each step
+    path: Any
+
+
+class _Point(NamedTuple):
     theta: Array
     cost: Array
     gradient: Array
 
 
-class Run(NamedTuple):
-    now: Point
-    best: Point
-    position: Array  # in the optimizer's coordinates
-    optimizer: Any
+class _Loop(NamedTuple):
+    tick: Array
+    going: Array
     steps: Array
-    log: Any
+    position: Array
+    optimizer: Any
+    seen: _Point  # at the latest look
+    best: _Point
+    calm: Array  # looks in a row at the optimum
+    log: Log
 
 
 @dataclass(frozen=True)
-class Descent:
-    """A solver. Those with equal keys and settings share kernels."""
+class Descent(Record):
+    """An optimizer. Those with equal keys and settings share kernels."""
 
     key: Hashable
-    make: Callable[[Any], Any] = field(compare=False)  # the transformation, from a sweep's rate
-    precondition: bool
+    make: Maker = field(compare=False)
+    precondition: bool | str
     batch_size: int | None
+    takes_rate: bool = False
+    layouts: tuple[Layout, ...] = ()  # the first that it accepts is used
 
-    def __call__(self, objective: Objective, theta: Array, limits: Limits, record: int) -> Outcome:
-        if theta.shape[1] == 1:
-            return self._alone(objective, theta, limits, record)
+    @property
+    def whitens(self) -> bool:
+        return self.precondition is True
 
-        def solve(lane: Array) -> Outcome:
-            def own(array: Array) -> Array:
-                return array if array.shape[-1] == 1 else array[..., lane, None]
+    def state_size(self, p: int) -> int:
+        """The length of `Stage.optimizer`."""
 
-            space, measured, priors = objective.space, objective.measured, objective.priors
-            one = Objective(
-                space.but(lower=own(space.lower), upper=own(space.upper)),
-                measured.but(data=measured.data.map(own)),
-                priors and priors.but(data=priors.data.map(own)),
+        def packed(position: Array, rate: Array) -> Array:
+            return ravel_pytree((self._fresh(position, rate)[0], rate))[0]
+
+        return jax.eval_shape(packed, np.zeros(p), np.zeros(())).size
+
+    def __call__(self, objective: Objective, theta: Array, stage: Stage, record: int) -> Leg:
+        """Run a stage from theta, (p, lanes). It has at most `record` - 1 steps."""
+        frame = _Frame(self.whitens, objective, theta, stage)
+
+        def advance(loop: _Loop) -> _Loop:
+            loop = self._looked(frame, loop)
+            moved = _each_lane(partial(self._moved, frame), frame.lanes, *loop[2:6])
+            position, optimizer = select(loop.going, moved, (loop.position, loop.optimizer))
+            steps = loop.steps + loop.going
+            return loop._replace(
+                tick=loop.tick + 1, steps=steps, position=position, optimizer=optimizer
             )
-            outcome = self._alone(one, own(theta), jax.tree.map(own, limits), record)
-            return outcome.map(lambda array: array[..., 0])
 
-        return jax.vmap(solve, out_axes=-1)(jnp.arange(theta.shape[1]))
+        zero, position = jnp.zeros_like(theta[0]), frame.first_position()
+        optimizer = _each_lane(self._resumed, position, stage.rate, stage.steps, stage.optimizer)
+        first, log = _Point(theta, zero + np.inf, stage.gradient), empty_log(theta, record)
+        loop = _Loop(jnp.zeros(()), zero == 0, zero, position, optimizer, first, first, zero, log)
+        loop = lax.while_loop(lambda loop: loop.going.any(), advance, loop)
+        packed = _each_lane(lambda *state: ravel_pytree(state)[0], loop.optimizer, stage.rate)
+        return Leg(loop.seen.theta, loop.best.theta, loop.best.cost, loop.steps, packed, *loop.log)
 
-    def _alone(self, objective: Objective, theta: Array, limits: Limits, record: int) -> Outcome:
+    def _looked(self, frame: "_Frame", loop: _Loop) -> _Loop:
+        """Measure each lane on all its rows, and see whether it should go on."""
+        stage, is_last = frame.stage, loop.steps >= frame.stage.max_steps
+        if self.batch_size:
+            due = loop.going & (is_last | (loop.steps % stage.every == 0))
+            seen = lax.cond(due.any(), frame.point, lambda _: loop.seen, loop.position)
+            seen = select(due, seen, loop.seen)
+        else:
+            due, seen = loop.going, frame.point(loop.position)
+        # Among costs that differ only by rounding, the later point is the nearer.
+        is_best = seen.cost <= loop.best.cost + jnp.sqrt(stage.rounding * seen.cost)
+        best = select(is_best & jnp.isfinite(seen.gradient.sum(0)), seen, loop.best)
+
+        gain = (_times(stage.root, seen.gradient) ** 2).sum(0)
+        calm = jnp.where(gain < stage.tolerance * seen.cost + stage.rounding, loop.calm + 1, 0)
+        is_done = is_last | (calm >= (1 if self.whitens else _CALM))
+        is_done |= ~(seen.cost <= stage.ceiling) | (seen.cost <= stage.goal)
+        log = write_log(loop.log, loop.tick, seen.cost, seen.theta)
+        going = loop.going & ~(is_done & due)
+        return loop._replace(going=going, seen=seen, best=best, calm=calm, log=log)
+
+    def _moved(
+        self, frame: "_Frame", lane: Array, steps: Array, position: Array, state: Any, seen: _Point
+    ) -> tuple[Array, Any]:
+        """One step of one lane's optimizer."""
         import optax
 
-        rate = None if limits.rate is None else limits.rate[0]
-        return descend(
-            objective,
-            theta,
-            limits,
-            optax.with_extra_args_support(self.make(rate)),
-            precondition=self.precondition,
-            batch_size=self.batch_size,
-            key=jax.random.key(limits.seed[0].astype(np.uint32)) if self.batch_size else None,
-            record=record,
-            trusted=isinstance(self.key, str) and rate is None,
-        )
-
-
-def descend(
-    objective: Objective,
-    theta: Array,
-    limits: Limits,
-    transformation: Any,
-    *,
-    precondition: bool,
-    batch_size: int | None,
-    key: Array | None,
-    record: int,
-    trusted: bool,
-) -> Outcome:
-    """A `trusted` optimizer is known to converge on a quadratic, so only the model can upset it."""
-    space, measured, moments = objective.space, objective.measured, objective.moments(1)
-    algebra = space.algebra
-    n = moments.used[0]
-    dof = degrees_of_freedom(space, moments)
-    theta = objective.space.clip(theta)
-    first = _evaluate(objective, theta)
-    constant = bool(space.linear.all()) and measured.likelihood.is_least_squares
-    constant &= measured.data.x_sigma is None
-    initial = objective.linearise(theta) if constant else None
-    stage_length = jnp.maximum(_STAGE, jnp.ceil(n / batch_size)) if batch_size else _STAGE
-
-    def whitening(factor: Array, point: Point, damping: Array) -> Array:
-        movable = objective.space.movable(point.theta, point.gradient)
-        damping = damping * algebra.squared_norms(factor)[:-1]
-        return algebra.solve(factor, damping, movable, space.rank_noise).root[..., 0]
-
-    # A linear model has one Hessian, and for a wide one its factor is most of the work.
-    first_root = whitening(initial.factor, first, 0 * n) if initial else None
-
-    def stage(carry: tuple) -> tuple:
-        run, damping, idle, _ = carry
-        anchor = run.best
-        factor = (initial or objective.linearise(anchor.theta)).factor
-        if first_root is None:
-            root = whitening(factor, anchor, 0 * n)
+        frame, layout, p = frame.of_lane(lane), self.layouts[0], len(position)
+        rate = frame.stage.rate[0]
+        if self.batch_size:
+            frame = frame.sampled(self.batch_size, frame.stage.steps[0] + steps)
+            value, slope = frame.loss_at(position)
         else:
-            same = space.movable(anchor.theta, anchor.gradient) == space.movable(*first[::2])
-            root = lax.cond(
-                same.all(), lambda: first_root, lambda: whitening(factor, anchor, 0 * n)
+            value, slope = frame.loss(jax.tree.map(lambda array: array[..., None], seen))
+
+        def loss(params: Any, obj_fn: object = None, grad_fn: object = None) -> Array:
+            """For curvature estimates, and line searches, which hand it the extras they don't use."""
+            return frame.differentiable_loss(
+                position + layout.vector(params, p) - layout.vector(layout.tree(position), p)
             )
-        gain = (_apply(root, anchor.gradient[:, 0]) ** 2).sum()
-        rounding = rounding_error(anchor.theta, algebra.squared_norms(factor), moments)[0]
-        arrived = gain <= jnp.maximum(limits.tol**2 * anchor.cost / dof, rounding)[0]
-        end = jnp.where(
-            arrived, run.steps, jnp.minimum(run.steps + stage_length, limits.max_steps[0])
-        )
 
-        if precondition:
-            if not constant:
-                root = whitening(factor, anchor, damping)
-            if batch_size:  # a minibatch's Hessian exceeds the mean by about this much
-                root *= (batch_size / (batch_size + 2 * len(theta))) ** 0.5
-            slope = _apply(root, anchor.gradient[:, 0])
-            unit = (slope**2).sum()
-            frame = _Frame(anchor.theta, run.position, root * jnp.sqrt(unit), unit)
-            run, ceiling = run._replace(now=anchor), 1e3 * anchor.cost[0]
-        else:
-            frame, ceiling = _Frame(None, None, None, n), _BLOW_UP * first.cost[0]
+        params, gradient = layout.tree(position), layout.tree(slope)
+        extras = {"value": value, "grad": gradient, "value_fn": loss, "obj_fn": loss}
+        extras["grad_fn"] = lambda params, _=None: jax.grad(loss)(params)
+        with self._refusing():
+            transformation = optax.with_extra_args_support(self.make(rate))
+            restored = self._fresh(position, rate)[1]
+            updates, after = transformation.update(gradient, restored(state), params, **extras)
+            after = jax.tree.map(lambda new, old: _plain(new).astype(old.dtype), after, state)
+            return frame.within_bounds(position + layout.vector(updates, p)), after
 
-        def advance(run: Run) -> Run:
-            return _advance(objective, transformation, frame, run, anchor, batch_size, key)
+    def _fresh(self, position: Array, rate: Array) -> tuple[Any, Callable[[Any], Any]]:
+        """A new state in plain arrays, and the function that gives such a state its keys back."""
+        import optax
 
-        run = lax.while_loop(lambda r: (r.steps < end) & (r.now.cost[0] <= ceiling), advance, run)
-        if batch_size:
-            now = _evaluate(objective, run.now.theta)
-            run = run._replace(now=now, best=select(now.cost < anchor.cost, now, anchor))
+        def restored(new: Any, plain: Array) -> Array:
+            is_key = jnp.issubdtype(jnp.result_type(new), jax.dtypes.prng_key)
+            return jax.random.wrap_key_data(plain, impl=jax.random.key_impl(new)) if is_key else plain
 
-        blown = diverged = ~(run.now.cost[0] <= ceiling)
-        improved = run.best.cost[0] < anchor.cost[0]
-        if precondition:
-            # Blame the optimizer only if it also ran away on the quadratic that it was promised.
-            miss = run.position - frame.position + slope / jnp.sqrt(unit)
-            diverged &= (
-                ~((miss**2).sum() < 25) & (constant | (damping == 0) | ~improved) & (not trusted)
-            )
-            poor = blown | (anchor.cost[0] - run.best.cost[0] < 0.1 * _promised(frame, run, slope))
-            poor |= ~improved
-            damping = jnp.where(poor, jnp.maximum(10 * damping, 1e-8), damping / 30)
-            fresh = _restarted(transformation, run)
-            position = jnp.where(blown | ~((miss**2).sum() < 25), frame.position, run.position)
-            run = run._replace(optimizer=select(blown, fresh, run.optimizer), position=position)
-        idle = jnp.where(improved, 0, idle + 1)
-        stop = jnp.zeros_like(n)
-        for reason, holds in (
-            (Stop.STALLED, precondition & (idle >= _PATIENCE)),
-            (Stop.MAX_STEPS, run.steps >= limits.max_steps[0]),
-            (Stop.DIVERGED, diverged),
-            (Stop.TOLERANCE, arrived),
-            (Stop.NOT_FINITE, ~jnp.isfinite(first.cost[0])),
-        ):
-            stop = jnp.where(holds, int(reason), stop)
-        return run, damping, idle, stop
+        with self._refusing():
+            state = self.make(rate).init(self.layouts[0].tree(position))
+            if _holds(state, optax.contrib.DifferentiallyPrivateAggregateState):
+                raise ValueError("it needs a gradient for each row")
+            return jax.tree.map(_plain, state), partial(jax.tree.map, restored, state)
 
-    position = jnp.zeros_like(theta[:, 0]) if precondition else theta[:, 0]
-    zero = jnp.zeros_like(n)
-    log = write_log(empty_log(theta, record), zero, first.cost, theta)
-    run = Run(first, first, position, _strong(transformation.init(position)), zero, log)
-    run, _, _, stop = lax.while_loop(lambda c: c[3] == Stop.RUNNING, stage, (run, zero, zero, zero))
-    best = run.best.theta
-    outcome = assess(space, best, objective.linearise(best), moments, run.steps[None], stop[None])
-    return outcome.but(history=run.log[0], path=run.log[1])
+    def _resumed(self, position: Array, rate: Array, steps: Array, packed: Array) -> Any:
+        """The state to go on from. In new coordinates, only a schedule's clock still holds."""
+
+        def is_clock(node: Any) -> bool:
+            return type(node).__name__.endswith("ScheduleState")
+
+        fresh = self._fresh(position, rate)[0]
+        saved = ravel_pytree((fresh, rate))[1](packed)[0]
+        if not self.whitens:
+            return select(steps == 0, fresh, saved)
+        return jax.tree.map(lambda a, b: b if is_clock(a) else a, fresh, saved, is_leaf=is_clock)
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except Exception as error:
+            reason = str(error).strip().partition("\n")[0].rstrip(".")
+            raise InputError(
+                f"jaxfit can't drive {described(self.make(SOME_RATE), not self.takes_rate)}: "
+                f"{reason:.300}. An optimizer must run under jit, on a dict of the parameters by "
+                "name and the gradient of the whole loss."
+            ) from error
 
 
-class _Frame(NamedTuple):
-    """The optimizer's coordinates. With no basis, they are the user's own parameters."""
+@dataclass(frozen=True)
+class _Frame(Record):
+    """The problem as an optimizer sees it, in its own coordinates."""
 
-    origin: Any
-    position: Any
-    basis: Any
-    unit: Array  # the optimizer sees cost / (2 * unit)
+    whitened: bool
+    objective: Objective
+    origin: Array  # theta at the stage's start
+    stage: Stage
+    share: Array | float = 1.0  # the rows, over those in the sample
+    offset: Array | None = None  # of a sample's gradient
 
-    def theta(self, position: Array) -> Array:
-        if self.basis is None:
-            return position[:, None]
-        return self.origin + _apply(self.basis.T, position - self.position)[:, None]
+    @property
+    def lanes(self) -> Array:
+        return jnp.arange(self.origin.shape[1])
 
-    def slope(self, gradient: Array) -> Array:
-        slope = gradient[:, 0] / self.unit
-        return slope if self.basis is None else _apply(self.basis, slope)
+    def first_position(self) -> Array:
+        return jnp.zeros_like(self.origin) if self.whitened else self.origin / self.stage.basis
 
+    def point(self, position: Array) -> _Point:
+        """(p, lanes) in, and the cost and half its gradient by theta out."""
+        basis = self.stage.basis
+        theta = position * basis if not self.whitened else self.origin + _times(basis, position)
+        theta = self.objective.space.clip(theta)
+        cost, gradient = self.objective.cost_and_gradient(theta)
+        return _Point(theta, cost * self.share, gradient * self.share)
 
-def _advance(
-    objective: Objective,
-    transformation: Any,
-    frame: _Frame,
-    run: Run,
-    anchor: Point,
-    batch_size: int | None,
-    key: Array | None,
-) -> Run:
-    """One step of the optimizer."""
-    sample = objective
-    share: Any = 1.0
-    offset: Any = 0.0
-    if batch_size:
-        sample, share = _minibatch(objective, batch_size, key, run.steps)
-        if frame.basis is not None:
-            # A control variate (SVRG): without it, sampling noise never lets the run converge.
-            offset = anchor.gradient - share * sample.cost_and_gradient(anchor.theta)[1]
+    def of_lane(self, lane: Array) -> "_Frame":
+        """One lane's, which the methods below are for."""
 
-    def visit(position: Array) -> Point:
-        wanted = frame.theta(position)
-        theta, cost, gradient = _evaluate(sample, objective.space.clip(wanted))
-        return Point(theta, cost * share, gradient * share + offset)
+        def own(array: Array) -> Array:
+            return array if array.shape[-1] == 1 else array[..., lane, None]
 
-    def seen(point: Point) -> tuple[Array, Array]:
-        inside = objective.space.movable(point.theta, point.gradient)
-        cost = point.cost[0] / 2 + (offset * (point.theta - anchor.theta)).sum()
-        return cost / frame.unit, frame.slope(jnp.where(inside, point.gradient, 0))
+        whole = self.objective
+        space = whole.space.but(lower=own(whole.space.lower), upper=own(whole.space.upper))
+        blocks = (b and b.but(data=b.data.map(own)) for b in (whole.measured, whole.priors))
+        objective, stage = Objective(space, *blocks), jax.tree.map(own, self.stage)
+        return self.but(objective=objective, origin=own(self.origin), stage=stage)
 
-    @jax.custom_jvp
-    def value_fn(position: Array) -> Array:
-        return seen(visit(position))[0]
+    def loss(self, point: _Point) -> tuple[Array, Array]:
+        """The mean of half the cost or, if whitened, a multiple of it. And its slope."""
+        (theta, cost, gradient), basis, unit = point, self.stage.basis, self.stage.unit[0]
+        if self.offset is not None:
+            cost += 2 * (self.offset * (theta - self.origin)).sum()
+            gradient += self.offset
+        if self.whitened:
+            gradient = jnp.where(self.objective.space.movable(theta, gradient), gradient, 0)
+        slope = _times(basis.swapaxes(0, 1), gradient) if self.whitened else gradient * basis
+        return cost[0] / (2 * unit), slope[:, 0] / unit
 
-    @value_fn.defjvp
-    def _(primals: Any, tangents: Any) -> tuple[Array, Array]:
-        value, slope = seen(visit(*primals))
-        return value, (slope * tangents[0]).sum()
+    def loss_at(self, position: Array) -> tuple[Array, Array]:
+        return self.loss(self.point(position[:, None]))
 
-    here = visit(run.position) if batch_size else run.now
-    value, slope = seen(here)
-    update, optimizer = transformation.update(
-        slope, run.optimizer, run.position, value=value, grad=slope, value_fn=value_fn
-    )
-    position = run.position + update.astype(run.position.dtype)
-    if frame.basis is None:
-        position = objective.space.clip(position[:, None])[:, 0]
-    if batch_size:
-        now, best = here._replace(theta=objective.space.clip(frame.theta(position))), run.best
-    else:
-        now = visit(position)
-        # Among costs that differ only by rounding, the later point is the nearer.
-        usable = jnp.isfinite(now.gradient).all()
-        best = select(usable & (now.cost <= run.best.cost), now, run.best)
-    log = write_log(run.log, run.steps + 1, now.cost, now.theta)
-    optimizer = jax.tree.map(
-        lambda new, old: new.astype(old.dtype), _strong(optimizer), run.optimizer
-    )
-    return Run(now, best, position, optimizer, run.steps + 1, log)
+    def differentiable_loss(self, position: Array) -> Array:
+        """JAX can't differentiate the objective, which has its own gradient."""
 
+        def with_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+            value, slope = self.loss_at(*primals)
+            inside = self.within_bounds(*primals) == primals[0]
+            return value, (jnp.where(inside, slope, 0) * tangents[0]).sum()
 
-def _evaluate(objective: Objective, theta: Array) -> Point:
-    return Point(theta, *objective.cost_and_gradient(theta))
+        loss = jax.custom_jvp(lambda position: self.loss_at(position)[0])
+        loss.defjvp(with_tangent)
+        return loss(position)
 
+    def within_bounds(self, position: Array) -> Array:
+        if self.whitened:
+            return position
+        space, basis = self.objective.space, self.stage.basis
+        return jnp.clip(position, (space.lower / basis)[:, 0], (space.upper / basis)[:, 0])
 
-def _minibatch(objective: Objective, size: int, key: Any, step: Array) -> tuple[Objective, Array]:
-    count = objective.measured.data.count
-    key = jax.random.fold_in(key, step.astype(np.uint32))
-    chosen = jax.random.randint(key, (size,), 0, count[0].astype(np.int32))
-    rows = objective.measured.data.map_rows(
-        lambda array: jnp.take(array, chosen, array.ndim - 2, mode="clip")
-    )
-    measured = objective.measured.but(data=rows.but(count=jnp.full_like(count, size)), stride=None)
-    share, priors = (count[0] / size).astype(step.dtype), objective.priors
-    if priors is not None:  # The sample's cost is multiplied by `share`, and theirs must not be.
-        weight = jnp.ones_like(priors.data.y) if priors.data.weight is None else priors.data.weight
-        priors = priors.but(data=priors.data.but(weight=weight / jnp.sqrt(share)))
-    return objective.but(measured=measured, priors=priors), share
+    def sampled(self, size: int, step: Array) -> "_Frame":
+        """On this step's random rows."""
+        measured, priors = self.objective.measured, self.objective.priors
+        count, seed = measured.data.count, self.stage.seed[0].astype(np.uint32)
+        key = jax.random.fold_in(jax.random.key(seed), step.astype(np.uint32))
+        chosen = (jax.random.uniform(key, (size,)) * count[0]).astype(np.int32)
+        rows = measured.data.map_rows(lambda a: jnp.take(a, chosen, a.ndim - 2, mode="clip"))
+        measured = measured.but(data=rows.but(count=jnp.full_like(count, size)), stride=None)
+        share = count[0] / size
+        if priors is not None:  # The sample's cost is multiplied by `share`, and theirs must not be.
+            priors = priors.but(data=priors.data.but(weight=priors.data.weight / jnp.sqrt(share)))
+        sample = self.but(objective=Objective(self.objective.space, measured, priors), share=share)
+        if not self.whitened:
+            return sample
+        # A control variate (SVRG): without it, sampling noise never lets the run converge.
+        return sample.but(offset=self.stage.gradient - sample.point(self.first_position()).gradient)
 
 
-def _promised(frame: _Frame, run: Run, slope: Array) -> Array:
-    """The fall in cost that the quadratic model gives for the stage's whole move."""
-    move = (run.position - frame.position) * jnp.sqrt(frame.unit)
-    return -(move * (2 * slope + move)).sum()
+def _each_lane(function: Callable, *args: Any) -> Any:
+    """`vmap` over the last axis. One lane does without, so that its branches stay branches."""
+    if jax.tree.leaves(args)[0].shape[-1] > 1:
+        return jax.vmap(function, -1, -1)(*args)
+    result = function(*jax.tree.map(lambda array: array[..., 0], args))
+    return jax.tree.map(lambda array: array[..., None], result)
 
 
-def _restarted(transformation: Any, run: Run) -> Any:
-    """A fresh optimizer state, but for its step counts, which schedules read."""
-    fresh = _strong(transformation.init(jnp.zeros_like(run.position)))
-    return jax.tree.map(
-        lambda new, old: new if jnp.issubdtype(old.dtype, jnp.floating) else old,
-        fresh,
-        run.optimizer,
-    )
+def _times(matrix: Array, vector: Array) -> Array:
+    return (matrix * vector).sum(1)
 
 
-def _strong(state: Any) -> Any:
-    return jax.tree.map(jnp.asarray, state)
+def _plain(leaf: Any) -> Array:
+    leaf = jnp.asarray(leaf)
+    is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(leaf) if is_key else leaf.astype(leaf.dtype)
 
 
-def _apply(matrix: Array, vector: Array) -> Array:
-    return matrix @ vector if len(vector) > WIDE else (matrix * vector).sum(1)
+def _holds(tree: Any, kind: type) -> bool:
+    return any(isinstance(n, kind) for n in jax.tree.leaves(tree, lambda n: isinstance(n, kind)))

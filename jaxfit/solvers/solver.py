@@ -14,8 +14,6 @@ class Limits(NamedTuple):
 
     max_steps: Array
     tol: Array  # in standard errors
-    seed: Array | None = None  # of minibatches
-    rate: Array | None = None  # the learning rate, in a sweep
 
 
 class Solver(Hashable, Protocol):

@@ -1,6 +1,6 @@
 """How XLA's kernels are shaped, and how lanes are dealt to them."""
 
-from typing import cast
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -10,11 +10,12 @@ from jaxfit.backends.xla.fused import FUSED, MOST_FUSED, Tile
 from jaxfit.backends.xla.kernel import Plan, launch
 from jaxfit.errors import ModelError
 from jaxfit.problem.problem import Problem
-from jaxfit.records import take
+from jaxfit.records import Lanes, take
 from jaxfit.runtime.devices import Devices, host_device, is_cpu
 from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome, Stop
+from jaxfit.solvers.descent import Stage
 from jaxfit.solvers.linalg import GRAM, stable_factorisation
 from jaxfit.solvers.solver import Limits, Solver
 from jaxfit.tolerances import LONG
@@ -25,7 +26,7 @@ _CPU_LANES = 256  # a wider tile only waits longer for its slowest lane
 _GPU_TILE = 1 << 26  # values in a tile's Jacobian, at most
 _GPU_IDLE = 1 << 16  # values of y; a smaller tile takes no less time, and would be another kernel
 _STRAGGLERS = 16  # a GPU's tile returns when only one lane in so many is still running
-_LM_HISTORY, _DESCENT_HISTORY = 1 << 10, 1 << 15  # steps
+_HISTORY = 1 << 10  # steps
 
 
 class Xla:
@@ -38,24 +39,37 @@ class Xla:
     def solve(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
         """From `starts`, (lanes, p), a tile at a time on each device."""
         devices = problem.devices or (host_device(),)
-        if problem.curve.numerical and devices[0].platform != "cpu":
-            raise ModelError(
-                "This fit of a model that JAX can't trace needs JAX's CPU backend. "
-                "Add 'cpu' to JAX_PLATFORMS, as in 'cuda,cpu'."
-            )
         plan = planned(problem, -(-len(starts) // len(devices)), run, is_cpu(devices[0]))
-        return _in_tiles(plan, problem, starts, run, devices)
+        return _to_the_end(plan, problem, starts, run, devices)
 
 
 XLA = Xla()
 
 
-def _in_tiles(
+def _to_the_end(
     plan: Plan, problem: Problem, starts: np.ndarray, run: Run, devices: Devices
 ) -> Outcome[np.ndarray]:
-    limits = Limits(*np.array([[run.max_steps], [run.tol], [run.seed]], float), run.rates)
+    limits = Limits(*np.array([[run.max_steps], [run.tol]], float))
+    outcome = in_tiles(plan, problem, starts, limits, devices)
+    left = np.flatnonzero(outcome.stop == Stop.RUNNING)
+    if not len(left):
+        return outcome
+    # They start afresh in a narrower tile, and so take the very steps that they would have.
+    narrower = planned(problem, plan.lanes // _STRAGGLERS, run, on_cpu=False)
+    return outcome.put(left, _to_the_end(narrower, problem.take(left), starts[left], run, devices))
 
-    def solve_tile(number: int) -> Outcome[np.ndarray]:
+
+def in_tiles(
+    plan: Plan, problem: Problem, starts: np.ndarray, limits: Limits | Stage, devices: Devices
+) -> Any:
+    """What the plan's solver returns, for all the lanes."""
+    if problem.curve.numerical and devices[0].platform != "cpu":
+        raise ModelError(
+            "This fit of a model that JAX can't trace needs JAX's CPU backend. "
+            "Add 'cpu' to JAX_PLATFORMS, as in 'cuda,cpu'."
+        )
+
+    def solve_tile(number: int) -> Lanes:
         stop_if_cancelled()
         lanes = slice(number * plan.lanes, (number + 1) * plan.lanes)
         own = jax.tree.map(lambda array: take(array, lanes), limits)
@@ -66,19 +80,13 @@ def _in_tiles(
     workers = cores() if is_cpu(devices[0]) else 2 * len(devices)
     if problem.curve.numerical:  # The user's function may not be safe in threads.
         workers = 1
-    outcome = Outcome.joined(list(in_threads(solve_tile, range(tiles), min(workers, tiles))))
-    left = np.flatnonzero(outcome.stop == Stop.RUNNING)
-    if not len(left):
-        return outcome
-    # They start afresh in a narrower tile, and so take the very steps that they would have.
-    narrower = planned(problem, plan.lanes // _STRAGGLERS, run, on_cpu=False)
-    return outcome.put(left, _in_tiles(narrower, problem.take(left), starts[left], run, devices))
+    return Lanes.joined(list(in_threads(solve_tile, range(tiles), min(workers, tiles))))
 
 
 def planned(problem: Problem, lanes: int, run: Run, on_cpu: bool) -> Plan:
     """The kernel for this many lanes on one device."""
     p, is_lm = problem.lower.shape[-1], run.solver is lm.minimise
-    rows, stride = _rows(problem, 256 if on_cpu and lanes <= FEW else 16, on_cpu)
+    rows, stride = row_capacity(problem, 256 if on_cpu and lanes <= FEW else 16, on_cpu)
     jacobian = max(stride or rows, p) * (p + 1)
     solver, algebra = cast(Solver, run.solver), stable_factorisation(p) if run.stable else GRAM
     if on_cpu:
@@ -92,7 +100,6 @@ def planned(problem: Problem, lanes: int, run: Run, on_cpu: bool) -> Plan:
             solver = Tile(width // _STRAGGLERS if width > least else 0)
         if not run.stable and p <= MOST_FUSED:
             algebra = FUSED
-    history = _DESCENT_HISTORY if not is_lm else _LM_HISTORY if width == 1 else 0
     return Plan(
         solver=solver,
         algebra=algebra,
@@ -101,11 +108,11 @@ def planned(problem: Problem, lanes: int, run: Run, on_cpu: bool) -> Plan:
         stride=stride,
         dtype="float64" if run.stable else problem.dtype,
         has_factor=run.detail,
-        record=history if run.detail else 0,
+        record=_HISTORY if run.detail and width == 1 else 0,
     )
 
 
-def _rows(problem: Problem, least: int, on_cpu: bool) -> tuple[int, int | None]:
+def row_capacity(problem: Problem, least: int, on_cpu: bool) -> tuple[int, int | None]:
     """The capacity in rows, and how many are visited at a time."""
     rows = problem.data.y.shape[-1]
     if not problem.curve.pointwise or problem.data.whiten is not None:

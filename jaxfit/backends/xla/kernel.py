@@ -17,6 +17,7 @@ from jaxfit.problem.problem import Block, Problem
 from jaxfit.records import Record
 from jaxfit.runtime.compile import call, float64
 from jaxfit.solvers.assess import Outcome, rank_noise
+from jaxfit.solvers.descent import Descent, Stage
 from jaxfit.solvers.linalg import Factorisation
 from jaxfit.solvers.objective import KernelBlock, Objective, Space
 from jaxfit.solvers.solver import Limits, Solver
@@ -27,7 +28,7 @@ from jaxfit.tracing.host import HostCurve
 class Plan(Record):
     """All that a kernel depends on, besides the problem's models and shapes."""
 
-    solver: Solver
+    solver: Solver | Descent
     algebra: Factorisation
     lanes: int  # capacity
     rows: int  # capacity, of the measured block
@@ -45,11 +46,11 @@ class Arguments(NamedTuple):
     lower: np.ndarray
     upper: np.ndarray
     theta: np.ndarray
-    limits: Limits
+    limits: Limits | Stage
 
 
 def launch(
-    plan: Plan, problem: Problem, starts: np.ndarray, limits: Limits, device: jax.Device
+    plan: Plan, problem: Problem, starts: np.ndarray, limits: Limits | Stage, device: jax.Device
 ) -> Outcome[np.ndarray]:
     """Solve at most `plan.lanes` lanes."""
     args = arguments(plan, problem, starts, limits)
@@ -66,7 +67,7 @@ def launch(
     return outcome.map(lambda array: array[: len(starts)].astype(float))
 
 
-def arguments(plan: Plan, problem: Problem, starts: np.ndarray, limits: Limits) -> Arguments:
+def arguments(plan: Plan, problem: Problem, starts: np.ndarray, limits: Limits | Stage) -> Arguments:
     """The problem at the plan's capacities. Spare lanes copy the last, and take no steps."""
 
     def widened(array: np.ndarray) -> np.ndarray:
