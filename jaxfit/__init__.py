@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from jaxfit.api.compare import compare_models
     from jaxfit.api.fit import fit, guess, load
     from jaxfit.api.groups import fit_groups
-    from jaxfit.api.race import SolverComparison, compare_solvers
+    from jaxfit.api.race import compare_solvers, performance_profile
     from jaxfit.api.scipy_compatible import curve_fit
     from jaxfit.api.solve import Solution, solve
     from jaxfit.files.table import read_table
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jaxfit.results.comparison import ModelComparison
     from jaxfit.results.fit import FitResult
     from jaxfit.results.groups import GroupResult
+    from jaxfit.results.race import PerformanceProfile, SolverComparison
 
 # Each loads on first use, so that the command line's help doesn't wait for JAX.
 _HOMES = {
@@ -35,7 +36,8 @@ _HOMES = {
     "api.fit": ("fit", "guess", "load"),
     "api.groups": ("fit_groups",),
     "results.groups": ("GroupResult",),
-    "api.race": ("SolverComparison", "compare_solvers"),
+    "api.race": ("compare_solvers", "performance_profile"),
+    "results.race": ("PerformanceProfile", "SolverComparison"),
     "results.fit": ("FitResult",),
     "api.scipy_compatible": ("curve_fit",),
     "api.solve": ("Solution", "solve"),
@@ -45,9 +47,9 @@ _HOMES = {
 }
 __all__ = [
     "BatchResult", "Estimate", "FitResult", "FitWarning", "GroupResult", "InputError", "Model",
-    "ModelComparison", "ModelError", "Optax", "Solution", "SolverComparison", "compare_models",
+    "ModelComparison", "ModelError", "Optax", "PerformanceProfile", "Solution", "SolverComparison", "compare_models",
     "compare_solvers", "curve_fit", "fit", "fit_batch", "fit_groups", "guess", "load", "models",
-    "read_table", "solve",
+    "performance_profile", "read_table", "solve",
 ]  # fmt: skip
 
 

@@ -1,149 +1,205 @@
-"""`compare_solvers`."""
+"""`compare_solvers` and `performance_profile`."""
 
-import time
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any, Literal, Never
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxfit.analysis.reference import cost_ratio, reference
-from jaxfit.api.compare import Comparison, labelled
-from jaxfit.errors import InputError, ModelError
-from jaxfit.fitting.options import OPTIMIZERS, Optax, options_from
-from jaxfit.fitting.pipeline import fit_lanes
-from jaxfit.fitting.single import Fit, Task, conclude, fit_one, task_from
-from jaxfit.fitting.solving import descend
-from jaxfit.fitting.starts import first_start, with_solver
-from jaxfit.fitting.verdict import basic_flags
-from jaxfit.problem.losses import LOSSES
-from jaxfit.results.fit import FitResult
-from jaxfit.runtime.compile import compile_time
-from jaxfit.runtime.outcomes import take
-from jaxfit.solvers.assess import Outcome
+from jaxfit.analysis.race import Entry, Track, entry, honest_starts
+from jaxfit.api.arguments import (
+    Bounds,
+    Column,
+    Columns,
+    Device,
+    Loss,
+    ModelLike,
+    NanPolicy,
+    Noise,
+    Precision,
+    Priors,
+    Solver,
+    Table,
+    Ties,
+    Values,
+)
+from jaxfit.api.compare import labelled
+from jaxfit.data.columns import Given
+from jaxfit.errors import InputError, ModelError, require_count, unknown
+from jaxfit.fitting.checked import Fit
+from jaxfit.fitting.optimizers import (
+    Optax,
+    Precondition,
+    descent_of,
+    label_of,
+    on_parameters,
+    require_precondition,
+)
+from jaxfit.fitting.options import SOLVERS
+from jaxfit.fitting.request import Request
+from jaxfit.fitting.single import fit_one, prepare_one
+from jaxfit.results.race import PerformanceProfile, SolverComparison
+from jaxfit.runtime.threads import cores, in_threads
 from jaxfit.solvers.descent import Descent
-from jaxfit.tracing.capture import fingerprint
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-_COLUMNS = ["rss", "rss_ratio", "n_steps", "compile_seconds", "run_seconds"]
-_COLUMNS += ["success", "status", "message"]
-
-
-class SolverComparison(Comparison):
-    """Solvers run from one start, each beside the reference optimum."""
-
-    _reference: Outcome
-    _task: Task
-
-    @property
-    def start(self) -> dict[str, Any]:
-        return self._task.bound.parameters.named(self._task.start)
-
-    @property
-    def reference(self) -> dict[str, Any]:
-        return self._task.bound.parameters.named(self._reference.theta[0])
-
-    def plot(self, ax: "Axes | None" = None, kind: str = "steps") -> "Axes":
-        """The gap to the reference by "steps" or "time" or, for two parameters, the "paths"."""
-        from jaxfit.plots.comparisons import solvers
-
-        return solvers(self, ax, kind)
+_STARTS = 20
 
 
 def compare_solvers(
-    model: Any,
-    x: Any,
-    y: Any,
+    model: ModelLike,
+    x: Columns,
+    y: Columns,
     *,
-    solvers: Any = None,
-    learning_rates: Any = None,
-    data: Any = None,
-    sigma: Any = None,
-    x_sigma: Any = None,
-    p0: Any = None,
-    bounds: Any = None,
-    fixed: Any = None,
-    **options: Any,
+    solvers: Iterable[Solver] | Mapping[str, Solver] | None = None,
+    learning_rates: ArrayLike | None = None,
+    starts: int | ArrayLike | Iterable[Mapping[str, Any]] | None = None,
+    precondition: Precondition | None = None,
+    target: float = 1e-6,
+    data: Table | None = None,
+    p0: Values | None = None,
+    sigma: Columns | None = None,
+    absolute_sigma: bool = False,
+    bounds: Bounds | None = None,
+    fixed: Mapping[str, Any] | None = None,
+    tied: Ties | None = None,
+    priors: Priors | None = None,
+    loss: Loss = "squared",
+    noise: Noise = "constant",
+    trials: Column | None = None,
+    nan_policy: NanPolicy = "raise",
+    max_steps: int | None = None,
+    tol: float | None = None,
+    dtype: Precision = "float64",
+    seed: int = 0,
+    x_sigma: Columns | None = None,
+    f_scale: float | None = None,
+    device: Device | None = None,
+    **others: Never,
 ) -> SolverComparison:
-    """Run each solver from one start, with no restart. It takes the keyword arguments of `fit`.
+    """Race solvers from the same starts, with no restart. The other arguments are those of `fit`.
 
-    `solvers` is a list or a dict by label. With `learning_rates`, each named optimizer, and each
-    function of a rate such as `optax.adam`, runs at all of those rates in one batched call.
+    Args:
+        solvers: A list, or a dict by label. Each is "lm", "lstsq", the name of an optimizer in
+            Optax, a transformation, a function from a learning rate to one, or an `Optax`.
+        learning_rates: For those that take a rate. By default, a wide grid that suits the units.
+        starts: How many to draw, far from the optimum; or a row or dict for each. By default
+            `p0` alone, if it is complete, and otherwise 20.
+        precondition: As in `Optax`, for each optimizer that doesn't set its own. By default a
+            transformation runs as written, and the others get "diagonal".
+        target: A run is solved once its cost is within this of the optimum's, relatively.
+        max_steps: For each run. By default 10,000, and 1,000 for "lm".
+
+    Example:
+        >>> x, y = [1, 2, 3, 4, 5], [2.9, 5.2, 6.8, 9.1, 11.0]
+        >>> compare_solvers("linear", x, y, solvers=["sgd", "lm"]).table["solved"].tolist()
+        [1.0, 1.0]
+    """
+    if "solver" in others:
+        raise InputError("List the solvers to compare as solvers=[...].")
+    request = Request.of(model, locals() | {"solver": "auto", "search": "auto"})
+    rates = _checked_rates(learning_rates)
+    require_precondition(precondition)
+    if not (isinstance(target, Real) and 0 < target < np.inf):
+        raise InputError(f"target is a relative gap in cost, above 0, not {target!r}.")
+
+    unlimited = request.but(options=request.options.but(max_steps=None, tol=None))
+    setup, slab, rows = prepare_one(unlimited)
+    optimum = fit_one(setup, slab, rows)
+    track = Track(optimum, rows, _starts(starts, optimum, seed), float(target), request.options)
+    closed = setup.options.solver_for(optimum.task.problem)
+    if solvers is None:
+        solvers = dict.fromkeys(["sgd", "adam", "lbfgs", "lm", str(closed)]).keys()
+
+    def entrant(given: Given) -> str | Descent:
+        if isinstance(given, str) and given in ("auto", *SOLVERS):
+            return closed if given == "auto" else given
+        solver = descent_of(given if isinstance(given, Optax) else Optax(given), precondition, "diagonal")
+        return on_parameters(solver, setup.parameters, slab.beliefs.limits)
+
+    def attempt(solver: str | Descent) -> Entry | Exception:
+        try:
+            return entry(track, solver, rates)
+        except (InputError, ModelError) as error:
+            return error
+
+    entrants = {label: entrant(given) for label, given in labelled(solvers, label_of).items()}
+    if not entrants:
+        raise InputError("There are no solvers to compare. List some, or leave out solvers=.")
+    workers = 1 if optimum.problem.curve.numerical else min(cores(), len(entrants))
+    entries = list(in_threads(attempt, entrants.values(), workers))
+    return SolverComparison(track, dict(zip(entrants, entries, strict=True)))
+
+
+def _checked_rates(given: Given) -> np.ndarray | None:
+    if given is None:
+        return None
+    rates = np.atleast_1d(given)
+    is_numbers = rates.ndim == 1 and rates.size and rates.dtype.kind in "iuf"
+    if not (is_numbers and ((rates > 0) & (rates < np.inf)).all()):
+        raise InputError(f"learning_rates must be a list of positive numbers, not {given!r:.60}.")
+    return np.unique(rates.astype(float))
+
+
+def _starts(given: Given, optimum: Fit, seed: int) -> np.ndarray:
+    problem, known = optimum.problem, optimum.task.start[0]
+    if given is None and not np.isnan(known[problem.free[0]]).any():
+        return np.where(problem.free, known, problem.lower)
+    if given is None or isinstance(given, Real | str):
+        require_count("starts", _STARTS if given is None else given, 1)
+        return honest_starts(optimum, known, int(given or _STARTS), seed)
+    starts = np.where(problem.free, _listed_starts(given, optimum), problem.lower)
+    allowed = (np.isfinite(starts) & (starts >= problem.lower) & (starts <= problem.upper)).all(1)
+    if not allowed.all():
+        raise InputError(
+            f"Start {allowed.argmin()} needs a finite value within the bounds for each parameter."
+        )
+    return starts
+
+
+def _listed_starts(given: Given, optimum: Fit) -> np.ndarray:
+    """From rows, dicts or a table, with or without the fixed parameters."""
+    parameters, free = optimum.setup.parameters, optimum.problem.free[0]
+    labels = np.array(parameters.free_labels)
+
+    def row(start: Given) -> np.ndarray:
+        theta = np.full(len(free), np.nan)
+        if not isinstance(start, Mapping):
+            theta[free | (np.size(start) == len(free))] = np.reshape(start, -1)
+            return theta[: None if np.size(start) in (len(free), free.sum()) else 0]
+        for name, where in parameters.slices.items():
+            theta[where] = parameters.flat(name, start.get(name)).ravel()
+        return theta
+
+    try:
+        if hasattr(given, "columns"):
+            given = np.column_stack([given[label] for label in labels[free]])
+        given = [given] if isinstance(given, Mapping) else list(given)
+        given = [given] if free.sum() > 1 and isinstance(given[0], Real) else given
+        return np.array([row(start) for start in given]).reshape(len(given), len(free))
+    except (IndexError, KeyError, TypeError, ValueError):
+        raise InputError(
+            f"starts is a number, or a row or dict for each start with {', '.join(labels[free][:12])}."
+        ) from None
+
+
+def performance_profile(
+    races: Mapping[str, SolverComparison] | Iterable[SolverComparison],
+    by: Literal["steps", "time"] = "steps",
+) -> PerformanceProfile:
+    """Dolan and Moré's summary of races on several problems, by the steps or time to the target.
+
+    A solver has failed on a problem if it solved fewer than half of the starts, or wasn't entered.
     """
     import pandas as pd
 
-    checked = options_from(options)
-    task = task_from(
-        model, x, y, checked._replace(solver="auto"), data, sigma, x_sigma, p0, bounds, fixed
-    )
-    if solvers is None and learning_rates is not None:
-        solvers = ["sgd", "adam"]
-    elif solvers is None:
-        solvers = dict.fromkeys([*OPTIMIZERS, "lm", task.options.solver]).keys()
-    rates = None if learning_rates is None else np.atleast_1d(np.asarray(learning_rates, float))
-    if rates is not None and not (rates.ndim == 1 and len(rates) and (rates > 0).all()):
-        raise InputError("learning_rates must be a list of positive numbers.")
-    entrants = {
-        label: _entrant(solver, rates) for label, solver in labelled(solvers, _label).items()
-    }
-    if not entrants:
-        raise InputError("There are no solvers to compare. List some, or leave out solvers=.")
-
-    optimum = fit_one(task._replace(options=task.options._replace(max_steps=None, tol=None)))
-    best, _ = reference(optimum)
-    problem = optimum.problem if LOSSES[checked.loss].tuning else task.problem
-    start = task.start[None]
-    if np.isnan(start).any():
-        start = first_start(problem, start, checked._replace(solver=Optax("sgd").solver()))[0]
-    task = task._replace(problem=problem, start=start[0], options=checked._replace(search=False))
-
-    results, rows = {}, {}
-    for label, (solver, swept) in entrants.items():
-        try:
-            settled = with_solver(task.options._replace(solver=solver), task.bound, problem)
-            own = task._replace(options=settled)
-            fits, compiling, running = _timed(lambda: _run(own, rates if swept else None))  # noqa: B023
-        except (InputError, ModelError) as error:
-            rows[label] = {"success": False, "status": "not_applicable", "message": str(error)}
-            continue
-        names = [f"{label} {rate:g}" for rate in rates] if swept and rates is not None else [label]
-        for name, fit in zip(names, fits, strict=True):
-            results[name] = result = FitResult(fit)
-            rows[name] = {key: getattr(result, key, None) for key in _COLUMNS} | {
-                "rss_ratio": cost_ratio(fit.outcome.cost[0], best),
-                "compile_seconds": compiling / len(fits),
-                "run_seconds": running / len(fits),
-            }
-    table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="solver"), _COLUMNS)
-    return SolverComparison(table, results, _reference=best, _task=task)
-
-
-def _entrant(solver: Any, rates: np.ndarray | None) -> tuple[Any, bool]:
-    """The solver, checked, and whether it takes the sweep's rates."""
-    if callable(solver) and rates is not None:
-        return Descent(fingerprint(solver) or object(), solver, True, None), True
-    checked = options_from({"solver": solver}).solver
-    return checked, rates is not None and isinstance(checked, Descent) and checked.key in OPTIMIZERS
-
-
-def _run(task: Task, rates: np.ndarray | None) -> list[Fit]:
-    if rates is None:
-        return [conclude(task, fit_lanes(task.problem, task.start[None], task.options))]
-    outcome = descend(task.problem, np.tile(task.start, (len(rates), 1)), task.options, rates)
-    flags = basic_flags(task.problem, outcome)
-    return [Fit(task, take(outcome, slice(i, i + 1)), int(flags[i])) for i in range(len(rates))]
-
-
-def _timed(work: Callable[[], list[Fit]]) -> tuple[list[Fit], float, float]:
-    before, start = compile_time.seconds, time.perf_counter()
-    fits = work()
-    running, compiling = time.perf_counter() - start, compile_time.seconds - before
-    if compiling and running < compiling + 1:  # A first run also pays for loading the kernel.
-        running = compiling + _timed(work)[2]
-    return fits, compiling, running - compiling
-
-
-def _label(solver: Any) -> str:
-    solver = getattr(solver, "transformation", solver)
-    return solver if isinstance(solver, str) else getattr(solver, "__name__", "optax")
+    columns = {"steps": "steps_to_target", "time": "seconds_to_target"}
+    if by not in columns:
+        raise unknown("measure", by, columns)
+    races = dict(races.items() if isinstance(races, Mapping) else enumerate(races, 1))
+    if not races or not all(isinstance(race, SolverComparison) for race in races.values()):
+        raise InputError("performance_profile takes results of compare_solvers, by problem.")
+    tables = {name: race.table for name, race in races.items()}
+    work = pd.concat({k: t[columns[by]].where(t["solved"] >= 0.5) for k, t in tables.items()}, axis=1)
+    ratios = (work / work.min()).mask(work == work.min(), 1.0).fillna(np.inf)
+    return PerformanceProfile(ratios.rename_axis(index="solver", columns="problem"), by)

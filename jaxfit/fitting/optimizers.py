@@ -17,7 +17,7 @@ from jaxfit.problem.problem import Problem
 from jaxfit.search.evidence import leaves_signal
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.descent import Descent, Layout
-from jaxfit.solvers.transformations import OWN_STEP, SOME_RATE, named_optimizers
+from jaxfit.solvers.transformations import OWN_STEP, SOME_RATE, described, named_optimizers
 from jaxfit.tolerances import STATIONARY
 from jaxfit.tracing.capture import fingerprint
 
@@ -78,10 +78,26 @@ def _makes_one(given: Any) -> bool:
         return False
 
 
-def descent_of(optimizer: Optax, usual: Precondition = True) -> Descent:
-    """`usual` is the preconditioning of one whose rate is ours to choose."""
+def label_of(solver: Any) -> str:
+    """What runs, in a few words."""
+    if isinstance(solver, Optax):
+        coordinates = {False: "unscaled", "diagonal": "diagonal", True: "whitened"}
+        notes = [coordinates.get(solver.precondition), solver.batch_size and f"batch {solver.batch_size}"]
+        return ", ".join(filter(None, [label_of(solver.transformation), *notes]))
+    if isinstance(solver, str):
+        return solver
+    if _is_transformation(Optax(solver).transformation):
+        return described(solver)
+    name = getattr(solver, "__name__", "")
+    return name if name.isidentifier() else described(solver(SOME_RATE), with_rate=False)
+
+
+def descent_of(
+    optimizer: Optax, asked: Precondition | None = None, usual: Precondition = True
+) -> Descent:
+    """Its own preconditioning, or that `asked` for. `usual` is for one whose rate we choose."""
     given, is_written = optimizer.transformation, _is_transformation(optimizer.transformation)
-    precondition = optimizer.precondition
+    precondition = asked if optimizer.precondition is None else optimizer.precondition
     if precondition is None:
         precondition = False if is_written else usual
     if isinstance(given, str):

@@ -51,14 +51,17 @@ class Comparison(Immutable, Generic[Result]):
             for label, text in self._table["message"][~self._table["success"]].items()
         ]
 
+    def _shown(self) -> "pd.DataFrame":
+        return self._table.drop(columns="message")
+
     def __repr__(self) -> str:
-        table = self._table.drop(columns="message").rename(index=printable)
+        table = self._shown().rename(index=printable)
         return "\n".join(
             [table.to_string(float_format="{:.5g}".format), "", *map(printable, self._notes())]
         ).rstrip()
 
     def _repr_html_(self) -> str:
-        return as_html("", self._table.drop(columns="message"), self._notes())
+        return as_html("", self._shown(), self._notes())
 
 
 class ModelComparison(Comparison[Any]):

@@ -1,0 +1,162 @@
+"""`SolverComparison` and `PerformanceProfile`."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from jaxfit.analysis.race import Entry, Track, median_steps
+from jaxfit.errors import printable
+from jaxfit.results.common import Immutable, as_html
+from jaxfit.results.comparison import Comparison
+from jaxfit.results.fit import FitResult
+from jaxfit.solvers.assess import Stop
+
+if TYPE_CHECKING:
+    import pandas as pd
+    from matplotlib.axes import Axes
+
+_SHOWN = ["precondition", "learning_rate", "solved", "steps_to_target", "seconds_to_target"]
+_OF_ONE_RUN = ["rss", "rss_ratio", "n_steps", "compile_seconds", "run_seconds"]
+_OF_ONE_RUN += ["success", "status", "message"]
+
+
+class SolverComparison(Comparison[FitResult]):
+    """Solvers that ran from the same starts, each at its best learning rate.
+
+    `race[label]` is the run from the first start, which the table's columns from `rss` on describe.
+    """
+
+    _track: Track
+    _entries: Mapping[str, Entry]
+
+    def __init__(self, track: Track, entries: Mapping[str, Entry | Exception]) -> None:
+        import pandas as pd
+
+        ran = {label: entry for label, entry in entries.items() if isinstance(entry, Entry)}
+        results = {label: FitResult(e.first_fit(track), track.rows) for label, e in ran.items()}
+        rows = [
+            _row(track, entry, results[label])
+            if isinstance(entry, Entry)
+            else {"solved": 0.0, "success": False, "status": "not_applicable", "message": str(entry)}
+            for label, entry in entries.items()
+        ]
+        table = pd.DataFrame(rows, pd.Index(list(entries), name="solver"), _SHOWN + _OF_ONE_RUN)
+        super().__init__(table, results, _track=track, _entries=ran)
+
+    @property
+    def runs(self) -> "pd.DataFrame":
+        """A row for each solver, rate and start. A run ends here once it is solved."""
+        import pandas as pd
+
+        frames = []
+        for label, entry in self._entries.items():
+            reached, sweep = entry.reached.ravel(), entry.sweep
+            rate, start = np.divmod(np.arange(len(reached)), len(self._track.starts))
+            stops = [Stop(stop).name.lower().replace("tolerance", "elsewhere") for stop in sweep.stop]
+            columns = {
+                "solver": label,
+                "learning_rate": entry.rates[rate],
+                "start": start,
+                "solved": ~np.isnan(reached),
+                "steps_to_target": reached,
+                "rss_ratio": self._track.ratio(sweep.cost),
+                "status": np.where(np.isnan(reached), stops, "solved"),
+            }
+            frames.append(pd.DataFrame(columns))
+        return pd.concat(frames, ignore_index=True) if frames else pd.DataFrame()
+
+    @property
+    def starts(self) -> "pd.DataFrame":
+        """A row for each start, and a column for each parameter that isn't tied."""
+        import pandas as pd
+
+        labels = self._track.optimum.setup.parameters.free_labels
+        return pd.DataFrame(self._track.starts.copy(), columns=labels).rename_axis("start")
+
+    @property
+    def start(self) -> dict[str, Any]:
+        """The first start, by name."""
+        return self._named(self._track.starts[0])
+
+    @property
+    def reference(self) -> dict[str, Any]:
+        """The optimum that runs are measured against, by name."""
+        return self._named(self._track.optimum.fits.theta[0])
+
+    def _named(self, theta: np.ndarray) -> dict[str, Any]:
+        parameters = self._track.optimum.setup.parameters
+        return parameters.named(parameters.expanded(theta))
+
+    def plot(
+        self, ax: "Axes | None" = None, kind: Literal["steps", "time", "rates", "paths"] = "steps"
+    ) -> "Axes":
+        """Draw the race.
+
+        Args:
+            kind: "steps" or "time": the gap to the optimum, as the median and the middle half of
+                the starts. "rates": the steps to the target at each learning rate. "paths": the
+                first start's runs over the cost's contours, for two free parameters.
+        """
+        from jaxfit.plots.race import race
+
+        return race(self, ax, kind)
+
+    def _notes(self) -> list[str]:
+        track, messages = self._track, self._table["message"]
+        notes = [
+            f"Solved: the cost came within {track.target:g} of the optimum, from "
+            f"{len(track.starts)} start{'s' * (len(track.starts) > 1)}."
+        ]
+        for label in self:
+            entry = self._entries.get(label)
+            if entry is None or np.isnan(entry.reached[entry.best]).all():
+                notes.append(f"{label}: {messages[label]}")
+            elif len(entry.rates) > 1 and entry.best in (0, len(entry.rates) - 1):
+                notes.append(f"{label}: Its best rate is at an end of those tried.")
+        return notes
+
+    def _shown(self) -> "pd.DataFrame":
+        return self._table[[*_SHOWN, "rss_ratio"]]
+
+
+def _row(track: Track, entry: Entry, result: FitResult) -> dict[str, Any]:
+    reached, pace = entry.reached[entry.best], entry.seconds_per_step()
+    return {name: getattr(result, name, None) for name in _OF_ONE_RUN} | {
+        "precondition": getattr(entry.solver, "precondition", None),
+        "learning_rate": entry.rates[entry.best],
+        "solved": np.isfinite(reached).mean(),
+        "steps_to_target": median_steps(reached),
+        "seconds_to_target": median_steps(reached) * pace,
+        "rss_ratio": track.ratio(entry.runs[0].cost[0]),
+        "compile_seconds": entry.compile_seconds,
+        "run_seconds": max(result.n_steps, 1) * pace,
+    }
+
+
+class PerformanceProfile(Immutable):
+    """How solvers fare over several problems, each against the best on that problem."""
+
+    _table: "pd.DataFrame"
+    _by: str
+
+    def __init__(self, table: "pd.DataFrame", by: str) -> None:
+        vars(self).update(_table=table, _by=by)
+
+    @property
+    def table(self) -> "pd.DataFrame":
+        """Each solver's steps or time over the least, by problem. Infinite where it failed."""
+        return self._table.copy()
+
+    def plot(self, ax: "Axes | None" = None) -> "Axes":
+        """The share of the problems that each solver solves within a factor of the best."""
+        from jaxfit.plots.race import profile
+
+        return profile(self._table, self._by, ax)
+
+    def __repr__(self) -> str:
+        table = self._table.rename(index=printable, columns=printable)
+        return table.to_string(float_format="{:.3g}".format)
+
+    def _repr_html_(self) -> str:
+        return as_html(f"{self._by.title()} over the best solver's", self._table, [])
