@@ -47,9 +47,9 @@ _HOMES = {
 }
 __all__ = [
     "BatchResult", "Estimate", "FitResult", "FitWarning", "GroupResult", "InputError", "Model",
-    "ModelComparison", "ModelError", "Optax", "PerformanceProfile", "Solution", "SolverComparison", "compare_models",
-    "compare_solvers", "curve_fit", "fit", "fit_batch", "fit_groups", "guess", "load", "models",
-    "performance_profile", "read_table", "solve",
+    "ModelComparison", "ModelError", "Optax", "PerformanceProfile", "Solution", "SolverComparison",
+    "compare_models", "compare_solvers", "curve_fit", "fit", "fit_batch", "fit_groups", "guess",
+    "load", "models", "performance_profile", "read_table", "solve",
 ]  # fmt: skip
 
 

@@ -167,7 +167,9 @@ def _wide_grid(track: Track, solver: Descent) -> np.ndarray:
     ends = np.log10([[0.01 / curvature, 5 / curvature], [1e-4 * distance, 3 * distance]])
     thirds = np.concatenate([np.arange(low, high + 1) for low, high in np.round(3 * ends)])
     decades, places = np.divmod(np.unique(thirds).astype(int), 3)
-    return np.array([f"{'125'[i]}e{power}" for i, power in zip(places, decades, strict=True)], float)
+    return np.array(
+        [f"{'125'[i]}e{power}" for i, power in zip(places, decades, strict=True)], float
+    )
 
 
 @np.errstate(all="ignore")

@@ -114,7 +114,9 @@ def compare_solvers(
     def entrant(given: Given) -> str | Descent:
         if isinstance(given, str) and given in ("auto", *SOLVERS):
             return closed if given == "auto" else given
-        solver = descent_of(given if isinstance(given, Optax) else Optax(given), precondition, "diagonal")
+        solver = descent_of(
+            given if isinstance(given, Optax) else Optax(given), precondition, "diagonal"
+        )
         return on_parameters(solver, setup.parameters, slab.beliefs.limits)
 
     def attempt(solver: str | Descent) -> Entry | Exception:
@@ -200,6 +202,8 @@ def performance_profile(
     if not races or not all(isinstance(race, SolverComparison) for race in races.values()):
         raise InputError("performance_profile takes results of compare_solvers, by problem.")
     tables = {name: race.table for name, race in races.items()}
-    work = pd.concat({k: t[columns[by]].where(t["solved"] >= 0.5) for k, t in tables.items()}, axis=1)
+    work = pd.concat(
+        {k: t[columns[by]].where(t["solved"] >= 0.5) for k, t in tables.items()}, axis=1
+    )
     ratios = (work / work.min()).mask(work == work.min(), 1.0).fillna(np.inf)
     return PerformanceProfile(ratios.rename_axis(index="solver", columns="problem"), by)

@@ -16,10 +16,10 @@ import matplotlib
 import pandas as pd
 
 from jaxfit import __version__
-from jaxfit.api.race import SolverComparison
 from jaxfit.cli.options import Request
 from jaxfit.plots.drawing import panels
 from jaxfit.results.fit import FitResult
+from jaxfit.results.race import SolverComparison
 
 matplotlib.use("Agg")
 
@@ -27,7 +27,7 @@ matplotlib.use("Agg")
 def figure_of(result: Any, request: Request) -> Any:
     scales = {"logx": request.logx, "logy": request.logy}
     if isinstance(result, SolverComparison):
-        kinds = ["steps", "time", "paths"][: 3 if len(result._task.start) == 2 else 2]
+        kinds = ["steps", "time", "paths"][: 3 if result.starts.shape[1] == 2 else 2]
         figure, axes = panels(len(kinds), (4.4, 3.8))
         for ax, kind in zip(axes, kinds, strict=True):
             result.plot(ax, kind)

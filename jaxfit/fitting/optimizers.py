@@ -82,7 +82,10 @@ def label_of(solver: Any) -> str:
     """What runs, in a few words."""
     if isinstance(solver, Optax):
         coordinates = {False: "unscaled", "diagonal": "diagonal", True: "whitened"}
-        notes = [coordinates.get(solver.precondition), solver.batch_size and f"batch {solver.batch_size}"]
+        notes = [
+            coordinates.get(solver.precondition),
+            solver.batch_size and f"batch {solver.batch_size}",
+        ]
         return ", ".join(filter(None, [label_of(solver.transformation), *notes]))
     if isinstance(solver, str):
         return solver

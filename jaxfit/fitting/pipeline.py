@@ -201,7 +201,9 @@ def _searched_again(
     rivals = np.full(fits.theta.shape, np.nan)
     try:
         found = search.search(allowed, unknown, options.seed, incumbent=first.theta)
-    except JaxRuntimeError:  # A solver inside the model gave up, at values that the user never gave.
+    except (
+        JaxRuntimeError
+    ):  # A solver inside the model gave up, at values that the user never gave.
         if not is_wary:
             raise
         return fits, rivals

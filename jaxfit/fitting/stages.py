@@ -188,7 +188,9 @@ def _concluded(
     has_arrived = (after.distance <= course.tol) & (course.tol > 0) | (after.cost <= course.goal)
     stop = np.where(diverged, Stop.DIVERGED, np.where(has_arrived, Stop.TOLERANCE, stop))
     least = np.fmin(leg.least, so_far.least)
-    return after, so_far.but(steps=steps, stop=stop, optimizer=leg.optimizer, least=least, best=best)
+    return after, so_far.but(
+        steps=steps, stop=stop, optimizer=leg.optimizer, least=least, best=best
+    )
 
 
 def _adapted(

@@ -38,7 +38,12 @@ class SolverComparison(Comparison[FitResult]):
         rows = [
             _row(track, entry, results[label])
             if isinstance(entry, Entry)
-            else {"solved": 0.0, "success": False, "status": "not_applicable", "message": str(entry)}
+            else {
+                "solved": 0.0,
+                "success": False,
+                "status": "not_applicable",
+                "message": str(entry),
+            }
             for label, entry in entries.items()
         ]
         table = pd.DataFrame(rows, pd.Index(list(entries), name="solver"), _SHOWN + _OF_ONE_RUN)
@@ -53,7 +58,9 @@ class SolverComparison(Comparison[FitResult]):
         for label, entry in self._entries.items():
             reached, sweep = entry.reached.ravel(), entry.sweep
             rate, start = np.divmod(np.arange(len(reached)), len(self._track.starts))
-            stops = [Stop(stop).name.lower().replace("tolerance", "elsewhere") for stop in sweep.stop]
+            stops = [
+                Stop(stop).name.lower().replace("tolerance", "elsewhere") for stop in sweep.stop
+            ]
             columns = {
                 "solver": label,
                 "learning_rate": entry.rates[rate],

@@ -198,7 +198,9 @@ class Descent(Record):
 
         def restored(new: Any, plain: Array) -> Array:
             is_key = jnp.issubdtype(jnp.result_type(new), jax.dtypes.prng_key)
-            return jax.random.wrap_key_data(plain, impl=jax.random.key_impl(new)) if is_key else plain
+            return (
+                jax.random.wrap_key_data(plain, impl=jax.random.key_impl(new)) if is_key else plain
+            )
 
         with self._refusing():
             state = self.make(rate).init(self.layouts[0].tree(position))
@@ -312,7 +314,9 @@ class _Frame(Record):
         rows = measured.data.map_rows(lambda a: jnp.take(a, chosen, a.ndim - 2, mode="clip"))
         measured = measured.but(data=rows.but(count=jnp.full_like(count, size)), stride=None)
         share = count[0] / size
-        if priors is not None:  # The sample's cost is multiplied by `share`, and theirs must not be.
+        if (
+            priors is not None
+        ):  # The sample's cost is multiplied by `share`, and theirs must not be.
             priors = priors.but(data=priors.data.but(weight=priors.data.weight / jnp.sqrt(share)))
         sample = self.but(objective=Objective(self.objective.space, measured, priors), share=share)
         if not self.whitened:

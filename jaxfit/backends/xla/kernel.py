@@ -67,7 +67,9 @@ def launch(
     return outcome.map(lambda array: array[: len(starts)].astype(float))
 
 
-def arguments(plan: Plan, problem: Problem, starts: np.ndarray, limits: Limits | Stage) -> Arguments:
+def arguments(
+    plan: Plan, problem: Problem, starts: np.ndarray, limits: Limits | Stage
+) -> Arguments:
     """The problem at the plan's capacities. Spare lanes copy the last, and take no steps."""
 
     def widened(array: np.ndarray) -> np.ndarray:
