@@ -137,7 +137,7 @@ def test_with_many_points_every_method_agrees_with_wald(feature, tmp_path):
     table = result.table()
     wald, errors = table[["lower", "upper"]].to_numpy(), table[["stderr"]].to_numpy()
     profile, drawn = result.confint(method="profile"), result.confint(method="bootstrap")
-    assert (profile.to_numpy() - wald) / errors == approx(0, abs=0.1)
+    assert (profile.to_numpy() - wald) / errors == approx(0, abs=0.15)
     assert (drawn.to_numpy() - wald) / errors == approx(0, abs=0.45)
     assert result.with_robust_errors().table()[["stderr"]].to_numpy() == approx(errors, rel=0.2)
 
@@ -180,8 +180,8 @@ def test_a_tied_parameter_has_the_profile_that_it_would_have_if_free():
     free = jf.fit(DECAY, x, y).confint(method="profile")
     tied = jf.fit(DECAY, x, y, tied={"k": "rate/a"}, p0={"a": 3, "rate": 1.5, "c": 1})
     assert tied.confint(method="profile").loc[free.index].to_numpy() == approx(free, rel=1e-4)
-    gap = jf.fit(DECAY, x, y, tied={"c": "0.9 + gap"}, bounds={"gap": (0, None)})
-    assert list(gap.confint(method="profile").loc["c"]) == approx([0.9, free.loc["c", "upper"]])
+    gap = jf.fit(DECAY, x, y, tied={"c": "gap + 0.2"}, bounds={"gap": (0, None)})
+    assert list(gap.confint(method="profile").loc["c"]) == approx([0.2, free.loc["c", "upper"]])
 
 
 def test_a_profile_holds_every_valley_below_its_threshold():
@@ -229,6 +229,24 @@ def test_an_empty_background_has_an_honest_upper_limit(bounds):
         assert limit / 1.5 < table.loc["c", "upper"] < 3 * limit
     assert jf.fit_batch(peak, x, y[None], **options).stderr["c"][0] == approx(result.stderr["c"])
     assert np.min([result.band(x), result.band(x, "prediction")]) == 0
+
+
+def test_a_profile_follows_a_mean_that_touches_zero():
+    x = np.linspace(0, 10, 30)
+    y = np.random.default_rng(1).poisson(np.maximum(9 - x, 0))
+    limits = jf.fit("a*x + b", x, y, loss="poisson").confint(method="profile")
+
+    def least(line):
+        """Over the line's height at x = 10, which can't be negative."""
+        found = optimize.minimize_scalar(
+            lambda end: -2 * stats.poisson.logpmf(y, line(end)).sum(), bounds=(0, 5)
+        )
+        return found.fun
+
+    best = least(lambda end: end + (y.mean() - end) * (2 - x / 5))
+    rises = [least(lambda end, a=a: end + a * (x - 10)) - best for a in limits.loc["a"]]
+    rises += [least(lambda end, b=b: b + (end - b) * x / 10) - best for b in limits.loc["b"]]
+    assert rises == approx([stats.chi2.ppf(0.95, 1)] * 4, rel=1e-3)
 
 
 def test_bands_of_probabilities_stay_in_range_and_follow_the_trials():

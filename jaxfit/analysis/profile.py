@@ -12,7 +12,9 @@ from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.edges import on_edge_of_counts
 from jaxfit.fitting.spread import Spread, reported
 from jaxfit.fitting.support import fair_weights
+from jaxfit.problem.counts import Counts
 from jaxfit.problem.data import Data
+from jaxfit.problem.likelihoods import LEAST_SQUARES
 from jaxfit.problem.problem import Block, Problem
 from jaxfit.records import Lanes
 from jaxfit.solvers.assess import Outcome
@@ -128,13 +130,20 @@ def cost_variance(fit: Fit) -> np.ndarray:
 
 
 def refitted(problem: Problem, starts: np.ndarray) -> Outcome[np.ndarray]:
-    """From starts that may lie outside the bounds."""
-    outcome = solve(problem, np.clip(starts, problem.lower, problem.upper), _REFIT)
-    if problem.likelihood.is_discrete:
-        lanes = np.flatnonzero((outcome.distance > STATIONARY) & np.isfinite(outcome.cost))
-        if len(lanes):
-            on_edge = on_edge_of_counts(problem.take(lanes), outcome.take(lanes))[0]
-            outcome = outcome.put(lanes, on_edge)
+    """From starts that may lie outside the bounds, or put a count's mean out of its range."""
+    starts, likelihood = np.clip(starts, problem.lower, problem.upper), problem.likelihood
+    outcome = solve(problem, starts, _REFIT)
+    if not isinstance(likelihood, Counts):
+        return outcome
+    if len(lanes := np.flatnonzero(~np.isfinite(outcome.cost))):
+        part = problem.take(lanes)
+        inward = likelihood.surrogate(likelihood.softened(part.data, 0.5))
+        plain = part.with_likelihood(LEAST_SQUARES).with_data(**vars(inward))
+        starts[lanes] = solve(plain, starts[lanes], _REFIT).theta
+        outcome = outcome.put(lanes, solve(part, starts[lanes], _REFIT))
+    if len(lanes := np.flatnonzero((outcome.distance > STATIONARY) & np.isfinite(outcome.cost))):
+        on_edge = on_edge_of_counts(problem.take(lanes), outcome.take(lanes), starts[lanes])[0]
+        outcome = outcome.put(lanes, on_edge)
     return outcome
 
 
