@@ -9,7 +9,7 @@ import numpy as np
 from jaxfit.analysis.reference import cost_ratio
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.backends.xla.descent import Tiles
+from jaxfit.backends.descent import Tiles
 from jaxfit.errors import InputError
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.nuisance import Nuisance

@@ -10,11 +10,11 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.backends.xla.descent import LONGEST_STAGE, Tiles, state_size
+from jaxfit.backends.descent import LONGEST_STAGE, Tiles
 from jaxfit.problem.problem import Problem
 from jaxfit.records import Lanes, Record
 from jaxfit.solvers.assess import Outcome, Stop
-from jaxfit.solvers.descent import Descent, Leg, Stage
+from jaxfit.solvers.descent import Descent, Leg, Stage, state_size
 
 MEASURE = Run(0, 0, detail=True)
 _WHITENED_STAGE = 50  # steps, at least

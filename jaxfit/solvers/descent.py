@@ -7,17 +7,17 @@ write by hand. Whatever needs the Jacobian is done between stages, by `fitting.s
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.flatten_util import ravel_pytree
 
 from jaxfit.errors import InputError
 from jaxfit.records import Lanes, Record
+from jaxfit.runtime.compile import tracing
 from jaxfit.solvers.lm import Log, empty_log, write_log
 from jaxfit.solvers.objective import Objective, select
 from jaxfit.solvers.transformations import SOME_RATE, Maker, described
@@ -36,14 +36,14 @@ class Layout:
         parts = (vector[at : at + int(np.prod(shape))].reshape(shape) for at, shape in self.leaves)
         return jax.tree.unflatten(self.definition, parts)
 
-    def vector(self, tree: Any, size: int) -> Array:
-        """With zeros for what the tree leaves out."""
+    def vector(self, tree: Any, rest: Array) -> Array:
+        """What the tree leaves out is taken from `rest`."""
         parts, end = [], 0
         leaves = zip(self.leaves, self.definition.flatten_up_to(tree), strict=True)
         for (at, shape), leaf in sorted(leaves, key=lambda pair: pair[0]):
-            parts += [np.zeros(at - end), jnp.broadcast_to(leaf, shape).ravel()]
+            parts += [rest[end:at], jnp.reshape(leaf, shape).ravel()]
             end = at + len(parts[-1])
-        return jnp.concatenate([part for part in [*parts, np.zeros(size - end)] if len(part)])
+        return jnp.concatenate([part for part in [*parts, rest[end:]] if len(part)])
 
 
 class Stage(NamedTuple):
@@ -90,7 +90,7 @@ class _Loop(NamedTuple):
     going: Array
     steps: Array
     position: Array
-    optimizer: Any
+    optimizer: Array
     seen: _Point  # at the latest look
     best: _Point
     calm: Array  # looks in a row at the optimum
@@ -112,34 +112,26 @@ class Descent(Record):
     def whitens(self) -> bool:
         return self.precondition is True
 
-    def state_size(self, p: int) -> int:
-        """The length of `Stage.optimizer`."""
-
-        def packed(position: Array, rate: Array) -> Array:
-            return ravel_pytree((self._fresh(position, rate)[0], rate))[0]
-
-        return jax.eval_shape(packed, np.zeros(p), np.zeros(())).size
-
     def __call__(self, objective: Objective, theta: Array, stage: Stage, record: int) -> Leg:
-        """Run a stage from theta, (p, lanes). It has at most `record` - 1 steps."""
+        """Run a stage from theta, (p, lanes), and log up to `record` points."""
         frame = _Frame(self.whitens, objective, theta, stage)
 
         def advance(loop: _Loop) -> _Loop:
             loop = self._looked(frame, loop)
-            moved = _each_lane(partial(self._moved, frame), frame.lanes, *loop[2:6])
+            own = (frame.lanes, loop.steps, loop.position, loop.optimizer, loop.seen)
+            moved = _each_lane(partial(self._moved, frame), *own)
             position, optimizer = select(loop.going, moved, (loop.position, loop.optimizer))
-            steps = loop.steps + loop.going
-            return loop._replace(
-                tick=loop.tick + 1, steps=steps, position=position, optimizer=optimizer
-            )
+            loop = loop._replace(position=position, optimizer=optimizer)
+            return loop._replace(tick=loop.tick + 1, steps=loop.steps + loop.going)
 
         zero, position = jnp.zeros_like(theta[0]), frame.first_position()
         optimizer = _each_lane(self._resumed, position, stage.rate, stage.steps, stage.optimizer)
         first, log = _Point(theta, zero + np.inf, stage.gradient), empty_log(theta, record)
         loop = _Loop(jnp.zeros(()), zero == 0, zero, position, optimizer, first, first, zero, log)
-        loop = lax.while_loop(lambda loop: loop.going.any(), advance, loop)
-        packed = _each_lane(lambda *state: ravel_pytree(state)[0], loop.optimizer, stage.rate)
-        return Leg(loop.seen.theta, loop.best.theta, loop.best.cost, loop.steps, packed, *loop.log)
+        end = lax.while_loop(lambda loop: loop.going.any(), advance, loop)
+        return Leg(
+            end.seen.theta, end.best.theta, end.best.cost, end.steps, end.optimizer, *end.log
+        )
 
     def _looked(self, frame: "_Frame", loop: _Loop) -> _Loop:
         """Measure each lane on all its rows, and see whether it should go on."""
@@ -163,13 +155,18 @@ class Descent(Record):
         return loop._replace(going=going, seen=seen, best=best, calm=calm, log=log)
 
     def _moved(
-        self, frame: "_Frame", lane: Array, steps: Array, position: Array, state: Any, seen: _Point
-    ) -> tuple[Array, Any]:
+        self,
+        frame: "_Frame",
+        lane: Array,
+        steps: Array,
+        position: Array,
+        saved: Array,
+        seen: _Point,
+    ) -> tuple[Array, Array]:
         """One step of one lane's optimizer."""
         import optax
 
-        frame, layout, p = frame.of_lane(lane), self.layouts[0], len(position)
-        rate = frame.stage.rate[0]
+        frame, layout = frame.of_lane(lane), self.layouts[0]
         if self.batch_size:
             frame = frame.sampled(self.batch_size, frame.stage.steps[0] + steps)
             value, slope = frame.loss_at(position)
@@ -177,48 +174,40 @@ class Descent(Record):
             value, slope = frame.loss(jax.tree.map(lambda array: array[..., None], seen))
 
         def loss(params: Any, obj_fn: object = None, grad_fn: object = None) -> Array:
-            """For curvature estimates, and line searches, which hand it the extras they don't use."""
-            return frame.differentiable_loss(
-                position + layout.vector(params, p) - layout.vector(layout.tree(position), p)
-            )
+            """A line search hands it the extra arguments that it has no use for."""
+            return frame.differentiable_loss(layout.vector(params, position))
 
-        params, gradient = layout.tree(position), layout.tree(slope)
+        params, gradient, rate = layout.tree(position), layout.tree(slope), frame.stage.rate[0]
         extras = {"value": value, "grad": gradient, "value_fn": loss, "obj_fn": loss}
         extras["grad_fn"] = lambda params, _=None: jax.grad(loss)(params)
         with self._refusing():
+            state = _unpacked(saved, self._fresh(position, rate))
             transformation = optax.with_extra_args_support(self.make(rate))
-            restored = self._fresh(position, rate)[1]
-            updates, after = transformation.update(gradient, restored(state), params, **extras)
-            after = jax.tree.map(lambda new, old: _plain(new).astype(old.dtype), after, state)
-            return frame.within_bounds(position + layout.vector(updates, p)), after
+            updates, state = transformation.update(gradient, state, params, **extras)
+            position = layout.vector(optax.apply_updates(params, updates), position)
+            return frame.within_bounds(position), _packed(state).reshape(saved.shape)
 
-    def _fresh(self, position: Array, rate: Array) -> tuple[Any, Callable[[Any], Any]]:
-        """A new state in plain arrays, and the function that gives such a state its keys back."""
+    def _fresh(self, position: Array, rate: Array) -> Any:
         import optax
-
-        def restored(new: Any, plain: Array) -> Array:
-            is_key = jnp.issubdtype(jnp.result_type(new), jax.dtypes.prng_key)
-            return (
-                jax.random.wrap_key_data(plain, impl=jax.random.key_impl(new)) if is_key else plain
-            )
 
         with self._refusing():
             state = self.make(rate).init(self.layouts[0].tree(position))
-            if _holds(state, optax.contrib.DifferentiallyPrivateAggregateState):
+            private = optax.contrib.DifferentiallyPrivateAggregateState
+            if private in map(type, jax.tree.leaves(state, lambda node: type(node) is private)):
                 raise ValueError("it needs a gradient for each row")
-            return jax.tree.map(_plain, state), partial(jax.tree.map, restored, state)
+            return state
 
-    def _resumed(self, position: Array, rate: Array, steps: Array, packed: Array) -> Any:
+    def _resumed(self, position: Array, rate: Array, steps: Array, saved: Array) -> Array:
         """The state to go on from. In new coordinates, only a schedule's clock still holds."""
 
         def is_clock(node: Any) -> bool:
             return type(node).__name__.endswith("ScheduleState")
 
-        fresh = self._fresh(position, rate)[0]
-        saved = ravel_pytree((fresh, rate))[1](packed)[0]
+        fresh = self._fresh(position, rate)
         if not self.whitens:
-            return select(steps == 0, fresh, saved)
-        return jax.tree.map(lambda a, b: b if is_clock(a) else a, fresh, saved, is_leaf=is_clock)
+            return jnp.where(steps == 0, _packed(fresh), saved)
+        both = fresh, _unpacked(saved, fresh)
+        return _packed(jax.tree.map(lambda a, b: b if is_clock(a) else a, *both, is_leaf=is_clock))
 
     @contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -267,6 +256,8 @@ class _Frame(Record):
         def own(array: Array) -> Array:
             return array if array.shape[-1] == 1 else array[..., lane, None]
 
+        if self.origin.shape[1] == 1:
+            return self
         whole = self.objective
         space = whole.space.but(lower=own(whole.space.lower), upper=own(whole.space.upper))
         blocks = (b and b.but(data=b.data.map(own)) for b in (whole.measured, whole.priors))
@@ -314,9 +305,7 @@ class _Frame(Record):
         rows = measured.data.map_rows(lambda a: jnp.take(a, chosen, a.ndim - 2, mode="clip"))
         measured = measured.but(data=rows.but(count=jnp.full_like(count, size)), stride=None)
         share = count[0] / size
-        if (
-            priors is not None
-        ):  # The sample's cost is multiplied by `share`, and theirs must not be.
+        if priors is not None:  # `share` multiplies the sample's cost, and must not theirs.
             priors = priors.but(data=priors.data.but(weight=priors.data.weight / jnp.sqrt(share)))
         sample = self.but(objective=Objective(self.objective.space, measured, priors), share=share)
         if not self.whitened:
@@ -337,11 +326,33 @@ def _times(matrix: Array, vector: Array) -> Array:
     return (matrix * vector).sum(1)
 
 
-def _plain(leaf: Any) -> Array:
-    leaf = jnp.asarray(leaf)
-    is_key = jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(leaf) if is_key else leaf.astype(leaf.dtype)
+@lru_cache(maxsize=64)
+def state_size(solver: Descent, p: int) -> int:
+    """The length of `Stage.optimizer`."""
+    with tracing():
+        return jax.eval_shape(lambda *a: _packed(solver._fresh(*a)), np.zeros(p), np.zeros(())).size
 
 
-def _holds(tree: Any, kind: type) -> bool:
-    return any(isinstance(n, kind) for n in jax.tree.leaves(tree, lambda n: isinstance(n, kind)))
+def _packed(state: Any) -> Array:
+    """An optimizer's state as one vector, which is never empty. Floats hold its integers exactly."""
+    plain = (jax.random.key_data(a) if _is_key(a) else a for a in jax.tree.leaves(state))
+    return jnp.concatenate([*(jnp.ravel(a).astype(float) for a in plain), np.zeros(1)])
+
+
+def _unpacked(vector: Array, like: Any) -> Any:
+    def taken(leaf: Any) -> Array:
+        nonlocal vector
+        plain = jax.random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf)
+        part, vector = vector[: plain.size], vector[plain.size :]
+        part = part.reshape(plain.shape).astype(plain.dtype)
+        return (
+            jax.random.wrap_key_data(part, impl=jax.random.key_impl(leaf))
+            if _is_key(leaf)
+            else part
+        )
+
+    return jax.tree.map(taken, like)
+
+
+def _is_key(leaf: Any) -> bool:
+    return jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)

@@ -172,8 +172,10 @@ def _equation(eqn: Any, marked: list[Marked]) -> Sequence[Any]:
     if name == "iota":
         return [np.indices(params["shape"])[params["dimension"]]]
     kinds = eqn.invars[0].aval.dtype.kind + eqn.outvars[0].aval.dtype.kind
-    if name == "convert_element_type" and kinds in ("bf", "fb"):
-        return [_each(lambda a: where(a, 1.0, 0.0) if kinds == "bf" else apply("ne", a, 0), *args)]
+    if name == "convert_element_type" and kinds in ("bf", "bi", "fb"):
+        return [_each(lambda a: where(a, 1.0, 0.0) if kinds != "fb" else apply("ne", a, 0), *args)]
+    if name == "convert_element_type" and kinds == "fi":  # A lane's own integer stays a float.
+        return [_each(lambda a: apply("sign", a) * apply("floor", abs(a)), *args)]
     if name in IDENTITIES:
         return args
     if combine := (REDUCTIONS | {"reduce_or": "or", "reduce_and": "and"}).get(name):
@@ -187,7 +189,7 @@ def _equation(eqn: Any, marked: list[Marked]) -> Sequence[Any]:
 
 
 def _loop(eqn: Any, args: list[np.ndarray]) -> list[np.ndarray]:
-    """A `fori_loop`, whose count is the same for all lanes."""
+    """All lanes go round as long as any has to, so the body must leave a finished one as it is."""
     constants, start = args[: -len(eqn.outvars)], args[-len(eqn.outvars) :]
     kinds = [{"f": ir.FLOATS, "b": ir.MASK}.get(v.aval.dtype.kind, ir.INDEX) for v in eqn.outvars]
     carried = [ir.variables(*a.flat, kind=kind) for a, kind in zip(start, kinds, strict=True)]
@@ -206,6 +208,11 @@ def _loop(eqn: Any, args: list[np.ndarray]) -> list[np.ndarray]:
             advance(eqn.params["jaxpr"], constants)
     else:
         test, split = eqn.params["cond_jaxpr"], eqn.params["cond_nconsts"]
-        with ir.as_long_as(lambda: _written(test, constants[:split] + read())[0].item()):
+
+        def holds() -> Value:
+            result = _written(test, constants[:split] + read())[0].item()
+            return result.any() if result.type == ir.MASK else result
+
+        with ir.as_long_as(holds):
             advance(eqn.params["body_jaxpr"], constants[split:])
     return read()
