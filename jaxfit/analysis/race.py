@@ -96,9 +96,9 @@ def entry(track: Track, solver: str | Descent, rates: np.ndarray | None) -> Entr
 def _classical(track: Track, run: Run, name: str) -> Entry:
     problem, starts, clock = track.optimum.problem, track.starts, compile_time.seconds
     runs = [solve(problem, start[None], run.but(detail=True)) for start in starts]
-    for i, first in enumerate(solve(problem, starts, MEASURE).cost):
-        if runs[i].history is None:  # A closed form has one step.
-            runs[i] = runs[i].but(history=np.append(first, runs[i].cost)[None], steps=np.ones(1))
+    if name == "lstsq":  # It takes one step, from anywhere.
+        pairs = zip(solve(problem, starts, MEASURE).cost, runs, strict=True)
+        runs = [r.but(history=np.append(c, r.cost)[None], steps=np.ones(1)) for c, r in pairs]
     hits = [np.flatnonzero(history_of(own) <= track.goal) for own in runs]
     reached = np.array([[hit[0] if len(hit) else np.nan for hit in hits]])
 

@@ -17,7 +17,7 @@ from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.solvers.descent import Descent, Leg, Stage, state_size
 
 MEASURE = Run(0, 0, detail=True)
-_WHITENED_STAGE = 50  # steps, at least
+_SHORT_STAGE = 50  # steps; a whitened stage has so many, and fewer show no trend
 _BLOW_UP = 1e12  # times the first cost
 _OVERSHOOT = 1e3  # the same for a whitened stage, which is cheap to try again
 _PATIENCE = 40  # whitened stages with no progress
@@ -119,11 +119,12 @@ def _stage(problem: Problem, here: Outcome[np.ndarray], so_far: _Progress, cours
     basis, ceiling = np.ones_like(gradient), _BLOW_UP * np.fmax(so_far.first, here.total)
     if solver.whitens:
         # Enough steps to repay a factorisation, and for minibatches to see each row once.
-        enough = np.maximum(max(_WHITENED_STAGE, p), here.used // (solver.batch_size or np.inf))
+        enough = np.maximum(max(_SHORT_STAGE, p), here.used // (solver.batch_size or np.inf))
         length, ceiling = np.minimum(length, enough), _OVERSHOOT * here.cost
         basis, unit = _whitening(root, gradient, solver.batch_size)
     elif solver.precondition:
         basis = 1 / feature_scales(so_far.norms, here.used)
+    is_tested = (course.tol > 0) & (so_far.idle == 0)  # or false alarms could end every stage
     return Stage(
         max_steps=length,
         steps=so_far.steps,
@@ -135,8 +136,8 @@ def _stage(problem: Problem, here: Outcome[np.ndarray], so_far: _Progress, cours
         unit=unit,
         gradient=gradient,
         root=root,
-        tolerance=course.tol**2 / 2 / here.used,
-        rounding=here.rounding * (course.tol > 0),
+        tolerance=np.where(is_tested, course.tol**2 / 2 / here.used, -np.inf),
+        rounding=here.rounding,
         goal=one * course.goal,
         ceiling=ceiling,
     )
@@ -183,8 +184,10 @@ def _concluded(
     if whitens:
         so_far = _adapted(so_far, before, after, last)
         stop = np.where(so_far.idle >= _PATIENCE, Stop.STALLED, stop)
-    elif not course.keep_best:
-        stop = np.where(_has_settled(leg, after, stop == Stop.MAX_STEPS), Stop.SETTLED, stop)
+    else:
+        so_far = so_far.but(idle=leg.steps < _SHORT_STAGE)
+        is_settled = _has_settled(leg, after, stop == Stop.MAX_STEPS) & (not course.keep_best)
+        stop = np.where(is_settled, Stop.SETTLED, stop)
     has_arrived = (after.distance <= course.tol) & (course.tol > 0) | (after.cost <= course.goal)
     stop = np.where(diverged, Stop.DIVERGED, np.where(has_arrived, Stop.TOLERANCE, stop))
     least = np.fmin(leg.least, so_far.least)
@@ -218,7 +221,7 @@ def _has_settled(leg: Leg, after: Outcome[np.ndarray], is_over: np.ndarray) -> n
     is_frozen = spread <= _FROZEN * after.cost
     is_crawling = (late > early / 2) & (np.diff(costs) >= 0).all(1)
     is_steady = is_frozen | (spread < _STEADY * gap) & ~is_crawling
-    is_long = leg.steps >= np.where(is_over, _WHITENED_STAGE, LONGEST_STAGE / 2)
+    is_long = leg.steps >= np.where(is_over, _SHORT_STAGE, LONGEST_STAGE / 2)
     return is_long & np.where(is_over, is_steady, is_frozen)
 
 

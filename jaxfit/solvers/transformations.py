@@ -69,7 +69,7 @@ def _parts(value: Any, seen: list[object]) -> Iterator[Part]:
 def _defaults(name: str) -> dict[str, Any]:
     import optax
 
-    function = getattr(optax, name, None) or getattr(optax.contrib, name, lambda: None)
+    function = (vars(optax) | vars(optax.contrib)).get(name, lambda: None)
     return {key: given.default for key, given in inspect.signature(function).parameters.items()}
 
 
