@@ -18,7 +18,12 @@ def relaxation(t, a, rate, spread):
 
 FOLDS = {
     "a square": ("a*x + b**2", [1, 1], 2 * X - 0.5, "a*x"),
-    "two squares": ("a*x + b**2 + (c*x)**2", [1, 1, 1], 2 * X - 0.1 - 0.03 * X**2 - 1 / X**2, "a*x"),
+    "two squares": (
+        "a*x + b**2 + (c*x)**2",
+        [1, 1, 1],
+        2 * X - 0.1 - 0.03 * X**2 - 1 / X**2,
+        "a*x",
+    ),
     "a shifted square": ("a*x + (b - 3)**2", [1, 1], 2 * X - 0.5, "a*x"),
     "a cosine at its end": ("a*x + cos(b)", [1, 1], 2 * X - 1.7, "a*x - 1"),
     "in quadrature": ("sqrt((a*x)**2 + b**2)", [1, 1], 2 * X - 0.5, "a*x"),

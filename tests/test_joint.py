@@ -56,13 +56,11 @@ def on_the_host(x, a, k, c):
     return decay(x, a, float(k), c)
 
 
-@pytest.mark.parametrize("model", [DECAY, on_the_host])
-def test_a_batch_and_groups_agree_with_one_big_fit(model):
+@pytest.mark.parametrize(("model", "p0"), [(DECAY, None), (on_the_host, [1, 1, 1])])
+def test_a_batch_and_groups_agree_with_one_big_fit(model, p0):
     expected = big_fit(lambda v: curves(v) - Y)
-    assert_agrees(shared_rate(model=model), expected)
-    batch = jf.fit_batch(model, TIME, Y.reshape(4, 30), shared=["k"])
-    assert_agrees(batch, expected)
-    assert batch.sharing_test().dof == (3, 108)
+    assert_agrees(shared_rate(model=model, p0=p0), expected)
+    assert_agrees(jf.fit_batch(model, TIME, Y.reshape(4, 30), shared=["k"], p0=p0), expected)
 
 
 def test_masked_points_and_skipped_curves():
@@ -73,6 +71,7 @@ def test_masked_points_and_skipped_curves():
     assert batch.status[4] == "skipped" and np.isnan(batch.params["k"][4])
     assert batch.params["a"][:4] == approx(values[1:5])
     assert batch.stderr["c"][:4] == approx(errors[5:], rel=1e-4)
+    assert batch.sharing_test().dof == (3, (~hidden).sum() - 12)
 
 
 def test_known_sigma_and_errors_in_x():

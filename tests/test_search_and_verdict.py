@@ -1,4 +1,3 @@
-
 import numpy as np
 import pytest
 from helpers import DECAY, assert_matches, decay, noisy, peak, quietly, scipy_fit, values

@@ -168,7 +168,9 @@ class _Matcher:
     def _spread(self, column: Column, one: Shape, complex_too: bool = False) -> Given:
         array = _stored(Column(self._in_order(column), column.label), self.batch, complex_too)
         shape = tuple(array.shape)
-        if shape and shape == self.lead and shape not in (one, self.outputs):  # a value for each curve
+        if (
+            shape and shape == self.lead and shape not in (one, self.outputs)
+        ):  # a value for each curve
             array = array[(..., *[None] * len(one))]
         elif len(one) > len(self.points) and shape in (self.points, self.lead + self.points):
             array = array if shape == self.outputs else array[..., None]  # one for each point

@@ -66,6 +66,9 @@ def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
     # A fit that the dictionary reaches too, from quite another start, has had a second opinion.
     confirmed = hunt.standings.incumbent[lanes] & best.sound
     races = np.where(confirmed, np.minimum(races, np.where(spans & ~may_hide_more, 0, 2)), races)
+    if hunt.is_wide:  # It can always be made to follow more of the noise, and each try is dear.
+        is_poor = (best.pattern > _PATTERN) | ~(best.explained > 1)
+        parts, races = parts & is_poor[:, None], is_poor * 1
     # Nothing can beat an exact fit, but a sound one may equal it.
     return Doubt(parts & ~best.exact[:, None], np.where(best.exact, ~best.sound, races))
 

@@ -19,6 +19,7 @@ from jaxfit.search.structure import OFFSET, Part, bits_of, members, parts_of, te
 from jaxfit.search.survey import Survey
 from jaxfit.search.symmetry import conventional, symmetries
 from jaxfit.solvers.assess import Outcome
+from jaxfit.tolerances import WIDE
 
 Move = dict[int, Entry]  # the numbers of some parts, in the order that they are to be placed
 
@@ -54,6 +55,7 @@ class Hunt:
         # As many rows of equal weight would tell about as much.
         self.telling = np.broadcast_to(weight.sum(-1) ** 2 / np.vecdot(weight, weight), len(known))
         self.linear = rough.free[0] & rough.curve.linear
+        self.is_wide = known.shape[1] > WIDE
         self.wanted = np.isnan(known[0]) & ~self.linear
         parts = parts_of(rough.curve, bits_of(self.wanted), bits_of(self.linear))
         self.parts = list(parts[1:])

@@ -125,6 +125,7 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
     if incumbent is not None:
         hunt.polish(lanes, incumbent)
         hunt.standings.incumbent[:] = True
+        lanes = lanes[doubt_of(hunt, lanes).any] if hunt.is_wide and parts else lanes
     elif len(parts) == 1 and not hunt.dictionary.is_shared:
         # A dictionary for each lane is dear. It can't change a fit that is beyond all doubt.
         hunt.race(lanes, 0, _TRIAL)
@@ -158,7 +159,7 @@ def _backfit(hunt: Hunt, lanes: np.ndarray) -> None:
     for i, j in pairwise(range(count * supple)):
         moves += [{i: _SPLITTING, j: Entry(1)}, {j: entry, i: Entry(1)}, {i: entry, j: Entry(1)}]
     idle, suspect = np.zeros(len(hunt.known), int), doubt_of(hunt, lanes).parts
-    for move in moves * (_MOST_SWEEPS if count > 1 else 1):
+    for move in moves[:count] if count == 1 or hunt.is_wide else moves * _MOST_SWEEPS:
         going = (idle[lanes] < len(moves)) & suspect.any(1)
         lanes, suspect = lanes[going], suspect[going]
         idle[lanes] += 1

@@ -110,7 +110,7 @@ def _climbed(joint: Joint, seed: int, own_first: bool) -> Optimum:
     for turn in range(_MOST_TURNS):
         stays = own_first and turn == 0
         here = Optimum(*joint.descended(joint.values, MEASURE if stays else FINAL))
-        everyone = stays and joint.n_curves <= _FEW_CURVES
+        everyone = stays and joint.n_curves <= _FEW_CURVES and here.may_hide_more
         joint = joint.with_parts(_own_searched(p, here, seed, everyone) for p in here.joint.parts)
         if not stays and all(map(operator.is_, joint.parts, here.joint.parts)):
             break
