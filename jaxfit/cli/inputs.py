@@ -63,7 +63,7 @@ def fit_arguments(request: Request, by: list[str]) -> tuple[dict[str, Any], list
     taken = [*keys, *(find_column(table, name) for name in named)]
     spare = [name for name in table if name not in taken]
     if len(spare) > (wanted := (not predictors) + (not request.y)):
-        spare = [name for name in spare if table[name].dtype.kind in "fM"]
+        spare = [name for name in spare if table[name].dtype.kind in "fMm"]
     if wanted and len(spare) != wanted:
         raise InputError(
             f"Choose the columns with -x and -y. The file has: {', '.join(map(repr, table))}."

@@ -58,7 +58,7 @@ def print_json(document: Any) -> None:
 def fit_document(result: FitResult) -> dict[str, Any]:
     names = "equation params stderr cov success status message solver n_steps "
     names += "rss rmse r2 aic aicc bic dof n_points n_omitted"
-    origins = {axis.label: axis.unit for axis in result._fit.task.observed.layout.x if axis.unit}
+    origins = {axis.label: axis.unit for axis in result._fit.setup.layout.x if axis.unit}
     return {
         "model": result.model.equation,
         **{name: getattr(result, name) for name in names.split()},

@@ -14,7 +14,7 @@ from jaxfit.results.fit import FitResult
 def print_predictions(
     result: FitResult, values: list[str], band: dict[str, Any], json: bool, out: str | None
 ) -> None:
-    layout = result._fit.task.observed.layout
+    layout = result._fit.setup.layout
     try:
         columns = zip(
             layout.form.names,
