@@ -1,7 +1,6 @@
 """What the plots share. A user's text is always drawn as plain text."""
 
 import textwrap
-from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -9,21 +8,23 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator, LogLocator
 
-from jaxfit.data.columns import Axis
+from jaxfit.data.times import Axis
 from jaxfit.errors import printable
 
 INK = "0.2"
 MANY_POINTS = 2000
 LINE_STYLES = ("-", "--", "-.", ":")
+_MOST_TICKS = 6  # of a broken axis, so that they fit under a small panel
 
 
 def axes_for(ax: Axes | None, logx: bool = False, logy: bool = False) -> Axes:
     if ax is None:
         ax = panels(1, (6.4, 4.2))[1][0]
-    if logx:
+    if logx and ax.get_xscale() != "symlog":
         ax.set_xscale("log")
-    if logy:
+    if logy and ax.get_yscale() != "log":
         ax.set_yscale("log")
     return ax
 
@@ -51,7 +52,9 @@ def panels(
 
 def label(ax: Axes, x: Axis | str, y: str, title: str = "") -> None:
     if isinstance(x, Axis) and x.origin:
-        ax.xaxis.set_major_formatter(ConciseDateFormatter(AutoDateLocator()))
+        zone = getattr(x.restore(0.0), "tz", None)
+        ax.xaxis.set_major_locator(dates := AutoDateLocator(zone, minticks=3, maxticks=8))
+        ax.xaxis.set_major_formatter(ConciseDateFormatter(dates, zone))
     name = x if isinstance(x, str) else f"{x.label} (s)" if x.seconds else x.label
     ax.set_xlabel(printable(name), parse_math=False)
     ax.set_ylabel(printable(y), parse_math=False)
@@ -59,24 +62,35 @@ def label(ax: Axes, x: Axis | str, y: str, title: str = "") -> None:
         ax.set_title(wrapped(title, 70), parse_math=False, fontsize="medium", loc="left")
 
 
-def wrapped(text: str, width: int) -> str:
-    return textwrap.fill(printable(text), width, max_lines=4, placeholder=" ...")
+def wrapped(text: str, width: int, lines: int = 4) -> str:
+    return textwrap.fill(printable(text), width, max_lines=lines, placeholder=" ...")
 
 
-def legend(ax: Axes, entries: Sequence[tuple[Any, str]] = ()) -> None:
-    """Name these artists, and those that were named before."""
-    for artist, name in entries:
-        # Matplotlib hides a label that starts with an underscore.
-        artist.set_label(wrapped(f" {name}" if name.startswith("_") else name, 56))
-    place: Any = (
-        "best"
-        if max((len(np.atleast_1d(line.get_xdata())) for line in ax.lines), default=0) < 50_000
-        else "upper right"
+def keep_zero(ax: Axes, x: np.ndarray) -> None:
+    """Give x = 0, such as a control dose, a place to the left of a break in a log axis."""
+    if ax.get_xscale() != "log" or not (x == 0).any() or not (x > 0).any():
+        return
+    least, most = x[x > 0].min(), x.max()
+    decades = max(np.log10(most / least), 0.3)
+    ax.set_xscale("symlog", linthresh=least, linscale=decades / 7)
+
+    def inside(locator: LogLocator) -> list[float]:
+        ticks = np.asarray(locator.tick_values(least, 1.3 * most))
+        return ticks[(ticks >= 0.999 * least) & (ticks <= 1.3 * most)].tolist()
+
+    ticks = inside(LogLocator(subs=(1, 2, 5) if decades < 1.7 else (1,), numticks=_MOST_TICKS))
+    ax.xaxis.set_major_locator(FixedLocator([0, *(ticks or [least])]))
+    ax.xaxis.set_minor_locator(FixedLocator(inside(LogLocator(subs="all", numticks=12))))
+    ax.xaxis.set_major_formatter("{x:g}")
+    gap = {"facecolor": ax.get_facecolor(), "edgecolor": "none", "pad": 0}
+    ax.text(
+        least / 2, 0, "//", transform=ax.get_xaxis_transform(), bbox=gap, ha="center", va="center"
     )
-    for text in ax.legend(
-        framealpha=0.85, edgecolor="none", fontsize="small", loc=place
-    ).get_texts():
-        text.set_parse_math(False)
+
+
+def spans_decades(x: np.ndarray) -> bool:
+    """Whether x looks like a sweep of frequencies, which belongs on a log axis."""
+    return bool(x.min() > 0 and x.max() > 10 * np.median(x))
 
 
 def points(
@@ -107,7 +121,7 @@ def points(
             "alpha": 0.5,
         }
         return ax.plot(restore(x[shown]), y[shown], **style)[0]
-    if sigma is None:
+    if sigma is None and x_sigma is None:
         return ax.plot(restore(x), y, **style)[0]
     return ax.errorbar(
         restore(x), y, sigma, None if axis and axis.origin else x_sigma, elinewidth=0.8, **style
@@ -127,11 +141,10 @@ def _one_per_cell(ax: Axes, x: np.ndarray, y: np.ndarray, cells: int = 500) -> n
     return chosen[chosen >= 0]
 
 
-def grid_over(ax: Axes, x: np.ndarray) -> np.ndarray:
-    """Values of x for a smooth curve on these axes."""
+def grid_over(x: np.ndarray, scale: str) -> np.ndarray:
+    """Values of x for a smooth curve on an axis with this scale."""
     size = int(np.clip(4 * len(x), 400, 4000))
-    if ax.get_xscale() in ("log", "symlog") and (x > 0).any():
-        least = x[x > 0].min()
-        near_zero: Any = np.linspace(0, least, 20) if ax.get_xscale() == "symlog" else []
-        return np.append(near_zero, np.geomspace(least, x.max(), size))
-    return np.linspace(x.min(), x.max(), size)
+    if scale == "linear" or not (x > 0).any() or (scale != "log" and x.min() < 0):
+        return np.linspace(x.min(), x.max(), size)
+    zero = [0.0] * bool(scale == "symlog" and x.min() == 0)
+    return np.append(zero, np.geomspace(x[x > 0].min(), x.max(), size))

@@ -1,90 +1,119 @@
 """Plots of groups and of batches."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
-from jaxfit.errors import InputError, printable, unknown
-from jaxfit.plots.drawing import axes_for, label, legend, panels, points, wrapped
-from jaxfit.plots.fit import curve, model_line, observations
+from jaxfit.errors import InputError, printable, require_count, unknown
+from jaxfit.fitting.fits import UNFITTED
+from jaxfit.plots.drawing import axes_for, keep_zero, label, panels, wrapped
+from jaxfit.plots.legends import Entries, above_panels, legend
+from jaxfit.plots.sample import Sample
+from jaxfit.plots.views import Look, colour_of, draw, draw_unfitted
 
 if TYPE_CHECKING:
-    from jaxfit.api.batch import BatchResult
-    from jaxfit.api.groups import GroupResult
+    from jaxfit.results.batch import BatchResult
+    from jaxfit.results.fit import FitResult
+    from jaxfit.results.groups import GroupResult
+
+Where = Axes | Sequence[Axes] | np.ndarray | None
+_TITLE_WIDTH = 38  # characters, over a small panel
+_MOST_PARAMETERS = 16  # that a batch shows unasked
+
+
+def _axes(where: Where, count: int, size: tuple[float, float]) -> list[Axes]:
+    return panels(count, size)[1] if where is None else list(np.array(where).flat)[:count]
+
+
+def _figure_of(ax: Axes) -> Figure:
+    return cast(Figure, ax.figure.figure)
+
+
+def fit_of(result: "GroupResult", number: int) -> "FitResult | None":
+    return None if result._estimates.flags[number] & UNFITTED else result._one(np.array([number]))
+
+
+class GroupPanels:
+    """A panel for each of the first `most` groups."""
+
+    def __init__(self, result: "GroupResult", where: Where, most: int) -> None:
+        require_count("most", most, 1)
+        self.result, self.is_own = result, where is None
+        keys = result.keys[:most].to_frame()
+        self.titles = [
+            ", ".join(f"{name} = {value}" for name, value in zip(keys, row, strict=True))
+            for row in keys.itertuples(index=False)
+        ]
+        self.is_overlaid = isinstance(where, Axes)
+        self.axes = _axes(where, len(keys), (3.0, 2.3)) * (len(keys) if self.is_overlaid else 1)
+
+    def sample(self, number: int) -> Sample:
+        setup, data = self.result._setup, self.result._source.gathered(np.array([number]))
+        return Sample.read(data, setup.options.likelihood, setup.layout)
+
+    def finished(self, entries: Entries) -> Figure:
+        """With titles, labels and a legend."""
+        figure, count = _figure_of(self.axes[0]), len(self.axes)
+        if self.is_overlaid:
+            legend(self.axes[0], [(a, n) for n, a in {n: a for a, n in entries}.items()])
+            return figure
+        for ax, title in zip(self.axes, self.titles, strict=False):
+            parts = title.split(", ") if len(title) > _TITLE_WIDTH else [title]
+            lines = "\n".join(wrapped(part, _TITLE_WIDTH) for part in parts)
+            ax.set_title(lines, parse_math=False, fontsize="small", loc="left")
+        if not self.is_own:
+            if entries:
+                legend(self.axes[0], [(a, n) for a, n in entries if a in self.axes[0].lines])
+            return figure
+        labelled = max(self.axes, key=lambda ax: len(ax.get_xlabel()))
+        figure.supxlabel(printable(labelled.get_xlabel()), parse_math=False, fontsize="medium")
+        figure.supylabel(printable(labelled.get_ylabel()), parse_math=False, fontsize="medium")
+        for ax in self.axes:
+            ax.set(xlabel="", ylabel="")
+        total = len(self.result)
+        above_panels(figure, entries, f"The first {count} of {total} groups" * (total > count))
+        return figure
 
 
 def groups(
-    result: "GroupResult",
-    ax: Any,
-    *,
-    most: int = 16,
-    logx: bool = False,
-    logy: bool = False,
-    **options: Any,
-) -> Any:
-    """The first `most` groups. `ax` is one Axes for all of them, or one for each."""
-    keys = result.keys.to_frame().head(most)
-    titles = [
-        ", ".join(f"{name} = {value}" for name, value in zip(keys, row, strict=True))
-        for row in keys.itertuples(index=False)
-    ]
-    fits = [result._numbered(i) if np.isfinite(result.rss[i]) else None for i in range(len(titles))]
-    if isinstance(ax, Axes):
-        entries = []
-        for i, (fit, title) in enumerate(zip(fits, titles, strict=True)):
-            if fit is not None:
-                observations(fit, axes_for(ax, logx, logy), color=f"C{i}")
-                entries.append((model_line(fit, ax, color=f"C{i}")[0], title))
-        legend(ax, entries)
-        return ax.figure
-
-    layout = result._setup.layout
-    axes = panels(len(titles), (3.0, 2.3))[1] if ax is None else list(np.ravel(ax))
-    for each, fit, title, number in zip(axes, fits, titles, range(most), strict=False):
-        if fit is None:
-            problem = result._groups.problem(number)
-            points(
-                each, problem.data.x[0, problem.live()], problem.data.y[problem.live()], layout.x[0]
-            )
-        else:
-            curve(fit, each, logx=logx, logy=logy, **{"bands": "confidence", **options})
-            each.legend([], []).remove()
-        title += "" if result.success[number] else f" ({result.status[number].replace('_', ' ')})"
-        each.set(xlabel="", ylabel="")
-        each.set_title(
-            "\n".join(
-                wrapped(part, 38) for part in (title.split(", ") if len(title) > 38 else [title])
-            ),
-            parse_math=False,
-            fontsize="small",
-            loc="left",
-        )
-    figure = axes[0].figure
-    figure.supxlabel(
-        printable(layout.x[0].label if len(layout.x) == 1 else f"Fitted {layout.y}"),
-        parse_math=False,
-        fontsize="medium",
-    )
-    figure.supylabel(printable(layout.y), parse_math=False, fontsize="medium")
-    if len(result) > most:
-        figure.suptitle(f"The first {most} of {len(result)} groups", fontsize="medium")
-    return figure
+    result: "GroupResult", where: Where, most: int, scales: tuple[bool, bool], look: Look
+) -> Figure:
+    grid, entries = GroupPanels(result, where, most), Entries()
+    samples = [grid.sample(number) for number in range(len(grid.axes))]
+    if grid.is_overlaid and (along := samples[0].predictor(look.x)) is not None:
+        x = np.concatenate([sample.x[along, sample.used] for sample in samples])
+        keep_zero(axes_for(grid.axes[0], *scales), x)
+    no_signal = result.flagged("no_signal")
+    for number, (ax, sample) in enumerate(zip(grid.axes, samples, strict=True)):
+        if not result.success[number] or no_signal[number]:
+            verdict = "no signal" if no_signal[number] else result.status[number]
+            grid.titles[number] += f" ({verdict.replace('_', ' ')})"
+        own = replace(look, bands=()) if no_signal[number] else look
+        if grid.is_overlaid:
+            colour = colour_of(number, len(samples), "C0")
+            own = replace(own, ink=colour, style={"color": colour} | look.style)
+        axes_for(ax, *scales)
+        if (fit := fit_of(result, number)) is None:
+            if look.data and not grid.is_overlaid:
+                draw_unfitted(sample, ax, own)
+            continue
+        drawn = draw(fit, ax, own)
+        entries += [(drawn.curve, grid.titles[number])] if grid.is_overlaid else drawn.series
+        entries += drawn.parts
+    return grid.finished(entries)
 
 
 def batch(
-    result: "BatchResult", ax: Any, *, parameters: Any = None, kind: str | None = None
-) -> Any:
-    """`kind` is "map" or "histogram". `ax` has one for each parameter. Failures are left out."""
-    labels = result._setup.bound.parameters.labels
-    chosen = (
-        labels[:16]
-        if parameters is None
-        else [parameters]
-        if isinstance(parameters, str)
-        else parameters
-    )
+    result: "BatchResult", where: Where, parameters: str | Iterable[str] | None, kind: str | None
+) -> Figure:
+    labels = result._labels
+    parameters = labels[:_MOST_PARAMETERS] if parameters is None else parameters
+    chosen = [parameters] if isinstance(parameters, str) else list(parameters)
     kind = kind or ("map" if len(result.shape) == 2 else "histogram")
     if kind not in (kinds := ("map", "histogram")):
         raise unknown("kind of plot", kind, kinds)
@@ -94,10 +123,10 @@ def batch(
         )
     for name in set(chosen) - set(labels):
         raise unknown("parameter", name, labels)
-    axes = panels(len(chosen), (3.7, 3.0))[1] if ax is None else list(np.ravel(ax))
+    axes = _axes(where, len(chosen), (3.7, 3.0))
     good = np.asarray(result.success)
     for each, name in zip(axes, chosen, strict=False):
-        values = result._table[labels.index(name)]
+        values = result._estimates.values[..., labels.index(name)]
         low, high = np.quantile(values[good], [0.005, 0.995]) if good.any() else (0, 1)
         if kind == "histogram":
             margin = 0.3 * (high - low) + 1e-9 * abs(high) or 1
@@ -124,4 +153,4 @@ def batch(
             else (f"{dim} index" for dim in result._template.dims)
         )
         label(each, columns, rows, name)
-    return axes[0].figure
+    return _figure_of(axes[0])

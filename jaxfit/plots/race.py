@@ -9,7 +9,8 @@ from jaxfit.analysis.race import history_of
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.errors import InputError, unknown
-from jaxfit.plots.drawing import INK, LINE_STYLES, axes_for, label, legend
+from jaxfit.plots.drawing import INK, LINE_STYLES, axes_for, label
+from jaxfit.plots.legends import legend
 from jaxfit.solvers.assess import Stop
 
 if TYPE_CHECKING:

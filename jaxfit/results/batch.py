@@ -1,7 +1,7 @@
 """`BatchResult`."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -24,6 +24,8 @@ from jaxfit.results.sharing import Sharing
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
+
+    from jaxfit.plots.many import Where
 
 
 class Interval(NamedTuple):
@@ -139,8 +141,17 @@ class BatchResult(Sharing[Batch]):
         quantiles = np.quantile(self._estimates.values[good], [0.05, 0.5, 0.95], axis=0)
         return pd.DataFrame(quantiles.T, labels, columns)
 
-    def plot(self, ax: Any = None, **options: Any) -> "Figure":
-        """A map of each parameter for a 2-D batch, and otherwise histograms."""
+    def plot(
+        self,
+        ax: "Where" = None,
+        *,
+        parameters: str | Iterable[str] | None = None,
+        kind: Literal["map", "histogram"] | None = None,
+    ) -> "Figure":
+        """A map of each parameter for a 2-D batch, and otherwise histograms, without the failures.
+
+        `ax` has an Axes for each parameter.
+        """
         from jaxfit.plots.many import batch
 
-        return batch(self.compute(), ax, **options)
+        return batch(self.compute(), ax, parameters, kind)

@@ -129,8 +129,23 @@ class ModelComparison(Comparison[Any]):
             )
         return [verdict, *super()._notes()]
 
-    def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
-        """The data, with the leading models' curves."""
-        from jaxfit.plots.comparisons import models
+    def plot(
+        self,
+        ax: "Axes | None" = None,
+        *,
+        top: int = 5,
+        x: str | int | None = None,
+        most: int = 16,
+        logx: bool = False,
+        logy: bool = False,
+    ) -> "Axes":
+        """The data with the `top` models' curves or, with several predictors and no `x`, residuals.
 
-        return models(self, ax, **options)
+        Over groups, each of the first `most` has a panel. The first is returned: use its `figure`.
+        """
+        from jaxfit.plots.comparisons import models, models_by_group
+        from jaxfit.plots.drawing import axes_for
+
+        if self._is_of_groups:
+            return models_by_group(self, ax, top, x, most, (logx, logy))
+        return models(self, axes_for(ax, logx, logy), top, x)

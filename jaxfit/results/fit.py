@@ -1,7 +1,7 @@
 """`FitResult`."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -217,32 +217,73 @@ class FitResult(Facts):
         lower, upper = self._wald(level)
         return self._by_parameter(value=self._values, stderr=self._errors, lower=lower, upper=upper)
 
-    def plot(self, ax: "Axes | None" = None, **options: Any) -> "Axes":
-        """The data, curve, bands and equation. See `jaxfit.plots.fit.curve` for the options."""
-        from jaxfit.plots.fit import curve
+    def plot(
+        self,
+        ax: "Axes | None" = None,
+        *,
+        x: str | int | None = None,
+        bands: str | Iterable[str] | None = ("confidence", "prediction"),
+        level: float = 0.95,
+        components: bool = False,
+        data: bool = True,
+        label: str | None = None,
+        logx: bool = False,
+        logy: bool = False,
+        **style: Any,
+    ) -> "Axes":
+        """The data, curve, bands and equation.
 
-        return curve(self, ax, **options)
+        Args:
+            x: The predictor to draw against, by name or number. Without it, several predictors
+                give y against the fitted values, and complex y gives a Nyquist plot.
+            bands: The kinds to shade, or None. Uneven weights leave out the prediction band.
+            components: Whether to draw each part of a sum too.
+            data: Whether to draw the points, which an overlay already has.
+            label: The curve's name in the legend. By default it is the equation.
+            style: Passed to the curve's line, such as `color`.
+        """
+        from jaxfit.plots.drawing import axes_for
+        from jaxfit.plots.fit import curve, look_of
 
-    def plot_residuals(self, ax: "Axes | None" = None) -> "Axes":
+        look = look_of(x=x, bands=bands, level=level, components=components, data=data, **style)
+        return curve(self, axes_for(ax, logx, logy), label, look)
+
+    def plot_residuals(
+        self, ax: "Axes | None" = None, *, x: str | int | None = None, logx: bool = False
+    ) -> "Axes":
+        """The residuals, scaled as the fit weighs them, against x or else the fitted values."""
+        from jaxfit.plots.drawing import axes_for
         from jaxfit.plots.fit import residuals
 
-        return residuals(self, ax)
+        return residuals(self, axes_for(ax, logx), x)
 
     def plot_qq(self, ax: "Axes | None" = None) -> "Axes":
+        """The sorted residuals against those of a normal distribution."""
+        from jaxfit.plots.drawing import axes_for
         from jaxfit.plots.fit import quantiles
 
-        return quantiles(self, ax)
+        return quantiles(self, axes_for(ax))
 
     def plot_history(self, ax: "Axes | None" = None) -> "Axes":
+        """The loss at each step."""
         from jaxfit.plots.fit import history
 
         return history(self, ax)
 
     def plot_diagnostics(self, **options: Any) -> "Figure":
-        """The fit, its residuals and their Q-Q plot in one figure."""
+        """The fit, its residuals and their Q-Q plot in one figure. It takes `plot`'s options."""
         from jaxfit.plots.fit import diagnostics
 
         return diagnostics(self, **options)
+
+    def plot_contour(
+        self, a: str, b: str, ax: "Axes | None" = None, *, levels: Iterable[float] = (0.68, 0.95)
+    ) -> "Axes":
+        """The joint confidence regions of two parameters, with the others fitted again."""
+        from jaxfit.plots.contour import contour
+
+        require_unchanged(self._fit)
+        return contour(self, (a, b), ax, levels)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit and its data as JSON, for `jaxfit.load`."""

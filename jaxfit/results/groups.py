@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.figure import Figure
 
+    from jaxfit.plots.many import Where
+
 
 class GroupResult(Sharing[Groups]):
     """Arrays with an entry for each of `keys`. `result[key]` is one group's `FitResult`."""
@@ -93,8 +95,21 @@ class GroupResult(Sharing[Groups]):
         units = [f"{axis.label} is in {axis.unit}." for axis in self._setup.layout.x if axis.unit]
         return [*super()._notes(), *omitted, *units]
 
-    def plot(self, ax: Any = None, **options: Any) -> "Figure":
-        """Small multiples or, given one `ax`, all groups together."""
+    def plot(
+        self,
+        ax: "Where" = None,
+        *,
+        most: int = 16,
+        logx: bool = False,
+        logy: bool = False,
+        **options: Any,
+    ) -> "Figure":
+        """A panel for each of the first `most` groups or, given one `ax`, all of them together.
+
+        The options are those of `FitResult.plot`.
+        """
+        from jaxfit.plots.fit import look_of
         from jaxfit.plots.many import groups
 
-        return groups(self, ax, **options)
+        options.setdefault("bands", None if hasattr(ax, "plot") else "confidence")
+        return groups(self, ax, most, (logx, logy), look_of(**options))
