@@ -93,7 +93,7 @@ def true_values(ranges, units, random, given):
 
 
 def draw(formula, ranges, mode, random):
-    """x, a y and true parameters for each curve, and the fit's options. None if it can't be done."""
+    """x, a y and true parameters for each curve, and the fit's options. None if impossible."""
     unit_x, unit_y = 10 ** random.uniform(-9, 9, 2) if random.random() < 0.7 else (10.0, 1.0)
     units = {"x": unit_x, "y": log_uniform(random, 10, 1000) if mode == "counts" else unit_y}
     n = int(random.choice([40, 60, 100, 200, 500]))

@@ -78,8 +78,8 @@ def everywhere(seed, count=2000):
     return np.concatenate([random.uniform(-7, 7, count), sizes * random.choice([-1, 1], 2 * count)])
 
 
-UNARY = """exp exp2 expm1 log log1p sin cos tan atan sinh cosh tanh erf erfc erfcx logistic sqrt rsqrt
-cbrt asin acos asinh acosh atanh abs sign floor ceil lgamma digamma erf_inv bessel_i0e j0"""
+UNARY = """exp exp2 expm1 log log1p sin cos tan atan sinh cosh tanh erf erfc erfcx logistic sqrt
+rsqrt cbrt asin acos asinh acosh atanh abs sign floor ceil lgamma digamma erf_inv bessel_i0e j0"""
 
 
 @pytest.mark.parametrize("name", UNARY.split())

@@ -1,4 +1,4 @@
-"""A race of solvers: the same starts, each optimizer at its best rate, and exact steps to a goal."""
+"""A race of solvers: equal starts, each optimizer at its best rate, and exact steps to a goal."""
 
 import time
 from collections.abc import Callable
@@ -174,7 +174,7 @@ def _wide_grid(track: Track, solver: Descent) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def honest_starts(optimum: Fit, known: np.ndarray, count: int, seed: int) -> np.ndarray:
-    """Every parameter is well away from its optimum. The first has the `known` values, if it is far."""
+    """Every parameter is far from its optimum. The first has the `known` values, if those are."""
     problem, random = optimum.problem, np.random.default_rng(seed)
     drawn = _scattered(optimum, random, max(_DRAWN * count, 40))
     drawn[0] = np.where(np.isnan(known), drawn[0], known)

@@ -76,7 +76,7 @@ def compare_models(
 ) -> ModelComparison:
     """Fit several models to the same rows, and rank them. The other arguments are those of `fit`.
 
-    A name in `p0`, `bounds`, `fixed`, `tied`, `priors` or `shared` applies to each model that has it.
+    A name in `p0`, `bounds`, `fixed`, `tied`, `priors` or `shared` applies wherever a model has it.
 
     Args:
         models: A list, a dict by label, or None for the built-ins that suit the data.

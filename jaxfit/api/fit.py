@@ -139,7 +139,7 @@ def load(
         model: The model, if it was a Python function. It is checked against saved values.
         tied: The ties that were Python functions.
         loss: A loss of your own. Only profiles and the bootstrap need it.
-        p0: For a parameter that was an object, such as an Equinox module, one of the same structure.
+        p0: For a parameter that was an object, such as an Equinox module, one shaped like it.
     """
     from jaxfit.files.saved import Code, read
 

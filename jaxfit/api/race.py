@@ -181,7 +181,8 @@ def _listed_starts(given: Given, optimum: Fit) -> np.ndarray:
         return np.array([row(start) for start in given]).reshape(len(given), len(free))
     except (IndexError, KeyError, TypeError, ValueError):
         raise InputError(
-            f"starts is a number, or a row or dict for each start with {', '.join(labels[free][:12])}."
+            "starts is a number, or a row or dict for each start with "
+            f"{', '.join(labels[free][:12])}."
         ) from None
 
 

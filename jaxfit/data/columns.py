@@ -35,7 +35,7 @@ def is_arrow(value: object) -> bool:
 
 
 def from_arrow(value: Given) -> Given:
-    """A Polars or Arrow column as a pandas Index, which has no row labels, and a table as a dict."""
+    """A Polars or Arrow column as a pandas Index, with no row labels, and a table as a dict."""
     if not is_arrow(value):
         return value
     import narwhals

@@ -150,7 +150,7 @@ def _vector(
     for name, value in given.items():
         if name in parameters.tied and role != "p0":
             raise InputError(
-                f"{name} is tied, so it can't be in {role}. Put the limit on a parameter of its tie."
+                f"{name} is tied, so it can't be in {role}. Limit a parameter of its tie."
             )
         if name not in parameters.names:
             raise unknown(f"parameter in {role}:", name, parameters.names)

@@ -50,7 +50,7 @@ class Fault:
 def read(
     curves: Curves, index: SlabIndex, likelihood: Likelihood, omit_nan: bool
 ) -> tuple[Data[np.ndarray], list[Fault]]:
-    """Rows that are masked, that are NaN under `omit_nan` or whose sigma is infinite get no weight."""
+    """A row gets no weight if it is masked, NaN under `omit_nan`, or of infinite sigma."""
     reader = _Reader(curves, index)
     x, y = reader.predictors(curves.x), reader.like_y(curves.y)
     x_sigma = None if curves.x_sigma is None else reader.predictors(curves.x_sigma, numbered=False)

@@ -14,7 +14,7 @@ def is_xarray(value: object) -> bool:
 
 
 class _Unread:
-    """A DataArray as a plain array that is read a slab at a time, so that one on disk stays there."""
+    """A DataArray as a plain array that is read a slab at a time, so one on disk stays there."""
 
     def __init__(self, array: Given) -> None:
         self._variable, self.shape, self.ndim, self.dtype = (

@@ -57,8 +57,8 @@ def read_table(
         cause = getattr(error, "strerror", error)
         raise InputError(f"Can't read {path}: {cause}. Check the path.") from error
 
-    raw, labels = formats.unpacked(raw), _listed(labels)
-    reader = _Reader(notation, labels, table, header_line, skip_footer)
+    raw = formats.unpacked(raw)
+    reader = _Reader(notation, _listed(labels), table, header_line, skip_footer)
     if (typed := formats.typed_cells(raw)) is not None:
         if table not in (None, 1, "1", "all"):
             raise InputError(f"The file has one table, so table= (--table) can't be {table!r}.")

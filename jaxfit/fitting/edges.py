@@ -134,7 +134,7 @@ def on_folds(problem: Problem, outcome: Result, start: np.ndarray) -> tuple[Resu
 
 
 def _promised_widths(outcome: Result) -> np.ndarray:
-    """How far each parameter alone must move, by its derivative, to add one variance to the cost."""
+    """How far each parameter alone must move, by its derivative, to add a variance to the cost."""
     assert outcome.factor is not None
     return np.sqrt(_variance(outcome)[:, None] / (outcome.factor[..., :-1] ** 2).sum(1))
 

@@ -1,4 +1,4 @@
-"""Fitting a source of many curves, a slab at a time on every core, and keeping a few numbers each."""
+"""Fitting a source of many curves, a slab at a time on every core, keeping a few numbers each."""
 
 import math
 import os

@@ -153,7 +153,7 @@ def _rate_by_rate(problem: Problem, starts: np.ndarray, course: Course) -> Outco
 
 
 def optimized(problem: Problem, starts: np.ndarray, course: Course) -> Outcome[np.ndarray]:
-    """A fit's descent. Where the rate is ours to choose, it is no worse than the plain optimizer."""
+    """A fit's descent. Where we choose the rate, it is no worse than the plain optimizer."""
     solver = course.solver
     is_ours = solver.takes_rate or isinstance(solver.key, str)
     if not is_ours:

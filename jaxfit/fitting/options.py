@@ -1,4 +1,4 @@
-"""The settings that every fitting call takes, checked: the likelihood, the solver and its limits."""
+"""The settings of every fitting call, checked: the likelihood, the solver and its limits."""
 
 import pickle
 from dataclasses import dataclass

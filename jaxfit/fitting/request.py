@@ -137,7 +137,7 @@ def prepared(
     lead: Shape = (),
     labels: Given = None,
 ) -> tuple[Setup, Beliefs]:
-    """Trace the model on the `first` curve. `lead` and `labels` are those of the batch or groups."""
+    """Trace the model on the `first` curve. `lead` and `labels` are the batch's or groups'."""
     options, layout = request.options, curves.layout
     _require_sensible(request, curves)
     given = [request.p0, request.bounds, request.fixed, request.priors]
@@ -206,5 +206,5 @@ def _require_sensible(request: Request, curves: Curves) -> None:
         given.x_sigma is not None or curves.covariance is not None
     ):
         raise InputError(
-            f"{likelihood.noise.title()} noise can't be combined with x_sigma or a covariance matrix."
+            f"{likelihood.noise.title()} noise can't go with x_sigma or a covariance matrix."
         )

@@ -146,7 +146,7 @@ def _stage(problem: Problem, here: Outcome[np.ndarray], so_far: _Progress, cours
 def _quadratic(
     problem: Problem, here: Outcome[np.ndarray], so_far: _Progress
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Half the gradient, and a root of the damped inverse Hessian in the parameters that can move."""
+    """Half the gradient, and a root of the damped inverse Hessian in the movable parameters."""
     assert here.factor is not None
     factor, theta = np.nan_to_num(here.factor, posinf=0, neginf=0), here.theta
     gradient = (factor[..., :-1] * factor[..., -1:]).sum(1)

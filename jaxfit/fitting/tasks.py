@@ -105,7 +105,7 @@ def _without_gaps(task: Task) -> Task:
 
 
 def _with_only(task: Task, data: Data[np.ndarray], known: np.ndarray) -> Data[np.ndarray]:
-    """Rows with no x can't be shown to the model. So it must not need them, unless they come last."""
+    """The model can't be shown rows with no x. So it must not need them, unless they come last."""
     count = np.cumsum(np.append(0, known))[data.count]
     whiten = None if data.whiten is None else data.whiten[:, known][..., known]
     data = data.map_rows(lambda array: np.asarray(array)[..., known]).but(

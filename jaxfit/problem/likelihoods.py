@@ -152,7 +152,7 @@ class Relative(Likelihood):
     def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
         residual, gain = self.standardised(fitted, y, weight)
         ratio = y * (1 / fitted)
-        # A y that is zero, or of the other sign, gets the same slope and a cost that stays positive.
+        # A y that is zero, or of the other sign, gets the same slope and a positive cost.
         logarithm = jnp.log(jnp.where(ratio > 0, ratio, abs(1 / fitted) * _LEAST_RATIO))
         deviance = 2 * (ratio - 1 - logarithm) * weight**2
         deviance = jnp.where((ratio > 0) | (deviance > 0), deviance, np.nan)

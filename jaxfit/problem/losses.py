@@ -71,7 +71,7 @@ ROBUST = {
 
 
 def own_loss(cost: Callable[[Array], Array]) -> Loss:
-    """From a user's cost of the scaled residual. Any multiple of it, plus a constant, is the same."""
+    """From a user's cost of the scaled residual. Its multiples, plus a constant, are alike."""
     name = getattr(cost, "__name__", type(cost).__name__)
     try:
         with tracing():

@@ -100,7 +100,7 @@ class Survey(Blind):
     def _bumps(self, random: Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The first rows and the lengths of some runs, drawn by their significance."""
         n = self.signal.shape[-1]
-        lengths = 1 << np.arange(n.bit_length())
+        lengths = [1 << bit for bit in range(n.bit_length())]
         firsts = [np.arange(0, n - length + 1, max(length // 2, 1)) for length in lengths]
         first, length = np.concatenate(firsts), np.repeat(lengths, [len(f) for f in firsts])
 

@@ -334,7 +334,7 @@ def state_size(solver: Descent, p: int) -> int:
 
 
 def _packed(state: Any) -> Array:
-    """An optimizer's state as one vector, which is never empty. Floats hold its integers exactly."""
+    """An optimizer's state as one vector, never empty. Floats hold its integers exactly."""
     plain = (jax.random.key_data(a) if _is_key(a) else a for a in jax.tree.leaves(state))
     return jnp.concatenate([*(jnp.ravel(a).astype(float) for a in plain), np.zeros(1)])
 

@@ -3,12 +3,11 @@
 import inspect
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from numbers import Real
 from typing import Any, TypeAlias
 
 Transformation: TypeAlias = Any  # Optax is imported only once it is used
 Maker: TypeAlias = Callable[[Any], Transformation]  # from a learning rate
-Part: TypeAlias = tuple[str, dict[str, Real]]  # the function that made it, and its settings
+Part: TypeAlias = tuple[str, dict[str, float]]  # the function that made it, and its settings
 
 OWN_STEP = ("lbfgs", "polyak_sgd")  # they choose their own steps, and take no rate
 SOME_RATE = 0.125  # to make a transformation that is only looked at

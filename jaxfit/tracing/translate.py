@@ -125,7 +125,9 @@ def _twin(function: Any, name: str) -> Callable | None:
                 twin = special.TWINS.get(name)
             if not twin and target and not isinstance(function, type):
                 twin = getattr(import_module(target), name, None)
-            return twin or (partial(_as_matrix, function) if name in _FILTERS else None)
+            if not twin and name in _FILTERS:
+                return partial(_as_matrix, function)
+            return twin
     return None
 
 

@@ -161,7 +161,7 @@ def _looked(
 
 
 def _can_lower(closed: Any) -> bool:
-    """Whether the optimizer adds only arithmetic that is exact in float64 to the stage's one loop."""
+    """Whether the optimizer adds only arithmetic that is exact in float64 to the stage's loop."""
     others: Counter[str] = Counter()
     for eqn in _equations(closed.jaxpr):
         name, kinds = eqn.primitive.name, {str(v.aval.dtype) for v in eqn.invars + eqn.outvars}

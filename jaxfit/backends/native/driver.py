@@ -269,7 +269,7 @@ class _Loop:
         return parts
 
     def _each_array(self, block: Block) -> Iterator[tuple[Array, Source, Value, Value]]:
-        """Each array of rows: its entry in the table, its source, and its number and start in it."""
+        """Each array of rows: its entry in the table, its source, and its number and start."""
         table, done = self.memory.at(block.table).viewed(INDEX), ir.variables(0, kind=INDEX)
         for source in self._each_source(block.first_source, block.last_source):
             before = done[0]

@@ -24,7 +24,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_compiling.acquire,
         after_in_parent=_compiling.release,
-        after_in_child=_compiling._at_fork_reinit,
+        after_in_child=getattr(_compiling, "_at_fork_reinit", _compiling.release),
     )
 
 

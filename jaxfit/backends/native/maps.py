@@ -83,7 +83,7 @@ def _chained(outer: Graph, inner: tuple[Graph, ...], linear: tuple[bool, ...]) -
 
 
 class Mapper:
-    """The compiled stage for one inner graph. It maps the value, and the columns that aren't zero."""
+    """The compiled stage for one inner graph. It maps the value and the nonzero columns."""
 
     def __init__(self, graph: Graph) -> None:
         wanted = [graph.value, *(column for column in graph.columns if column != 0)]
