@@ -23,7 +23,7 @@ from jaxfit.fitting.spread import standard_errors
 from jaxfit.fitting.tasks import tasks, too_few_points
 from jaxfit.fitting.verdict import is_clean, judged
 from jaxfit.records import LaneIndex, Lanes
-from jaxfit.runtime.threads import cores, in_threads, progress_bar
+from jaxfit.runtime.threads import cores, in_threads, one_blas_thread, progress_bar
 from jaxfit.tolerances import EXACT
 
 Result = TypeVar("Result")
@@ -130,10 +130,11 @@ def over_slabs(
     workers = (
         1 if setup.traced.curve.numerical else len(first)
     )  # It would only contend for the GIL.
-    for done, result in enumerate(in_threads(function, chain(first, indexes), workers), 1):
-        yield result
-        if done % _SLABS_MAPPED == 0:
-            source.release()
+    with one_blas_thread:
+        for done, result in enumerate(in_threads(function, chain(first, indexes), workers), 1):
+            yield result
+            if done % _SLABS_MAPPED == 0:
+                source.release()
 
 
 def fits_at(

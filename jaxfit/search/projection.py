@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxfit.problem.problem import Problem
+from jaxfit.runtime.threads import one_blas_thread
 from jaxfit.search.rows import shared
 from jaxfit.search.structure import OFFSET, basis
 
@@ -111,4 +112,5 @@ class Remainder:
 
 def _products(vectors: np.ndarray, atoms: np.ndarray) -> np.ndarray:
     """The sums over the rows, (lanes, atoms). Lanes may share either factor."""
-    return vectors @ atoms[0].T if len(atoms) == 1 else (atoms @ vectors[..., None])[..., 0]
+    with one_blas_thread:
+        return vectors @ atoms[0].T if len(atoms) == 1 else (atoms @ vectors[..., None])[..., 0]

@@ -26,6 +26,7 @@ from jaxfit.fitting.request import Setup
 from jaxfit.fitting.sections import Section
 from jaxfit.fitting.spread import Spread, reported
 from jaxfit.fitting.tasks import Task, tasks, too_few_points
+from jaxfit.runtime.threads import one_blas_thread
 from jaxfit.search.rows import stand_in
 from jaxfit.solvers.descent import Descent
 from jaxfit.tolerances import REFITTED
@@ -142,7 +143,7 @@ def _fitted(
     for label, lower, upper in zip(labels, joint.lower[0], joint.upper[0], strict=True):
         if lower > upper:
             raise InputError(f"{label} is shared, but no one value suits all its bounds or fixed=.")
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), one_blas_thread:
         found = solved(joint, labels, options)
         for fit in found.lanes():
             require_match(fit.task, fit.fits.theta)
