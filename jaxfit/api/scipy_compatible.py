@@ -75,7 +75,7 @@ def curve_fit(
             f"data points={y.size}"
         )
 
-    model, x = _as_model(f, x, y)
+    model, x = _as_model(f, x, y, len(start))
     given = Measurements(x, y.ravel(), sigma=sigma)
     fit = _fit(Request(model, given, options, start, (lower, upper) if bounded else None))
     popt, pcov = np.array(fit.fits.theta[0]), _covariance(fit, absolute_sigma)
@@ -141,10 +141,10 @@ def _arrays(x: Any, y: Any, sigma: Any, check_finite: bool | None, nan_policy: s
     return x, y, sigma
 
 
-def _as_model(f: Callable, x: Given, y: np.ndarray) -> tuple[Callable, np.ndarray]:
+def _as_model(f: Callable, x: Given, y: np.ndarray, p: int) -> tuple[Callable, np.ndarray]:
     """The model and its predictors. `f` gets `xdata` as it was given, whatever that is."""
     if isinstance(x, np.ndarray) and y.ndim == 1 and x.ndim in (1, 2) and y.size in x.shape:
-        return partial(_positional, f), x
+        return f if x.ndim == 1 and _takes_just(f, p) else partial(_positional, f), x
     if (
         is_pandas(x)
         and x.shape == y.shape == (y.size,)
@@ -165,6 +165,15 @@ def _with_series(f: Callable, kind: type, labels: Given, name: Given, x: Given, 
 
 def _positional(f: Callable, x: Any, *p: Any) -> Any:
     return f(x, *p)
+
+
+def _takes_just(f: Callable, p: int) -> bool:
+    """Whether its signature is x and p parameters, so that `fit` would call it as SciPy does."""
+    if not inspect.isfunction(f) or f.__defaults__ or vars(f):
+        return False
+    code = f.__code__
+    takes_more = code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)
+    return code.co_argcount == p + 1 > 2 and not takes_more and not code.co_kwonlyargcount
 
 
 def _with_own_x(f: Callable, xdata: Any, rows: Any, *p: Any) -> Any:
@@ -218,7 +227,7 @@ def _checked(loss: str, f_scale: float, absolute_sigma: bool, evaluations: int |
 
 
 def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray:
-    problem, fits, p = fit.problem, fit.fits, fit.fits.theta.shape[1]
+    problem, fits, p = fit.task.problem, fit.fits, fit.fits.theta.shape[1]
     dof, likelihood = fits.used[0] - p, problem.likelihood
     if fits.flags[0] & Flag.UNIDENTIFIABLE.value or (dof <= 0 and not absolute_sigma):
         from scipy.optimize import OptimizeWarning

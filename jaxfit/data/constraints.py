@@ -130,6 +130,8 @@ def _vector(
     p, names = parameters.size, parameters.free_names
     if given is None:
         return np.full((1, p), blank)
+    if type(given) is np.ndarray and given.shape == (p,) and given.dtype == float:
+        return np.array(given, ndmin=2)
     if isinstance(given, list | tuple) and len(given) in (len(names), len(parameters.names)):
         if len(given) == p and parameters.all_scalar and {float, int}.issuperset(map(type, given)):
             return np.array([given], float)

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxfit.data import labels
 from jaxfit.data.columns import (
+    COPY_LIMIT,
     Column,
     Given,
     are_names,
@@ -22,10 +23,12 @@ from jaxfit.data.predictors import Layout, Shape, common_shape, split_predictors
 from jaxfit.data.times import Axis
 from jaxfit.errors import InputError
 from jaxfit.records import Record
-from jaxfit.tracing.forms import Form, Outputs
+from jaxfit.tracing.forms import SINGLE, Form, Outputs
 
 if TYPE_CHECKING:
     import pandas as pd
+
+_PLAIN = Layout(SINGLE, (Axis("x"),), "y")
 
 
 @dataclass(frozen=True)
@@ -64,6 +67,8 @@ class Curves(Record):
 
 def curves_from(given: Measurements, batch: bool = False) -> Curves:
     """A batch's arrays are left where they are. One curve's are copied, unless they are large."""
+    if not batch and _is_plain(given):  # The general way would add a tenth to a small fit's time.
+        return Curves(_PLAIN, (), given.y.shape, given.y.astype(float), (given.x.astype(float),))
     y, output_labels = _response(given.y, given.data, "Y" if batch else "y")
     values = _stored(y, batch, complex_too=True)
     shape = tuple(values.shape)
@@ -86,6 +91,19 @@ def curves_from(given: Measurements, batch: bool = False) -> Curves:
     if match.rows is None:
         return curves
     return curves.but(row_labels=match.rows, curve_labels=match.curves)
+
+
+def _is_plain(given: Measurements) -> bool:
+    """Whether it is two vectors of real numbers that match, and nothing else."""
+    x, y = given.x, given.y
+    return (
+        type(x) is type(y) is np.ndarray
+        and x.shape == y.shape == (y.size,)
+        and 2 <= y.size <= COPY_LIMIT
+        and x.dtype.kind in "fiu"
+        and y.dtype.kind in "fiu"
+        and given.sigma is given.x_sigma is given.trials is None
+    )
 
 
 def _response(y: Given, table: Given, role: str) -> tuple[Column, tuple[str, ...]]:

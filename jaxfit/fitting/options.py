@@ -66,6 +66,8 @@ class Options(Record):
     def run(self, solver: str, usual_tol: float | None = None) -> Run:
         """With the user's limits, or else the solver's own."""
         run = SOLVERS[solver]
+        if self.max_steps is self.tol is usual_tol is None:
+            return run
         return run.but(
             max_steps=run.max_steps if self.max_steps is None else int(self.max_steps),
             tol=(usual_tol or run.tol) if self.tol is None else self.tol,

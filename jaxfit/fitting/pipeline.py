@@ -171,8 +171,9 @@ def _worth_a_search(
         or (options.search == "auto" and descends)
     ):
         return np.zeros(0, int)
-    doubtful = np.ones(len(start), bool)
-    if options.search == "auto":
+    if options.search != "auto":
+        doubtful = np.ones(len(start), bool)
+    else:
         doubtful = fits.has(UNSURE) | (fits.inflation > RIDGE) | leaves_signal(problem, fits)
         if options.max_steps is not None:  # The user has asked it to stop there.
             doubtful &= fits.steps < options.max_steps

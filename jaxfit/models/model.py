@@ -210,7 +210,7 @@ class Model(Sealed):
         """Its curve in theta, traced unless that has been done. x is one lane's."""
         model = self.for_form(form)
         last = model._last
-        if not last or last[0] is not parameters or last[1].outputs is not outputs:
+        if not last or last[0] is not parameters or last[1].outputs != outputs:
             key = Key(self._key, form, parameters.key, outputs)
             last = model._last = parameters, model.subject(parameters, outputs), key
         _, subject, key = last

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -18,12 +19,12 @@ class Form:
 
     def arrange(self, x: A) -> A | tuple[A, ...] | dict[str, A]:
         """From an array of (predictors, rows)."""
+        if self.kind == "single":
+            return x[0]
         if self.kind in ("rows", "columns"):
             return x if self.kind == "rows" else x.T
         parts = tuple(x[i] for i in range(len(self.names)))
-        if self.kind == "named":
-            return dict(zip(self.names, parts, strict=True))
-        return parts if self.kind == "tuple" else parts[0]
+        return dict(zip(self.names, parts, strict=True)) if self.kind == "named" else parts
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Outputs:
     shape: tuple[int, ...] = ()
     is_complex: bool = False
 
-    @property
+    @cached_property
     def count(self) -> int:
         return math.prod(self.shape) * (1 + self.is_complex)
 

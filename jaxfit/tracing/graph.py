@@ -45,6 +45,11 @@ class Graph:
 
     def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """(..., predictors, rows) and (..., p) give (..., rows)."""
+        is_small = theta.ndim == 1 and x.ndim == 2 and x.shape[1] <= _IN_CACHE
+        if is_small and isinstance(self.value, Node) and self.value.on_x and self.value.op != "x":
+            with np.errstate(all="ignore"):  # Every fit's check comes this way.
+                x, theta = np.asarray(x, float), np.asarray(theta, float)
+                return evaluate(self.nodes, x, theta, in_numpy, {})[self.value]
         return _in_numpy(self.nodes, [self.value], x, theta)[..., 0, :]
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

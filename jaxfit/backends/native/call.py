@@ -100,7 +100,7 @@ class Call:
     def outcome(self) -> Outcome[np.ndarray]:
         """Once all the lanes are solved."""
         driver, p, out = self._driver, self._driver.p, self._out[:, : self._plan.lanes]
-        found = [out[at] if isinstance(at, int) else out[at].T for at in driver.steps.outcome]
+        found = driver.steps.read_outcome(out.T)
         if self._log.shape[1]:
             factor = out[driver.root :].T.reshape(-1, p + 1, p + 1)
             found += (factor, self._log[..., 0], self._log[..., 1:] if p == 2 else None)

@@ -1,6 +1,7 @@
 """`lm.init`, `lm.step` and `assess` as native routines. They serve every model of one size."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -96,9 +97,8 @@ class Steps:
             self.assessed = self._assess(*arguments)
         fields = len(jax.tree.leaves(self.assessed.at[0]))
         places = zip(self.assessed.leaves[:fields], self.assessed.shapes, strict=False)
-        self.outcome = [
-            at.start if len(shape) == 1 else slice(at.start, at.stop) for at, shape in places
-        ]
+        columns = (at.start if len(s) == 1 else slice(at.start, at.stop) for at, s in places)
+        self.read_outcome = itemgetter(*((..., column) for column in columns))
         self.fields = self.assessed.leaves[fields].start
 
     def _init(self, inputs: ir.Array, state: ir.Array) -> Stored:
