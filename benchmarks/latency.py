@@ -145,7 +145,6 @@ def memory():
 
 def command():
     with tempfile.TemporaryDirectory() as folder:
-        os.environ["JAXFIT_CACHE"] = folder
         times = []
         for n in (30, 1_000_000):
             path = f"{folder}/{n}.csv"

@@ -10,7 +10,9 @@ import pandas as pd
 import pytest
 from helpers import DECAY, decay, noisy, scipy_fit
 from pytest import approx
+from scipy import optimize, special, stats
 
+import jaxfit as jf
 from jaxfit.cli.commands import run
 
 X, Y = noisy(decay, [3, 0.5, 1])
@@ -21,7 +23,6 @@ EXPECTED = dict(zip("akc", scipy_fit(decay, X, Y, [3, 0.5, 1])[0], strict=True))
 def jaxfit(capsys, monkeypatch, tmp_path):
     """Runs a command in this process, in a folder that holds run.csv and runs.csv."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("JAXFIT_CACHE", "")
     table = pd.DataFrame({"time": X, "signal": Y})
     table.to_csv("run.csv", index=False)
     table.assign(group=["=1+1", "[red]<i>$"] * 20, error=0.1).to_csv("runs.csv", index=False)
@@ -119,6 +120,113 @@ def test_compare_solvers_and_models(jaxfit, tmp_path):
     assert "a*x**b" in jaxfit("models") and "jaxfit 0." in jaxfit("--version")
 
 
+def test_ties_priors_and_noise(jaxfit):
+    tied = jaxfit("fit", "run.csv", "-m", DECAY, "--tied", "c=maximum(a,0)/3", "--json")["params"]
+    expected = scipy_fit(lambda x, a, k: decay(x, a, k, a / 3), X, Y, [3, 0.5])[0]
+    assert [tied["a"], tied["k"], 3 * tied["c"]] == approx([*expected, expected[0]])
+
+    options = ["--sigma", "1.0", "--absolute-sigma", "--prior", "c=-5,0.1", "--json"]
+    pulled = jaxfit("fit", "run.csv", "-m", "constant", *options)
+    assert pulled["params"]["c"] == approx((Y.sum() - 500) / (len(Y) + 100))
+
+    median = jaxfit("fit", "run.csv", "-m", "constant", "--noise", "lognormal", "--json")
+    assert median["params"]["c"] == approx(stats.gmean(Y))
+
+
+@pytest.mark.parametrize("trials", ["20", "tries"])
+def test_a_binomial_fit_and_its_profile(jaxfit, trials):
+    hits = np.array([1, 0, 3, 2])
+    pd.DataFrame({"x": range(4), "y": hits, "tries": 20}).to_csv("hits.csv", index=False)
+    options = ["--loss", "binomial", "--trials", trials, "--interval", "profile", "--level", "0.9"]
+    found = jaxfit("fit", "hits.csv", "-y", "y", "-x", "x", "-m", "constant", *options, "--json")
+
+    def excess(p):
+        gap = special.rel_entr([6, 74], [80 * p, 80 * (1 - p)]).sum()
+        return 2 * gap - stats.chi2.ppf(0.9, 1)
+
+    ends = [found["interval"][end]["c"] for end in ("lower", "upper")]
+    expected = optimize.brentq(excess, 1e-3, 0.075), optimize.brentq(excess, 0.075, 0.5)
+    assert ends == approx(expected, rel=1e-3)
+
+
+def test_every_output_names_its_limits(jaxfit, tmp_path):
+    options = ["--interval", "bootstrap", "--level", "0.9", "--derive", "half=log(2)/k"]
+    printed = jaxfit(
+        "fit", "run.csv", "-m", DECAY, *options, "--out", "t.csv", "--report", "r.html"
+    )
+    for text in (printed, (tmp_path / "r.html").read_text()):
+        assert "90% bootstrap confidence limits" in text and "95% lower" not in text
+    table = pd.read_csv("t.csv", index_col=0)
+    assert list(table["interval"]) == ["bootstrap"] * 3 + ["wald"]
+    assert table["value"]["half"] == approx(np.log(2) / EXPECTED["k"])
+    slope = np.log(2) / EXPECTED["k"] ** 2
+    assert table["stderr"]["half"] == approx(slope * table["stderr"]["k"])
+    limits = jf.fit(DECAY, X, Y).confint(0.9, "bootstrap")
+    assert list(table["lower"][:3]) == approx(list(limits["lower"]))
+
+
+def test_stacked_tables_as_groups(jaxfit, tmp_path):
+    (tmp_path / "two.csv").write_text("x,y\n1,2\n2,4.1\n3,6\n\nx,y\n1,3\n2,6.1\n3,9\n")
+    message = jaxfit("fit", "two.csv", "-m", "linear", status=2)
+    assert "--table" in message and "\\n" not in message
+    assert jaxfit("fit", "two.csv", "-m", "linear", "--table", "2", "--json")["params"][
+        "a"
+    ] == approx(3)
+    options = ["--table", "all", "--by", "table", "--derive", "run=1/a", "--out", "t.csv"]
+    jaxfit("fit", "two.csv", "-m", "linear", *options)
+    table, line = pd.read_csv("t.csv"), stats.linregress([1, 2, 3], [2, 4.1, 6])
+    assert list(table["run"]) == approx([1 / 2, 1 / 3])
+    assert table["a_upper"][0] == approx(2 + stats.t.ppf(0.975, 1) * line.stderr)
+
+
+def test_one_command_ranks_forms_over_the_nine_runs(jaxfit, tmp_path, shared_data, crf):
+    command = "-x 1 -y 7 --by 3 --by 6 -m quadratic -m forchheimer -m power_law --try-shared b"
+    found = jaxfit(
+        "compare", str(shared_data / "crf.csv"), *command.split(), "--json", "--report", "r.html"
+    )
+    rmse = {row["model"]: row["rmse"] for row in found["models"]}
+    assert len(rmse) == 6 and len(found["by_group"]) == 9
+    runs = [run for _, run in crf.groupby(["depth", "d"])]
+    rss = sum(np.polyfit(run["rate"], run["loss"], 2, full=True)[1][0] for run in runs)
+    assert rmse["quadratic"] == approx((rss / len(crf)) ** 0.5)
+    assert rmse["power_law (shared b)"] > rmse["power_law"]
+    page = (tmp_path / "r.html").read_text()
+    assert all(text in page for text in ("AICc in a group", "95% Wald", "--try-shared b"))
+
+
+def test_elapsed_times_and_empty_columns(jaxfit, tmp_path):
+    (tmp_path / "log.csv").write_text("0:00:00,,1\n0:30:00,,2.1\n1:00:00,,3\n")
+    found = jaxfit("fit", "log.csv", "-m", "linear", "--json", "--save", "f.json")
+    assert found["params"]["a"] == approx(2 / 3600)
+    for value in ("2:00:00", "7200"):
+        assert jaxfit("predict", "f.json", value, "--json")["predicted"] == approx([5 + 0.1 / 3])
+
+
+def test_predicting_from_fits_saved_in_python(jaxfit):
+    jf.fit("a*x + 1j*b", [1, 2, 3], [2 + 1j, 4 + 1.1j, 6 + 0.9j]).save("complex.json")
+    found = jaxfit("predict", "complex.json", "5", "--json")
+    assert found["predicted_real"] + found["predicted_imag"] == approx([10, 1])
+    dates = pd.date_range("2024-01-01", periods=3, tz="Asia/Tokyo")
+    jf.fit("linear", dates, [0, 1.03, 2]).save("dates.json")
+    for value in ("2024-01-02", "2024-01-01T15:00Z"):
+        found = jaxfit("predict", "dates.json", value, "--json", "--out", "t.xlsx")
+        assert found["predicted"] == approx([1.01])
+
+
+def test_long_keys_stay_distinct(jaxfit):
+    keys = [2**62, 2**62 + 1]
+    pd.DataFrame({"id": keys * 20, "x": X, "y": Y}).to_csv("ids.csv", index=False)
+    jaxfit("fit", "ids.csv", "-m", "linear", "--by", "id", "--out", "t.xlsx")
+    assert list(pd.read_excel("t.xlsx", dtype=str)["id"]) == list(map(str, keys))
+
+
+def test_a_failed_write_costs_no_other_output(jaxfit, tmp_path, capsys):
+    (tmp_path / "t.csv").symlink_to("missing/t.csv")
+    assert run(["fit", "run.csv", "-m", "linear", "--out", "t.csv", "--save", "f.json"]) == 2
+    out, err = capsys.readouterr()
+    assert "Converged" in out and "Can't write t.csv" in err and jf.load("f.json").success
+
+
 def test_an_untrustworthy_fit_exits_with_1(jaxfit):
     assert jaxfit("fit", "run.csv", "-m", "a*x + b*x", "--json", status=1)["stderr"] == {
         "a": None,
@@ -140,6 +248,21 @@ def test_an_untrustworthy_fit_exits_with_1(jaxfit):
         ("fit run.csv -m linear --out ./run.csv", "would overwrite the input"),
         ("fit run.csv -m linear --save a.csv --out a.csv", "would overwrite --save"),
         ("fit run.csv -m linear --plot no/p.png", "folder that exists"),
+        ("fit run.csv -m linear --report runs.csv", "would overwrite a table"),
+        ("fit run.csv -m linear --report --json", "needs a file's name"),
+        ("fit run.csv -m linear --noise lognormal,power", "jaxfit compare"),
+        ("fit run.csv -m linear --interval profil", "Did you mean 'profile'"),
+        ("fit run.csv -m linear --level 95", "level"),
+        ("fit run.csv -m linear --prior a=1", "k=0.5,0.1"),
+        ("fit run.csv -m linear --tied a", "k2=2*k1"),
+        ("fit run.csv -m linear --tied a=b,b=a", "cycle"),
+        ("fit run.csv -m linear --fixed a=1,a=2", "twice"),
+        ("fit run.csv -m linear --trials 20", "binomial"),
+        ("fit run.csv -m linear --trials 2 --loss binomial", "number or a position"),
+        ("fit run.csv -m linear --derive a=2*b", "is taken"),
+        ("compare run.csv -m linear --derive 1/k", "best fit, linear"),
+        ("compare run.csv --try-shared b", "--by"),
+        ("compare runs.csv --by group --save f.json", "one fit"),
         ("predict run.csv 1", "not a saved result"),
     ],
 )
@@ -176,24 +299,6 @@ def test_lab_files_give_the_same_power_law(jaxfit, tmp_path, run1):
         "b"
     ] == approx(1.656130753)
     assert jaxfit("predict", "f.json", "2024-02-20", "--json")["predicted"] == approx([0.416988519])
-
-
-def test_the_cache_may_be_damaged_or_unusable(jaxfit, tmp_path):
-    def fit_with(cache):
-        command = [sys.executable, "-m", "jaxfit", "fit", "run.csv", "-m", DECAY, "--json"]
-        done = subprocess.run(
-            command, capture_output=True, env=os.environ | {"JAXFIT_CACHE": cache}, check=True
-        )
-        assert not done.stderr and json.loads(done.stdout)["params"] == approx(EXPECTED)
-
-    fit_with("cache")
-    entries = list((tmp_path / "cache").iterdir())
-    assert entries
-    fit_with("cache")
-    for entry in entries:
-        entry.write_bytes(entry.read_bytes()[:99])
-    fit_with("cache")
-    fit_with("run.csv/cache")
 
 
 def test_help_has_examples_and_needs_no_jax():

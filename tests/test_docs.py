@@ -21,7 +21,6 @@ EXAMPLES = sorted(set(ROOT.glob("examples/*.py")) - {ROOT / "examples/filter_dat
 @pytest.fixture(autouse=True)
 def scratch_folder(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("JAXFIT_CACHE", "")
     monkeypatch.syspath_prepend(ROOT / "examples")
     yield
     plt.close("all")

@@ -2,14 +2,16 @@
 
 import gc
 import os
+import re
 import sys
 import warnings
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import jaxfit as jf
 from jaxfit.cli.options import Request, Texts, option, with_request
+from jaxfit.cli.paths import check_paths
 from jaxfit.errors import printable
 
 app = typer.Typer(
@@ -18,8 +20,14 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 _MODEL = "A built-in (see: jaxfit models) or a formula such as 'a*exp(-k*x) + c'."
-_SOLVERS = "auto, lstsq, lm, sgd, adam or lbfgs."
+_SOLVERS = "auto, lstsq, lm, or an optimizer of Optax such as sgd, adam or lbfgs."
 Model = Annotated[str, option("Model", _MODEL, "--model", "-m")]
+By = Annotated[
+    Texts, option("Model", "Fit each group in this column. Repeat for more.", metavar="COL")
+]
+Shared = Annotated[
+    Texts, option("Model", "A parameter that all groups have in common.", metavar="NAME")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
 
 
@@ -46,12 +54,8 @@ def fit(
     request: Request,
     model: Model,
     solver: Annotated[str, option("Model", _SOLVERS)] = "auto",
-    by: Annotated[
-        Texts, option("Model", "Fit each group in this column. Repeat for more.", metavar="COL")
-    ] = None,
-    shared: Annotated[
-        Texts, option("Model", "A parameter that all groups have in common.", metavar="NAME")
-    ] = None,
+    by: By = None,
+    shared: Shared = None,
 ) -> int:
     """Fit one model, to all rows or to each group.
 
@@ -61,33 +65,14 @@ def fit(
       jaxfit fit runs.xlsx -x rate -y loss --model power_law --by run --shared b
       jaxfit fit all.csv -x v=speed -x L=depth -y loss --model 'k*L*v^n'
     """
-    if by and request.save:
-        raise jf.InputError("--save takes one fit. For groups, write their table with --out.")
-    if shared and not by:
-        raise jf.InputError("--shared needs groups. Name their column with --by.")
-    inputs, outputs, arguments, keys = _begin(request, by or [])
-    if not by:
-        result = jf.fit(model, solver=solver, **arguments)
-        outputs.deliver(request, result, result.table, lambda: outputs.fit_document(result), result)
-        return int(not result.success or result.dof <= 0 or "unidentifiable" in result.flags)
-    groups = jf.fit_groups(
-        model, by=keys, shared=inputs.split_commas(shared), solver=solver, **arguments
-    )
+    from jaxfit.cli import inputs, outputs
 
-    def document() -> dict:
-        names = ("params", "stderr", "n_omitted")
-        whole = {"model": groups.equation, "success": groups.success.all(), "rss": groups.total_rss}
-        whole |= {name: getattr(groups, name) for name in names} | {
-            "groups": groups.to_frame().to_dict("records")
-        }
-        return whole | (
-            {"shared": groups.shared.to_dict("index")} if shared and groups.success.any() else {}
-        )
-
-    outputs.deliver(request, groups, groups.to_frame, document, None)
-    return int(
-        (~groups.success | groups.flagged("unidentifiable") | groups.flagged("no_dof")).any()
-    )
+    _check(request, by, shared)
+    arguments = inputs.fit_arguments(request, by) | {"solver": solver}
+    if by:
+        groups = jf.fit_groups(model, shared=inputs.split_commas(shared), **arguments)
+        return outputs.deliver(request, groups)
+    return outputs.deliver(request, jf.fit(model, **arguments))
 
 
 @app.command()
@@ -95,19 +80,36 @@ def fit(
 def compare(
     request: Request,
     model: Annotated[Texts, option("Model", f"{_MODEL} Repeat for more.", "--model", "-m")] = None,
+    by: By = None,
+    shared: Shared = None,
+    try_shared: Annotated[
+        Texts,
+        option(
+            "Model",
+            "Rank with and without sharing these: b, or a,b. Repeat for more choices.",
+            metavar="NAMES",
+        ),
+    ] = None,
 ) -> int:
     """Rank several models or, with none given, the built-ins that suit the data.
 
     \b
-    Example:
+    Examples:
       jaxfit compare run.csv -x rate -y loss -m quadratic -m power_law
+      jaxfit compare runs.csv -m forchheimer -m power_law --by run --try-shared b
     """
-    _, outputs, arguments, _ = _begin(request, [])
+    from jaxfit.cli import inputs, outputs
+
+    _check(request, by, shared or try_shared)
+    arguments = inputs.fit_arguments(request, by, several_noises=True)
     for text in model or ():
         jf.models.as_model(text)  # A misspelt model is bad input, not a failed fit.
-    return _deliver_comparison(
-        outputs, request, jf.compare_models(model or None, **arguments), "models"
+    always = inputs.split_commas(shared)
+    tried = [inputs.split_commas([*always, names]) for names in try_shared or ()]
+    ranking = jf.compare_models(
+        model or None, shared=[always, *tried] if tried else always, **arguments
     )
+    return outputs.deliver(request, ranking)
 
 
 @app.command()
@@ -116,16 +118,22 @@ def solvers(
     request: Request,
     model: Model,
     solver: Annotated[Texts, option("Model", f"{_SOLVERS} Repeat for more.")] = None,
+    starts: Annotated[int | None, option("Model", "How many starts: 20 by default.")] = None,
 ) -> int:
-    """Run several solvers from the same start.
+    """Race solvers from the same starts, each at its best learning rate.
 
     \b
     Example:
       jaxfit solvers run.csv --model quadratic --solver sgd --solver lstsq
     """
-    inputs, outputs, arguments, _ = _begin(request, [])
-    comparison = jf.compare_solvers(model, solvers=inputs.split_commas(solver) or None, **arguments)
-    return _deliver_comparison(outputs, request, comparison, "solvers")
+    from jaxfit.cli import inputs, outputs
+
+    _check(request)
+    arguments = inputs.fit_arguments(request)
+    race = jf.compare_solvers(
+        model, solvers=inputs.split_commas(solver) or None, starts=starts, **arguments
+    )
+    return outputs.deliver(request, race)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -142,6 +150,7 @@ def predict(
     sigma: Annotated[
         float | None, typer.Option(help="Of new points, after a weighted fit.")
     ] = None,
+    trials: Annotated[int | None, typer.Option(help="Of new points, after a binomial fit.")] = None,
     json: AsJson = False,
     out: Annotated[str | None, typer.Option(help="Write the table: .csv, .tsv or .xlsx.")] = None,
 ) -> int:
@@ -151,19 +160,18 @@ def predict(
     Example:
       jaxfit predict fit.json 10 20 50 --band prediction
     """
-    from jaxfit.cli import outputs
-    from jaxfit.cli.prediction import print_predictions
+    from jaxfit.cli.prediction import Band, deliver_predictions
 
-    outputs.check_paths(result, {"--out": out})
+    check_paths(result, {"--out": out})
     loaded = jf.load(result)
-    print_predictions(loaded, values, {"kind": band, "level": level, "sigma": sigma}, json, out)
+    deliver_predictions(loaded, values, Band(band, level, sigma, trials), json, out)
     return int(not loaded.success)
 
 
 @app.command()
 def models(json: AsJson = False) -> None:
     """List the built-in models. Join their names with + to add them."""
-    from jaxfit.cli.outputs import print_json
+    from jaxfit.cli.documents import as_json
 
     listed = {
         name: {"equation": model.equation, "doc": model.doc}
@@ -174,7 +182,7 @@ def models(json: AsJson = False) -> None:
         "doc": "A polynomial of degree n.",
     }
     if json:
-        return print_json(listed)
+        return print(as_json(listed))
     return print(
         "\n".join(
             f"{name:23} {entry['equation']}\n{'':23} {entry['doc']}"
@@ -183,39 +191,19 @@ def models(json: AsJson = False) -> None:
     )
 
 
-def _begin(request: Request, by: list[str]) -> tuple[Any, Any, dict, Any]:
-    from jaxfit.cli import inputs, outputs
-
-    outputs.check_paths(
-        request.file,
-        {f"--{name}": getattr(request, name) for name in ("plot", "report", "save", "out")},
-    )
-    inputs.use_compile_cache()
-    return inputs, outputs, *inputs.fit_arguments(request, by)
-
-
-def _deliver_comparison(outputs: Any, request: Request, comparison: Any, name: str) -> int:
-    table = comparison.table
-    sound = table.index[table["success"]]
-    best = comparison[sound[0]] if len(sound) else None
-
-    def document() -> dict:
-        rows = table.reset_index().to_dict("records")
-        return {
-            "success": best is not None,
-            "best": best and sound[0],
-            name: rows,
-            "fit": best and outputs.fit_document(best),
-        }
-
-    outputs.deliver(request, comparison, lambda: table, document, best)
-    return int(best is None)
+def _check(request: Request, by: Texts = None, shared: Texts = None) -> None:
+    if by and request.save:
+        raise jf.InputError("--save takes one fit. For groups, write their table with --out.")
+    if shared and not by:
+        raise jf.InputError("Sharing a parameter needs groups. Name their column with --by.")
+    written = {f"--{name}": getattr(request, name) for name in ("plot", "report", "save", "out")}
+    check_paths(request.file, written)
 
 
 def run(arguments: list[str]) -> int:
     """The exit status. An error is one line, and never a traceback."""
     try:
-        return app(arguments, prog_name="jaxfit", standalone_mode=False) or 0
+        return app(arguments, prog_name="jaxfit", standalone_mode=False, obj=arguments) or 0
     except (typer.Abort, KeyboardInterrupt):
         return 130
     except Exception as error:
@@ -223,12 +211,13 @@ def run(arguments: list[str]) -> int:
         text = str(error) if expected else f"{type(error).__name__}: {error}"
         if hasattr(error, "format_message"):
             text = f"{error.format_message()} See --help."
+        text = re.sub(r"\n\s*", "; ", re.sub(r":\n\s*", ": ", text))
         print(f"jaxfit: {printable(text)}", file=sys.stderr)
         return 2
 
 
 def main() -> None:
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs harmless notes on cached kernels.
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs harmless notes.
     gc.set_threshold(200_000)  # Collecting garbage slows the imports, and the exit too.
     warnings.simplefilter("ignore")  # The verdict is in the output.
     if hasattr(sys.stdout, "reconfigure"):

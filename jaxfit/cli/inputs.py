@@ -1,76 +1,79 @@
 """From a request's text and file to the arguments of a fit."""
 
-import os
 import re
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
-import jax
 import pandas as pd
-from platformdirs import user_cache_path
 
-from jaxfit.cli.options import Request
+from jaxfit.cli.estimates import intervals_of
+from jaxfit.cli.options import NAMED, Request, Texts
 from jaxfit.errors import InputError
 from jaxfit.files.table import find_column, read_table
 
-_NAMED = re.compile(r"([^\W\d]\w*)=(.+)")
+T = TypeVar("T")
 _AMOUNT = re.compile(r"(\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+")
+_READING = (
+    "decimal",
+    "dayfirst",
+    "encoding",
+    "sep",
+    "sheet",
+    "table",
+    "header_line",
+    "skip_footer",
+)
 
 
-def use_compile_cache() -> None:
-    """JAX compiles afresh if it can't read or write an entry, so the folder may be in any state."""
-    folder = os.environ.get("JAXFIT_CACHE", user_cache_path("jaxfit"))
-    if folder:
-        try:
-            Path(folder).mkdir(0o700, parents=True, exist_ok=True)
-        except OSError:
-            return
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+def fit_arguments(
+    request: Request, by: Texts = None, several_noises: bool = False
+) -> dict[str, Any]:
+    """The keyword arguments of a fitting call."""
+    intervals_of(request)  # A misspelt method shouldn't cost a fit.
+    noises = split_commas(request.noise) or ["constant"]
+    if noises[1:] and not several_noises:
+        raise InputError("A fit has one --noise. To rank several, use jaxfit compare.")
+    return {
+        "p0": _assignments("--p0", split_commas(request.p0), float, "a=1.5"),
+        "fixed": _assignments("--fixed", split_commas(request.fixed), float, "c=0"),
+        "bounds": _assignments("--bounds", split_commas(request.bounds), _limits, "b=0:5"),
+        "tied": _assignments("--tied", split_commas(request.tied), str.strip, "'k2=2*k1'"),
+        "priors": _assignments("--prior", request.prior or [], _mean_and_sd, "k=0.5,0.1"),
+        "noise": noises if noises[1:] else noises[0],
+        "nan_policy": "omit",
+        **{key: getattr(request, key) for key in ("absolute_sigma", "loss", "max_steps", "seed")},
+        **_data(request, by or []),
+    }
 
 
-def fit_arguments(request: Request, by: list[str]) -> tuple[dict[str, Any], list]:
-    """The keyword arguments that all fitting calls take, and the columns to group by."""
+def _data(request: Request, by: list[str]) -> dict[str, Any]:
     predictors = [
-        match.groups() if (match := _NAMED.fullmatch(text)) else (None, text)
+        match.groups() if (match := NAMED.fullmatch(text)) else (None, text)
         for text in request.x or ()
     ]
-    spreads = {"sigma": request.sigma, "x_sigma": request.x_sigma}
-    spread_columns = [text for text in spreads.values() if text and not _AMOUNT.fullmatch(text)]
-    named = (
-        [column for _, column in predictors] + ([request.y] if request.y else []) + spread_columns
-    )
+    given = {"sigma": request.sigma, "x_sigma": request.x_sigma, "trials": request.trials}
+    amounts = {role: float(text) for role, text in given.items() if text and _is_amount(role, text)}
+    columns = {role: text for role, text in given.items() if text and role not in amounts}
+    named = [key for _, key in predictors] + [key for key in (request.y, *columns.values()) if key]
+    added = ["table"] * (request.table == "all")  # by the reader, so the file doesn't have it
     table = read_table(
         request.file,
-        columns=named if predictors and request.y else None,
-        labels=by,
+        columns=[key for key in named if key not in added] if predictors and request.y else None,
+        labels=[key for key in by if key not in added],
         na_values=request.na or (),
-        **{
-            name: getattr(request, name)
-            for name in (
-                "decimal",
-                "dayfirst",
-                "encoding",
-                "sep",
-                "sheet",
-                "header_line",
-                "skip_footer",
-            )
-        },
+        **{name: getattr(request, name) for name in _READING},
     )
-    keys = [find_column(table, name) for name in by]
-    taken = [*keys, *(find_column(table, name) for name in named)]
-    spare = [name for name in table if name not in taken]
-    if len(spare) > (wanted := (not predictors) + (not request.y)):
-        spare = [name for name in spare if table[name].dtype.kind in "fMm"]
-    if wanted and len(spare) != wanted:
+    if (count := request.trials or "").isdecimal() and 0 < int(count) <= table.shape[1]:
         raise InputError(
-            f"Choose the columns with -x and -y. The file has: {', '.join(map(repr, table))}."
+            f"--trials {count} could be a number or a position. Write {count}.0 for the number, "
+            f"or {table.columns[int(count) - 1]!r} for the column."
         )
+    keys = list(dict.fromkeys(find_column(table, key) for key in by))
+    taken = [*keys, *(find_column(table, key) for key in named)]
+    spare = _spare_columns(table, taken, (not predictors) + (not request.y))
     table, units = _chosen_rows(table, request.rows), table.attrs["units"]
 
-    def column(key: Any) -> pd.Series:
+    def column(key: Hashable) -> pd.Series:
         name = find_column(table, key)
         return table[name].rename(f"{name} ({units[name]})" if units.get(name) else name)
 
@@ -78,19 +81,33 @@ def fit_arguments(request: Request, by: list[str]) -> tuple[dict[str, Any], list
         name or find_column(table, key): column(key)
         for name, key in predictors or [(None, spare[0])]
     }
-    arguments = {"x": x, "y": column(request.y or spare[-1]), "nan_policy": "omit"}
-    arguments |= {
-        role: column(text) if text in spread_columns else float(text)
-        for role, text in spreads.items()
-        if text
+    if len(x) < len(predictors):
+        raise InputError("Two -x have the same name. Give each its own, as in -x v=speed.")
+    y = column(request.y or spare[-1])
+    if y.dtype.kind == "m":
+        y = y.dt.total_seconds().rename(f"{y.name} (s)")
+    others = amounts | {role: column(key) for role, key in columns.items()}
+    return {"x": x, "y": y, **others} | ({"by": table[keys]} if by else {})
+
+
+def _is_amount(role: str, text: str) -> bool:
+    return bool(_AMOUNT.fullmatch(text)) or (role == "trials" and text.isdecimal())
+
+
+def _spare_columns(table: pd.DataFrame, taken: list[Hashable], wanted: int) -> list[Hashable]:
+    """Those that stand in for a missing -x and -y. Text, and then clock times, may be labels."""
+    if not wanted:
+        return []
+    kinds = {
+        name: cells.dtype.kind  # The only integers are the numbers of stacked tables.
+        for name, cells in table.items()
+        if name not in taken and cells.count() and cells.dtype.kind != "i"
     }
-    arguments |= {
-        name: getattr(request, name) for name in ("absolute_sigma", "loss", "max_steps", "seed")
-    }
-    arguments["p0"] = _assignments("--p0", request.p0, float, "a=1.5")
-    arguments["fixed"] = _assignments("--fixed", request.fixed, float, "c=0")
-    arguments["bounds"] = _assignments("--bounds", request.bounds, _limits, "b=0:5")
-    return arguments, table[keys]
+    for allowed in (set(kinds.values()), set("fMm"), set("fM")):
+        if len(spare := [name for name in kinds if kinds[name] in allowed]) == wanted:
+            return spare
+    listed = ", ".join(map(repr, table))
+    raise InputError(f"Choose the columns with -x and -y. The file has: {listed}.")
 
 
 def _chosen_rows(table: pd.DataFrame, rows: str | None) -> pd.DataFrame:
@@ -106,20 +123,38 @@ def _chosen_rows(table: pd.DataFrame, rows: str | None) -> pd.DataFrame:
     return chosen
 
 
-def split_commas(texts: list[str] | None) -> list[str]:
-    return [part.strip() for text in texts or () for part in text.split(",")]
+def split_commas(texts: Texts) -> list[str]:
+    """Those in a formula's parentheses stay."""
+    parts: list[str] = []
+    for text in texts or ():
+        depth = 0
+        for piece in text.split(","):
+            parts.append(f"{parts.pop()},{piece}" if depth > 0 else piece)
+            depth += piece.count("(") - piece.count(")")
+    return [part.strip() for part in parts]
 
 
-def _assignments(flag: str, texts: list[str] | None, read: Callable, example: str) -> dict | None:
-    pairs = [part.partition("=")[::2] for part in split_commas(texts)]
-    try:
-        return {name.strip(): read(value) for name, value in pairs} or None
-    except ValueError:
-        raise InputError(
-            f"Can't read {flag} {' '.join(texts or ())}. Write it as {example}."
-        ) from None
+def _assignments(
+    flag: str, texts: list[str], read: Callable[[str], T], example: str
+) -> dict[str, T] | None:
+    found: dict[str, T] = {}
+    for text in texts:
+        try:
+            name, value = map(str.strip, text.split("=", 1))
+            wanted = read(value)
+        except ValueError:
+            raise InputError(f"Can't read {flag} {text}. Write it as {example}.") from None
+        if name in found and found[name] != wanted:
+            raise InputError(f"{flag} has {name} twice. Give it once.")
+        found[name] = wanted
+    return found or None
 
 
 def _limits(text: str) -> tuple[float | None, float | None]:
     lower, upper = (float(side) if side.strip() else None for side in text.split(":"))
     return lower, upper
+
+
+def _mean_and_sd(text: str) -> tuple[float, float]:
+    mean, sd = map(float, re.split(r"[,:±]|\+/?-", text.strip("()")))
+    return mean, sd

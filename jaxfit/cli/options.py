@@ -1,6 +1,7 @@
 """The options of the fitting commands, declared once."""
 
 import inspect
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -17,10 +18,12 @@ def option(panel: str, text: str, *flags: str, metavar: str | None = None) -> An
 
 Text = str | None
 Texts = list[str] | None
+NAMED = re.compile(r"\s*([^\W\d]\w*)\s*=(?!=)(.+)")  # as in -x v=speed
 
 
 @dataclass
 class Request:
+    context: typer.Context  # Its `obj` is the command line as typed.
     file: Annotated[
         str,
         typer.Argument(
@@ -46,6 +49,10 @@ class Request:
         ),
     ] = None
     x_sigma: Annotated[Text, option("Data", "The same for x.", metavar="COL")] = None
+    trials: Annotated[
+        Text,
+        option("Data", "For the binomial loss, the tries: a column or a number.", metavar="COL"),
+    ] = None
     rows: Annotated[
         Text, option("Data", "The data rows to use, from 0, without the last: 0:19.", metavar="A:B")
     ] = None
@@ -73,14 +80,33 @@ class Request:
     fixed: Annotated[
         Texts, option("Fit", "Hold a parameter: c=0.", "--fixed", "--fix", metavar="NAME=V")
     ] = None
+    tied: Annotated[
+        Texts, option("Fit", "Tie a parameter to others: 'mu_2=mu_1+1.2'.", metavar="NAME=FORMULA")
+    ] = None
+    prior: Annotated[
+        Texts, option("Fit", "A normal prior: k=0.5,0.1. Repeat for more.", metavar="NAME=MEAN,SD")
+    ] = None
     absolute_sigma: Annotated[
         bool, option("Fit", "Don't scale the errors by the residuals.", "--absolute-sigma")
     ] = False
     loss: Annotated[
-        str, option("Fit", "squared (the default), huber, soft_l1, cauchy, arctan or poisson.")
+        str, option("Fit", "squared (default), huber, soft_l1, cauchy, arctan, poisson, binomial.")
     ] = "squared"
+    noise: Annotated[
+        Texts,
+        option("Fit", "constant (default), lognormal, relative or power. compare takes several."),
+    ] = None
     max_steps: Annotated[int | None, option("Fit", "The most steps for a solver.")] = None
-    seed: Annotated[int, option("Fit", "For the start search.")] = 0
+    seed: Annotated[int, option("Fit", "For the start search and the bootstrap.")] = 0
+
+    interval: Annotated[
+        Text, option("Estimates", "wald (default), profile or bootstrap.", metavar="METHOD")
+    ] = None
+    level: Annotated[float | None, option("Estimates", "Of the limits: 0.95 by default.")] = None
+    derive: Annotated[
+        Texts,
+        option("Estimates", "A formula of parameters: 'half=log(2)/k'.", metavar="[NAME=]FORMULA"),
+    ] = None
 
     json: Annotated[
         bool, option("Output", "Print one JSON document and nothing else.", "--json")
@@ -111,12 +137,19 @@ class Request:
     encoding: Annotated[Text, option("Reading", "The text encoding, if it is unusual.")] = None
     sep: Annotated[Text, option("Reading", "The separator: a character, tab or space.")] = None
     sheet: Annotated[Text, option("Reading", "The worksheet, by name or position.")] = None
+    table: Annotated[
+        Text, option("Reading", "One of several tables, from 1, or all to stack them.", metavar="N")
+    ] = None
     header_line: Annotated[
         int | None, option("Reading", "The header's line, from 1, or 0 for none.")
     ] = None
     skip_footer: Annotated[
         int | None, option("Reading", "How many rows to leave out at the end.")
     ] = None
+
+    @property
+    def asks_for_limits(self) -> bool:
+        return bool(self.interval or self.derive or self.level is not None)
 
 
 def with_request(command: Callable) -> Callable:

@@ -1,96 +1,62 @@
 """Printing a result, and writing it to the files that a request names."""
 
-import io
-import json
-import math
-import os
-from itertools import combinations
+import sys
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-import pandas as pd
-
+from jaxfit.cli.estimates import Fitted
 from jaxfit.cli.options import Request
-from jaxfit.errors import InputError
+from jaxfit.cli.outcome import Outcome, is_doubtful
+from jaxfit.errors import InputError, printable
 from jaxfit.files.output import write_atomically, write_table
+from jaxfit.results.comparison import Comparison
 from jaxfit.results.fit import FitResult
 
-_SUFFIXES = {"--plot": (".png", ".svg", ".pdf"), "--out": (".csv", ".tsv", ".xlsx")}
+Writer = Callable[[str], None]
 
 
-def check_paths(source: str, outputs: dict[str, str | None]) -> None:
-    """Refuse, before any work, a path that can't be written or would overwrite the input."""
-    paths = {flag: Path(path).expanduser() for flag, path in outputs.items() if path is not None}
-    inputs = {"the input file": Path("/dev/stdin" if source == "-" else source).expanduser()}
-    for (first, one), (second, other) in combinations({**inputs, **paths}.items(), 2):
-        linked = one.exists() and other.exists() and one.samefile(other)
-        if linked or os.path.realpath(one) == os.path.realpath(other):
-            raise InputError(f"{second} {other} would overwrite {first}. Choose another path.")
-    for flag, path in paths.items():
-        if path.suffix.lower() not in _SUFFIXES.get(flag, [path.suffix.lower()]):
-            raise InputError(f"{flag} {path} must end in one of: {', '.join(_SUFFIXES[flag])}.")
-        if path.is_dir() or not path.parent.is_dir():
-            raise InputError(
-                f"Can't write {flag} {path}. Give a file's name in a folder that exists."
-            )
+def deliver(request: Request, result: Fitted | Comparison) -> int:
+    """Gives the exit status."""
+    outcome = Outcome(request, result)
 
-
-def print_json(document: Any) -> None:
-    """Strict JSON has no infinity or NaN, so those are null."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, np.ndarray | np.generic):
-            value = value.tolist()
-        if isinstance(value, dict):
-            return {str(name): plain(part) for name, part in value.items()}
-        if isinstance(value, list):
-            return [plain(part) for part in value]
-        return (
-            None
-            if value is pd.NA or (isinstance(value, float) and not math.isfinite(value))
-            else value
+    def save(path: str) -> None:
+        if isinstance(outcome.best, FitResult):
+            return outcome.best.save(path)
+        return print(
+            f"jaxfit: No fit is sound, so {printable(path)} was not written.", file=sys.stderr
         )
 
-    print(json.dumps(plain(document), indent=2, default=str))
+    def plot(path: str) -> None:
+        from jaxfit.cli.figures import picture
+
+        write_atomically(path, picture(result, request, Path(path).suffix[1:].lower(), dpi=200))
+
+    def report(path: str) -> None:
+        from jaxfit.cli.report import page
+
+        write_atomically(path, page(outcome).encode(errors="replace"))
+
+    writers = [
+        (request.out, lambda path: write_table(outcome.table(), path)),
+        (request.save, save),
+        (request.plot, plot),
+        (request.report, report),
+    ]
+    write_and_print(writers, outcome.json() if request.json else outcome.text())
+    return int(is_doubtful(result))
 
 
-def fit_document(result: FitResult) -> dict[str, Any]:
-    names = "equation params stderr cov success status message solver n_steps "
-    names += "rss rmse r2 aic aicc bic dof n_points n_omitted"
-    origins = {axis.label: axis.unit for axis in result._fit.setup.layout.x if axis.unit}
-    return {
-        "model": result.model.equation,
-        **{name: getattr(result, name) for name in names.split()},
-        "flags": sorted(result.flags),
-        "units": origins,
-    }
-
-
-def deliver(
-    request: Request, result: Any, table: Any, document: Any, best: FitResult | None
-) -> None:
-    """`table` and `document` make the result's DataFrame and JSON, if those are wanted."""
-    if request.json:
-        print_json(document())
-    else:
-        print(result)
-        if best is not None and best is not result and best.n_omitted:
-            print(f"{best.n_omitted} rows were omitted for empty cells.")
-    if request.out:
-        write_table(table(), request.out)
-    if request.save and best is not None:
-        best.save(request.save)
-    if request.plot or request.report:
-        from jaxfit.cli.report import figure_of, page
-
-        if request.plot:
-            picture = io.BytesIO()
-            figure_of(result, request).savefig(
-                picture, format=Path(request.plot).suffix[1:].lower(), dpi=200
-            )
-            write_atomically(request.plot, picture.getvalue())
-        if request.report:
-            write_atomically(
-                request.report, page(request, result, table(), best).encode(errors="replace")
-            )
+def write_and_print(writers: Iterable[tuple[str | None, Writer]], text: str) -> None:
+    """One failure costs no other output. Files come first, as a closed pipe ends the program."""
+    failures = []
+    for path, write in writers:
+        try:
+            if path:
+                write(path)
+        except InputError as error:
+            failures.append(str(error) if path in str(error) else f"Can't make {path}. {error}")
+        except Exception as error:  # such as Matplotlib's, for values that an axis can't show
+            failures.append(f"Can't make {path} ({type(error).__name__}: {error}).")
+    print(text)
+    if failures:
+        raise InputError(" ".join(failures))

@@ -1,42 +1,89 @@
-"""The table that `jaxfit predict` prints."""
+"""What `jaxfit predict` prints."""
 
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from jaxfit.cli.outputs import print_json
+from jaxfit.cli.documents import as_json
+from jaxfit.cli.outputs import write_and_print
+from jaxfit.data.predictors import Layout
+from jaxfit.data.times import Axis
 from jaxfit.errors import InputError, printable
 from jaxfit.files.output import write_table
 from jaxfit.results.fit import FitResult
 
 
-def print_predictions(
-    result: FitResult, values: list[str], band: dict[str, Any], json: bool, out: str | None
+@dataclass
+class Band:
+    kind: str
+    level: float
+    sigma: float | None
+    trials: int | None
+
+
+def deliver_predictions(
+    result: FitResult, values: list[str], band: Band, json: bool, out: str | None
 ) -> None:
     layout = result._fit.setup.layout
-    try:
-        columns = zip(
-            layout.form.names,
-            layout.x,
-            zip(*(text.split(",") for text in values), strict=True),
-            strict=True,
-        )
-        x = {
-            name: np.array(texts, "M8[s]" if axis.origin else float)
-            for name, axis, texts in columns
-        }
-    except ValueError:
-        example = ",".join("2024-04-03" if axis.origin else "1.5" for axis in layout.x)
-        raise InputError(
-            f"Can't read the values. Give each as {','.join(layout.form.names)}, such as {example}."
-        ) from None
-    lower, upper = result.band(x, **band)
-    found = {"predicted": result.predict(x), "lower": lower, "upper": upper}
+    x = _points(layout, values)
+    lower, upper = result.band(x, **vars(band))
+    curves = {"predicted": result.predict(x), "lower": lower, "upper": upper}
+    found = {
+        name + suffix: column
+        for name, curve in curves.items()
+        for suffix, column in _real_columns(layout, curve).items()
+    }
     table = pd.concat([pd.DataFrame(x), pd.DataFrame(found)], axis=1)
     if json:
-        print_json({"x": x if len(x) > 1 else next(iter(x.values())), **found, **band})
+        given = {name: column.to_list() for name, column in x.items()}
+        text = as_json({"x": given if len(x) > 1 else given.popitem()[1], **found, **vars(band)})
     else:
-        print(table.rename(columns=printable).to_string(index=False, float_format="{:.9g}".format))
-    if out:
-        write_table(table, out)
+        text = table.rename(columns=printable).to_string(index=False, float_format="{:.9g}".format)
+    write_and_print([(out, lambda path: write_table(_for_a_sheet(table), path))], text)
+
+
+def _points(layout: Layout, values: list[str]) -> dict[str, pd.Series]:
+    names = layout.form.names
+    try:
+        columns = zip(*(text.split(",") for text in values), strict=True)
+        return {n: _read(t, axis) for n, t, axis in zip(names, columns, layout.x, strict=True)}
+    except ValueError:
+        example = ",".join(
+            "2024-04-03" if axis.origin else "1:30:00" if axis.seconds else "1.5"
+            for axis in layout.x
+        )
+        raise InputError(
+            f"Can't read the values. Give each as {','.join(names)}, such as {example}."
+        ) from None
+
+
+def _read(texts: Sequence[str], axis: Axis) -> pd.Series:
+    """On an axis of times, a plain number is in the axis's unit."""
+    with suppress(ValueError):
+        return pd.Series(np.array(texts, float))
+    if axis.origin:
+        return pd.Series(pd.to_datetime(texts, format="ISO8601"))
+    if axis.seconds and all(":" in text for text in texts):
+        return pd.Series(pd.to_timedelta(texts))
+    raise ValueError
+
+
+def _real_columns(layout: Layout, curve: np.ndarray) -> dict[str, np.ndarray]:
+    """By suffix: one for each output, and for each part of a complex one."""
+    outputs = curve.reshape(len(curve), -1).T
+    names = layout.output_labels or range(1, len(outputs) + 1)
+    suffixes = [f"_{name}" for name in names] if layout.outputs.shape else [""]
+    parts = {"_real": np.real, "_imag": np.imag} if layout.outputs.is_complex else {"": np.real}
+    return {
+        suffix + name: part(output)
+        for suffix, output in zip(suffixes, outputs, strict=True)
+        for name, part in parts.items()
+    }
+
+
+def _for_a_sheet(table: pd.DataFrame) -> pd.DataFrame:
+    """A workbook has no time zones."""
+    return table.apply(lambda cells: cells.astype(str) if getattr(cells.dtype, "tz", 0) else cells)
