@@ -217,14 +217,14 @@ def test_long_keys_stay_distinct(jaxfit):
     keys = [2**62, 2**62 + 1]
     pd.DataFrame({"id": keys * 20, "x": X, "y": Y}).to_csv("ids.csv", index=False)
     jaxfit("fit", "ids.csv", "-m", "linear", "--by", "id", "--out", "t.xlsx")
-    assert list(pd.read_excel("t.xlsx", dtype=str)["id"]) == list(map(str, keys))
+    assert list(pd.read_excel("t.xlsx", dtype=str, engine="openpyxl")["id"]) == list(map(str, keys))
 
 
 def test_a_failed_write_costs_no_other_output(jaxfit, tmp_path, capsys):
     (tmp_path / "t.csv").symlink_to("missing/t.csv")
     assert run(["fit", "run.csv", "-m", "linear", "--out", "t.csv", "--save", "f.json"]) == 2
     out, err = capsys.readouterr()
-    assert "Converged" in out and "Can't write t.csv" in err and jf.load("f.json").success
+    assert "Solved" in out and "Can't write t.csv" in err and jf.load("f.json").success
 
 
 def test_an_untrustworthy_fit_exits_with_1(jaxfit):
