@@ -35,8 +35,7 @@ class Fit:
 
     def take(self, lanes: np.ndarray) -> "Fit":
         """Some of its lanes."""
-        task = Task(self.setup, self.task.problem.take(lanes), self.task.start[lanes])
-        return Fit(task, self.fits.take(lanes))
+        return Fit(self.task.take(lanes), self.fits.take(lanes))
 
     def alone(self, lane: int) -> "Fit":
         """One lane, without the padding that longer ones gave it."""

@@ -13,18 +13,21 @@ import numpy as np
 from jaxfit.backends.choice import solve
 from jaxfit.data.predictors import Shape
 from jaxfit.errors import InputError
-from jaxfit.fitting.checked import Fit, fit_task, until_it_matches
+from jaxfit.fitting.checked import Fit, fit_task, require_match, until_it_matches
 from jaxfit.fitting.edges import MEASURE, on_folds
 from jaxfit.fitting.fits import FAILURES, UNFITTED, Fits, Flag
 from jaxfit.fitting.nuisance import Nuisance
+from jaxfit.fitting.pipeline import fit_plain_lanes
 from jaxfit.fitting.request import Setup
 from jaxfit.fitting.sources import Index, Source
 from jaxfit.fitting.spread import standard_errors
-from jaxfit.fitting.tasks import tasks, too_few_points
+from jaxfit.fitting.stragglers import Pool, Stragglers
+from jaxfit.fitting.tasks import Task, tasks, too_few_points
 from jaxfit.fitting.verdict import is_clean, judged
 from jaxfit.records import LaneIndex, Lanes
 from jaxfit.runtime.threads import cores, in_threads, one_blas_thread, progress_bar
 from jaxfit.tolerances import EXACT
+from jaxfit.tracing.curve import Curve
 
 Result = TypeVar("Result")
 _SLABS_MAPPED = 16  # at once; releasing a memory map's pages takes time in its whole size
@@ -80,11 +83,15 @@ class Estimates(Lanes):
             if array is not None:
                 array[index] = np.reshape(vars(part)[name], np.shape(array[index]))
 
-    def blank_unfitted(self) -> None:
-        if (unfitted := self.flags & UNFITTED != 0).any():
-            for name, array in vars(self).items():
-                if array is not None and name != "flags":
-                    array[unfitted] = 0 if name == "steps" else np.nan
+    def blanked(self) -> "Estimates":
+        """With no numbers for the curves that have no fit."""
+        if not (unfitted := self.flags & UNFITTED != 0).any():
+            return self
+        blanked = self.map(np.array)
+        for name, array in vars(blanked).items():
+            if array is not None and name != "flags":
+                array[unfitted] = 0 if name == "steps" else np.nan
+        return blanked
 
 
 def fit_all(
@@ -94,27 +101,71 @@ def fit_all(
     estimates = Estimates.empty(setup, source.shape)
 
     def work(setup: Setup) -> Setup:
-        def fit_slab(index: Index) -> int:
-            slab = source.slab(index, setup)
-            flags, part = too_few_points(slab), None
-            for lanes, task in tasks(setup, slab.but(flags=flags)):
-                found = Estimates.of(fit_task(task))
-                if len(found.flags) == len(flags) and not (found.flags & UNFITTED).any():
-                    estimates.store(index, found)
-                    return len(flags)
-                part = part or _unfitted(setup, flags)
-                part.store(lanes, found)
-            part = part or _unfitted(setup, flags)
-            part.blank_unfitted()
-            estimates.store(index, part)
-            return len(flags)
-
-        with progress_bar(math.prod(source.shape), progress) as advance:
-            for count in over_slabs(fit_slab, setup, source, workers):
+        fitter = _Fitter(setup, source, estimates)
+        with progress_bar(math.prod(source.shape), progress) as advance, one_blas_thread:
+            for count in over_slabs(fitter.fit_slab, setup, source, workers):
                 advance(count)
+            for some in fitter.pool.rest():
+                fitter.finish(some)
         return setup
 
     return until_it_matches(setup, work), estimates
+
+
+class _Fitter:
+    """Fills in the estimates, from any number of threads."""
+
+    def __init__(self, setup: Setup, source: Source, estimates: Estimates) -> None:
+        self.setup, self.source, self.estimates, self.pool = setup, source, estimates, Pool()
+        self._checked: dict[Curve, np.ndarray] = {}  # the largest theta and -theta, for each trace
+
+    def fit_slab(self, index: Index) -> int:
+        """All but its stragglers, which may wait for those of other slabs."""
+        slab = self.source.slab(index, self.setup)
+        flags, part, left = too_few_points(slab), None, []
+        for lanes, task in tasks(self.setup, slab.but(flags=flags)):
+            found, doubtful = self._first_pass(task)
+            if len(doubtful):
+                places = self._places(index, np.arange(len(flags))[lanes][doubtful])
+                left.append(Stragglers(task.take(doubtful), places))
+            if len(found.flags) == len(flags):
+                part = found
+            else:
+                part = part or _unfitted(self.setup, flags)
+                part.store(lanes, found)
+        self.estimates.store(index, (part or _unfitted(self.setup, flags)).blanked())
+        for some in left:
+            for due in self.pool.add(some, len(flags)):
+                self.finish(due)
+        return len(flags)
+
+    def finish(self, some: Stragglers) -> None:
+        self.estimates.store(tuple(some.places), Estimates.of(fit_task(some.task)).blanked())
+
+    def _first_pass(self, task: Task) -> tuple[Estimates, np.ndarray]:
+        plain = fit_plain_lanes(task.problem, task.start, task.setup.options)
+        if plain is None or not self.source.shape:
+            return Estimates.of(fit_task(task)), np.zeros(0, int)
+        fits, doubtful = plain
+        if len(lanes := self._unlike_those_checked(task, fits.theta, doubtful)):
+            require_match(task.take(lanes), fits.theta[lanes])
+        return Estimates.of(Fit(task, fits)), doubtful
+
+    def _unlike_those_checked(self, task: Task, theta: np.ndarray, skip: np.ndarray) -> np.ndarray:
+        """A trace gives out, if anywhere, at the extremes. Later slabs seldom have new ones."""
+        reach = np.concatenate([theta.T, -theta.T])
+        reach[:, skip] = -np.inf
+        lanes, before = reach.argmax(1), self._checked.get(task.problem.curve, -np.inf)
+        records = reach[np.arange(len(lanes)), lanes]
+        self._checked[task.problem.curve] = np.maximum(records, before)
+        is_new = (records > before) | (len(task.problem.data.x) > 1) & (records > -np.inf)
+        return np.unique(lanes[is_new])
+
+    def _places(self, index: Index, lanes: np.ndarray) -> np.ndarray:
+        if isinstance(index, np.ndarray):
+            return index[None, lanes]
+        corner = np.array([[cut.start] for cut in index])
+        return corner + np.unravel_index(lanes, self.estimates.flags[index].shape)
 
 
 def _unfitted(setup: Setup, flags: np.ndarray) -> Estimates:

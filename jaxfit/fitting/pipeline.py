@@ -11,7 +11,7 @@ from jaxfit.fitting.fits import FAILURES, UNSURE, Fits, Flag, where
 from jaxfit.fitting.nuisance import Nuisance, has_nuisance, settled
 from jaxfit.fitting.optimizers import optimized
 from jaxfit.fitting.options import Options
-from jaxfit.fitting.verdict import are_distinct, is_clean, judged, with_rivals
+from jaxfit.fitting.verdict import are_distinct, is_clean, judged, plain_flags, with_rivals
 from jaxfit.problem.problem import Problem
 from jaxfit.search import search
 from jaxfit.search.evidence import leaves_signal, no_signal
@@ -51,9 +51,32 @@ def fit_lanes(problem: Problem, start: np.ndarray, options: Options, detail: boo
     seen = as_solved(problem, fits)
     if rivals is not None:
         fits = with_rivals(seen, fits, rivals)
-    if np.count_nonzero(empty := no_signal(seen, fits)):
-        fits = fits.but(flags=fits.flags | where(empty & np.isfinite(fits.cost), Flag.NO_SIGNAL))
-    return fits
+    return _with_no_signal(seen, fits)
+
+
+@np.errstate(all="ignore")
+def fit_plain_lanes(
+    problem: Problem, start: np.ndarray, options: Options
+) -> tuple[Fits, np.ndarray] | None:
+    """Fits that are those of `fit_lanes`, but for the lanes given beside them, which need it.
+
+    None if they all do.
+    """
+    is_direct = options.solver_for(problem) == "lm" and options.search is not True
+    if not is_direct or problem.is_long or has_nuisance(problem) or math.isnan(start.sum()):
+        return None
+    problem = in_order(problem)
+    outcome, doubtful = _quickly(problem, start, options)
+    # With no cost, a lane that is to be fitted again is spared any further work.
+    outcome = outcome.but(cost=np.where(doubtful, np.nan, outcome.cost))
+    fits = with_signs_of_start(problem, Fits.of(outcome, plain_flags(problem, outcome)), start)
+    return _with_no_signal(problem, fits), np.flatnonzero(doubtful)
+
+
+def _with_no_signal(problem: Problem, fits: Fits) -> Fits:
+    if not np.count_nonzero(empty := no_signal(problem, fits)):
+        return fits
+    return fits.but(flags=fits.flags | where(empty & np.isfinite(fits.cost), Flag.NO_SIGNAL))
 
 
 def as_solved(problem: Problem, fits: Fits) -> Problem:
@@ -142,23 +165,33 @@ def _minimised(
             moved = are_distinct(rough, theta)  # Otherwise the start may be the nearer.
             theta = np.where((is_plain & moved)[:, None], rough.theta, theta)
         return solve(problem, theta, options.run("lm", _LONG_TOL).but(detail=detail))
-    careful = options.run("lm").but(detail=detail)
-    if problem.likelihood.is_discrete and options.max_steps is None:
-        careful = careful.but(max_steps=_SCORING_STEPS)
+    careful = _careful(problem, options).but(detail=detail)
     if detail:
         return solve(problem, theta, careful)
-    tol = options.run("lm", options.lane_tol).tol
-    quick = _QUICK.but(max_steps=min(careful.max_steps, _QUICK.max_steps), tol=tol)
-    outcome = solve(problem, theta, quick.but(rough=problem.dtype == "float64"))
-    # What follows from a doubtful fit can turn on its last digits.
-    doubtful = ~is_clean(outcome) | (outcome.inflation > _LOOSE)
-    if options.search is not False and problem.curved.any():
-        doubtful |= leaves_signal(problem, outcome)
+    outcome, doubtful = _quickly(problem, theta, options)
     if not len(lanes := np.flatnonzero(doubtful)):
         return outcome
     return outcome.put(
         lanes, solve(problem.take(lanes).but(dtype="float64"), theta[lanes], careful)
     )
+
+
+def _careful(problem: Problem, options: Options) -> Run:
+    is_limited = problem.likelihood.is_discrete and options.max_steps is None
+    return options.run("lm").but(max_steps=_SCORING_STEPS) if is_limited else options.run("lm")
+
+
+def _quickly(
+    problem: Problem, theta: np.ndarray, options: Options
+) -> tuple[Outcome[np.ndarray], np.ndarray]:
+    """With whether each lane is in doubt. What follows from those can turn on their last digits."""
+    steps = min(_careful(problem, options).max_steps, _QUICK.max_steps)
+    tol = options.run("lm", options.lane_tol).tol
+    outcome = solve(problem, theta, Run(steps, tol, rough=problem.dtype == "float64"))
+    doubtful = ~is_clean(outcome) | (outcome.inflation > _LOOSE)
+    if options.search is not False and problem.curved.any():
+        doubtful |= leaves_signal(problem, outcome)
+    return outcome, doubtful
 
 
 def _worth_a_search(

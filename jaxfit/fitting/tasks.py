@@ -32,6 +32,9 @@ class Task(Record):
     problem: Problem
     start: np.ndarray  # (lanes, p), and NaN where none is given
 
+    def take(self, lanes: np.ndarray) -> "Task":
+        return Task(self.setup, self.problem.take(lanes), self.start[lanes])
+
 
 def too_few_points(slab: Slab, fewest: int = 2) -> np.ndarray:
     """The slab's flags, with this one added where there is no other."""
@@ -71,7 +74,7 @@ def tasks(setup: Setup, slab: Slab) -> Iterator[tuple[LaneIndex, Task]]:
         return
     usable = np.arange(count) if usable is None else usable
     for lanes in _with_the_same_rows(task, usable):
-        part = task if len(lanes) == count else Task(setup, problem.take(lanes), task.start[lanes])
+        part = task if len(lanes) == count else task.take(lanes)
         yield lanes, _traced_for_its_rows(_without_gaps(part))
 
 

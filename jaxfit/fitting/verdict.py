@@ -29,7 +29,7 @@ def is_clean(outcome: Outcome[np.ndarray]) -> np.ndarray:
 def judged(problem: Problem, outcome: Outcome[np.ndarray], start: np.ndarray, probe: bool) -> Fits:
     """Flag each lane. With `probe`, those in doubt are tested by further fits, and may move."""
     clean = is_clean(outcome)
-    fits = Fits.of(outcome, _plain_flags(problem, outcome))
+    fits = Fits.of(outcome, plain_flags(problem, outcome))
     if np.count_nonzero(clean) == len(clean):
         return fits
     lanes = np.flatnonzero(~clean)
@@ -38,7 +38,7 @@ def judged(problem: Problem, outcome: Outcome[np.ndarray], start: np.ndarray, pr
     )
 
 
-def _plain_flags(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
+def plain_flags(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
     """All that can be said of a clean lane."""
     flags = where(outcome.used <= problem.n_free - problem.n_priors, Flag.NO_DOF)
     if problem.is_bounded:
@@ -55,7 +55,7 @@ def _examined(
     if probe:
         outcome, on_edge = _verified_on_edges(problem, outcome, start)
     stopped_short = ~(outcome.distance <= STATIONARY)
-    flags = _plain_flags(problem, outcome) | where(on_edge, Flag.AT_BOUND)
+    flags = plain_flags(problem, outcome) | where(on_edge, Flag.AT_BOUND)
     flags |= where(stopped_short, Flag.NOT_CONVERGED)
     flags |= where(stopped_short & (outcome.stop == Stop.DIVERGED), Flag.DIVERGED)
     flags |= where(stopped_short & (outcome.stop == Stop.SETTLED), Flag.SETTLED)
@@ -197,7 +197,7 @@ def running_away(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
 def with_rivals(problem: Problem, fits: Fits, rivals: np.ndarray) -> Fits:
     """Flag the lanes whose rival is a distinct optimum, with a chi-square within 1 of the best."""
     lanes = np.flatnonzero(np.isfinite(rivals).all(1) & ~fits.has(UNSURE | Flag.LEFT_OPTIMUM))
-    if not len(lanes) or problem.is_long:
+    if not len(lanes):
         return fits
     best, other = fits.take(lanes), solve(problem.take(lanes), rivals[lanes], Run(50, STATIONARY))
     variance = 1 if problem.likelihood.known_variance else best.dispersion

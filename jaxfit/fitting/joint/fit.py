@@ -239,5 +239,5 @@ def _estimates(section: Section, found: JointFit | None, flags: np.ndarray) -> E
             if part.numbers[0] in numbers:
                 own = Estimates.of(fit, reported(fit, spread).stderr)
                 estimates.store(np.searchsorted(numbers, part.numbers), own)
-    estimates.blank_unfitted()
+    estimates = estimates.blanked()
     return estimates.map(lambda array: array.reshape(*section.source.shape, *array.shape[1:]))
