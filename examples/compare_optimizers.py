@@ -1,27 +1,31 @@
-"""Race optimizers on a power law, and sweep a learning rate. Takes crf.csv as an argument."""
+"""Race optimizers on head loss, then profile them over four problems. Takes crf.csv as an argument."""
 
 import filter_data
 import matplotlib.pyplot as plt
-import optax
+import numpy as np
 
 import jaxfit as jf
 
+RULES = {"solvers": ["sgd", "momentum", "adam", "lm"], "starts": 10, "max_steps": 3000}
+
 run = filter_data.load()[0][:19]
-x, y = run["rate"] / run["rate"].max(), run["loss"]
-start = {"a": 0.2, "b": 0.5}
-solvers = {
-    "lm": "lm",
-    "adam": "adam",
-    "textbook sgd": jf.Optax(optax.sgd(0.3), precondition=False),
-    "textbook momentum": jf.Optax(optax.sgd(0.3, momentum=0.9), precondition=False),
+races = {
+    form: jf.compare_solvers(form, "rate", "loss", data=run, **RULES)
+    for form in ("power_law", "quadratic")
 }
-race = jf.compare_solvers("power_law", x, y, p0=start, solvers=solvers)
-print(race, end="\n\n")
+x = np.linspace(0, 10, 50)
+noise = np.random.default_rng(0).normal(0, 0.05, x.size)
+for form, y in {
+    "exponential_decay": 3 * np.exp(-x / 2) + 1,
+    "logistic": 2 / (1 + np.exp(4 - x)),
+}.items():
+    races[form] = jf.compare_solvers(form, x, y + noise, **RULES)
 
-textbook = jf.Optax("sgd", precondition=False)
-print(jf.compare_solvers("quadratic", x, y, solvers=[textbook], learning_rates=[0.01, 0.1, 1, 10]))
+profile = jf.performance_profile(races)
+print(races["power_law"], "Steps to the target, over the best solver's:", profile, sep="\n\n")
 
-figure, axes = plt.subplots(1, 3, figsize=(13, 4), layout="constrained")
-for ax, kind in zip(axes, ("steps", "time", "paths"), strict=True):
-    race.plot(ax, kind)
+figure, axes = plt.subplots(2, 2, figsize=(10, 7.5), layout="constrained")
+for ax, kind in zip(axes.flat, ("steps", "rates", "paths"), strict=False):
+    races["power_law"].plot(ax, kind).set_title("Head loss as a power law", loc="left")
+profile.plot(axes[1, 1]).set_title("All four problems", loc="left")
 figure.savefig("compare_optimizers.png", dpi=130)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from jaxfit.results.fit import FitResult
 
 _LONGEST_ENTRY = 56  # characters; a longer equation is the title
+_LETTERS_PER_INCH = 15
 
 
 def look_of(
@@ -53,7 +54,7 @@ def curve(result: "FitResult", ax: Axes, name: str | None, look: Look) -> Axes:
     status = "" if result.success else f" ({result.status.replace('_', ' ')})"
     is_title = name is None and look.data and len(text) > _LONGEST_ENTRY
     if is_title or drawn.series:
-        width = int(13 * ax.bbox.width / ax.figure.dpi)  # small letters, at 13 to the inch
+        width = int(_LETTERS_PER_INCH * ax.bbox.width / ax.figure.dpi)
         title = wrapped(text, max(width, 20), lines=2) + status
         ax.set_title(title, parse_math=False, fontsize="small", loc="left")
     own = drawn.series or [(drawn.curve, "fit" if is_title else text + status)]

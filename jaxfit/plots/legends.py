@@ -9,6 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.container import Container
 from matplotlib.figure import Figure
 from matplotlib.legend import Legend
+from matplotlib.path import Path
 
 from jaxfit.plots.drawing import wrapped
 
@@ -16,7 +17,7 @@ Entries = list[tuple[Artist | Container, str]]
 
 _STYLE: dict[str, Any] = {"frameon": False, "fontsize": "small"}
 # How far along the free room each place lies, across and up.
-_PLACES = {
+_PLACES: dict[Any, tuple[float, float]] = {
     "upper right": (1, 1),
     "upper left": (0, 1),
     "lower right": (1, 0),
@@ -40,11 +41,11 @@ def legend(ax: Axes, entries: Sequence[tuple[Artist | Container, str]] = ()) -> 
     box = _as_text(ax.legend(loc="upper right", **_STYLE))
     ax.autoscale_view()
     ax.apply_aspect()
-    size, ink = box.get_window_extent().size / ax.bbox.size + _MARGIN, _ink(ax)
+    size, ink = np.divide(box.get_window_extent().size, ax.bbox.size) + _MARGIN, _ink(ax)
     stretches = {name: _stretch(ink, size, place) for name, place in _PLACES.items()}
     name = min(stretches, key=stretches.__getitem__)
     stretch = stretches[name]
-    if stretch > (_MOST_STRETCH if ax.get_aspect() == "auto" else 1):
+    if stretch > _MOST_STRETCH:
         box.set_loc("upper left")
         box.set_bbox_to_anchor((1, 1))
         return
@@ -82,6 +83,7 @@ def _as_text(box: Legend) -> Legend:
 
 def _ink(ax: Axes) -> np.ndarray:
     """Points of all that is in view, but for the background, as shares of the axes."""
+    paths: list[tuple[Artist, Path, bool]]
     paths = [(line, line.get_path(), line.get_linestyle() != "None") for line in ax.lines]
     paths += [(c, path, True) for c in ax.collections if c.zorder > 0 for path in c.get_paths()]
     found = [np.empty((0, 2))]

@@ -90,9 +90,9 @@ def groups(
         keep_zero(axes_for(grid.axes[0], *scales), x)
     no_signal = result.flagged("no_signal")
     for number, (ax, sample) in enumerate(zip(grid.axes, samples, strict=True)):
-        if not result.success[number] or no_signal[number]:
-            verdict = "no signal" if no_signal[number] else result.status[number]
-            grid.titles[number] += f" ({verdict.replace('_', ' ')})"
+        verdicts = [] if result.success[number] else [result.status[number].replace("_", " ")]
+        if verdicts := verdicts + ["no signal"] * bool(no_signal[number]):
+            grid.titles[number] += f" ({'; '.join(verdicts)})"
         own = replace(look, bands=()) if no_signal[number] else look
         if grid.is_overlaid:
             colour = colour_of(number, len(samples), "C0")

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _MOST_SETTINGS = 12  # of the other predictors, for each to get a curve of its own
 _WIDEST_BAND = 3  # times the data's range; a wider one runs off the axes
+_MOST_OBLONG = 6  # a plane that is longer for its width would be a sliver at equal scales
 _SHADES = {"confidence": 0.3, "prediction": 0.12}
 
 
@@ -238,8 +239,9 @@ def _nyquist(result: "FitResult", sample: Sample, ax: Axes, look: Look) -> Drawn
     for i, (name, part) in enumerate(result._components.items() if look.components else ()):
         for real, imaginary in zip(*np.split(path.values(part.curve), 2), strict=True):
             parts.append((_line(ax, real, -imaginary, **_part_style(i + len(names))), name))
-    if ax.get_xscale() == ax.get_yscale() == "linear":
-        ax.set_aspect("equal", "datalim")  # so that an arc is round
+    is_linear, sides = ax.get_xscale() == ax.get_yscale() == "linear", ax.dataLim.size
+    if is_linear and max(sides) < _MOST_OBLONG * min(sides):
+        ax.set_aspect("equal")  # so that an arc is round
     label(ax, f"Re {sample.y_label}", f"−Im {sample.y_label}")
     return Drawn(series[0][0], series * (len(names) > 1), _once(parts))
 

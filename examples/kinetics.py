@@ -1,0 +1,48 @@
+"""The rates of A + A -> B <-> C from all three simulated species. It needs Diffrax."""
+
+import diffrax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+from scipy.integrate import odeint
+
+import jaxfit as jf
+
+
+def change(t, amounts, rates):
+    (a, b, c), (k1, k2, k3) = amounts, rates
+    return -2 * k1 * a**2, k1 * a**2 - k2 * b + k3 * c, k2 * b - k3 * c
+
+
+def species(t, a0, k1, k2, k3):
+    solution = diffrax.diffeqsolve(
+        diffrax.ODETerm(change),
+        diffrax.Tsit5(),
+        t0=0,
+        t1=t[-1],
+        dt0=None,
+        y0=(a0, 0.0, 0.0),
+        args=(k1, k2, k3),
+        saveat=diffrax.SaveAt(ts=t),
+        stepsize_controller=diffrax.PIDController(rtol=1e-8, atol=1e-10),
+        adjoint=diffrax.ForwardMode(),
+        max_steps=500,
+        throw=False,
+    )
+    return jnp.stack(solution.ys, axis=1)
+
+
+time = np.linspace(0, 20, 31)
+amounts = odeint(change, [1, 0, 0], time, ((0.35, 0.3, 0.08),), tfirst=True)
+amounts += np.random.default_rng(0).normal(0, 0.012, amounts.shape)
+
+if __name__ == "__main__":
+    table = pd.DataFrame(amounts, columns=["A", "B", "C"]).assign(**{"Time (min)": time})
+    result = jf.fit(species, "Time (min)", ["A", "B", "C"], data=table)
+    print(result, end="\n\n")
+    ratio = result.derive("k2/k3")
+    print(f"At equilibrium, C/B is {ratio.value:.2f} ({ratio.lower:.2f} to {ratio.upper:.2f}).")
+
+    ax = result.plot()
+    ax.set_ylabel("Concentration (mM)")
+    ax.figure.savefig("kinetics.png", dpi=130)
