@@ -1,4 +1,4 @@
-"""The examples' jobs, warm, against lmfit or SciPy; and what ties, complex y and noise cost a batch.
+"""The examples' jobs, warm, against lmfit or SciPy; and batches with ties, complex y or noise.
 
 python benchmarks/examples.py [--only NAME ...] [--curves N]
 
@@ -162,7 +162,8 @@ def plate():
         return lmfit.conf_interval(minimizer, minimizer.leastsq(), ["ec50"], [0.95])["ec50"][-1][1]
 
     def with_lmfit():
-        return [upper_limit(i) for i in np.flatnonzero(top)].pop(0)
+        limits = [upper_limit(i) for i in np.flatnonzero(top)]
+        return limits[0]
 
     return start, ours, with_lmfit
 

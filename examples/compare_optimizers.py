@@ -1,4 +1,4 @@
-"""Race optimizers on head loss, then profile them over four problems. Takes crf.csv as an argument."""
+"""Race optimizers on head loss, then over four problems. Takes crf.csv as an argument."""
 
 import filter_data
 import matplotlib.pyplot as plt

@@ -53,7 +53,7 @@ def test_the_manual_lists_every_public_name_and_built_in():
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
 def test_an_example_draws_its_figure(example, monkeypatch):
     monkeypatch.setattr("sys.argv", [str(example)])
-    runpy.run_path(str(example))
+    runpy.run_path(str(example), run_name="__main__")
     assert os.path.getsize(f"{example.stem}.png") > 10_000
 
 
