@@ -85,7 +85,7 @@ def row(curves, draw, truth, band, options):
     for method in "wald", "profile", "bootstrap":
         found = batch.confint(method=method, n_samples=399).values()
         each = [share(*limits, true) for limits, true in zip(found, truth, strict=True)]
-        cells.append(f"{min(each):.0f}-{max(each):.0f}")
+        cells.append("-".join(dict.fromkeys([f"{min(each):.0f}", f"{max(each):.0f}"])))
     fits = [batch[i] for i in range(curves)]
     observed = new[:, NEW] / options.get("trials", 1)
     for kind, true in ("confidence", mean[NEW]), ("prediction", observed):
@@ -97,7 +97,7 @@ def row(curves, draw, truth, band, options):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", jf.FitWarning)
-    count, words = int(sys.argv[1]) if sys.argv[1:] else 2000, sys.argv[2:] or [""]
+    count, words = int(sys.argv[1]) if sys.argv[1:] else 1000, sys.argv[2:] or [""]
     print("| fit | Wald | profile | bootstrap | confidence band | prediction band | doubted |")
     print("|---" * 7 + "|")
     for name, parts in CASES.items():

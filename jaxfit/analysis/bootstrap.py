@@ -164,7 +164,9 @@ def bootstrap(
         return np.full(wald.shape, np.nan), failed
     limits = studentised(values[0], resampler.errors(fit)[0], pivots, level)
     # Resamples that a bound has stopped say nothing of how far the truth may lie on the other side.
-    if at_bound.mean() > (1 - level) / 2 or fair_weights(fit) is not None:
+    # Nor can they hold an outlier that a robust fit has bent to, as it does at the end of a curve.
+    is_robust = fit.problem.likelihood.loss is not None
+    if is_robust or at_bound.mean() > (1 - level) / 2 or fair_weights(fit) is not None:
         limits = np.stack([np.fmin(limits[0], wald[0]), np.fmax(limits[1], wald[1])])
     return np.where((wald[0] < wald[1]) & np.isfinite(wald).all(0), limits, wald), failed
 

@@ -90,8 +90,9 @@ def _noise(fit: Fit, fitted: np.ndarray, weight: np.ndarray) -> np.ndarray:
     if isinstance(likelihood, Counts):
         variance = fitted * (1 - fitted) if isinstance(likelihood, Binomial) else fitted
         return np.sqrt(variance.clip(0)) / weight
-    power = float(likelihood.noise != "constant") if fits.power is None else fits.power[:, None]
-    unit = abs(fitted) ** power / weight
+    unit = 1 / abs(likelihood.standardised(fitted, fitted, weight)[1])
+    if fits.power is not None:  # The solver had this among its weights.
+        unit = unit * abs(fitted) ** fits.power[:, None]
     if likelihood.known_variance:
         return unit
     if likelihood.loss is None or fit.problem.data.x_sigma is not None:

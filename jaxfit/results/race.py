@@ -124,7 +124,8 @@ class SolverComparison(Comparison[FitResult]):
         return notes
 
     def _shown(self) -> "pd.DataFrame":
-        return self._table[[*_SHOWN, "rss_ratio"]]
+        table = self._table[[*_SHOWN, "rss_ratio"]]
+        return table.assign(precondition=table["precondition"].astype("string").fillna(""))
 
 
 def _row(track: Track, entry: Entry, result: FitResult) -> dict[str, Any]:
