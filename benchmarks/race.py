@@ -1,11 +1,14 @@
 """A race of optimizers, and a new optimizer's first fit, against hand-written Optax loops.
 
-Usage: python benchmarks/race.py
+Usage: python benchmarks/race.py [crf.csv]
 
-Each side runs in a fresh process, and its time includes compiling, but not imports.
+Each side runs in a fresh process, and its time includes compiling, but not imports. With the file of
+head losses, it prints the manual's table of steps instead.
 """
 
+import itertools
 import multiprocessing
+import sys
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -96,7 +99,20 @@ def in_fresh_process(work, *arguments):
         return pool.submit(timed, work, *arguments).result()
 
 
-if __name__ == "__main__":
+def print_steps(path):
+    x, y = jf.read_table(path).iloc[:19, [0, -1]].to_numpy().T
+    solvers = ["sgd", "adam", "lbfgs", "lm"]
+    print(f"| model | `precondition` | {' | '.join(solvers)} |\n" + "|---" * 6 + "|")
+    for model, scaling in itertools.product(["quadratic", "power_law"], [False, "diagonal", True]):
+        table = compare_solvers(model, x, y, solvers=solvers, precondition=scaling).table
+        cells = [
+            f"{steps:,.0f}" + f" ({solved:.0%})" * (solved < 1) if solved else "never"
+            for steps, solved in zip(table["steps_to_target"], table["solved"], strict=True)
+        ]
+        print(f"| `{model}` | {scaling} | {' | '.join(cells)} |")
+
+
+def print_times():
     print_machine()
     goal = fit(power_law, X, Y).rss / (2 * len(X)) * (1 + TARGET)
     reached, ours = in_fresh_process(race_by_jaxfit)
@@ -115,3 +131,7 @@ if __name__ == "__main__":
     for label, part in ("first in a process", slice(1)), ("after another", slice(1, None)):
         a, b = np.median(ours[part]), np.median(theirs[part])
         print(f"  {label}: {a:.2f} s against {b:.2f} s, {a / b:.1f} times as long")
+
+
+if __name__ == "__main__":
+    print_steps(sys.argv[1]) if sys.argv[1:] else print_times()

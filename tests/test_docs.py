@@ -35,19 +35,32 @@ def test_a_page_runs_and_its_links_lead_somewhere(page):
         for line in re.findall(r"^jaxfit (.*)", code, re.MULTILINE) if language == "sh" else ():
             with warnings.catch_warnings(action="ignore"):
                 assert run(shlex.split(line)) == 0, line
-    for link in re.findall(r"\]\((?!http)([^)#]+)", text):
-        assert (page.parent / link).exists(), link
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)", text):
+        target = page.parent / link if link else page
+        assert target.exists() and (not anchor or anchor in anchors(target)), (link, anchor)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_the_manual_lists_every_public_name_and_built_in():
     reference, models = (
         (ROOT / "docs" / name).read_text("utf-8") for name in ("api.md", "models.md")
     )
-    members = [*jf.__all__, *dir(jf.FitResult), *dir(jf.BatchResult), *dir(jf.GroupResult)]
+    results = [name for name in jf.__all__ if name.endswith(("Result", "Comparison", "Profile"))]
+    members = [*jf.__all__, *(member for name in results for member in dir(getattr(jf, name)))]
     assert [name for name in members if name[0] != "_" and f"`{name}" not in reference] == []
     assert all(
         f"| `{name}` | `{model.equation}` |" in models for name, model in jf.models.BUILT_IN.items()
     )
+
+
+def test_the_architecture_names_files_that_exist():
+    text = (ROOT / "docs/architecture.md").read_text("utf-8")
+    paths = re.findall(r"`(?!tests)(\w+/[\w/.]+)`", text)
+    assert paths and [path for path in paths if not (ROOT / "jaxfit" / path).exists()] == []
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.name)
