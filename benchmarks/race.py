@@ -2,8 +2,8 @@
 
 Usage: python benchmarks/race.py [crf.csv]
 
-Each side runs in a fresh process, and its time includes compiling, but not imports. With the file of
-head losses, it prints the manual's table of steps instead.
+Each side runs in a fresh process, and its time includes compiling, but not imports. With the file
+of head losses, it prints the manual's table of steps instead.
 """
 
 import itertools

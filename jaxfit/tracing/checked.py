@@ -139,10 +139,11 @@ class Checked(Record):
 
     def _slopes_agree(self, subject: Subject, x: np.ndarray, theta: np.ndarray) -> bool:
         known, region = self.trace, self.region
-        if known.unchecked is None or self.curve.numerical:
+        unchecked = known.unchecked  # Another thread may finish the check meanwhile.
+        if unchecked is None or self.curve.numerical:
             return True
         # At a bound there may be a corner, and only one side to see it from.
-        entries = known.unchecked & (region.lower < theta) & (theta < region.upper)
+        entries = unchecked & (region.lower < theta) & (theta < region.upper)
         if not entries.any():
             return True
         is_dear = known.slow_calls and known.is_pure_jax
@@ -150,7 +151,7 @@ class Checked(Record):
         with quiet:
             confirmed = agreement.confirmed_slopes(self.curve, function, x, theta, region, entries)
         if confirmed is not None:
-            left = known.unchecked & ~confirmed
+            left = unchecked & ~confirmed
             known.unchecked = left if left.any() else None
         return confirmed is not None
 
