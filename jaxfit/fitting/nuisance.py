@@ -84,7 +84,11 @@ def settled(problem: Problem, theta: np.ndarray) -> tuple[Nuisance, np.ndarray]:
         theta[lanes] = refit.theta
         after = estimated(part, refit.theta, before)
         estimates = estimates.put(lanes, after)
-        moving = np.zeros(len(lanes), bool) if only_scale else refit.steps > 0
+        # A solver takes a step even at the optimum, so its count of steps can't tell.
+        moved = (refit.theta - start) ** 2 > REFITTED**2 * refit.variance * refit.dispersion[
+            :, None
+        ]
+        moving = moved.any(1) & (not only_scale)
         for name, new in vars(after).items():
             if new is not None:
                 change = abs(new - getattr(before, name)) / (1 if name == "power" else new)
@@ -147,6 +151,8 @@ def _power(problem: Problem, theta: np.ndarray, before: Nuisance | None) -> np.n
         trend = (shares * level).sum(-1)
         step = trend / (2 * (shares * (level - trend[:, None]) ** 2).sum(-1))
         change += np.clip(np.nan_to_num(step), -0.25, 0.25)
+        if not (abs(step) > _SETTLED**0.5).any():  # The error left is about the step's square.
+            break
     return np.clip(power + change, *_POWERS)
 
 
