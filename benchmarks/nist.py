@@ -47,7 +47,9 @@ def main(folder):
         searched = jf.fit(formula, x, y)
         solved.append(searched.success and searched.rss <= rss * (1 + 1e-6) + 1e-26 * y @ y)
         params, errors = np.min(runs[-2:], 0)
-        print(f"{path.stem:10} digits {params:4.1f}, of errors {errors:4.1f}; no start: {solved[-1]}")
+        print(
+            f"{path.stem:10} digits {params:4.1f}, of errors {errors:4.1f}; no start: {solved[-1]}"
+        )
     params, errors = np.transpose(runs)
     print(f"Of {len(runs)} runs, {sum(params >= 8)} reach 8 digits, and {sum(errors >= 6)} have")
     print(f"errors to 6. With no start, {sum(solved)} of {len(solved)} are solved.")

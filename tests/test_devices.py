@@ -69,6 +69,7 @@ def test_several_devices_share_a_batch_with_only_jax_installed():
     code = """
 import sys
 sys.modules.update(dict.fromkeys("llvmlite pandas optax matplotlib cloudpickle tqdm".split()))
+sys.modules["threadpoolctl"] = None
 import jax, numpy as np, jaxfit as jf
 from jaxfit.backends.xla import kernel
 jax.config.update("jax_num_cpu_devices", 2)

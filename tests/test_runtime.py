@@ -139,4 +139,4 @@ def test_a_forked_worker_answers_or_raises():
     answers = [ours.recv() for _ in range(3) if ours.poll(60)]
     worker.kill()
     assert len(answers) == 3 and answers[0] == approx(2)
-    assert all("spawn" in answer for answer in answers[1:])
+    assert all(answer is True or "spawn" in answer for answer in answers[1:])

@@ -162,9 +162,9 @@ def test_compare_solvers():
 def test_a_sweep_matches_separate_runs():
     textbook = jf.Optax("sgd", precondition=False)
     options = {"max_steps": 100, "learning_rates": [1e-4, 3e-4, 1.0], "solvers": [textbook]}
-    sweep = jf.compare_solvers("quadratic", X, Y, **options)
+    sweep = jf.compare_solvers("quadratic", X, Y, p0=[0, 0, 0], **options)
     design, theta = np.vander(X, 3), np.zeros(3)
     for _ in range(100):
         theta -= 3e-4 * design.T @ (design @ theta - Y) / len(Y)
-    assert values(sweep["sgd 0.0003"].params) == approx(theta)
-    assert sweep["sgd 1"].status == "diverged"
+    assert values(sweep["sgd, unscaled"].params) == approx(theta)
+    assert list(sweep.runs["status"]) == ["max_steps", "max_steps", "diverged"]

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import jax
-from threadpoolctl import ThreadpoolController
+
+if TYPE_CHECKING:
+    from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -22,7 +24,15 @@ class _Worker(threading.local):
 
 
 _worker = _Worker()
-_libraries = cache(ThreadpoolController)
+
+
+@cache
+def _libraries() -> "ThreadpoolController | None":
+    try:
+        from threadpoolctl import ThreadpoolController
+    except ImportError:  # A checkout runs on a machine that has only JAX.
+        return None
+    return ThreadpoolController()
 
 
 class _OneBlasThread:
@@ -38,8 +48,8 @@ class _OneBlasThread:
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._inside:
-                self._limit.enter_context(_libraries().limit(limits=1, user_api="blas"))
+            if not self._inside and (libraries := _libraries()):
+                self._limit.enter_context(libraries.limit(limits=1, user_api="blas"))
             self._inside += 1
 
     def __exit__(self, *_: object) -> None:

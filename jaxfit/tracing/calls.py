@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxfit.errors import ModelError
 from jaxfit.records import Record
@@ -29,9 +30,13 @@ def returned(function: Callable, form: Form, x: np.ndarray, arguments: list) -> 
                 values = [function(form.arrange(point), *arguments) for point in x.astype(float).T]
             except Exception:
                 raise error from None
+    return np.asarray(not_none(values))
+
+
+def not_none(values: ArrayLike | None) -> ArrayLike:
     if values is None:
         raise ModelError("The model returned None. It must return the fitted values.")
-    return np.asarray(values)
+    return values
 
 
 def conformed(values: Any, points: Any, outputs: Outputs) -> Any:

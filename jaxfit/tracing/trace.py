@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfit.runtime.compile import primitives, tracing
 from jaxfit.tracing.builder import Builder
-from jaxfit.tracing.calls import conformed, quiet
+from jaxfit.tracing.calls import conformed, not_none, quiet
 from jaxfit.tracing.complexes import Complex
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form, Outputs
@@ -41,7 +41,8 @@ def trace(
     """
 
     def on_points(x: Array, *arguments: Array) -> Array:
-        return conformed(jnp.asarray(function(form.arrange(x), *arguments)), x.shape[1], outputs)
+        values = not_none(function(form.arrange(x), *arguments))
+        return conformed(jnp.asarray(values), x.shape[1], outputs)
 
     def on_rows(x: Array, *arguments: Array) -> Array:
         return outputs.flattened(on_points(outputs.points(x), *arguments))

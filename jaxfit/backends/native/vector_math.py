@@ -206,10 +206,11 @@ def _erfc_series() -> list[float]:
     def scaled(t: np.ndarray) -> np.ndarray:
         return 2 * _ERFC_CENTRE / (1 - t) * erfcx(_ERFC_CENTRE * (1 + t) / (1 - t))
 
-    nodes = np.polynomial.chebyshev.chebpts1(400)
-    return np.polynomial.chebyshev.cheb2poly(
-        np.polynomial.chebyshev.chebfit(nodes, scaled(nodes), 22)
-    ).tolist()
+    # A fit to what the first fit leaves wins back the digits that its own rounding lost.
+    nodes, series = np.polynomial.chebyshev.chebpts1(400), np.polynomial.Chebyshev(0)
+    for _ in range(2):
+        series += series.fit(nodes, scaled(nodes) - series(nodes), 22, series.domain)
+    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()
 
 
 def _erfcx_of_size(x: Value) -> Value:
