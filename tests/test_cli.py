@@ -309,3 +309,9 @@ def test_help_has_examples_and_needs_no_jax():
         check=True,
     )
     assert "Examples" in done.stdout and "jaxlib" not in done.stderr and "pandas" not in done.stderr
+
+
+def test_a_bad_column_is_found_without_jax(jaxfit):
+    command = "-X importtime -m jaxfit fit run.csv -m linear -x tim"
+    done = subprocess.run([sys.executable, *command.split()], capture_output=True, text=True)
+    assert done.returncode == 2 and "Did you mean" in done.stderr and "jaxlib" not in done.stderr

@@ -5,7 +5,8 @@ import os
 import re
 import sys
 import warnings
-from typing import Annotated
+from json import dumps
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -13,6 +14,10 @@ import jaxfit as jf
 from jaxfit.cli.options import Request, Texts, option, with_request
 from jaxfit.cli.paths import check_paths
 from jaxfit.errors import printable
+
+if TYPE_CHECKING:
+    from jaxfit.cli.estimates import Fitted
+    from jaxfit.results.comparison import Comparison
 
 app = typer.Typer(
     add_completion=False,
@@ -65,14 +70,14 @@ def fit(
       jaxfit fit runs.xlsx -x rate -y loss --model power_law --by run --shared b
       jaxfit fit all.csv -x v=speed -x L=depth -y loss --model 'k*L*v^n'
     """
-    from jaxfit.cli import inputs, outputs
+    from jaxfit.cli import inputs
 
     _check(request, by, shared)
     arguments = inputs.fit_arguments(request, by) | {"solver": solver}
     if by:
         groups = jf.fit_groups(model, shared=inputs.split_commas(shared), **arguments)
-        return outputs.deliver(request, groups)
-    return outputs.deliver(request, jf.fit(model, **arguments))
+        return _deliver(request, groups)
+    return _deliver(request, jf.fit(model, **arguments))
 
 
 @app.command()
@@ -98,7 +103,7 @@ def compare(
       jaxfit compare run.csv -x rate -y loss -m quadratic -m power_law
       jaxfit compare runs.csv -m forchheimer -m power_law --by run --try-shared b
     """
-    from jaxfit.cli import inputs, outputs
+    from jaxfit.cli import inputs
 
     _check(request, by, shared or try_shared)
     arguments = inputs.fit_arguments(request, by, several_noises=True)
@@ -109,7 +114,7 @@ def compare(
     ranking = jf.compare_models(
         model or None, shared=[always, *tried] if tried else always, **arguments
     )
-    return outputs.deliver(request, ranking)
+    return _deliver(request, ranking)
 
 
 @app.command()
@@ -126,14 +131,14 @@ def solvers(
     Example:
       jaxfit solvers run.csv --model quadratic --solver sgd --solver lstsq
     """
-    from jaxfit.cli import inputs, outputs
+    from jaxfit.cli import inputs
 
     _check(request)
     arguments = inputs.fit_arguments(request)
     race = jf.compare_solvers(
         model, solvers=inputs.split_commas(solver) or None, starts=starts, **arguments
     )
-    return outputs.deliver(request, race)
+    return _deliver(request, race)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -171,8 +176,6 @@ def predict(
 @app.command()
 def models(json: AsJson = False) -> None:
     """List the built-in models. Join their names with + to add them."""
-    from jaxfit.cli.documents import as_json
-
     listed = {
         name: {"equation": model.equation, "doc": model.doc}
         for name, model in jf.models.BUILT_IN.items()
@@ -182,7 +185,7 @@ def models(json: AsJson = False) -> None:
         "doc": "A polynomial of degree n.",
     }
     if json:
-        return print(as_json(listed))
+        return print(dumps(listed, indent=2))
     return print(
         "\n".join(
             f"{name:23} {entry['equation']}\n{'':23} {entry['doc']}"
@@ -198,6 +201,12 @@ def _check(request: Request, by: Texts = None, shared: Texts = None) -> None:
         raise jf.InputError("Sharing a parameter needs groups. Name their column with --by.")
     written = {f"--{name}": getattr(request, name) for name in ("plot", "report", "save", "out")}
     check_paths(request.file, written)
+
+
+def _deliver(request: Request, result: "Fitted | Comparison") -> int:
+    from jaxfit.cli.outputs import deliver  # only now, so that bad input doesn't wait for JAX
+
+    return deliver(request, result)
 
 
 def run(arguments: list[str]) -> int:
@@ -218,7 +227,7 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs harmless notes.
-    gc.set_threshold(200_000)  # Collecting garbage slows the imports, and the exit too.
+    gc.set_threshold(1_000_000)  # More objects than the imports make: scanning those is slow.
     warnings.simplefilter("ignore")  # The verdict is in the output.
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -2,7 +2,6 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import cast
 
 import numpy as np
 import pandas as pd
@@ -82,13 +81,8 @@ class Estimates:
         return frame
 
 
-def intervals_of(request: Request) -> Intervals:
-    level = 0.95 if request.level is None else request.level
-    return Intervals(level, cast(Method, request.interval or "wald"), seed=request.seed)
-
-
 def estimates_of(result: Fitted, request: Request) -> Estimates:
-    wanted, doubts = intervals_of(request), []
+    wanted, doubts = request.intervals(), []
     labels = (
         result._fit.setup if isinstance(result, FitResult) else result._setup
     ).parameters.labels

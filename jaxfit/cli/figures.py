@@ -5,7 +5,7 @@ import io
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
 
-from jaxfit.cli.estimates import Fitted, intervals_of
+from jaxfit.cli.estimates import Fitted
 from jaxfit.cli.options import Request
 from jaxfit.plots.drawing import panels
 from jaxfit.results.comparison import Comparison, ModelComparison
@@ -32,7 +32,7 @@ def _figure(result: Fitted | Comparison, request: Request) -> Figure:
         return figure
     if isinstance(result, ModelComparison):
         return result.plot(**scales).figure
-    level = intervals_of(request).level
+    level = request.intervals().level
     if isinstance(result, FitResult):
         return result.plot_diagnostics(level=level, **scales)
     return result.plot(level=level, **scales)

@@ -6,7 +6,6 @@ from typing import Any, TypeVar
 
 import pandas as pd
 
-from jaxfit.cli.estimates import intervals_of
 from jaxfit.cli.options import NAMED, Request, Texts
 from jaxfit.errors import InputError
 from jaxfit.files.table import find_column, read_table
@@ -29,11 +28,10 @@ def fit_arguments(
     request: Request, by: Texts = None, several_noises: bool = False
 ) -> dict[str, Any]:
     """The keyword arguments of a fitting call."""
-    intervals_of(request)  # A misspelt method shouldn't cost a fit.
     noises = split_commas(request.noise) or ["constant"]
     if noises[1:] and not several_noises:
         raise InputError("A fit has one --noise. To rank several, use jaxfit compare.")
-    return {
+    arguments = {
         "p0": _assignments("--p0", split_commas(request.p0), float, "a=1.5"),
         "fixed": _assignments("--fixed", split_commas(request.fixed), float, "c=0"),
         "bounds": _assignments("--bounds", split_commas(request.bounds), _limits, "b=0:5"),
@@ -44,6 +42,8 @@ def fit_arguments(
         **{key: getattr(request, key) for key in ("absolute_sigma", "loss", "max_steps", "seed")},
         **_data(request, by or []),
     }
+    request.intervals()  # A misspelt method shouldn't cost a fit.
+    return arguments
 
 
 def _data(request: Request, by: list[str]) -> dict[str, Any]:

@@ -5,9 +5,12 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, cast
 
 import typer
+
+if TYPE_CHECKING:
+    from jaxfit.analysis.intervals import Intervals, Method
 
 
 def option(panel: str, text: str, *flags: str, metavar: str | None = None) -> Any:
@@ -150,6 +153,12 @@ class Request:
     @property
     def asks_for_limits(self) -> bool:
         return bool(self.interval or self.derive or self.level is not None)
+
+    def intervals(self) -> "Intervals":
+        from jaxfit.analysis.intervals import Intervals
+
+        level = 0.95 if self.level is None else self.level
+        return Intervals(level, cast("Method", self.interval or "wald"), seed=self.seed)
 
 
 def with_request(command: Callable) -> Callable:
