@@ -11,7 +11,7 @@ from jaxfit.errors import InputError
 from jaxfit.files.table import find_column, read_table
 
 T = TypeVar("T")
-_AMOUNT = re.compile(r"(\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+")
+_AMOUNT = re.compile(r"-?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
 _READING = (
     "decimal",
     "dayfirst",

@@ -13,7 +13,7 @@ from jaxfit.results import summary
 from jaxfit.results.comparison import Comparison
 from jaxfit.results.fit import FitResult
 
-BY_GROUP = "Each model's AICc in a group, over that of the group's best."
+BY_GROUP = "Each model's AICc in a group, less that of the group's best."
 
 
 def is_doubtful(result: Fitted | Comparison) -> bool:

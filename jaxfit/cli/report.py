@@ -23,8 +23,9 @@ from jaxfit.results.comparison import Comparison
 from jaxfit.results.fit import FitResult
 
 _MOST_ROWS = 2000
-# In characters. A longer text wraps, and a wider table continues below with its keys repeated.
-_PAGE_WIDTH, _TEXT_WIDTH, _PADDING = 120, 24, 3
+# In characters, as report.html lays them out. A longer text wraps, and a wider table continues
+# below with its keys repeated.
+_PAGE_WIDTH, _TEXT_WIDTH, _PADDING = 115, 26, 3
 
 
 @dataclass
@@ -77,6 +78,8 @@ def page(outcome: Outcome) -> str:
 
 def _comparison(outcome: Outcome, comparison: Comparison) -> _Section:
     verdict, *notes = comparison._notes()
+    if outcome.best is None:
+        verdict = "No fit is sound."
     section = _Section("Comparison", outcome.best is not None, verdict, notes)
     section.tables.append(_table(comparison._shown()))
     if (gaps := by_group(comparison)) is not None:
@@ -88,7 +91,7 @@ def _comparison(outcome: Outcome, comparison: Comparison) -> _Section:
 
 def _fit(outcome: Outcome, result: Fitted) -> _Section:
     notes, estimates, one = result._notes(), outcome.estimates, isinstance(result, FitResult)
-    heading = f"The best fit: {outcome.best_label}" if outcome.best_label else "Estimates"
+    heading = f"Estimates: {outcome.best_label}" if outcome.best_label else "Estimates"
     verdict, sound = notes.pop(-1 if one else 0), not is_doubtful(result)
     section = _Section(heading, sound, verdict, notes + estimates.doubts, _encoded(outcome, result))
     section.equation = result.equation
@@ -109,7 +112,7 @@ def _table(frame: pd.DataFrame, caption: str = "", style: str = "{:.5g}") -> _Ta
         return "" if pd.isna(cell) else style.format(cell) if isinstance(cell, float) else str(cell)
 
     if len(frame) > _MOST_ROWS:
-        caption += f" These are the first {_MOST_ROWS} of {len(frame)} rows: --out writes them all."
+        caption += f" These are the first {_MOST_ROWS} of {len(frame)} rows: --json has them all."
     frame = frame.head(_MOST_ROWS)
     keys = [
         [str(name), *map(str, frame.index.get_level_values(i))]
