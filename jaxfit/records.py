@@ -65,6 +65,8 @@ def take(array: np.ndarray, lanes: LaneIndex) -> np.ndarray:
     """Some lanes of an array, which stays as it is if they all share it."""
     if len(array) == 1:
         return array
+    if type(array) is type(lanes) is np.ndarray and array.flags.c_contiguous and lanes.dtype == int:
+        return array.take(lanes, 0)  # several times as fast as indexing, for short rows
     if isinstance(array, np.ndarray) or isinstance(lanes, slice):
         return array[lanes]
     # Only these lanes leave a device. Their number is rounded up, as each would compile a gather.

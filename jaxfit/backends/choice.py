@@ -105,5 +105,5 @@ def _blurred(outcome: Outcome[np.ndarray], run: Run) -> np.ndarray:
 def slab_size(rows: int, p: int, devices: Devices | None) -> int:
     """How many curves to read at once."""
     devices = devices or (default_device(),)
-    values, most = (1 << 20, 1 << 13) if is_cpu(devices[0]) else (1 << 24, 1 << 18)
+    values, most = (1 << 20, 1 << 14) if is_cpu(devices[0]) else (1 << 24, 1 << 18)
     return len(devices) * min(ceiling(values // max(ceiling(rows, 16), p * p), 16), most)

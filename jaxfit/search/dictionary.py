@@ -22,7 +22,7 @@ _ATOMS = (256, 512, 1024)  # for a part with one, two, and more nonlinear parame
 _ATOMS_PER_ROW = 2.5  # so that some atom is close to any peak, however narrow
 _MOST_ROWS = 512  # longer curves are binned, as no finer feature could be covered
 _MOST_VALUES = 1 << 21  # in the atoms of one part, or of all the lanes that are handled together
-_SCORES = 1 << 16  # are held at once, so that they stay in the cache
+_SCORES = 1 << 17  # are held at once, so that they stay in the cache
 _NEARBY = 12  # atoms whose parameters are all within so many percentiles lead to one optimum
 
 
@@ -166,12 +166,19 @@ def _leaders(
     unexplained = abs(left.squares - top)
     gains -= (top - np.minimum(entry.margin / left.rows, 1e3) * unexplained)[:, None]
     for place in range(1, entry.count):
-        ranks = take(percentiles, lanes)
-        own = np.take_along_axis(ranks, best[:, None, None], -1)
-        gains *= abs(ranks - own).max(1) > _NEARBY
+        gains *= _far_from(take(percentiles, lanes), best)
         best = gains.argmax(-1)
         if not (close := gains[np.arange(len(lanes)), best] > 0).any():
             break
         lanes, best, gains = lanes[close], best[close], gains[close]
         leaders[lanes, place] = best
     return leaders
+
+
+def _far_from(percentiles: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    """(lanes, atoms): whether each atom is far from the lane's `chosen` one."""
+    far = np.zeros((), bool)
+    for ranks in percentiles.swapaxes(0, 1):
+        own = ranks[np.arange(len(chosen)) % len(ranks), chosen, None]
+        far = far | (abs(ranks - own) > _NEARBY)
+    return far

@@ -18,6 +18,7 @@ _CROWDED = 10  # one below which no two parts can be overlapping much
 _OVERLAP = 0.25  # a cosine between two parts, past which they can share a feature in several ways
 _CLEAR = 5  # standard errors of an amplitude; a smaller part may be fitting noise
 _MOST_PATIENCE = 12  # races
+DOMINANT = 3  # times the rss; a fit that explains this much leaves no room for a like signal
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,9 @@ def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
     # A wrong model leaves a pattern at its best fit too, so it mustn't cost much to rule out.
     for_pattern = np.where(best.sound & spans, 1 if lone else 3, long)
     may_hide_more = ~covered & (best.explained < 1)
+    # A fit that the dictionary reaches too, from quite another start, has had a second opinion.
+    confirmed = hunt.standings.incumbent[lanes] & best.sound
+    dominant = best.explained > DOMINANT
     reasons = [
         (best.cost == np.inf, long),
         (best.pattern > _PATTERN, for_pattern),
@@ -53,7 +57,7 @@ def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
         (may_hide_more, np.where(strong, 1, 2)),
         (graph_of(hunt.rough.curve) is None, 2),
         (hunt.sparse[lanes], 0 if spans else 1),
-        (best.pattern > _HINT_OF_PATTERN, 1),
+        ((best.pattern > _HINT_OF_PATTERN) & ~(confirmed & dominant), 1),
         (strong & (short | lone & (best.inflation > _ENTANGLED)), 0 if spans else 1),
     ]
     races = np.full(len(lanes), -1)
@@ -63,8 +67,6 @@ def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
     if not lone:
         parts |= _weak_or_overlapping(hunt, lanes, best)
         races = np.maximum(races, parts.any(1) & (not spans))
-    # A fit that the dictionary reaches too, from quite another start, has had a second opinion.
-    confirmed = hunt.standings.incumbent[lanes] & best.sound
     races = np.where(confirmed, np.minimum(races, np.where(spans & ~may_hide_more, 0, 2)), races)
     if hunt.is_wide:  # It can always be made to follow more of the noise, and each try is dear.
         is_poor = (best.pattern > _PATTERN) | ~(best.explained > 1)

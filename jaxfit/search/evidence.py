@@ -12,6 +12,7 @@ import numpy as np
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.problem import Problem
+from jaxfit.search.rows import shared
 from jaxfit.search.structure import (
     OFFSET,
     bits_of,
@@ -108,12 +109,13 @@ def no_signal(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
 
 
 def _no_signal(problem: Problem, outcome: Outcome[np.ndarray], signal: _Signal) -> np.ndarray:
-    likelihood, spare = problem.likelihood, outcome.used - problem.n_free
+    likelihood, used = problem.likelihood, shared(outcome.used)
+    spare = used - problem.n_free
     extra = np.maximum(problem.n_free - signal.baseline, 1)
     # Chi-square's quantile, by Wilson and Hilferty, and then the look-elsewhere effect.
     by_chance = extra * (1 - 2 / (9 * extra) + _LEVEL * np.sqrt(2 / (9 * extra))) ** 3
     places = np.minimum(signal.places, (problem.free & problem.curved).sum(-1))
-    by_chance = by_chance + 2 * places * np.log(np.maximum(outcome.used / signal.rows_per_place, 1))
+    by_chance = by_chance + 2 * places * np.log(np.maximum(used / signal.rows_per_place, 1))
 
     def gain(before: np.ndarray, after: np.ndarray) -> np.ndarray:
         """As a chi-square. Bartlett's factor makes it so for short curves too."""
@@ -122,18 +124,20 @@ def _no_signal(problem: Problem, outcome: Outcome[np.ndarray], signal: _Signal) 
             return estimated
         return np.where(_is_excessive(after, spare), estimated, before - after)
 
-    before, after = outcome.total.copy(), outcome.rss.copy()
+    before, after = outcome.total, outcome.rss
     # Those sums tell it only for least squares and a constant, or where the answer is obvious.
-    unclear = (gain(before, after) < _OBVIOUS * by_chance) & (not likelihood.is_least_squares)
+    gains = gain(before, after)
+    unclear = (gains < _OBVIOUS * by_chance) & (not likelihood.is_least_squares)
     unclear |= likelihood.is_discrete & (after > _PLAIN_SHARE * before)
     if signal.amplitudes:
         sizes = (outcome.theta**2 / outcome.variance)[:, signal.amplitudes].max(1)
         unclear |= ~(sizes > _OBVIOUS * by_chance * outcome.dispersion)
     if len(lanes := np.flatnonzero(unclear & np.isfinite(outcome.cost))):
-        part = problem.take(lanes).on_host()
+        part, before, after = problem.take(lanes).on_host(), before.copy(), after.copy()
         before[lanes], after[lanes] = _deviances(part, outcome.theta[lanes], signal)
+        gains = gain(before, after)
     is_flat = outcome.total <= EXACT * outcome.rounding
-    is_weak = (gain(before, after) < by_chance) & (spare > 0)
+    is_weak = (gains < by_chance) & (spare > 0)
     return (is_weak | is_flat) & (problem.n_free > signal.baseline)
 
 

@@ -101,6 +101,9 @@ def _cells(x: np.ndarray, usable: np.ndarray, rows: int) -> np.ndarray:
 
 def shared(array: np.ndarray) -> np.ndarray:
     """With one lane, if all are the same."""
-    if len(array) == 1 or not np.array_equal(array[0], array[-1], equal_nan=True):
-        return array
-    return array[:1] if np.array_equal(array[1:], array[:-1], equal_nan=True) else array
+
+    def are_same(a: np.ndarray, b: np.ndarray) -> bool:
+        return bool(((a == b) | (a != a) & (b != b)).all())
+
+    is_one = len(array) > 1 and are_same(array[0], array[-1]) and are_same(array[1:], array[:-1])
+    return array[:1] if is_one else array

@@ -14,7 +14,7 @@ from jaxfit.backends.choice import solve
 from jaxfit.problem.problem import Problem
 from jaxfit.records import Lanes
 from jaxfit.search.dictionary import Entry
-from jaxfit.search.doubt import doubt_of
+from jaxfit.search.doubt import DOMINANT, doubt_of
 from jaxfit.search.evidence import no_signal
 from jaxfit.search.hunt import Hunt, Move, Race, allowed
 from jaxfit.search.rows import binned, shared, stand_in
@@ -31,7 +31,6 @@ _SPLITTING = Entry(5, narrowness=0.6)  # for the first of a pair, to take just h
 _MOST_SWEEPS = 4  # through all the parts
 _TRIAL, _SMALL_RACE, _FULL_RACE = Race(24, 2, 1), Race(48, 6, 2), Race(192, 16, 3)
 _MOST_RACES = 40
-_DOMINANT = 3  # times the rss; a fit that explains this much leaves no room for a like signal
 
 
 @dataclass(frozen=True)
@@ -129,7 +128,7 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
     elif len(parts) == 1 and not hunt.dictionary.is_shared:
         # A dictionary for each lane is dear. It can't change a fit that is beyond all doubt.
         hunt.race(lanes, 0, _TRIAL)
-        lanes = lanes[doubt_of(hunt, lanes).any | ~(hunt.standings.best.explained > _DOMINANT)]
+        lanes = lanes[doubt_of(hunt, lanes).any | ~(hunt.standings.best.explained > DOMINANT)]
         hunt.standings.forget(lanes)
     if len(lanes):
         entry = _FIRST_ENTRY if len(parts) == 1 else _GLANCE
