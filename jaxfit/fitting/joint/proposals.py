@@ -51,9 +51,7 @@ class Optimum(NamedTuple):
 
     @property
     def is_in_doubt(self) -> bool:
-        return not self.is_sound or bool(
-            leaves_signal(self.joint.parts[0].problem, self.outcome)[0]
-        )
+        return not self.is_sound or bool(leaves_signal(self.joint, self.outcome)[0])
 
     @property
     def may_hide_more(self) -> bool:
