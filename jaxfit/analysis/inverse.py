@@ -79,16 +79,22 @@ class Inverse:
         if not found:
             values = self._curve(grid)
             raise InputError(
-                f"There is no root: the curve never reaches y = {y:g}. For x from {low:g} to "
-                f"{high:g} it spans {np.fmin.reduce(values):g} to {np.fmax.reduce(values):g}."
+                f"There is no root: the curve never reaches y = {y:g}. For x from "
+                f"{self._shown(low)} to {self._shown(high)} it spans "
+                f"{np.fmin.reduce(values):g} to {np.fmax.reduce(values):g}."
             )
         if len(found) > 1:
-            listed = ", ".join(f"{root:.6g}" for root in found)
+            listed = ", ".join(map(self._shown, found))
             raise InputError(
                 f"There are several roots: y = {y:g} at x = {listed}. "
                 "Choose one with within=(low, high)."
             )
         return found[0]
+
+    def _shown(self, x: float) -> str:
+        """As `within` takes it, which may be as a date."""
+        restored = self.placer.fit.setup.layout.x[0].restore(x)
+        return f"{x:g}" if isinstance(restored, float) else str(restored)
 
     def _edge(self, y: float, root: float, unit: float) -> float:
         def side(x: np.ndarray) -> np.ndarray:
