@@ -189,6 +189,25 @@ def test_a_wave_too_fast_for_the_bins(start):
     assert jf.fit("sine", x, y, p0=start).params["f"] == approx(1500, abs=2e-3)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_wave_faster_than_the_mean_spacing_of_random_times(seed):
+    random, wave = np.random.default_rng(seed), "a*sin(1.485*w*t + p) + c"
+    t, site = np.sort(random.uniform(0, 300, 70)), random.integers(0, 2, 70)
+    y = 25 * np.sin(1.485 * t + 1) + random.normal(0, 2, 70)
+    results = [
+        jf.fit(wave, {"t": t[::2]}, y[::2]),
+        jf.fit(wave + " + b*t", {"t": t}, y + 0.3 * t),
+        jf.fit(wave + " + b*site", {"site": site, "t": t}, y + 40 * site),
+        jf.fit_groups(wave, {"t": t}, y + 40 * site, by=site, shared=["a", "w", "p"]),
+    ]
+    assert all(result.params["w"] == approx(1, abs=2e-3) for result in results)
+
+
+def test_two_peaks_with_one_shared_parameter():
+    y = doublet(X, 3, 3, 0.5, 2, 7, 0.8, 1) + np.random.default_rng(0).normal(0, 0.05, (3, 100))
+    assert jf.fit_batch(doublet, X, y, shared="c").params["c"] == approx(1, abs=0.02)
+
+
 def test_bins_keep_a_linear_fit():
     x = np.repeat(np.arange(50.0), 40)
     random = np.random.default_rng(0)

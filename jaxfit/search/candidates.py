@@ -123,7 +123,7 @@ class _Drawer:
         elif op in ("mul", "div"):
             self._settle_product(node, size, need, top)
         elif op in WAVES:
-            turns = 2 * np.pi * self.survey.cycles(self.random, self.count)
+            turns = 2 * np.pi * self.survey.cycles(self.random, self.count, _predictor(args[-1]))
             self.settle(args[-1], turns, Need.WAVE, level=self.uniform(-np.pi, np.pi))
         elif op in _STEPS:
             self.settle(args[0], 1.0, Need.CHANGE, level=np.log(size) if op == "exp" and top else 0)
@@ -285,6 +285,13 @@ class _Drawer:
 
 def _on_x(node: Operand) -> bool:
     return isinstance(node, Node) and node.on_x
+
+
+def _predictor(node: Node) -> int:
+    """The first that it reads."""
+    while node.op != "x":
+        node = next(filter(_on_x, node.args))
+    return node.args[0]
 
 
 def _operand(op: str, position: int, result: Values, other: Values) -> Values:

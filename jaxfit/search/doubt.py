@@ -7,7 +7,7 @@ import numpy as np
 from jaxfit.records import Lanes
 from jaxfit.search.hunt import Hunt
 from jaxfit.search.standings import Optima
-from jaxfit.search.structure import OFFSET, basis, graph_of
+from jaxfit.search.structure import OFFSET, basis, graph_of, is_periodic
 
 _HINT_OF_PATTERN = 2.5  # standard errors; about one right fit in 300 shows as much
 _PATTERN = 4.0  # and none shows this, unless the model is wrong
@@ -56,6 +56,7 @@ def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
         (~best.sound & (strong | ~covered), np.where(short & strong, long, 3)),
         (may_hide_more, np.where(strong, 1, 2)),
         (graph_of(hunt.rough.curve) is None, 2),
+        (_is_weak_wave_on_trend(hunt, best, spare), 2),  # The second race looks at the residuals.
         (hunt.sparse[lanes], 0 if spans else 1),
         ((best.pattern > _HINT_OF_PATTERN) & ~(confirmed & dominant), 1),
         (strong & (short | lone & (best.inflation > _ENTANGLED)), 0 if spans else 1),
@@ -73,6 +74,14 @@ def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
         parts, races = parts & is_poor[:, None], is_poor * 1
     # Nothing can beat an exact fit, but a sound one may equal it.
     return Doubt(parts & ~best.exact[:, None], np.where(best.exact, ~best.sound, races))
+
+
+def _is_weak_wave_on_trend(hunt: Hunt, best: Optima, spare: np.ndarray) -> np.ndarray | bool:
+    """Whether its waves explain less than they leave, which a strong baseline would hide."""
+    amplitudes = [j for part in hunt.parts for j in part.columns if j != OFFSET]
+    if hunt.linear.sum() - len(amplitudes) < 2 or not is_periodic(hunt.rough.curve):
+        return False
+    return ((best.theta / best.errors)[:, amplitudes] ** 2).sum(1) < spare
 
 
 def _weak_or_overlapping(hunt: Hunt, lanes: np.ndarray, best: Optima) -> np.ndarray:

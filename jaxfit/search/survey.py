@@ -3,8 +3,6 @@
 Every lane gets the same random numbers, so that its candidates don't depend on the other lanes.
 """
 
-from functools import cached_property
-
 import numpy as np
 from numpy.random import Generator
 
@@ -12,6 +10,8 @@ from jaxfit.problem.data import Data
 
 _PER_CYCLE = 4  # frequencies in a periodogram, for each further cycle across the range
 _MOST_CELLS = 1 << 19  # of the grid that a periodogram is taken on
+_REACH = 2  # further cycles in each typical gap of x, if x is at random
+_ENOUGH_GAPS = 20  # with fewer, some fast wave fits any data by chance
 _SHARPNESS = 8  # the power of a feature's significance by which it is drawn; noise seldom is
 _AIMED = 0.7  # the share of candidates that are aimed at a feature, and not drawn blind
 _RUN = 128  # candidates; any whole number of such runs is evenly spread
@@ -45,7 +45,7 @@ class Blind:
         beside = np.where(by_rank & (beside != anchor), beside, anchor + step * (high - low))
         return np.stack(np.broadcast_arrays(anchor, beside, low, high), 1)
 
-    def cycles(self, random: Generator, count: int) -> np.ndarray:
+    def cycles(self, random: Generator, count: int, along: int = 0) -> np.ndarray:
         """Numbers of cycles across the range, (lanes, count): mostly few, but up to Nyquist's."""
         return 0.25 + self._n / 2 * _evenly_spread(random, 1, count)[0] ** 2.5
 
@@ -69,6 +69,7 @@ class Survey(Blind):
         super().__init__(data, abs(self.signal).max(-1, keepdims=True))
         x = np.take_along_axis(data.x, order[:, None], -1)
         self._x = np.where(np.arange(x.shape[-1]) < self._n[:, None], x, x[..., :1])
+        self._powers: dict[int, np.ndarray] = {}
 
     def probes(self, random: Generator, count: int) -> np.ndarray:
         """Most are at a run of rows whose mean stands out: at its middle, and at its start."""
@@ -82,16 +83,13 @@ class Survey(Blind):
         aimed = np.stack(np.broadcast_arrays(anchor, beside, blind[:, 2], blind[:, 3]), 1)
         return np.where(random.random(count) < _AIMED, aimed, blind)
 
-    def cycles(self, random: Generator, count: int) -> np.ndarray:
-        """Most are at a peak of the periodogram."""
-        peaks = _draw(random, self._power ** (_SHARPNESS / 2), count)
+    def cycles(self, random: Generator, count: int, along: int = 0) -> np.ndarray:
+        """Most are at a peak of the periodogram, along that predictor."""
+        if along not in self._powers:
+            self._powers[along] = self._power(along)
+        peaks = _draw(random, self._powers[along] ** (_SHARPNESS / 2), count)
         aimed = (peaks + random.uniform(-0.5, 0.5, count)) / _PER_CYCLE
         return np.where(random.random(count) < _AIMED, aimed, super().cycles(random, count))
-
-    @property
-    def has_wave(self) -> np.ndarray:
-        """Whether one frequency stands out more than it would in noise."""
-        return self._power.mean(-1) * (np.log(self._power.shape[-1]) + 2) < 1
 
     def _mean(self, values: np.ndarray) -> np.ndarray:
         total = np.maximum(self._mass.sum(-1, keepdims=True), np.finfo(float).tiny)
@@ -113,10 +111,9 @@ class Survey(Blind):
         drawn = _draw(random, (significance / significance.max(-1)[:, None]) ** _SHARPNESS, count)
         return first[drawn], length[drawn]
 
-    @cached_property
-    def _power(self) -> np.ndarray:
+    def _power(self, along: int) -> np.ndarray:
         """Each lane's periodogram, less any trend, and scaled to peak at 1."""
-        x = self._x[:, 0]
+        x = self._x[:, along]
         with np.errstate(all="ignore"):
             place = np.nan_to_num((x - x.min(-1)[:, None]) / np.ptp(x, -1)[:, None])
             ramp = place - self._mean(place)
@@ -135,7 +132,9 @@ def _periodogram(place: np.ndarray, values: np.ndarray) -> np.ndarray:
     steps = gaps / gaps.min()
     # On an even grid, even one with holes, higher frequencies are aliases. Otherwise they aren't.
     even = abs(steps - steps.round()).max() < 0.02 and steps.mean() < 20
-    cells = round(steps.sum()) if even else int(min(4 / np.median(gaps), 32 * len(gaps)))
+    # The more the gaps scatter, the less such a frequency resembles a lower one.
+    reach = 1 + _REACH * min(gaps.std() / gaps.mean(), 1) * (len(gaps) >= _ENOUGH_GAPS)
+    cells = round(steps.sum()) if even else int(min(4 * reach / np.median(gaps), 32 * len(gaps)))
     cells = min(max(cells, 2), _MOST_CELLS)
     grid = sums_by_cell(np.rint(place * cells).astype(int), values, cells + 1)
     limit = _PER_CYCLE * cells // (2 if even else 4)
