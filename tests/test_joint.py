@@ -355,3 +355,16 @@ def test_shared_and_separate_fits_have_one_likelihood():
         whole = result._whole_criteria
         expected = -60 * (np.log(2 * np.pi * result.total_rss / 120) + 1)
         assert (whole.log_likelihood[0], whole.n_parameters[0]) == approx((expected, count))
+
+
+@pytest.mark.parametrize("curves", [2, 60])
+def test_the_summary_says_when_one_variance_cannot_serve_all_curves(curves):
+    x, sizes = np.linspace(0, 10, 30), np.resize([[0.02], [0.1]], (curves, 1))
+    clean, noise = 3 * np.exp(-x / 2), np.random.default_rng(0).normal(size=(curves, 30))
+
+    def is_said(y, **options):
+        return "scatter far more" in str(jf.fit_batch("a*exp(-k*x)", x, y, shared="k", **options))
+
+    assert is_said(clean + sizes * noise)
+    assert not is_said(clean + sizes * noise, sigma=sizes + 0 * x)
+    assert not is_said(clean + 0.05 * noise) and not is_said(clean + 0 * noise)

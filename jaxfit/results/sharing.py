@@ -10,7 +10,7 @@ import numpy as np
 from jaxfit.analysis.comparison import FTest
 from jaxfit.analysis.intervals import Intervals
 from jaxfit.analysis.joint_intervals import bootstraps, member_profile, profiles
-from jaxfit.analysis.sharing import SIGNIFICANT, sharing_test
+from jaxfit.analysis.sharing import SIGNIFICANT, differ_in_noise, sharing_test
 from jaxfit.errors import InputError
 from jaxfit.fitting.checked import Fit
 from jaxfit.fitting.joint.fit import JointFit
@@ -117,6 +117,11 @@ class Sharing(ManyResults[S]):
                 differ = p_value < SIGNIFICANT
                 finding = f"The {self._noun} differ" if differ else "No evidence against sharing"
                 notes.append(f"{finding} (p = {p_value:.2g} against separate fits).")
+        if differ_in_noise(self._joint):
+            notes.append(
+                f"Some {self._noun} scatter far more than others, so errors from their pooled "
+                "variance may be wrong. Fit with sigma= or noise=."
+            )
         return notes
 
 
