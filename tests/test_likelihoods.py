@@ -245,3 +245,13 @@ def test_several_outputs_keep_their_shape():
 def test_what_makes_no_sense_is_refused(options, words):
     with pytest.raises((jf.InputError, jf.ModelError), match=words):
         jf.fit(DECAY, T, **{"y": DECAYED, **options})
+
+
+@pytest.mark.parametrize(("rows", "solver"), [(50, "adam"), (5000, "auto")])
+def test_robust_lognormal_noise_needs_no_start(rows, solver):
+    x = np.linspace(0, 9, rows)
+    y = (20 * np.exp(-0.6 * x) + 2) * np.random.default_rng(0).lognormal(0, 0.05, rows)
+    options = {"noise": "lognormal", "loss": "huber"}
+    expected = jf.fit("a*exp(-k*x) + c", x, y, p0=[20, 0.6, 2], **options).params
+    result = jf.fit("a*exp(-k*x) + c", x, y, solver=solver, **options)
+    assert result.params == pytest.approx(expected, rel=1e-3)

@@ -73,6 +73,8 @@ def guess(problem: Problem, known: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _allowed(problem: Problem, whole: Problem, theta: np.ndarray) -> np.ndarray:
+    if problem.likelihood.loss is not None and problem.data.scale is None:
+        problem = problem.with_data(scale=np.ones(1))  # Any scale tells whether the cost is finite.
     return allowed(problem, whole, theta, _MEASURE).theta
 
 
