@@ -171,16 +171,17 @@ class Householder(Triangles):
             for row in each_row():
                 for j in self.each(k, size):
                     shares[j] += row[k] * row[j]
-            unit, added = triangle.at(k * size), shares[k]
-            pivot, least = unit[k] + added, _UNDERFLOWING if floor is None else floor[k]
+            unit = triangle.at(k * size)
+            old, least = unit[k], _UNDERFLOWING if floor is None else floor[k]
+            pivot = old + shares[k]
             inverse = _inverse(pivot, least)
-            before, after = ir.intrinsic("sqrt", unit[k]), ir.intrinsic("sqrt", pivot)
-            new_part = where(pivot <= least, 0, after / (before + after))
+            before, after = ir.intrinsic("sqrt", old), ir.intrinsic("sqrt", pivot)
+            both = where(pivot <= least, 0, 1 / (before + after))
             unit[k] = where(pivot <= least, 0, pivot)
+            # Means, and not corrections: after a peak's far tail, the old entry can be 1e100.
             for j in self.each(k + 1, size):
-                change = (shares[j] - added * unit[j]) * inverse
-                shares[j] = unit[j] + new_part * change
-                unit[j] += change
+                new = (old * unit[j] + shares[j]) * inverse
+                shares[j], unit[j] = (before * unit[j] + after * new) * both, new
             for row in each_row():
                 lead = row[k]
                 for j in self.each(k + 1, size):
