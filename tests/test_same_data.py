@@ -214,3 +214,12 @@ def test_every_result_pickles_even_from_a_lambda():
     for result in (batch[0], batch, groups, jf.compare_models([model], X, Y[0])):
         assert str(pickle.loads(pickle.dumps(result))) == str(result)
     assert pickle.loads(pickle.dumps(batch))[2].band(1.0) == approx(batch[2].band(1.0))
+
+
+def test_a_missing_complex_value_loses_both_parts():
+    x, model = np.linspace(0.3, 9, 20), "a/(1 + 1j*x*t)"
+    y = 5 / (1 + 0.7j * x) + np.random.default_rng(0).normal(0, 0.05, (20, 2)) @ [1, 1j]
+    expected = jf.fit(model, x[1:], y[1:])
+    y[0] = np.nan
+    result = jf.fit(model, x, y, nan_policy="omit")
+    assert result.n_points == 38 and result.params == pytest.approx(expected.params)

@@ -127,7 +127,12 @@ class _Reader:
         if array is None:
             return None
         part = self._slab(array, self.outputs.shape)
-        return part if self.outputs.count == 1 else self.outputs.flattened(np.asarray(part))
+        if self.outputs.count == 1:
+            return part
+        part = np.asarray(part)
+        if part.dtype.kind == "c":  # NumPy's NaN has an imaginary part of 0, which is no datum.
+            part = np.where(np.isnan(part), complex(np.nan, np.nan), part)
+        return self.outputs.flattened(part)
 
     def _slab(self, array: Given, outputs: Shape) -> Given:
         shared = array.ndim == len(self.points) + len(outputs)
