@@ -1,5 +1,7 @@
 """Optax's optimizers against loops written by hand, and the race between them."""
 
+import pickle
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -288,3 +290,12 @@ def test_plots_and_the_performance_profile(race):
     assert list(profile.table.loc["lstsq"]) == [1, np.inf] and profile.table["decay"]["lm"] == 1
     assert [line.get_ydata()[-1] for line in profile.plot().lines] == [0.5, 0.5, 0, 1, 0.5]
     plt.close("all")
+
+
+def test_a_race_pickles():
+    solvers = ["sgd", optax.sgd(0.5), "lm"]
+    race = jf.compare_solvers(lambda x, a, b: a * x + b, LINE, ON_LINE, solvers=solvers, starts=2)
+    again = pickle.loads(pickle.dumps(race))
+    assert str(again) == str(race) and again.runs.equals(race.runs)
+    assert again["sgd"].params == race["sgd"].params
+    plt.close(again.plot(kind="paths").figure)

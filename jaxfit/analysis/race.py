@@ -61,7 +61,7 @@ class Entry:
     reached: np.ndarray  # (rates, starts): the steps to the goal, or NaN
     best: int  # of the rates
     runs: list[Outcome[np.ndarray]]  # at that rate from each start, to the end and with histories
-    timed: Callable[[], Outcome[np.ndarray]]  # a sample of its work
+    timed: Callable[[], Outcome[np.ndarray]] | None  # a sample of its work, which isn't pickled
     compile_seconds: float
 
     def first_fit(self, track: Track) -> Fit:
@@ -74,6 +74,7 @@ class Entry:
 
     def seconds_per_step(self) -> float:
         """Of one run among others. A compiled loop has no clock, so all steps count the same."""
+        assert self.timed is not None
         times = []
         for _ in range(2):  # The first may pay for loading a kernel.
             start = time.perf_counter()

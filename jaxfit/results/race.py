@@ -1,6 +1,7 @@
 """`SolverComparison` and `PerformanceProfile`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -108,6 +109,19 @@ class SolverComparison(Comparison[FitResult]):
         from jaxfit.plots.race import race
 
         return race(self, ax, kind)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the means to run a solver again. The optimum pickles as a result does."""
+        entries = {
+            label: replace(entry, solver=label, timed=None)
+            for label, entry in self._entries.items()
+        }
+        track = vars(self._track) | {"optimum": FitResult(self._track.optimum, self._track.rows)}
+        return vars(self) | {"_entries": entries, "_track": track}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        track = state["_track"] | {"optimum": state["_track"]["optimum"]._fit}
+        vars(self).update(state, _track=Track(**track))
 
     def _notes(self) -> list[str]:
         track, messages = self._track, self._table["message"]
