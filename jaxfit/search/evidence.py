@@ -22,7 +22,7 @@ from jaxfit.search.structure import (
     members,
     parts_of,
 )
-from jaxfit.search.survey import median
+from jaxfit.search.survey import median, scatter_of_gaps
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tolerances import EXACT, STATIONARY
 from jaxfit.tracing.curve import Curve
@@ -35,6 +35,7 @@ _PATTERN_ERRORS = 2.75  # and its least size in standard errors
 
 _LEVEL = 2.1  # in normal terms: with no search, noise does better once in 55
 _PEAK_ROWS, _WAVE_ROWS = 5, 1.5  # each so many give a peak, or a wave, one more chance in noise
+_FASTER_WAVES = 7  # further chances for each of those, where x is at random and so has no aliases
 _OBVIOUS = 3  # times the gain that noise gives; past this, any measure of it would agree
 _PLAIN_SHARE, _PLAIN_ROWS = 0.25, 10  # noise never leaves so little, on so many rows a parameter
 _OUTLYING = 3  # median residuals, or 2 standard deviations; a robust fit counts no more than this
@@ -115,7 +116,10 @@ def _no_signal(problem: Problem, outcome: Outcome[np.ndarray], signal: _Signal) 
     # Chi-square's quantile, by Wilson and Hilferty, and then the look-elsewhere effect.
     by_chance = extra * (1 - 2 / (9 * extra) + _LEVEL * np.sqrt(2 / (9 * extra))) ** 3
     places = np.minimum(signal.places, (problem.free & problem.curved).sum(-1))
-    by_chance = by_chance + 2 * places * np.log(np.maximum(used / signal.rows_per_place, 1))
+    chances = used / signal.rows_per_place
+    if signal.rows_per_place == _WAVE_ROWS and not problem.is_long:
+        chances = chances * (1 + _FASTER_WAVES * scatter_of_gaps(np.asarray(problem.data.x)[:, 0]))
+    by_chance = by_chance + 2 * places * np.log(np.maximum(chances, 1))
 
     def gain(before: np.ndarray, after: np.ndarray) -> np.ndarray:
         """As a chi-square. Bartlett's factor makes it so for short curves too."""

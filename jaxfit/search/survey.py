@@ -133,7 +133,7 @@ def _periodogram(place: np.ndarray, values: np.ndarray) -> np.ndarray:
     # On an even grid, even one with holes, higher frequencies are aliases. Otherwise they aren't.
     even = abs(steps - steps.round()).max() < 0.02 and steps.mean() < 20
     # The more the gaps scatter, the less such a frequency resembles a lower one.
-    reach = 1 + _REACH * min(gaps.std() / gaps.mean(), 1) * (len(gaps) >= _ENOUGH_GAPS)
+    reach = 1 + _REACH * scatter_of_gaps(place)
     cells = round(steps.sum()) if even else int(min(4 * reach / np.median(gaps), 32 * len(gaps)))
     cells = min(max(cells, 2), _MOST_CELLS)
     grid = sums_by_cell(np.rint(place * cells).astype(int), values, cells + 1)
@@ -141,6 +141,15 @@ def _periodogram(place: np.ndarray, values: np.ndarray) -> np.ndarray:
     power = abs(np.fft.rfft(grid, _PER_CYCLE * cells)[:, :limit]) ** 2
     power[:, 0] = 0
     return power / np.maximum(power.max(-1, keepdims=True), np.finfo(float).tiny)
+
+
+@np.errstate(all="ignore")
+def scatter_of_gaps(x: np.ndarray) -> np.ndarray:
+    """Along the last axis: 0 for an even grid or few distinct values, and 1 for random ones."""
+    gaps = np.nan_to_num(np.diff(np.sort(x)), posinf=0)
+    count = np.count_nonzero(gaps, axis=-1)
+    scatter = np.sqrt((count * np.vecdot(gaps, gaps) / gaps.sum(-1) ** 2).clip(1, 2) - 1)
+    return np.where(count >= _ENOUGH_GAPS, scatter, 0)
 
 
 def sums_by_cell(cells: np.ndarray, values: np.ndarray, count: int) -> np.ndarray:
