@@ -41,7 +41,7 @@ for solver in ("sgd", "adam"):
 print(f"\n{jf.fit('power_law', x, y)}")
 
 figure, (left, right) = plt.subplots(1, 2, figsize=(11, 4.5), layout="constrained")
-equation = "{:.3e} x² {:+.3e} x {:+.3e}".format
+equation = "{:.3g} x² {:+.3g} x {:+.3g}".format
 a, b, c = descent.params.values()
 exact.plot(left, bands=None, label=f"closed form: {equation(*exact.params.values())}")
 descent.plot(

@@ -40,14 +40,21 @@ def contour(
         entries.append((ax.fill([], [], color=colour, linewidth=0)[0], f"{100 * level:g}% region"))
     best = result._fit.fits.theta[0, places]
     entries.append((ax.plot(*best, "+", color=INK, markersize=9)[0], "estimate"))
-    inside = np.vstack([mesh[rise <= heights[-1]], best])
-    margin = 0.1 * np.ptp(inside if len(inside) > 2 else mesh.reshape(-1, 2), axis=0)
-    x_limits, y_limits = np.transpose([inside.min(0) - margin, inside.max(0) + margin])
+    x_limits, y_limits = _view(mesh, rise <= heights[-1]).T
     ax.set(xlim=x_limits, ylim=y_limits)
     ax.locator_params(nbins=6)
     label(ax, *names)
     legend(ax, entries)
     return ax
+
+
+def _view(mesh: np.ndarray, inside: np.ndarray) -> np.ndarray:
+    """The lower and upper limits. Where the mesh cuts the region, it runs off the axes."""
+    rim = np.pad(np.zeros(np.subtract(inside.shape, 2), bool), 1, constant_values=True)
+    shown = mesh[inside] if inside.sum() > 2 else mesh.reshape(-1, 2)
+    ends = np.array([shown.min(0), shown.max(0)])
+    is_cut = (mesh[inside & rim] == ends[:, None]).any(1)
+    return ends + np.where(is_cut, 0, [[-0.1], [0.1]] * np.ptp(ends, axis=0))
 
 
 def _places(result: "FitResult", names: tuple[str, str]) -> list[int]:
@@ -78,7 +85,8 @@ def _region(result: "FitResult", places: list[int], height: float) -> tuple[np.n
     axes = np.linalg.qr(spread.root[0, places].T, "r")
 
     def measured(sides: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-        steps = np.stack(np.meshgrid(*np.linspace(*sides, size).T, indexing="ij"), -1)
+        lines = height * np.sinh(np.linspace(*np.arcsinh(sides / height), size))  # finest inside
+        steps = np.stack(np.meshgrid(*lines.T, indexing="ij"), -1)
         mesh = np.clip(fit.fits.theta[0, places] + steps @ axes, lower, upper)
         rise = np.sqrt(surface(fit, spread, places, mesh))
         return mesh, np.fmin(rise, 10 * height)

@@ -1,14 +1,14 @@
 """What the plots share. A user's text is always drawn as plain text."""
 
 import textwrap
-from typing import Any
+from typing import Any, cast
 
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, LogLocator
+from matplotlib.ticker import FixedLocator, LogFormatterMathtext, LogLocator
 
 from jaxfit.data.times import Axis
 from jaxfit.errors import printable
@@ -16,6 +16,7 @@ from jaxfit.errors import printable
 INK = "0.2"
 MANY_POINTS = 2000
 LINE_STYLES = ("-", "--", "-.", ":")
+_FEW_DECADES = 1.7  # with fewer, 2 and 5 get ticks too
 _MOST_TICKS = 6  # of a broken axis, so that they fit under a small panel
 
 
@@ -27,6 +28,11 @@ def axes_for(ax: Axes | None, logx: bool = False, logy: bool = False) -> Axes:
     if logy and ax.get_yscale() != "log":
         ax.set_yscale("log")
     return ax
+
+
+def figure_of(ax: Axes) -> Figure:
+    """The whole one, even from within a subfigure."""
+    return cast(Figure, ax.figure.figure)
 
 
 def panels(
@@ -75,13 +81,16 @@ def keep_zero(ax: Axes, x: np.ndarray) -> None:
     ax.set_xscale("symlog", linthresh=least, linscale=decades / 7)
 
     def inside(locator: LogLocator) -> list[float]:
-        ticks = np.asarray(locator.tick_values(least, 1.3 * most))
-        return ticks[(ticks >= 0.999 * least) & (ticks <= 1.3 * most)].tolist()
+        ticks = np.asarray(locator.tick_values(least, 1.01 * most))
+        return ticks[(ticks >= 0.99 * least) & (ticks <= 1.01 * most)].tolist()
 
-    ticks = inside(LogLocator(subs=(1, 2, 5) if decades < 1.7 else (1,), numticks=_MOST_TICKS))
+    ticks = inside(
+        LogLocator(subs=(1, 2, 5) if decades < _FEW_DECADES else (1,), numticks=_MOST_TICKS)
+    )
     ax.xaxis.set_major_locator(FixedLocator([0, *(ticks or [least])]))
     ax.xaxis.set_minor_locator(FixedLocator(inside(LogLocator(subs="all", numticks=12))))
-    ax.xaxis.set_major_formatter("{x:g}")
+    as_powers = decades >= _FEW_DECADES and not (least >= 1e-3 and most < 1e5)
+    ax.xaxis.set_major_formatter(LogFormatterMathtext() if as_powers else "{x:.5g}")
     gap = {"facecolor": ax.get_facecolor(), "edgecolor": "none", "pad": 0}
     ax.text(
         least / 2, 0, "//", transform=ax.get_xaxis_transform(), bbox=gap, ha="center", va="center"

@@ -11,11 +11,11 @@ from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 from matplotlib.path import Path
 
-from jaxfit.plots.drawing import wrapped
+from jaxfit.plots.drawing import figure_of, wrapped
 
 Entries = list[tuple[Artist | Container, str]]
 
-_STYLE: dict[str, Any] = {"frameon": False, "fontsize": "small"}
+_STYLE: dict[str, Any] = {"edgecolor": "0.88", "fontsize": "small"}
 # How far along the free room each place lies, across and up.
 _PLACES: dict[Any, tuple[float, float]] = {
     "upper right": (1, 1),
@@ -39,15 +39,16 @@ def legend(ax: Axes, entries: Sequence[tuple[Artist | Container, str]] = ()) -> 
     if not ax.get_legend_handles_labels()[0]:
         return
     box = _as_text(ax.legend(loc="upper right", **_STYLE))
+    box.set_in_layout(False)
     ax.autoscale_view()
-    ax.apply_aspect()
-    size, ink = np.divide(box.get_window_extent().size, ax.bbox.size) + _MARGIN, _ink(ax)
-    stretches = {name: _stretch(ink, size, place) for name, place in _PLACES.items()}
-    name = min(stretches, key=stretches.__getitem__)
-    stretch = stretches[name]
+    name, stretch = _best_place(ax, box)
+    if stretch > 1 and (engine := figure_of(ax).get_layout_engine()):
+        engine.execute(figure_of(ax))  # It takes a while, and mostly gives the axes more room.
+        name, stretch = _best_place(ax, box)
     if stretch > _MOST_STRETCH:
         box.set_loc("upper left")
         box.set_bbox_to_anchor((1, 1))
+        box.set_in_layout(True)
         return
     box.set_loc(name)
     if stretch > 1:
@@ -81,6 +82,14 @@ def _as_text(box: Legend) -> Legend:
     return box
 
 
+def _best_place(ax: Axes, box: Legend) -> tuple[Any, float]:
+    """Its name, and the stretch that it needs."""
+    ax.apply_aspect()
+    size = np.divide(box.get_window_extent().size, ax.bbox.size) + _MARGIN
+    size[0], ink = min(size[0], 1), _ink(ax)
+    return min(((n, _stretch(ink, size, at)) for n, at in _PLACES.items()), key=lambda p: p[1])
+
+
 def _ink(ax: Axes) -> np.ndarray:
     """Points of all that is in view, but for the background, as shares of the axes."""
     paths: list[tuple[Artist, Path, bool]]
@@ -98,7 +107,7 @@ def _ink(ax: Axes) -> np.ndarray:
 
 def _stretch(ink: np.ndarray, size: np.ndarray, place: tuple[float, float]) -> float:
     """The factor by which the y axis must grow, for a legend of this size to be clear there."""
-    if (size >= 1).any():
+    if size[1] >= 1:
         return np.inf
     corner = place * (1 - size)
     within = (ink >= corner) & (ink <= corner + size)

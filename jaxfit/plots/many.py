@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 from matplotlib import colormaps
@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from jaxfit.errors import InputError, printable, require_count, unknown
 from jaxfit.fitting.fits import UNFITTED
-from jaxfit.plots.drawing import axes_for, keep_zero, label, panels, wrapped
+from jaxfit.plots.drawing import axes_for, figure_of, keep_zero, label, panels, wrapped
 from jaxfit.plots.legends import Entries, above_panels, legend
 from jaxfit.plots.sample import Sample
 from jaxfit.plots.views import Look, colour_of, draw, draw_unfitted
@@ -28,10 +28,6 @@ _MOST_PARAMETERS = 16  # that a batch shows unasked
 
 def _axes(where: Where, count: int, size: tuple[float, float]) -> list[Axes]:
     return panels(count, size)[1] if where is None else list(np.array(where).flat)[:count]
-
-
-def _figure_of(ax: Axes) -> Figure:
-    return cast(Figure, ax.figure.figure)
 
 
 def fit_of(result: "GroupResult", number: int) -> "FitResult | None":
@@ -58,7 +54,7 @@ class GroupPanels:
 
     def finished(self, entries: Entries) -> Figure:
         """With titles, labels and a legend."""
-        figure, count = _figure_of(self.axes[0]), len(self.axes)
+        figure, count = figure_of(self.axes[0]), len(self.axes)
         if self.is_overlaid:
             legend(self.axes[0], [(a, n) for n, a in {n: a for a, n in entries}.items()])
             return figure
@@ -153,4 +149,4 @@ def batch(
             else (f"{dim} index" for dim in result._template.dims)
         )
         label(each, columns, rows, name)
-    return _figure_of(axes[0])
+    return figure_of(axes[0])
