@@ -237,6 +237,18 @@ def test_a_frequency_that_half_the_groups_barely_show(seed):
     assert joint(p0=poor, search=False).sharing_test().p_value > 1e-3
 
 
+def test_two_peaks_of_which_one_stays_in_place():
+    model, x = "a*exp(-((x-m)/0.3)**2) + b*exp(-((x-n)/w)**2)", np.linspace(0, 10, 200)
+    truth = {"a": HEIGHTS, "m": 4.0, "b": LEVELS, "n": 5 + HEIGHTS / 2, "w": LEVELS / 8}
+    columns = {name: np.reshape(value, (-1, 1)) for name, value in truth.items()}
+    y = HEIGHTS[:, None] * np.exp(-(((x - 4) / 0.3) ** 2)) + noise((4, 200), 0.05)
+    y += columns["b"] * np.exp(-(((x - columns["n"]) / columns["w"]) ** 2))
+    result = jf.fit_batch(model, x, y, shared="m")
+    assert result.success.all()
+    for name, value in truth.items():
+        assert (abs(result.params[name] - value) < 4 * result.stderr[name]).all()
+
+
 def test_mirror_solutions():
     model = "ka/(v*(ka - ke))*(exp(-ke*x) - exp(-ka*x))"
     t, by = np.tile([0.25, 0.5, 1, 2, 3.5, 5, 7, 9, 12, 24], 8), np.repeat(range(8), 10)

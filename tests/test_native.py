@@ -243,6 +243,16 @@ def test_native_and_xla_give_the_same_answers(model, rows, likelihood, messy, ch
         )
 
 
+@pytest.mark.parametrize("rows", [200, 3000])
+def test_qr_keeps_its_digits_after_a_peaks_far_tail(rows):
+    problem, thetas = simulated(peak, rows)
+    thetas[:, 2] = np.geomspace(0.05, 0.3, len(thetas))
+    factor = NATIVE.solve(problem, thetas, Run(0, 0, detail=True, stable=True)).factor
+    slopes = problem.curve.gradients(problem.data.x[0], thetas)[0]
+    whole = np.concatenate([slopes, -problem.residuals(thetas)[:, None]], 1)
+    assert_allclose(factor.mT @ factor, whole @ whole.mT, atol=1e-10)
+
+
 @pytest.mark.parametrize("stable", [False, True])
 @pytest.mark.parametrize("rows", [ABREAST + 20, 600])
 def test_a_lanes_digits_depend_on_nothing_else(rows, stable, monkeypatch):

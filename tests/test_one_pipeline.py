@@ -110,3 +110,16 @@ def test_long_data_agree_with_short(seed, monkeypatch):
         for i, expected in enumerate(short):
             assert_same(jf.fit(model, x, y[i], **of_curves(options, i)), expected)
             assert_same(batch[i], expected)
+
+
+@pytest.mark.parametrize("seed", [0, 1, 4, 7])
+def test_doubtful_curves_of_many_slabs_are_pooled(seed, monkeypatch):
+    model, x, y, options = random_problem(seed)
+    starts = MODELS[seed % len(MODELS)][1] * np.linspace(0.9, 1.1, CURVES).reshape(6, 8, 1)
+    options = {k: np.reshape(v, (6, 8, -1)) if k == "sigma" else v for k, v in options.items()}
+    with quietly():
+        whole = jf.fit_batch(model, x, y.reshape(6, 8, -1), **options | {"p0": starts})
+        monkeypatch.setattr("jaxfit.fitting.sources.slab_size", lambda *_: 4)
+        monkeypatch.setattr("jaxfit.fitting.stragglers._WORTH_A_LOOK", 2)
+        pooled = jf.fit_batch(model, x, y.reshape(6, 8, -1), **options | {"p0": starts})
+    assert pooled.to_frame().equals(whole.to_frame())

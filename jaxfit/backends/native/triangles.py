@@ -177,10 +177,11 @@ class Householder(Triangles):
             inverse = _inverse(pivot, least)
             before, after = ir.intrinsic("sqrt", old), ir.intrinsic("sqrt", pivot)
             both = where(pivot <= least, 0, 1 / (before + after))
+            kept = where(shares[k].equals(0), 1, old * inverse)  # Padding changes no digit.
             unit[k] = where(pivot <= least, 0, pivot)
             # Means, and not corrections: after a peak's far tail, the old entry can be 1e100.
             for j in self.each(k + 1, size):
-                new = (old * unit[j] + shares[j]) * inverse
+                new = kept * unit[j] + shares[j] * inverse
                 shares[j], unit[j] = (before * unit[j] + after * new) * both, new
             for row in each_row():
                 lead = row[k]
