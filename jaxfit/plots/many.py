@@ -1,5 +1,6 @@
 """Plots of groups and of batches."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -59,7 +60,9 @@ class GroupPanels:
             legend(self.axes[0], [(a, n) for n, a in {n: a for a, n in entries}.items()])
             return figure
         for ax, title in zip(self.axes, self.titles, strict=False):
-            parts = title.split(", ") if len(title) > _TITLE_WIDTH else [title]
+            parts = (
+                re.split(r", | (?=\([a-z; ]+\)$)", title) if len(title) > _TITLE_WIDTH else [title]
+            )
             lines = "\n".join(wrapped(part, _TITLE_WIDTH) for part in parts)
             ax.set_title(lines, parse_math=False, fontsize="small", loc="left")
         if not self.is_own:

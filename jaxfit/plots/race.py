@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _QUARTILES = (0.25, 0.5, 0.75)
 _POINTS = 400  # of a curve, evenly spaced on its log axis
+_LONG_PATH = 50  # steps; a longer one is drawn thin, or its zigzag would hide the others
 _GRID = 80  # points along each side of the contours
 
 
@@ -94,7 +95,8 @@ def _paths(race: "SolverComparison", ax: Axes | None) -> Axes:
         ends = np.array([start, run.theta[0]])[:, free]
         path = ends if run.path is None else run.path[0, : int(run.steps[0]) + 1]
         seen += [] if run.stop[0] == Stop.DIVERGED else [path[np.isfinite(path).all(1)]]
-        line = ax.plot(*path.T, marker=".", markersize=3, **style | {"linewidth": 1.1})[0]
+        style |= {"linewidth": 1.3, "zorder": 3} if len(path) < _LONG_PATH else {"linewidth": 0.3}
+        line = ax.plot(*path.T, marker=".", markersize=2.5, **style)[0]
         entries.append((line, _with_rate(race, name)))
 
     low, high = np.vstack(seen).min(0), np.vstack(seen).max(0)
@@ -107,7 +109,7 @@ def _paths(race: "SolverComparison", ax: Axes | None) -> Axes:
     heights = np.ma.masked_invalid(np.log10(track.ratio(costs)))
     ax.contour(*sides, heights, 12, colors="0.75", linewidths=0.6, zorder=0)
     entries.append((ax.plot(*start[free], "s", color=INK, markersize=5)[0], "start"))
-    entries.append((ax.plot(*best[free], "*", color=INK, markersize=11)[0], "optimum"))
+    entries.append((ax.plot(*best[free], "*", color=INK, markersize=11, zorder=4)[0], "optimum"))
     ax.set(xlim=sides[0, [0, -1]], ylim=sides[1, [0, -1]])
     ax.locator_params(nbins=5)
     label(ax, *np.array(optimum.setup.parameters.free_labels)[free])
