@@ -1,11 +1,14 @@
 """The one place that chooses a backend, and that decides when a lane needs more digits."""
 
+import math
+
 import numpy as np
 
 from jaxfit.backends.backend import HAS_NATIVE, Backend, Nested, Run
 from jaxfit.backends.xla.backend import FEW, XLA, ceiling
 from jaxfit.problem.problem import Problem
 from jaxfit.runtime.devices import Devices, chosen_devices, default_device, is_cpu, placement
+from jaxfit.runtime.threads import cores
 from jaxfit.solvers import lm, lstsq
 from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.tolerances import ILL_CONDITIONED, POLISHED, STATIONARY, WIDE
@@ -21,6 +24,7 @@ if HAS_NATIVE:
     BACKENDS[:0] = [NATIVE, DRIVEN]
 
 _MANY_VALUES = 1 << 18  # of y; a batch that fills slabs like this repays a compile
+_LEAST_SLAB = 1 / 8  # of a full one; with fewer curves, its overhead would show
 _LINEAR_STEPS = 3  # one to solve, and the rest to win back what the normal equations lost
 _SINGLE_INFLATION = 1e3  # past this, float32's normal equations keep under four digits
 _SINGLE_BLUR = 1e-5  # of a variance: the most that float32's rounding may add to the rss
@@ -102,8 +106,12 @@ def _blurred(outcome: Outcome[np.ndarray], run: Run) -> np.ndarray:
     )
 
 
-def slab_size(rows: int, p: int, devices: Devices | None) -> int:
-    """How many curves to read at once."""
+def slab_size(rows: int, p: int, devices: Devices | None, total: int = 0) -> int:
+    """How many curves to read at once. The cores get even shares of a `total`."""
     devices = devices or (default_device(),)
     values, most = (1 << 20, 1 << 14) if is_cpu(devices[0]) else (1 << 24, 1 << 18)
-    return len(devices) * min(ceiling(values // max(ceiling(rows, 16), p * p), 16), most)
+    size = len(devices) * min(ceiling(values // max(ceiling(rows, 16), p * p), 16), most)
+    if not total or len(devices) > 1 or not is_cpu(devices[0]):
+        return size
+    slabs = cores() * math.ceil(total / (size * cores()))
+    return max(math.ceil(total / slabs), int(size * _LEAST_SLAB))

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Index = SlabIndex | np.ndarray  # of an array with the source's shape
-_FEWEST_IN_SLAB = 2048  # groups; with fewer, a slab's overhead would show
 
 
 class Source(Protocol):
@@ -60,9 +59,11 @@ class Batch(Record):
     def indexes(self, setup: Setup) -> Iterator[Index]:
         curves = self.curves
         rows = math.prod(curves.points) * curves.layout.outputs.count
-        size = slab_size(rows, setup.parameters.size, setup.options.devices)
-        if all(setup.traced.curve.linear):  # so little work that a slab's overhead would show
-            size *= 4
+        # A linear model is so little work that a slab's overhead would show.
+        times, total = 4 if all(setup.traced.curve.linear) else 1, math.prod(curves.lead)
+        size = times * slab_size(
+            rows, setup.parameters.size, setup.options.devices, -(-total // times)
+        )
         # HDF5 and Zarr decompress a whole chunk to give any part of it.
         chunks = getattr(curves.y, "chunks", None) or ()
         return slabs(curves.lead, size, () if hasattr(curves.y, "dask") else chunks)
@@ -134,10 +135,8 @@ class Groups(Record):
         for size in np.unique(classes):
             alike = np.flatnonzero(classes == size)
             alike = alike[np.argsort(self.sizes[alike], kind="stable")]
-            most = slab_size(
-                runs * int(self.sizes[alike[-1]]), setup.parameters.size, setup.options.devices
-            )
-            most = min(most, max(len(alike) // 2, _FEWEST_IN_SLAB))
+            rows = runs * int(self.sizes[alike[-1]])
+            most = slab_size(rows, setup.parameters.size, setup.options.devices, len(alike))
             yield from np.array_split(alike, -(-len(alike) // most))
 
     def slab(self, index: Index, setup: Setup) -> Slab:

@@ -22,6 +22,7 @@ Result = TypeVar("Result", bound=Outcome)
 
 _MOST_PARAMETERS = 16  # in one term; the trials grow as their cube
 _SAME = 1e-11  # relatively; curves this close differ only by rounding
+_TELLING = 100  # times that, for a move of 1% that is no symmetry
 
 
 @dataclass(frozen=True)
@@ -184,16 +185,19 @@ class _Probe:
         """Whether they can trade places at the price of a scale, as two rates in series can."""
         if self.linear[[i, j]].any() or not self.matters[[i, j]].all():
             return False
-        swapped, target = (
-            self._rolled(np.array([i, j])),
-            np.nan_to_num(self.reference, posinf=0, neginf=0),
-        )
-        whole = np.nan_to_num(self.values(swapped), posinf=0, neginf=0).T
-        span = np.c_[whole, self._columns(swapped[0])]
-        if 2 * span.shape[1] > len(span):  # So many columns could match anything.
+        swapped = self._rolled(np.array([i, j]))
+        if not self._misfit(swapped) < _SAME:
             return False
+        # A few smooth columns can match a wide peak wherever it is.
+        return self._misfit(swapped * (1 + 0.01 * self.unit[i])) > _TELLING * _SAME
+
+    def _misfit(self, thetas: np.ndarray) -> float:
+        """Of the reference, by the best mixture of one theta's columns, relatively."""
+        target = np.nan_to_num(self.reference, posinf=0, neginf=0)
+        whole = np.nan_to_num(self.values(thetas), posinf=0, neginf=0).T
+        span = np.c_[whole, self._columns(thetas[0])]
         left = target - span @ np.linalg.lstsq(span, target)[0]
-        return abs(left).max() < _SAME * abs(target).max()
+        return abs(left).max() / abs(target).max()
 
 
 def _generic_rows(problem: Problem, random: np.random.Generator) -> np.ndarray:
