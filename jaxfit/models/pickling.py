@@ -16,6 +16,7 @@ class Sealed:
 
     @classmethod
     def assembled(cls, *ingredients: Any) -> Self:
+        """From what it was pickled as."""
         return cls(*ingredients)
 
     @cached_property

@@ -133,7 +133,7 @@ def _periodogram(place: np.ndarray, values: np.ndarray) -> np.ndarray:
     # On an even grid, even one with holes, higher frequencies are aliases. Otherwise they aren't.
     even = abs(steps - steps.round()).max() < 0.02 and steps.mean() < 20
     # The more the gaps scatter, the less such a frequency resembles a lower one.
-    reach = 1 + _REACH * scatter_of_gaps(place)
+    reach = 1 + _REACH * float(scatter_of_gaps(place))
     cells = round(steps.sum()) if even else int(min(4 * reach / np.median(gaps), 32 * len(gaps)))
     cells = min(max(cells, 2), _MOST_CELLS)
     grid = sums_by_cell(np.rint(place * cells).astype(int), values, cells + 1)

@@ -78,6 +78,7 @@ def _recipes() -> dict[tuple[str, ...], tuple[str, list[Part]]]:
     import optax
 
     makers = named_optimizers() | {"momentum": partial(optax.sgd, momentum=0.9)}
+    makers.pop("optimistic_adam", None)  # Optax has deprecated it, and making one would warn.
     recipes: dict[tuple[str, ...], tuple[str, list[Part]]] = {}
     for title in sorted(makers, key=len):
         parts = list(_parts(makers[title](SOME_RATE).update, []))
