@@ -103,3 +103,26 @@ def test_leaving_a_sound_optimum_is_never_silent():
     with pytest.warns(jf.FitWarning, match="2 left_optimum"):
         jf.fit_batch(peak, x, [y, y], p0=p0)
     assert jf.fit(peak, x, y, p0=p0, search=False).params["mu"] == approx(70, abs=0.1)
+
+
+BREAKS = {
+    "a root": (lambda x, at: np.sqrt(np.clip(x - at, 0, None)), 0.08),
+    "an order parameter": (lambda x, at: np.where(x < at, abs(1 - x / at) ** 0.33, 0), 0.03),
+    "a hinge": (lambda x, at: np.maximum(x - at, 0), 0.4),
+}
+
+
+@pytest.mark.parametrize("kind", BREAKS)
+def test_a_breakpoint_is_found_between_the_right_rows(kind):
+    (shape, noise), x, random = BREAKS[kind], np.linspace(1, 10, 40), np.random.default_rng(0)
+    y = shape(x, random.uniform(5, 6, (40, 1))) + random.normal(0, noise, (40, len(x)))
+    grid = shape(x, np.linspace(3, 8, 20_001)[:, None])
+    least = (y * y).sum(1) - ((y @ grid.T) ** 2 / (grid * grid).sum(1)).max(1)
+
+    def model(x, a, at):
+        return a * shape(x, at)
+
+    batch = jf.fit_batch(model, x, y, p0=[1, 5.5])
+    assert batch.success.all() and (batch.rss <= least + 0.02 * noise**2).all()
+    alone = [jf.fit(model, x, each).rss for each in y[:5]]
+    np.testing.assert_allclose(alone, batch.rss[:5], 1e-3)

@@ -7,6 +7,7 @@ from jax.errors import JaxRuntimeError
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
+from jaxfit.fitting.breakpoints import past_breakpoints, switches
 from jaxfit.fitting.fits import FAILURES, UNSURE, Fits, Flag, where
 from jaxfit.fitting.nuisance import Nuisance, has_nuisance, settled
 from jaxfit.fitting.optimizers import optimized
@@ -64,6 +65,8 @@ def fit_plain_lanes(
     """
     is_direct = options.solver_for(problem) == "lm" and options.search is not True
     if not is_direct or problem.is_long or has_nuisance(problem) or math.isnan(start.sum()):
+        return None
+    if _has_breakpoints(problem, options):
         return None
     problem = in_order(problem)
     outcome, doubtful = _quickly(problem, start, options)
@@ -139,6 +142,9 @@ def _solved(problem: Problem, start: np.ndarray, options: Options, detail: bool)
         theta = found if options.solver == "lm" else start
     if options.solver == "lm":
         outcome = _minimised(problem, theta, options, detail)
+        if _has_breakpoints(problem, options):
+            run = _careful(problem, options).but(detail=detail)
+            outcome = past_breakpoints(problem, outcome, run)
     elif isinstance(options.solver, Descent):
         outcome = optimized(problem, theta, options.course(options.solver).but(detail=detail))
     else:
@@ -174,6 +180,12 @@ def _minimised(
     return outcome.put(
         lanes, solve(problem.take(lanes).but(dtype="float64"), theta[lanes], careful)
     )
+
+
+def _has_breakpoints(problem: Problem, options: Options) -> bool:
+    """And whether to try past them. Between the rows of long data, the minima barely differ."""
+    is_allowed = options.search is not False and options.max_steps is None
+    return is_allowed and bool(switches(problem.curve)) and not problem.is_long
 
 
 def _careful(problem: Problem, options: Options) -> Run:
