@@ -112,8 +112,7 @@ def print_steps(path):
         print(f"| `{model}` | {scaling} | {' | '.join(cells)} |")
 
 
-def print_times():
-    print_machine()
+def print_race():
     goal = fit(power_law, X, Y).rss / (2 * len(X)) * (1 + TARGET)
     reached, ours = in_fresh_process(race_by_jaxfit)
     print(f"{len(OPTIMIZERS)} optimizers x {len(RATES)} rates x {len(STARTS)} starts: {ours:.2f} s")
@@ -124,6 +123,9 @@ def print_times():
             f"  loops {compiled.__name__.replace('_', ' ')}: {theirs:.2f} s, {theirs / ours:.1f} "
             f"times as long; {same:.0%} of the runs take the very same steps"
         )
+
+
+def print_first_calls():
     ours, theirs = (
         np.array(in_fresh_process(first_calls, run)[0]) for run in (first_by_jaxfit, first_by_hand)
     )
@@ -134,4 +136,9 @@ def print_times():
 
 
 if __name__ == "__main__":
-    print_steps(sys.argv[1]) if sys.argv[1:] else print_times()
+    if sys.argv[1:]:
+        print_steps(sys.argv[1])
+    else:
+        print_machine()
+        print_first_calls()
+        print_race()
