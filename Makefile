@@ -21,7 +21,7 @@ lint: $(VENV)/with-lint
 	$(BIN)/lint-imports
 
 bench: $(VENV)/with-bench
-	for name in batch latency analysis large random_problems; do \
+	for name in batch workloads large joint analysis examples race latency random_problems; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 gpu: $(VENV)/with-cuda $(VENV)/with-test $(VENV)/with-bench

@@ -175,12 +175,14 @@ def test_arrays_are_read_where_they_are(tmp_path, store):
     assert batch[2, 17].rss == approx(batch.rss[2, 17])
 
 
-def test_changed_data_is_noticed():
-    y = Y.copy()
-    batch = jf.fit_batch(DECAY, X, y, p0=START)
-    y += 1
+def test_a_small_batch_keeps_its_data_and_a_large_one_notices_a_change():
+    small, large = Y.copy(), np.tile(Y, (100, 1))
+    kept, in_place = (jf.fit_batch(DECAY, X, y, p0=START) for y in (small, large))
+    small += 1
+    large += 1
+    assert kept[0].fitted + kept[0].residuals == approx(Y[0])
     with pytest.raises(jf.InputError, match="changed"):
-        batch[0]
+        in_place[0]
 
 
 def test_a_batch_too_large_for_memory_is_refused_at_once():

@@ -300,7 +300,7 @@ def test_several_tables(read, heading, length):
     with pytest.raises(InputError, match=r"(?s)3 tables.*3: lines .*'x', 'y'.*--table"):
         read(text)
     assert read(text, table=2).to_numpy().tolist() == scans[1]
-    stacked = read(text + "\na b c\n1 2 3\n4 5 6\n", table="all")
+    stacked = read(text + "\na b c\n1 2 3\n4 5 6\n", table="all", labels=["table"])
     assert list(stacked) == ["x", "y", "table"]
     assert stacked.to_numpy().tolist() == [[x, y, y] for scan in scans for x, y in scan]
 

@@ -54,6 +54,15 @@ def test_format_1_opens_in_a_fresh_process():
     assert printed == approx([*result.band(2.0), result.confint(method="profile").upper.k])
 
 
+def test_format_2_opens():
+    options = {"noise": "lognormal", "tied": {"c": "a/3"}, "priors": {"k": (0.5, 0.05)}}
+    result = jf.fit(DECAY, X[::4], Y[::4], **options)
+    loaded = jf.load(FIXTURE.with_name("format_2.json"))
+    assert loaded.params == approx(result.params) and loaded.aicc == approx(result.aicc)
+    profiles = (each.confint(method="profile") for each in (loaded, result))
+    np.testing.assert_allclose(*profiles, 1e-4)
+
+
 def test_a_function_is_handed_back_and_checked(tmp_path):
     result, path = jf.fit(decay, X, Y), tmp_path / "fit.json"
     result.save(path)

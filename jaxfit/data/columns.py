@@ -11,6 +11,7 @@ from jaxfit.errors import InputError, unknown
 
 Given: TypeAlias = Any  # whatever a user has passed, before it is checked
 COPY_LIMIT = 1 << 22  # values; a larger array is read in place
+_BATCH_COPY_LIMIT = 1 << 19  # a batch is fitted so quickly that a larger copy would be felt
 
 
 @dataclass(frozen=True)
@@ -101,9 +102,11 @@ def as_predictor(value: Given, axis: Axis, fitted: bool = False) -> tuple[np.nda
 
 
 def left_in_place(value: Given) -> Given | None:
-    """An array of numbers that can be read a part at a time, or else None."""
+    """An array of numbers that can be read a part at a time, or else None. A small one is copied."""
     if isinstance(value, jax.Array) and all(each.platform == "cpu" for each in value.devices()):
         value = np.asarray(value)
+    elif isinstance(value, np.ndarray) and value.size <= _BATCH_COPY_LIMIT:
+        value = value.copy()
     numeric = getattr(getattr(value, "dtype", None), "kind", "?") in "fiubc"
     return value if numeric and value.shape and not hasattr(value, "to_numpy") else None
 

@@ -75,8 +75,10 @@ def read_table(
     units = frame.attrs.get("units", {})
     if others:
         frame = pd.concat([frame, *others])
-    as_text = {find_column(frame, key) for key in labels}
-    used = {find_column(frame, key) for key in _listed(() if columns is None else columns)}
+    numbering = f"table ({frame.shape[1] + 1})" if "table" in frame else "table"
+    names = [*frame, numbering] if table == "all" else frame
+    as_text = {find_column(names, key) for key in reader.labels}
+    used = {find_column(names, key) for key in _listed(() if columns is None else columns)}
     read = {
         name: cells
         if name in as_text - used
@@ -85,8 +87,7 @@ def read_table(
     }
     result = pd.DataFrame(read, copy=False).reset_index(drop=True)
     if table == "all":
-        numbers = pd.Index(parts).repeat([len(part) for part in parts.values()])
-        result[f"table ({len(read) + 1})" if "table" in read else "table"] = numbers
+        result[numbering] = pd.Index(parts).repeat([len(part) for part in parts.values()])
     result.attrs["units"] = units
     return result
 
