@@ -164,7 +164,8 @@ class _Reader:
         return find_tables(rows, dialect.sep, header_line)
 
     def _as_text(self, names: list[str]) -> set[Hashable]:
-        return {find_column(names, key) for key in self.labels}
+        added = ["table"] * (self.choice == "all")
+        return {find_column(names + added, key) for key in self.labels} & set(names)
 
 
 def _choose(tables: list[Table], choice: int | str | None) -> dict[int, Table]:
