@@ -72,7 +72,8 @@ def look_up(value: Given, table: Given, role: str) -> Column:
             f"{role} is the text {value!r}. To name a column, pass its table as data=."
         )
     fields = getattr(getattr(table, "dtype", None), "names", None)
-    names = fields or getattr(table, "column_names", None) or getattr(table, "columns", table)
+    columns = getattr(table, "columns", table)
+    names: Given = fields or getattr(table, "column_names", None) or columns
     if value not in names:
         raise unknown("column", value, names)
     column = from_arrow(table[value])

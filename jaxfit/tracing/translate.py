@@ -125,7 +125,7 @@ def _twin(function: Any, name: str) -> Callable | None:
                 twin = special.TWINS.get(name)
             if not twin and target and not isinstance(function, type):
                 twin = getattr(import_module(target), name, None)
-            if not twin and name in _FILTERS:
+            if not twin and name in _FILTERS and callable(function):
                 return partial(_as_matrix, function)
             return twin
     return None
