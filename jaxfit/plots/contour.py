@@ -85,7 +85,8 @@ def _region(result: "FitResult", places: list[int], height: float) -> tuple[np.n
     axes = np.linalg.qr(spread.root[0, places].T, "r")
 
     def measured(sides: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
-        lines = height * np.sinh(np.linspace(*np.arcsinh(sides / height), size))  # finest inside
+        low, high = np.arcsinh(sides / height)
+        lines = height * np.sinh(np.linspace(low, high, size))  # finest inside
         steps = np.stack(np.meshgrid(*lines.T, indexing="ij"), -1)
         mesh = np.clip(fit.fits.theta[0, places] + steps @ axes, lower, upper)
         rise = np.sqrt(surface(fit, spread, places, mesh))

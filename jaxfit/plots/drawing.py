@@ -76,7 +76,7 @@ def keep_zero(ax: Axes, x: np.ndarray) -> None:
     """Give x = 0, such as a control dose, a place to the left of a break in a log axis."""
     if ax.get_xscale() != "log" or not (x == 0).any() or not (x > 0).any():
         return
-    least, most = x[x > 0].min(), x.max()
+    least, most = float(x[x > 0].min()), float(x.max())
     decades = max(np.log10(most / least), 0.3)
     ax.set_xscale("symlog", linthresh=least, linscale=decades / 7)
 
@@ -138,7 +138,7 @@ def points(
 
 
 def _one_per_cell(ax: Axes, x: np.ndarray, y: np.ndarray, cells: int = 500) -> np.ndarray:
-    place = np.zeros(len(x), int)
+    place: np.ndarray = np.zeros(len(x), int)
     for values, scale in ((x, ax.get_xscale()), (y, ax.get_yscale())):
         with np.errstate(all="ignore"):
             values = np.log(values) if scale == "log" else np.asarray(values, float)

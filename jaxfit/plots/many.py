@@ -126,7 +126,7 @@ def batch(
     good = np.asarray(result.success)
     for each, name in zip(axes, chosen, strict=False):
         values = result._estimates.values[..., labels.index(name)]
-        low, high = np.quantile(values[good], [0.005, 0.995]) if good.any() else (0, 1)
+        low, high = (np.quantile(values[good], q) if good.any() else q for q in (0.005, 0.995))
         if kind == "histogram":
             margin = 0.3 * (high - low) + 1e-9 * abs(high) or 1
             each.hist(

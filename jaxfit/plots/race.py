@@ -76,7 +76,7 @@ def _rates(race: "SolverComparison", ax: Axes | None) -> Axes:
         low, median, high = np.quantile(steps.clip(1), _QUARTILES, axis=1, method="lower")
         ax.fill_between(entry.rates, low, high, color=style["color"], alpha=0.18, linewidth=0)
         entries.append((ax.plot(entry.rates, median, marker=".", **style)[0], str(name)))
-    above = {"xycoords": ax.get_yaxis_transform(), "textcoords": "offset points"}
+    above: dict[str, Any] = {"xycoords": ax.get_yaxis_transform(), "textcoords": "offset points"}
     ax.annotate("not solved", (0, unsolved), (4, 5), fontsize="small", color=INK, **above)
     ax.set_ylim(top=2 * unsolved)
     label(ax, "Learning rate", "Steps to the target")

@@ -179,9 +179,13 @@ def _against_predictor(
     for wanted in look.bands if result.success else ():
         for path, lines in traced:
             for line, ends in zip(lines, path.band(wanted), strict=False):
-                shade = {"color": line.get_color(), "alpha": _SHADES[wanted.kind], "linewidth": 0}
+                shade: dict[str, Any] = {
+                    "color": line.get_color(),
+                    "alpha": _SHADES[wanted.kind],
+                    "linewidth": 0,
+                }
                 x, apart = restore(path.x), (path.x == 0) & (ax.get_xscale() == "symlog")
-                artist = ax.fill_between(x, *ends, where=~apart, **shade)
+                artist = ax.fill_between(x, ends[0], ends[1], ~apart, **shade)
                 bands.append((artist, f"{wanted.level * 100:g}% {wanted.kind} band"))
     if ax.get_yscale() == "log" or np.ptp(ax.get_ylim()) > _WIDEST_BAND * abs(high - low):
         ax.set_ylim(low, high)
@@ -205,7 +209,8 @@ def _line(ax: Axes, x: Any, y: np.ndarray, **style: Any) -> Line2D:
         # The axis is broken there, so the curve is too, and its value at zero is a dash.
         x, y = np.insert(x, zeros, np.nan), np.insert(y, zeros, np.nan)
         style = {"marker": "_", "markevery": [0], "markersize": 14, "mew": 1.6} | style
-    return ax.plot(x, y, **{"linewidth": 1.6, "zorder": 3} | style)[0]
+    style = {"linewidth": 1.6, "zorder": 3} | style
+    return ax.plot(x, y, **style)[0]
 
 
 def _as_markers(result: "FitResult", sample: Sample, along: int, ax: Axes, look: Look) -> Drawn:
@@ -226,7 +231,7 @@ def _as_markers(result: "FitResult", sample: Sample, along: int, ax: Axes, look:
 
 
 def _nyquist(result: "FitResult", sample: Sample, ax: Axes, look: Look) -> Drawn:
-    x, names, series, parts = sample.x[0, sample.used], sample.output_names, [], Entries()
+    x, names, series, parts = sample.x[0, sample.used], sample.output_names, Entries(), Entries()
     grid = grid_over(x, "log" if spans_decades(x) else "linear")
     path = _Path.through(result, sample, sample.used, 0, grid)
     measured, fitted = (runs.reshape(2, len(names), -1) for runs in (sample.y, path.values()))
