@@ -231,7 +231,7 @@ def _as_markers(result: "FitResult", sample: Sample, along: int, ax: Axes, look:
 
 
 def _nyquist(result: "FitResult", sample: Sample, ax: Axes, look: Look) -> Drawn:
-    x, names, series, parts = sample.x[0, sample.used], sample.output_names, Entries(), Entries()
+    x, names, series, parts = sample.x[0, sample.used], sample.output_names, [], Entries()
     grid = grid_over(x, "log" if spans_decades(x) else "linear")
     path = _Path.through(result, sample, sample.used, 0, grid)
     measured, fitted = (runs.reshape(2, len(names), -1) for runs in (sample.y, path.values()))
@@ -248,7 +248,7 @@ def _nyquist(result: "FitResult", sample: Sample, ax: Axes, look: Look) -> Drawn
     if is_linear and max(sides) < _MOST_OBLONG * min(sides):
         ax.set_aspect("equal")  # so that an arc is round
     label(ax, f"Re {sample.y_label}", f"−Im {sample.y_label}")
-    return Drawn(series[0][0], series * (len(names) > 1), _once(parts))
+    return Drawn(series[0][0], Entries(series) * (len(names) > 1), _once(parts))
 
 
 def _against_fitted(result: "FitResult", sample: Sample, ax: Axes, look: Look) -> Drawn:
