@@ -1,6 +1,6 @@
 """How often a fit with no start, or a rough one, is as good as one started at the truth.
 
-    python benchmarks/random_problems.py [MODE]... [--seed 2] [--per-form 20] [--forms held-aside]
+    python benchmarks/random_problems.py [MODE]... [--seed 4] [--per-form 20] [--forms held-aside]
 
 Each problem draws a form, its parameters, the units of x and y, a noise level and a sampling. It is
 solved if its chi-square is within 0.01 of the other fit's. The search is tuned on the development
@@ -40,6 +40,11 @@ DEVELOPMENT = {
     "a/sqrt((w**2-x**2)**2+(g*x)**2)": "w .3 .8 x; g .03 .2 x; a .05 .2 y*x^2",
     "exp(a+b*x+c*x**2)": "a -1 1 +logy; b 2 8 /x; c -12 -6 /x^2",
     "a*x**n*exp(-x/t)": "n .7 4; t .05 .2 x; a 5 50 y/x^n",
+    "a*(q+(x-m)/g)**2/(1+((x-m)/g)**2)": "a .3 1 y; q ~.5 3; m .25 .75 x; g .02 .1 x",
+    "a*cos(w*x)**2*exp(-(x/t)**2)+c": "a .5 2 y; w 6 30 /x; t .4 1.2 x; c -1 1 y",
+    "a*sin(w*(x-m))/(w*(x-m))+c": "a .5 2 y; w 15 60 /x; m .3 .7 x; c -1 1 y",
+    "a*exp(-abs(x-m)/w)+c": "a ~.5 2 y; m .2 .8 x; w .04 .3 x; c -1 1 y",
+    "a*exp(-((x-m)/s)**2)*cos(w*(x-m))+c": "a .5 2 y; m .3 .7 x; s .1 .3 x; w 15 50 /x; c -1 1 y",
 }
 HELD_ASIDE = {
     "a*erf((x-m)/w)+b*x": "a ~.5 2 y; m .2 .8 x; w .03 .3 x; b -1 1 y/x",
@@ -48,14 +53,14 @@ HELD_ASIDE = {
     "v*x/(k+x+x**2/q)": "v 1 3 y; k .03 .2 x; q .1 .8 x",
     "a/cosh((x-m)/w)**2+c": "a ~.5 2 y; m .15 .85 x; w .02 .2 x; c -1 1 y",
     "a*(1-exp(-k*(x-r)))**2+c": "a .5 2 y; k 2 5 /x; r .15 .35 x; c -1 1 y",
-    "a*(q+(x-m)/g)**2/(1+((x-m)/g)**2)": "a .3 1 y; q ~.5 3; m .25 .75 x; g .02 .1 x",
     "a*arctan(k*(x-m))+c": "a .5 2 y; k 5 60 /x; m .2 .8 x; c -1 1 y",
-    "a*cos(w*x)**2*exp(-(x/t)**2)+c": "a .5 2 y; w 6 30 /x; t .4 1.2 x; c -1 1 y",
     "c+(a-c)*(1+(t*x)**2)**((n-1)/2)": "c 0 .1 y; a 1 2 y; t 5 40 /x; n .1 .7",
     "a/(1+exp(-k*(x-m)))**(1/v)": "a .5 2 y; k 10 30 /x; m .3 .6 x; v .4 2.5",
     "a*x/(k+x)+b*x/(q+x)": "a .5 2 y; k .005 .02 x; b 1 3 y; q .3 1 x",
-    "a*sin(w*(x-m))/(w*(x-m))+c": "a .5 2 y; w 15 60 /x; m .3 .7 x; c -1 1 y",
-    "a*exp(-abs(x-m)/w)+c": "a ~.5 2 y; m .2 .8 x; w .04 .3 x; c -1 1 y",
+    "a*maximum(1-abs(x-m)/w,0)+c": "a ~.5 2 y; m .25 .75 x; w .1 .3 x; c -1 1 y",
+    "a*cos(w*(x-m))/cosh((x-m)/s)": "a .5 2 y; m .3 .7 x; s .06 .2 x; w 15 50 /x",
+    "a*(1-b*(x-m)/g)/(1+((x-m)/g)**2)+c": "a .5 2 y; b ~.3 2; m .25 .75 x; g .02 .1 x; c -1 1 y",
+    "a/(1+f*sin(w*x)**2)": "a .5 2 y; f 1 8; w 6 25 /x",
 }
 
 
@@ -173,7 +178,7 @@ def score(forms, per_form, seed, mode="clean", verbose=False):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("modes", nargs="*", help=f"any of {', '.join(MODES)} (default: all)")
-    parser.add_argument("--seed", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=4)
     parser.add_argument("--per-form", type=int, default=20)
     parser.add_argument("--forms", choices=["development", "held-aside"], default="held-aside")
     parser.add_argument("--verbose", action="store_true", help="list the misses")

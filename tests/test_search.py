@@ -104,6 +104,13 @@ def test_a_start_that_loses_one_of_two_waves_is_searched_past():
     assert [result.params["w"], result.params["v"]] == approx([1, 6.3], abs=0.02)
 
 
+@pytest.mark.parametrize("form", ["a*exp(-abs(x-m)/w)+c", "a*exp(-((x-m)/s)**2)*cos(w*(x-m))+c"])
+def test_the_deepest_dip_of_a_rippled_cost_is_found(form):
+    problems = runpy.run_path(str(Path(__file__).parents[1] / "benchmarks/random_problems.py"))
+    total, solved, _ = problems["score"]({form: problems["DEVELOPMENT"][form]}, 30, 5, "batch")
+    assert solved >= total - 1
+
+
 def test_five_voigt_peaks_on_a_line():
     x, random = np.linspace(0, 100, 1200), np.random.default_rng(0)
     centres = [12.5, 30.4, 37.9, 60.5, 82.5]

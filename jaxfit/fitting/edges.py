@@ -10,6 +10,7 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.counts import Counts
 from jaxfit.problem.problem import Problem
+from jaxfit.search.structure import CORNERS
 from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.tolerances import EXACT, POLISHED, REFITTED, RIDGE, STATIONARY, WIDE
 from jaxfit.tracing.graph import Graph
@@ -18,7 +19,6 @@ Result = Outcome[np.ndarray]
 MEASURE = Run(0, 0, detail=True)
 _REFIT = Run(200, REFITTED)
 _MOST_MOVES = 8
-_CORNERS = {"abs", "max", "min", "select_n", "sign", "floor", "ceil", "rem"}
 BARRIERS = 10.0 ** -np.arange(2, 8)  # the counts that stand in for none
 _FLAT = 30  # a derivative that promises this many times too little change has vanished
 _RUNG, _RUNGS = 4.0, 40  # a ladder of offsets, which spans 24 decades
@@ -76,7 +76,7 @@ def on_corners(problem: Problem, outcome: Result) -> Result:
     """
     curve, p = problem.curve, outcome.theta.shape[1]
     smooth = isinstance(curve, Graph) and not any(
-        n.op in _CORNERS and n.parameters for n in curve.nodes
+        n.op in CORNERS and n.parameters for n in curve.nodes
     )
     if smooth or p > WIDE or not problem.curved.any():
         return outcome

@@ -97,6 +97,11 @@ class Dictionary:
         return simple and graph_of(curve) is not None and not is_periodic(curve)
 
     @property
+    def is_dense(self) -> bool:
+        """Whether one of them is also close to each shape, as is affordable in two dimensions."""
+        return self.spans and all(len(part.shape) <= 2 for part in self._parts)
+
+    @property
     def resolution(self) -> float:
         """The most rows on which they also leave the narrowest feature no place to hide."""
         return self.spans * min(map(self._count, self._parts)) / _ATOMS_PER_ROW

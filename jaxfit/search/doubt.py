@@ -54,6 +54,7 @@ def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
         (best.cost == np.inf, long),
         (best.pattern > _PATTERN, for_pattern),
         (~best.sound & (strong | ~covered), np.where(short & strong, long, 3)),
+        (~dominant & (not hunt.dictionary.is_dense), (best.explained < 1) | (not spans)),
         (may_hide_more, np.where(strong, 1, 2)),
         (graph_of(hunt.rough.curve) is None, 2),
         (_is_weak_wave_on_trend(hunt, best, spare), 2),  # The second race looks at the residuals.

@@ -15,7 +15,18 @@ from jaxfit.search.candidates import candidates
 from jaxfit.search.dictionary import Dictionary, Entry
 from jaxfit.search.rows import despiked
 from jaxfit.search.standings import Optima, Standings
-from jaxfit.search.structure import OFFSET, Part, bits_of, members, parts_of, terms_of
+from jaxfit.search.structure import (
+    CORNERS,
+    OFFSET,
+    WAVES,
+    Part,
+    bits_of,
+    inside,
+    members,
+    outside_waves,
+    parts_of,
+    terms_of,
+)
 from jaxfit.search.survey import Survey
 from jaxfit.search.symmetry import conventional, symmetries
 from jaxfit.solvers.assess import Outcome
@@ -30,6 +41,8 @@ _WITHIN_REACH = 10  # variances behind the leader, for a slow run to be worth fi
 _MOST_VALUES = 1 << 21  # of y, counting a copy for each candidate, in one race
 _BY_TERM = 0.85  # of the candidates that keep part of a fit, the share that redraw one whole term
 _SPARSE = 0.25  # of the rows with no count; least squares is then far from the likelihood
+_NUDGES = np.array([-2, -0.7, 0.7, 2])  # standard errors
+_SLIPS = np.pi * np.array([-2, -1, -0.5, 0.5, 1, 2])  # radians
 _LIFTS = (0.03, 0.3, 3)  # how far y is drawn towards its mean, until the fit's mean is allowed
 
 
@@ -131,6 +144,29 @@ class Hunt:
             by_term = np.array(outside)[random.integers(len(outside), size=count)]
             kept = np.where(random.random((count, 1)) < _BY_TERM, by_term, kept)
         return kept & ~kept[:, self.wanted].all(1, keepdims=True)
+
+    def hop(self, lanes: np.ndarray) -> np.ndarray:
+        """Try the dips next to the best, in a cost that ripples.
+
+        It does so each time that a corner passes a row, or a wave slips under its envelope.
+        """
+        curve, best, wanted = self.rough.curve, self.standings.best, bits_of(self.wanted)
+        lanes, progress = lanes[~best.exact[lanes]], [lanes[:0]]
+        for j in members(inside(curve, CORNERS) & wanted):
+            progress.append(self._moved(lanes, j, best.errors[lanes, j, None] * _NUDGES))
+        for j in members(inside(curve, WAVES) & outside_waves(curve) & wanted):
+            # A turn of one radian changes a wave by about its own size.
+            radian = best.errors[lanes, j] * np.sqrt(best.explained[lanes] * self.rows[lanes])
+            progress.append(self._moved(lanes, j, radian[:, None] * _SLIPS))
+        return np.unique(np.concatenate(progress))
+
+    def _moved(self, lanes: np.ndarray, j: int, steps: np.ndarray) -> np.ndarray:
+        row, slot = np.isfinite(steps).nonzero()
+        if not len(lanes := lanes[row]):
+            return lanes
+        theta = self.standings.best.theta[lanes]
+        theta[:, j] += steps[row, slot]
+        return self.polish(lanes, self._with_linear(lanes, theta).theta)
 
     def mirror(self) -> None:
         """Try each pair of parameters that can trade places the other way round, in every lane."""

@@ -25,12 +25,13 @@ _BINS = (1 << 12, 1 << 16, 1 << 20)  # for long data; the next is tried if these
 _HEIGHT_STEP = 4.0  # curves whose heights are within this factor share a dictionary
 
 _FIRST_ENTRY = Entry(4, margin=6)  # LM seldom makes up more variances than that
+_COARSE_ENTRY = Entry(4, margin=40)  # but it does where atoms are far apart
 _GLANCE = Entry(1, share=0.5, narrowness=0.3)  # for each of several parts; none should take two
 _WIDER_ENTRY, _SECOND_TRY = Entry(5), Entry(2)  # the second where each part is only a rate
 _SPLITTING = Entry(5, narrowness=0.6)  # for the first of a pair, to take just half of a feature
 _MOST_SWEEPS = 4  # through all the parts
 _TRIAL, _SMALL_RACE, _FULL_RACE = Race(24, 2, 1), Race(48, 6, 2), Race(192, 16, 3)
-_MOST_RACES = 40
+_MOST_RACES, _MOST_HOPS = 40, 4
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,13 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
         lanes = lanes[doubt_of(hunt, lanes).any | ~(hunt.standings.best.explained > DOMINANT)]
         hunt.standings.forget(lanes)
     if len(lanes):
-        entry = _FIRST_ENTRY if len(parts) == 1 else _GLANCE
+        entry = (
+            _GLANCE
+            if len(parts) > 1
+            else _FIRST_ENTRY
+            if hunt.dictionary.is_dense
+            else _COARSE_ENTRY
+        )
         hunt.rebuild(lanes, dict.fromkeys(range(len(parts)), entry))
     hunt.standings.incumbent &= hunt.standings.is_seconded
     if not parts:
@@ -148,6 +155,9 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
         changed = np.unique(hunt.race(lanes, turn, _FULL_RACE if turn else _SMALL_RACE))
         idle[lanes] += 1
         idle[changed] = 0
+    lanes = np.arange(len(hunt.known))
+    for _ in range(0 if hunt.is_wide else _MOST_HOPS):
+        lanes = hunt.hop(lanes)
     hunt.mirror()
 
 

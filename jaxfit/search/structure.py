@@ -1,6 +1,8 @@
 """What a model's graph says of its make-up: its terms, its parts and its baseline."""
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from jaxfit.tracing.nodes import Node, evaluate, in_numpy, needed
 from jaxfit.tracing.staged import Staged
 
 WAVES = {"sin", "cos", "tan", "j0", "j1", "jv", "y0", "y1", "yv"}
+CORNERS = {"abs", "max", "min", "select_n", "sign", "floor", "ceil", "rem"}
 OFFSET = -1  # in place of a linear parameter: what is left of the curve when they all are zero
 
 
@@ -33,6 +36,21 @@ def is_periodic(curve: Curve) -> bool:
     """Whether a parameter may be a frequency. It is assumed so of a model that can't be read."""
     graph = graph_of(curve)
     return graph is None or any(n.op in WAVES and n.on_x and n.parameters for n in graph.nodes)
+
+
+def inside(curve: Curve, operations: set[str]) -> int:
+    """The set of parameters that move any of these operations along x."""
+    nodes = graph.nodes if (graph := graph_of(curve)) else []
+    return reduce(or_, (n.parameters for n in nodes if n.op in operations and n.on_x), 0)
+
+
+def outside_waves(curve: Curve) -> int:
+    """The set of parameters that also reach the curve by a way with no wave on it."""
+    graph, reach = graph_of(curve), dict[Node | float, int]()
+    for node in graph.nodes if graph else []:
+        below = reduce(or_, (reach.get(arg, 0) for arg in node.args), 0)
+        reach[node] = below * (node.op not in WAVES) if node.on_x else node.parameters
+    return reach.get(graph.value, 0) if graph else 0
 
 
 def fractions(curve: Curve) -> int:
