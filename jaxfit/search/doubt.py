@@ -44,12 +44,13 @@ def doubt_of(hunt: Hunt, lanes: np.ndarray) -> Doubt:
     )
     covered = rows <= hunt.dictionary.resolution
     long = min(2 + 2 * int(hunt.wanted.sum()), _MOST_PATIENCE)
-    # A wrong model leaves a pattern at its best fit too, so it mustn't cost much to rule out.
-    for_pattern = np.where(best.sound & spans, 1 if lone else 3, long)
     may_hide_more = ~covered & (best.explained < 1)
     # A fit that the dictionary reaches too, from quite another start, has had a second opinion.
     confirmed = hunt.standings.incumbent[lanes] & best.sound
     dominant = best.explained > DOMINANT
+    # A wrong model leaves a pattern at its best fit too, so it mustn't cost much to rule out.
+    is_plain = lone & (dominant | hunt.dictionary.is_dense)
+    for_pattern = np.where(best.sound & spans, np.where(is_plain, 1, 3), long)
     reasons = [
         (best.cost == np.inf, long),
         (best.pattern > _PATTERN, for_pattern),
