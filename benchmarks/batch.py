@@ -157,10 +157,14 @@ if __name__ == "__main__":
     options = parser.parse_args()
     warnings.simplefilter("ignore", jf.FitWarning)
     print_machine()
+    over_scipy = []
     for group in options.models:
         if group == "special":
             special_cases(options.curves)
             continue
         ratios = [compare(name, group, options.curves, options.quick) for name in cases(np)[group]]
+        over_scipy += [ratio for ratio, _ in ratios]
         scipy, optimistix = map(geometric_mean, zip(*ratios, strict=True))
         print(f"geometric mean, {group}: {scipy:.0f}x SciPy, {optimistix:.0f}x Optimistix")
+    if over_scipy:
+        print(f"all models: {geometric_mean(over_scipy):.0f}x SciPy, worst {min(over_scipy):.0f}x")

@@ -12,7 +12,7 @@ import numpy as np
 from jaxfit.fitting.tasks import Task
 from jaxfit.problem.problem import Block
 
-_WORTH_A_LOOK = 1 / 8  # of a slab
+_WORTH_A_LOOK = 1 / 32  # of a slab
 
 
 class Stragglers(NamedTuple):

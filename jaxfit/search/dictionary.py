@@ -5,7 +5,7 @@ An atom is one part of the model at one candidate.
 
 import weakref
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 
@@ -47,7 +47,7 @@ class _Drawn:
             if sample not in self._by_sample:
                 self._by_sample[sample] = Atoms.of(columns(theta))
             ranks = theta[..., part.shape].mT.argsort(kind="stable").argsort()
-            self._by_part[part] = self._by_sample[sample], (100 * ranks // count).astype(np.int8)
+            self._by_part[part] = self._by_sample[sample], (100 * ranks // count).astype("i1", "C")
         return self._by_part[part]
 
 
@@ -169,21 +169,18 @@ def _leaders(
         return leaders
     top = gains[lanes, best]
     unexplained = abs(left.squares - top)
-    gains -= (top - np.minimum(entry.margin / left.rows, 1e3) * unexplained)[:, None]
+    close = gains > (top - np.minimum(entry.margin / left.rows, 1e3) * unexplained)[:, None]
     for place in range(1, entry.count):
-        gains *= _far_from(take(percentiles, lanes), best)
-        best = gains.argmax(-1)
-        if not (close := gains[np.arange(len(lanes)), best] > 0).any():
+        close &= _far_from(take(percentiles, lanes), best)
+        if not len(some := np.flatnonzero(close.any(-1))):
             break
-        lanes, best, gains = lanes[close], best[close], gains[close]
-        leaders[lanes, place] = best
+        lanes, close = lanes[some], close[some]
+        leaders[lanes, place] = best = np.where(close, gains[lanes], -np.inf).argmax(-1)
     return leaders
 
 
 def _far_from(percentiles: np.ndarray, chosen: np.ndarray) -> np.ndarray:
     """(lanes, atoms): whether each atom is far from the lane's `chosen` one."""
-    far = np.zeros((), bool)
-    for ranks in percentiles.swapaxes(0, 1):
-        own = ranks[np.arange(len(chosen)) % len(ranks), chosen, None]
-        far = far | (abs(ranks - own) > _NEARBY)
-    return far
+    own = percentiles[np.arange(len(chosen)) % len(percentiles), :, chosen].T[..., None]
+    each = (abs(a - b) > _NEARBY for a, b in zip(percentiles.swapaxes(0, 1), own, strict=True))
+    return reduce(np.logical_or, each)
