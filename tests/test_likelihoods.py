@@ -255,3 +255,12 @@ def test_robust_lognormal_noise_needs_no_start(rows, solver):
     expected = jf.fit("a*exp(-k*x) + c", x, y, p0=[20, 0.6, 2], **options).params
     result = jf.fit("a*exp(-k*x) + c", x, y, solver=solver, **options)
     assert result.params == pytest.approx(expected, rel=1e-3)
+
+
+def test_large_counts_name_the_peak_that_was_left():
+    x = np.linspace(0, 10, 200)
+    mean = 1e9 * (1 + 0.5 * np.exp(-8 * (x - 3) ** 2) + np.exp(-8 * (x - 7) ** 2))
+    y, model = np.random.default_rng(0).poisson(mean), "a*exp(-8*(x - mu)**2) + c"
+    with pytest.warns(jf.FitWarning, match="mu"):
+        result = jf.fit(model, x, y, p0=[5e8, 3, 1e9], loss="poisson")
+    assert "left_optimum" in result.flags and result.params["mu"] == pytest.approx(7, abs=0.01)

@@ -43,6 +43,8 @@ def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]
     if _wants_qr(backend, placed, run):
         run = run.but(stable=True)
     outcome = backend.solve(placed, starts, run)
+    if problem.likelihood.is_discrete:  # Their rss is in counts, and their cost in variances.
+        outcome = outcome.but(dispersion=np.ones(len(outcome.cost)))
     if run.stable or run.rough:
         return outcome
     if placed.dtype == "float64":

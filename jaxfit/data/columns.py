@@ -103,7 +103,7 @@ def as_predictor(value: Given, axis: Axis, fitted: bool = False) -> tuple[np.nda
 
 
 def left_in_place(value: Given) -> Given | None:
-    """An array of numbers that can be read a part at a time, or else None. A small one is copied."""
+    """An array of numbers to read a part at a time, or else None. A small one is copied."""
     if isinstance(value, jax.Array) and all(each.platform == "cpu" for each in value.devices()):
         value = np.asarray(value)
     elif isinstance(value, np.ndarray) and value.size <= _BATCH_COPY_LIMIT:

@@ -22,6 +22,7 @@ from jaxfit.tolerances import REFITTED, STATIONARY
 _MOST_TURNS = 60
 _SCALE_SETTLED = 1e-3  # relatively; the estimates depend on it only weakly
 _SETTLED = 1e-7  # the same for the weights, which decide them
+_POWER_SETTLED = 1e-4  # a thousandth of its usual error, and each turn gains two digits
 _NORMAL_MEDIAN = 0.6745  # of an absolute value, in standard deviations
 _LEAST_SPREAD = 1e-10  # of the data's size, so that an exact fit still has a scale
 _POWERS = (-2.0, 4.0)  # wider than any real noise; an exact fit would have no limit
@@ -85,14 +86,13 @@ def settled(problem: Problem, theta: np.ndarray) -> tuple[Nuisance, np.ndarray]:
         after = estimated(part, refit.theta, before)
         estimates = estimates.put(lanes, after)
         # A solver takes a step even at the optimum, so its count of steps can't tell.
-        moved = (refit.theta - start) ** 2 > REFITTED**2 * refit.variance * refit.dispersion[
-            :, None
-        ]
-        moving = moved.any(1) & (not only_scale)
+        errors = np.sqrt(refit.variance * refit.dispersion[:, None])
+        moving = (abs(refit.theta - start) > STATIONARY * errors).any(1) & (not only_scale)
         for name, new in vars(after).items():
             if new is not None:
-                change = abs(new - getattr(before, name)) / (1 if name == "power" else new)
-                moving |= change > (_SCALE_SETTLED if only_scale else _SETTLED)
+                relative = _SCALE_SETTLED if only_scale else _SETTLED
+                allowed = _POWER_SETTLED if name == "power" else relative * new
+                moving |= abs(new - getattr(before, name)) > allowed
         if not len(lanes := lanes[moving]):
             break
     return estimates, theta
@@ -136,23 +136,27 @@ def _scale(problem: Problem, theta: np.ndarray) -> np.ndarray:
 
 def _power(problem: Problem, theta: np.ndarray, before: Nuisance | None) -> np.ndarray:
     """By pseudo-likelihood: the power that leaves the squared residuals no trend with the curve."""
-    live = problem.data.live()
+    data, live = problem.data, problem.data.live()
     power = np.full(len(theta), 0.5) if before is None or before.power is None else before.power
-    weighted = Nuisance(power=power).applied(problem, theta)
-    squares = weighted.residuals(theta) ** 2
+    fitted = problem.curve.values(data.x, theta)
+    residuals = data.y - fitted if data.weight is None else (data.y - fitted) * data.weight
+    level = np.log(abs(fitted))
+    if not live.all():
+        residuals, level = np.where(live, residuals, 0), np.where(live, level, 0)
+    squares = (residuals * np.exp(-power[:, None] * level)) ** 2
     if problem.likelihood.loss is not None:
-        squares = np.minimum(squares, (_WINSOR * _scale(weighted, theta)[:, None]) ** 2)
-    level = np.where(live, np.log(abs(problem.curve.values(problem.data.x, theta))), 0)
-    level = np.where(live, level - level.sum(-1, keepdims=True) / live.sum(-1, keepdims=True), 0)
-    change = np.zeros(len(theta))
+        scale = _scale(Nuisance(power=power).applied(problem, theta), theta)
+        squares = np.minimum(squares, (_WINSOR * scale[:, None]) ** 2)
+    level -= level.sum(-1, keepdims=True) / live.sum(-1, keepdims=True)
+    change, shares = np.zeros(len(theta)), squares
     for _ in range(8):  # Newton's steps on a convex function
-        shares = squares * np.exp(-2 * change[:, None] * level)
-        shares /= shares.sum(-1, keepdims=True)
-        trend = (shares * level).sum(-1)
-        step = trend / (2 * (shares * (level - trend[:, None]) ** 2).sum(-1))
+        total, moments = shares.sum(-1), shares * level
+        trend = moments.sum(-1) / total
+        step = trend / (2 * (np.vecdot(moments, level) / total - trend**2))
         change += np.clip(np.nan_to_num(step), -0.25, 0.25)
-        if not (abs(step) > _SETTLED**0.5).any():  # The error left is about the step's square.
+        if not (abs(step) > _POWER_SETTLED**0.5).any():  # The error left is the step's square.
             break
+        shares = squares * np.exp(-2 * change[:, None] * level)
     return np.clip(power + change, *_POWERS)
 
 

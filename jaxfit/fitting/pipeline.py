@@ -167,7 +167,7 @@ def _minimised(
     if problem.is_long:
         if options.max_steps is None:
             rough = solve(sampled(problem, _SAMPLE), theta, _QUICK.but(max_steps=200))
-            is_plain = is_clean(rough) & (rough.total - rough.rss > _PLAIN * rough.dispersion)
+            is_plain = is_clean(rough) & (_explained(problem, rough) > _PLAIN)
             moved = are_distinct(rough, theta)  # Otherwise the start may be the nearer.
             theta = np.where((is_plain & moved)[:, None], rough.theta, theta)
         return solve(problem, theta, options.run("lm", _LONG_TOL).but(detail=detail))
@@ -269,7 +269,7 @@ def _searched_again(
     better = np.isfinite(again.cost) & ~(cost <= again.cost + np.where(mended, -margin, margin))
     if not better.any():
         return fits, rivals
-    left = _is_sound(first) & are_distinct(again, first.theta) & (options.search == "auto")
+    left = _is_sound(part, first) & are_distinct(again, first.theta) & (options.search == "auto")
     again = again.but(
         flags=again.flags | int(Flag.RESTARTED) | where(left, Flag.LEFT_OPTIMUM),
         rival=np.where(left[:, None], first.theta, np.nan) if left.any() else None,
@@ -283,7 +283,9 @@ def _near_start(problem: Problem, fits: Fits, start: np.ndarray) -> Problem:
     Each parameter keeps its sign, and also its rough size if the start led to something real.
     """
     theta, sign = fits.theta, np.sign(np.where(start == 0, fits.theta, start))
-    size = np.where(_explains(fits)[:, None], _NEAR * np.fmax(abs(start), abs(theta)), np.inf)
+    size = np.where(
+        _explains(problem, fits)[:, None], _NEAR * np.fmax(abs(start), abs(theta)), np.inf
+    )
     wary = problem.curved & (abs(sign) == 1)
     lower = np.minimum(theta, np.where(sign > 0, 0, -size))
     upper = np.maximum(theta, np.where(sign > 0, size, 0))
@@ -300,11 +302,16 @@ def _is_no_news(problem: Problem, fits: Fits, theta: np.ndarray) -> np.ndarray:
     return tied & ~(fits.has(FAILURES) & (there.inflation < RIDGE))
 
 
-def _is_sound(fits: Fits) -> np.ndarray:
+def _is_sound(problem: Problem, fits: Fits) -> np.ndarray:
     """Whether a fit is of something real, though it may leave something larger unexplained."""
-    return ~fits.has(UNSURE) & (fits.inflation < RIDGE) & _explains(fits)
+    return ~fits.has(UNSURE) & (fits.inflation < RIDGE) & _explains(problem, fits)
 
 
-def _explains(fits: Fits) -> np.ndarray:
-    noise = fits.dispersion * (1 - np.clip(fits.pattern, 0, 1))
-    return fits.total - fits.rss > _CLEAR * noise
+def _explains(problem: Problem, fits: Fits) -> np.ndarray:
+    return _explained(problem, fits) > _CLEAR * (1 - np.clip(fits.pattern, 0, 1))
+
+
+def _explained(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
+    """How much of a constant's rss the fit removes, in variances of what it leaves."""
+    left = outcome.rss / outcome.used if problem.likelihood.is_discrete else outcome.dispersion
+    return (outcome.total - outcome.rss) / left

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from operator import itemgetter
+from weakref import WeakSet
 
 import numpy as np
 
@@ -23,9 +24,11 @@ from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block
 from jaxfit.records import Record
 from jaxfit.solvers.descent import Descent
+from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form, Region
 
 _MEASUREMENTS = tuple(field.name for field in fields(Measurements))
+_KNOWN_COMPLEX: WeakSet[Curve] = WeakSet()
 _CONSTRAINTS = ("p0", "bounds", "fixed", "tied", "priors")
 _OPTIONS = tuple(checked_options.__kwdefaults__ or ())
 
@@ -151,7 +154,7 @@ def prepared(
     traced = model.trace(layout.form, parameters, _known_rows(first), limits.region, layout.outputs)
     if isinstance(options.solver, Descent):
         options = options.but(solver=on_parameters(options.solver, parameters, limits))
-    if layout.outputs.is_complex:
+    if layout.outputs.is_complex and traced.curve not in _KNOWN_COMPLEX:
         _require_complex(traced, _known_rows(first), limits.region)
     if priors is None or not len(priors):
         return Setup(traced, layout, options, curves.covariance), Beliefs(limits)
@@ -167,6 +170,7 @@ def _require_complex(traced: TracedModel, x: np.ndarray, region: Region) -> None
             "y is complex, but the model is real. Fit y.real, y.imag or abs(y), or return complex "
             "values from the model."
         )
+    _KNOWN_COMPLEX.add(traced.curve)
 
 
 def _known_rows(data: Data[np.ndarray]) -> np.ndarray:

@@ -81,8 +81,9 @@ class FitResult(Facts):
         found = peaks(self._placer, self._spread, self._components)
         columns = [name + suffix for name in MEASURES for suffix in ("", "_stderr")]
         cells = np.reshape(list(found.values()), (-1, len(columns)))
-        table = pd.DataFrame(cells, pd.Index(list(found), name="peak"), columns)
-        return table.assign(center=self._fit.setup.layout.x[0].restore(cells[:, 0]))
+        table = dict(zip(columns, cells.T, strict=True))
+        table["center"] = self._fit.setup.layout.x[0].restore(table["center"])
+        return pd.DataFrame(table, pd.Index(list(found), name="peak"))
 
     def band(
         self,

@@ -46,9 +46,10 @@ class Outputs:
         """(..., k, points) as the curve's x: (..., k + 1, rows), unless there is one output."""
         if self.count == 1:
             return x
-        run = np.repeat(np.arange(self.count, dtype=float), x.shape[-1])
-        run = np.broadcast_to(run, (*x.shape[:-2], 1, len(run)))
-        return np.concatenate([np.tile(x, self.count), run], -2)
+        *lead, k, points = x.shape
+        runs = np.empty((*lead, k + 1, self.count, points))
+        runs[..., :k, :, :], runs[..., k, :, :] = x[..., None, :], np.arange(self.count)[:, None]
+        return runs.reshape(*lead, k + 1, self.count * points)
 
     def points(self, x: A) -> A:
         """The inverse of `repeated`."""
