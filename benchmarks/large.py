@@ -10,6 +10,7 @@ from scipy.optimize import curve_fit
 import jaxfit as jf
 
 START = [2.5, 0.6, 0.8]
+RESULT_MB = 72e-6  # for each curve: 8 floats and 2 small integers
 
 
 def decay(x, a, k, c):
@@ -49,7 +50,9 @@ def mapped_batches(random, folder):
         y = np.memmap(f"{folder}/y", np.float32, "r", shape=(count, 32))
         work = lambda y=y: jf.fit_batch(decay, x, y, p0=START)  # noqa: E731
         time, extra = seconds(work, 3), with_extra_memory(work)[1]
-        print(f"{count:,} curves: {time:.2f} s, {extra - count * 88e-6:.0f} MB beyond the results")
+        print(
+            f"{count:,} curves: {time:.2f} s, {extra - count * RESULT_MB:.0f} MB beyond the results"
+        )
 
 
 if __name__ == "__main__":

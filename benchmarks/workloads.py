@@ -193,6 +193,7 @@ if __name__ == "__main__":
     if unknown := set(args.names) - {*WORKLOADS, "voigts"}:
         parser.error(f"there is no workload {', '.join(unknown)}")
     warnings.simplefilter("ignore", jf.FitWarning)
+    np.seterr(over="ignore")  # in SciPy's wilder trials
     print_machine()
     if "voigts" in args.names or not args.names:
         five_voigts(np.random.default_rng(args.seed))

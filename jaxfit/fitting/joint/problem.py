@@ -138,9 +138,10 @@ class Joint(Nested):
         # What the projection leaves of such a move is rounding error, on the scale of the whole.
         noise, norms = rank_noise(self.curve.numerical), np.sqrt(squared_norms + 1e-300)
         left, singular, right = np.linalg.svd(triangle[:, :-1] / norms, full_matrices=False)
-        if singular[-1] <= noise:
-            cleaned = left * np.where(singular > noise, singular, 0) @ right
-            triangle[:, :-1] = cleaned * norms * (np.linalg.norm(cleaned, axis=0) > noise)
+        if singular[-1] > noise:
+            return triangle
+        cleaned = left * np.where(singular > noise, singular, 0) @ right
+        triangle[:, :-1] = cleaned * norms * (np.linalg.norm(cleaned, axis=0) > noise)
         return np.linalg.qr(triangle, "r")
 
     def residuals(self, theta: np.ndarray) -> np.ndarray:
