@@ -61,6 +61,14 @@ class Lanes(Record):
         return parts[0].but(**fields)
 
 
+def alike(keys: np.ndarray) -> list[np.ndarray]:
+    """The lanes, in sets that have equal rows of `keys`."""
+    if (keys == keys[0]).all():
+        return [np.arange(len(keys))]
+    kinds = np.unique(keys, axis=0, return_inverse=True)[1]
+    return [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
+
+
 def take(array: np.ndarray, lanes: LaneIndex) -> np.ndarray:
     """Some lanes of an array, which stays as it is if they all share it."""
     if len(array) == 1:

@@ -12,7 +12,7 @@ from jaxfit.problem.counts import Counts
 from jaxfit.problem.problem import Problem
 from jaxfit.search.structure import CORNERS
 from jaxfit.solvers.assess import Outcome, Stop
-from jaxfit.tolerances import EXACT, POLISHED, REFITTED, RIDGE, STATIONARY, WIDE
+from jaxfit.tolerances import EXACT, ILL_CONDITIONED, POLISHED, REFITTED, RIDGE, STATIONARY, WIDE
 from jaxfit.tracing.graph import Graph
 
 Result = Outcome[np.ndarray]
@@ -129,6 +129,12 @@ def on_folds(problem: Problem, outcome: Result, start: np.ndarray) -> tuple[Resu
                 lanes[done], found.but(steps=outcome.steps[lanes[done]], history=None)
             )
             verified[lanes[done]] = True
+        if len(off := np.flatnonzero(moved)):  # It may have been a ridge, with a minimum beyond.
+            beyond = solve(part.take(off), theta[lanes[off]], Run(200, POLISHED, detail=True))
+            is_clear = (beyond.distance <= STATIONARY) & (beyond.inflation < ILL_CONDITIONED)
+            if len(clear := np.flatnonzero(is_clear)):
+                outcome = outcome.put(lanes[off[clear]], beyond.take(clear))
+                sound[off[clear]] = False
         lanes = lanes[moved & sound]
     return outcome, verified
 
@@ -144,8 +150,10 @@ def _variance(outcome: Result) -> np.ndarray:
 
 
 def _vanished(problem: Problem, outcome: Result) -> np.ndarray:
-    flat = _promised_widths(outcome) > _FLAT * abs(outcome.theta)
-    return flat & problem.curved & problem.free & ~problem.at_bounds(outcome.theta)
+    promised = _promised_widths(outcome)
+    is_bound = problem.at_bounds(outcome.theta)
+    flat = np.where(is_bound, promised == np.inf, promised > _FLAT * abs(outcome.theta))
+    return flat & problem.curved & problem.free
 
 
 def _ladder(
@@ -162,7 +170,10 @@ def _ladder(
         farthest = _NEAR * np.fmax(abs(origin), abs(start[lane, which]))
     offset, variance = np.fmax(_LOWEST_RUNG * abs(origin), _LOWEST_RUNG**2), _variance(here)
     best, lowest = here.theta.copy(), here.cost - STATIONARY**2 * variance
-    rises, reach, going = np.zeros((3, len(lane))), np.full(len(lane), np.inf), np.arange(len(lane))
+    lower, upper = (np.broadcast_to(b, folded.shape) for b in (problem.lower, problem.upper))
+    has_room = origin != np.where(side < 0, lower[lane, which], upper[lane, which])
+    rises, reach = np.zeros((3, len(lane))), np.where(has_room, np.inf, 0)
+    going = np.flatnonzero(has_room)
     for _ in range(_RUNGS):
         own = lane[going]
         trials, part = here.theta[own], problem.take(own)

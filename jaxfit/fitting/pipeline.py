@@ -14,6 +14,7 @@ from jaxfit.fitting.optimizers import optimized
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.verdict import are_distinct, is_clean, judged, plain_flags, with_rivals
 from jaxfit.problem.problem import Problem
+from jaxfit.records import alike
 from jaxfit.search import search
 from jaxfit.search.evidence import leaves_signal, no_signal
 from jaxfit.search.rows import sampled
@@ -102,19 +103,11 @@ def first_start(
     if options.search is False:
         return np.where(missing, np.clip(1, problem.lower, problem.upper), start), None
     theta, rivals = start.copy(), np.full(start.shape, np.nan)
-    for lanes in _alike(missing):
+    for lanes in alike(missing):
         if missing[lanes[0]].any():
             found = search.search(problem.take(lanes), start[lanes], options.seed)
             theta[lanes], rivals[lanes] = found.theta, found.rival
     return theta, rivals
-
-
-def _alike(missing: np.ndarray) -> list[np.ndarray]:
-    """Lanes that lack the same starts."""
-    if (missing == missing[0]).all():
-        return [np.arange(len(missing))]
-    kinds = np.unique(missing, axis=0, return_inverse=True)[1]
-    return [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
 
 
 def in_order(problem: Problem) -> Problem:

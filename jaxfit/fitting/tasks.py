@@ -12,7 +12,7 @@ from jaxfit.fitting.options import require_suitable
 from jaxfit.fitting.request import Beliefs, Setup
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block, Problem
-from jaxfit.records import LaneIndex, Record, take
+from jaxfit.records import LaneIndex, Record, alike, take
 
 
 @dataclass(frozen=True)
@@ -87,10 +87,7 @@ def _with_the_same_rows(task: Task, lanes: np.ndarray) -> list[np.ndarray]:
         pattern = np.isfinite(take(data.x, lanes)).all(1)
     else:
         return [lanes]
-    if (pattern == pattern[0]).all():
-        return [lanes]
-    kinds = np.unique(pattern, axis=0, return_inverse=True)[1]
-    return [lanes[kinds == kind] for kind in range(kinds.max() + 1)]
+    return [lanes] if len(pattern) == 1 else [lanes[some] for some in alike(pattern)]
 
 
 def _without_gaps(task: Task) -> Task:

@@ -12,7 +12,7 @@ import numpy as np
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.problem import Problem
-from jaxfit.records import Lanes
+from jaxfit.records import Lanes, alike
 from jaxfit.search.dictionary import Entry
 from jaxfit.search.doubt import DOMINANT, doubt_of
 from jaxfit.search.evidence import no_signal
@@ -101,13 +101,10 @@ def _hunts(
         data = whole.data.take(lanes)
         heights = np.where(data.live(), abs(data.y), 0).max(-1)
         octaves += np.nan_to_num(np.log(heights) / np.log(_HEIGHT_STEP), neginf=0).round()
-    kinds, members = shared(np.c_[octaves, wanted, free]), np.zeros(len(lanes), int)
-    if len(kinds) > 1:
-        kinds, members = np.unique(kinds, axis=0, return_inverse=True)
-    for number, kind in enumerate(kinds):
-        group = lanes[members == number]
+    for members in alike(np.c_[octaves, wanted, free]):
+        group, height = lanes[members], _HEIGHT_STEP ** octaves[members[0]]
         true, rough = (p if len(group) == len(known) else p.take(group) for p in (problem, whole))
-        yield group, Hunt(true, binned(rough, bins), known[group], _HEIGHT_STEP ** kind[0], seed)
+        yield group, Hunt(true, binned(rough, bins), known[group], height, seed)
 
 
 def _hidden_by_bins(whole: Problem, theta: np.ndarray, lanes: np.ndarray, bins: int) -> np.ndarray:
