@@ -178,7 +178,7 @@ class Hunt:
 
     def polish(self, lanes: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Run LM from a start for each of `lanes`, which are in order and may repeat."""
-        found, rough = Optima.of(self._run(lanes, starts, _HEAT)), self.rough.take(lanes)
+        found = Optima.of(self._run(lanes, starts, _HEAT))
         lead = self.standings.best.cost + (0 if self._true is None else np.inf)
         np.minimum.at(lead, lanes, found.cost)
         hopeful = found.cost <= lead[lanes] + _WITHIN_REACH * found.variance
@@ -193,7 +193,8 @@ class Hunt:
                 true = true.put(few[better], direct.take(better))
             # On the edge of its domain, a likelihood has optima that don't look like any.
             found = true.but(inflation=np.fmin(found.inflation, true.inflation))
-        found = found.but(theta=conventional(rough, found.theta[:, None], self.known[lanes])[:, 0])
+        limits = self.rough.with_data(y=self.rough.data.y[:1], weight=None).take(lanes)
+        found = found.but(theta=conventional(limits, found.theta[:, None], self.known[lanes])[:, 0])
         turns = np.arange(len(lanes)) - np.searchsorted(lanes, lanes)
         rounds = (np.flatnonzero(turns == turn) for turn in range(turns.max() + 1))
         return np.concatenate([self.standings.offer(lanes[i], found.take(i)) for i in rounds])
@@ -211,7 +212,9 @@ class Hunt:
     def _run(
         self, lanes: np.ndarray, starts: np.ndarray, run: Run, pinned: np.ndarray | None = None
     ) -> Outcome[np.ndarray]:
-        problem = self.rough.take(lanes[:1] if lanes[0] == lanes[-1] else lanes)
+        problem = self.rough
+        if not np.array_equal(lanes, np.arange(len(self.known))):  # A copy of y takes time.
+            problem = problem.take(lanes[:1] if lanes[0] == lanes[-1] else lanes)
         starts = np.clip(starts, problem.lower, problem.upper)
         return solve(problem if pinned is None else problem.holding(pinned, starts), starts, run)
 
