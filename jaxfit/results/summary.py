@@ -12,13 +12,15 @@ from jaxfit.fitting.support import fair_weights
 from jaxfit.results.facts import Facts
 
 _MOST_PRINTED = 40  # parameters
+_LONGEST_CALL = 100  # characters; past this, the table below names the parameters better
 _ENOUGH_FOR_A_POWER = 100  # points; with fewer, 95% intervals can cover under 92%
 
 
 def heading(result: Facts) -> str:
     model = result.model
     name = f"{model.name}: " if model.formula and model.name != model.equation else ""
-    return f"{name}{result._fit.setup.layout.y} = {model.equation}"
+    is_long_call = not model.formula and len(model.equation) > _LONGEST_CALL
+    return f"{name}{result._fit.setup.layout.y} = {model.name if is_long_call else model.equation}"
 
 
 def text(result: Facts, notes: list[str]) -> str:
