@@ -112,15 +112,17 @@ def lowered(function: Callable, *args: Any) -> Any:
     token = _writers.set([])
     try:
         with tracing():
-            closed, like = jax.make_jaxpr(function, return_shape=True)(*tree.unflatten(shapes))
-        return jax.tree.structure(like).unflatten(_written(closed, leaves))
+            closed, like = jax.make_jaxpr(function, return_shape=True)(
+                *jax.tree.unflatten(tree, shapes)
+            )
+        return jax.tree.unflatten(jax.tree.structure(like), _written(closed, leaves))
     finally:
         _writers.reset(token)
 
 
 def can_lower(function: Callable[[jax.Array], Any]) -> bool:
     """Whether a user's function of floats keeps to the operations on floats that are known here."""
-    known, seen = {*OPERATIONS, *IDENTITIES, *REARRANGEMENTS, "add_any"}, []
+    known, seen = {*OPERATIONS, *IDENTITIES, *REARRANGEMENTS, "add_any"}, list[bool]()
 
     def note(eqn: Any, _: list[Marked]) -> list[None]:
         seen.extend(eqn.primitive.name in known and v.aval.dtype.kind in "fb" for v in eqn.outvars)

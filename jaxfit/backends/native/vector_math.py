@@ -270,7 +270,9 @@ def faddeeva(x: Value, y: Value) -> tuple[Value, Value]:
 
     # The series' error is relative to |w|, and beside the axis the real part is far smaller.
     def exact_real() -> Value:
-        profile = by_lane(from_scipy("voigt_profile", 3), x, math.sqrt(0.5), abs(y))
+        symbol = from_scipy("voigt_profile", 3)
+        assert symbol is not None
+        profile = by_lane(symbol, x, math.sqrt(0.5), abs(y))
         return math.sqrt(math.pi) * profile
 
     far = scale < 1e-300
