@@ -4,14 +4,14 @@ A lane is one minimisation: a curve of a batch, a group, a candidate start or a 
 """
 
 from collections.abc import Callable, Sequence
-from typing import Self, TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax import Array
 
 A = TypeVar("A", np.ndarray, Array)  # on the host, or inside a kernel
-LaneIndex = np.ndarray | slice
+LaneIndex: TypeAlias = np.ndarray | slice
 
 
 class Record:
@@ -73,9 +73,11 @@ def take(array: np.ndarray, lanes: LaneIndex) -> np.ndarray:
     """Some lanes of an array, which stays as it is if they all share it."""
     if len(array) == 1:
         return array
+    if isinstance(lanes, slice):
+        return array[lanes]
     if type(array) is type(lanes) is np.ndarray and array.flags.c_contiguous and lanes.dtype == int:
         return array.take(lanes, 0)  # several times as fast as indexing, for short rows
-    if isinstance(array, np.ndarray) or isinstance(lanes, slice):
+    if isinstance(array, np.ndarray):
         return array[lanes]
     # Only these lanes leave a device. Their number is rounded up, as each would compile a gather.
     with jax.enable_x64(True):

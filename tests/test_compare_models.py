@@ -64,3 +64,9 @@ def test_a_constraint_applies_to_each_model_that_has_it():
 def test_mistakes_get_a_message(options, words):
     with pytest.raises(jf.InputError, match=words):
         jf.compare_models(FORMS, X, X + NOISE, **options)
+
+
+def test_a_wave_is_among_the_forms_that_are_chosen_for_one():
+    x = np.linspace(0, 10, 80)
+    y = 2 * np.sin(3 * x + 1) + np.random.default_rng(0).normal(0, 0.1, 80)
+    assert jf.compare_models(None, x, y).best.params["f"] == pytest.approx(3 / (2 * np.pi), 1e-2)

@@ -129,10 +129,11 @@ def test_a_breakpoint_is_found_between_the_right_rows(kind):
 
 
 @pytest.mark.parametrize("floor", [-0.5, 0.5])
-def test_a_squared_parameter_that_starts_on_its_bound(floor):
+@pytest.mark.parametrize("model", ["a*x + b**2", lambda x, a, b: a * x + float(b) ** 2])
+def test_a_squared_parameter_that_starts_on_its_bound(model, floor):
     x = np.linspace(1, 10, 30)
     y = 2 * x + floor + np.random.default_rng(0).normal(0, 0.05, 30)
     slope, intercept = np.polyfit(x, y, 1) if floor > 0 else (x @ y / (x @ x), 0)
-    result = jf.fit("a*x + b**2", x, y, p0=[1, 0], bounds={"b": (0, None)}, search=False)
+    result = jf.fit(model, x, y, p0=[1, 0], bounds={"b": (0, None)}, search=False)
     assert result.success and ("at_bound" in result.flags) == (floor < 0)
     np.testing.assert_allclose(list(result.params.values()), [slope, intercept**0.5], 1e-6)

@@ -85,7 +85,7 @@ def suitable_models(data: Data[np.ndarray]) -> list[Model]:
         np.diff(np.sign(survey.centred[0][abs(survey.centred[0]) > 0.5 * survey.centred.std()]))
     )
     traits = {"any", *(["peak"] if peak else ["trend"])}
-    if crossings >= 3 and survey.has_wave[0]:
+    if crossings >= 3 and survey.has_wave()[0]:
         traits.add("wave")
     if "trend" in traits and x.min() >= 0:
         traits |= {"from zero", *(["positive"] if x.min() > 0 else [])}

@@ -34,8 +34,8 @@ class Inverse:
         error = self._band(np.array([root])).stderr[0] / abs(self._slope(root))
         reach = error * self.spread.multiplier(self.wanted.level).item()
         unit = reach if 0 < reach < np.inf else high - low
-        ends = [self._edge(y, root, side * unit) if reach else root for side in (-1, 1)]
-        return Estimate(root, float(error), *ends, not low <= root <= high)
+        lower, upper = (self._edge(y, root, side * unit) if reach else root for side in (-1, 1))
+        return Estimate(root, float(error), lower, upper, not low <= root <= high)
 
     @property
     def _range(self) -> tuple[float, float]:

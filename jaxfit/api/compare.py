@@ -172,7 +172,7 @@ def _entrants(
     return entrants
 
 
-def _with_notes(label: str, notes: list[str]) -> str:
+def _with_notes(label: str, notes: Sequence[str]) -> str:
     return f"{label} ({'; '.join(notes)})" if notes else label
 
 

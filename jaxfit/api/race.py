@@ -148,8 +148,9 @@ def _starts(given: Given, optimum: Fit, seed: int) -> np.ndarray:
     if given is None and not np.isnan(known[problem.free[0]]).any():
         return np.where(problem.free, known, problem.lower)
     if given is None or isinstance(given, Real | str):
-        require_count("starts", _STARTS if given is None else given, 1)
-        return honest_starts(optimum, known, int(given or _STARTS), seed)
+        count: Given = _STARTS if given is None else given
+        require_count("starts", count, 1)
+        return honest_starts(optimum, known, int(count), seed)
     starts = np.where(problem.free, _listed_starts(given, optimum), problem.lower)
     allowed = (np.isfinite(starts) & (starts >= problem.lower) & (starts <= problem.upper)).all(1)
     if not allowed.all():
@@ -199,10 +200,10 @@ def performance_profile(
     columns = {"steps": "steps_to_target", "time": "seconds_to_target"}
     if by not in columns:
         raise unknown("measure", by, columns)
-    races = dict(races.items() if isinstance(races, Mapping) else enumerate(races, 1))
-    if not races or not all(isinstance(race, SolverComparison) for race in races.values()):
+    named = dict(races.items() if isinstance(races, Mapping) else enumerate(races, 1))
+    if not named or not all(isinstance(race, SolverComparison) for race in named.values()):
         raise InputError("performance_profile takes results of compare_solvers, by problem.")
-    tables = {name: race.table for name, race in races.items()}
+    tables = {name: race.table for name, race in named.items()}
     work = pd.concat(
         {k: t[columns[by]].where(t["solved"] >= 0.5) for k, t in tables.items()}, axis=1
     )

@@ -73,7 +73,8 @@ def fit(
     from jaxfit.cli import inputs
 
     _check(request, by, shared)
-    arguments = inputs.fit_arguments(request, by) | {"solver": solver}
+    arguments = inputs.fit_arguments(request, by)
+    arguments["solver"] = solver
     if by:
         groups = jf.fit_groups(model, shared=inputs.split_commas(shared), **arguments)
         return _deliver(request, groups)

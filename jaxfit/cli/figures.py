@@ -1,6 +1,7 @@
 """The figure of each kind of result."""
 
 import io
+from typing import cast
 
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
@@ -23,16 +24,19 @@ def picture(result: Fitted | Comparison, request: Request, kind: str, dpi: int) 
 
 
 def _figure(result: Fitted | Comparison, request: Request) -> Figure:
-    scales = {"logx": request.logx, "logy": request.logy}
+    logx, logy = request.logx, request.logy
     if isinstance(result, SolverComparison):
         has_paths = result._track.optimum.problem.free[0].sum() == 2
         figure, axes = panels(2 + has_paths, (4.4, 3.8))
-        for ax, kind in zip(axes, ("steps", "time", "paths"), strict=False):
-            result.plot(ax, kind)
+        result.plot(axes[0], "steps")
+        result.plot(axes[1], "time")
+        if has_paths:
+            result.plot(axes[2], "paths")
         return figure
     if isinstance(result, ModelComparison):
-        return result.plot(**scales).figure
+        return cast(Figure, result.plot(logx=logx, logy=logy).figure)
     level = request.intervals().level
     if isinstance(result, FitResult):
-        return result.plot_diagnostics(level=level, **scales)
-    return result.plot(level=level, **scales)
+        return result.plot_diagnostics(level=level, logx=logx, logy=logy)
+    assert not isinstance(result, Comparison)
+    return result.plot(level=level, logx=logx, logy=logy)

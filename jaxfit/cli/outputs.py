@@ -54,7 +54,9 @@ def write_and_print(writers: Iterable[tuple[str | None, Writer]], text: str) -> 
             if path:
                 write(path)
         except InputError as error:
-            failures.append(str(error) if path in str(error) else f"Can't make {path}. {error}")
+            failures.append(
+                str(error) if str(path) in str(error) else f"Can't make {path}. {error}"
+            )
         except Exception as error:  # such as Matplotlib's, for values that an axis can't show
             failures.append(f"Can't make {path} ({type(error).__name__}: {error}).")
     print(text)

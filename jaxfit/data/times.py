@@ -53,7 +53,7 @@ def is_zoned(value: object) -> bool:
 
 
 def like_masked(values: np.ndarray, original: object) -> np.ndarray:
-    return np.ma.array(values, mask=original.mask) if np.ma.isMaskedArray(original) else values
+    return np.ma.array(values, mask=np.ma.getmask(original)) if np.ma.isMA(original) else values
 
 
 def from_times(

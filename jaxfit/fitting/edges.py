@@ -129,7 +129,8 @@ def on_folds(problem: Problem, outcome: Result, start: np.ndarray) -> tuple[Resu
                 lanes[done], found.but(steps=outcome.steps[lanes[done]], history=None)
             )
             verified[lanes[done]] = True
-        if len(off := np.flatnonzero(moved)):  # It may have been a ridge, with a minimum beyond.
+        was_bound = (folded[lanes] & part.at_bounds(rest.theta)).any(1)
+        if len(off := np.flatnonzero(moved & was_bound)):  # A step had landed on a ridge there.
             beyond = solve(part.take(off), theta[lanes[off]], Run(200, POLISHED, detail=True))
             is_clear = (beyond.distance <= STATIONARY) & (beyond.inflation < ILL_CONDITIONED)
             if len(clear := np.flatnonzero(is_clear)):
@@ -167,7 +168,8 @@ def _ladder(
     side, origin = np.resize([-1, 1], len(lane)), here.theta[lane, which]
     farthest = np.full(len(lane), np.inf)
     if problem.curve.fragile:
-        farthest = _NEAR * np.fmax(abs(origin), abs(start[lane, which]))
+        size = np.fmax(abs(origin), abs(start[lane, which]))
+        farthest = _NEAR * np.where(size > 0, size, 1)
     offset, variance = np.fmax(_LOWEST_RUNG * abs(origin), _LOWEST_RUNG**2), _variance(here)
     best, lowest = here.theta.copy(), here.cost - STATIONARY**2 * variance
     lower, upper = (np.broadcast_to(b, folded.shape) for b in (problem.lower, problem.upper))

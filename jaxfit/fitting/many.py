@@ -164,7 +164,7 @@ class _Fitter:
     def _places(self, index: Index, lanes: np.ndarray) -> np.ndarray:
         if isinstance(index, np.ndarray):
             return index[None, lanes]
-        corner = np.array([[cut.start] for cut in index])
+        corner = np.array([[cut.start if isinstance(cut, slice) else cut] for cut in index])
         return corner + np.unravel_index(lanes, self.estimates.flags[index].shape)
 
 

@@ -84,7 +84,7 @@ def label_of(solver: Any) -> str:
         coordinates = {False: "unscaled", "diagonal": "diagonal", True: "whitened"}
         notes = [
             coordinates.get(solver.precondition),
-            solver.batch_size and f"batch {solver.batch_size}",
+            f"batch {solver.batch_size}" if solver.batch_size else None,
         ]
         return ", ".join(filter(None, [label_of(solver.transformation), *notes]))
     if isinstance(solver, str):
@@ -115,7 +115,8 @@ def on_parameters(solver: Descent, parameters: ParameterMap, limits: Constraints
     places, fixed = {}, (limits.lower >= limits.upper).reshape(-1, parameters.size).all(0)
     for name, part in parameters.arguments.free.items():
         if isinstance(part, Tree):  # As Equinox filters a module, what isn't fitted is None.
-            part = replace(part, slots=[s if isinstance(s, Tensor) else None for s in part.slots])
+            slots = tuple(slot if isinstance(slot, Tensor) else None for slot in part.slots)
+            part = replace(part, slots=slots)
         places[name] = part.built(np.arange(parameters.size)[parameters.slices[name]])
     moving = {name: at for name, at in places.items() if not fixed[parameters.slices[name]].all()}
     layouts = (_layout(tree) for tree in (places, moving or places))

@@ -142,11 +142,9 @@ def checked_options(
 
 def likelihood_of(loss: Given, noise: Given, known_variance: bool) -> Likelihood:
     _require_among("noise", noise, tuple(NOISES))
-    if callable(loss):
-        robust = own_loss(loss)
-    else:
+    if not callable(loss):
         _require_among("loss", loss, get_args(LossName))
-        robust = ROBUST.get(loss)
+    robust = own_loss(loss) if callable(loss) else ROBUST.get(loss)
     if isinstance(loss, str) and loss in COUNTS:
         if noise != "constant":
             raise InputError(f"The {loss} loss sets its own variances. Leave out noise=.")

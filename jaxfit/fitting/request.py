@@ -66,7 +66,7 @@ class Request(Record):
     def for_model(self, model: Model, form: Form) -> tuple["Request", tuple[str, ...]]:
         """With only those constraints that concern one model of several. Gives its names too."""
         names, tied = model.for_form(form).param_names, dict(self.tied or {})
-        own_ties = {}
+        own_ties: dict[str, Given] = {}
         while fresh := {name: tied.pop(name) for name in names if name in tied}:
             own_ties |= fresh
             names = ordered_ties(own_ties, names, form.names)[1]
@@ -111,7 +111,7 @@ class Setup(Record):
         return self.traced.parameters
 
     def prior_block(self, data: Data[np.ndarray] | None) -> Block | None:
-        return data and Block(self.parameters.prior_curve(self.prior_keys)[0], data)
+        return Block(self.parameters.prior_curve(self.prior_keys)[0], data) if data else None
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ def sections_from(request: Request, by: Given) -> tuple[Groups, list[Section]]:
         not hasattr(given, "keys") for given in (request.p0, request.bounds) if given is not None
     ):
         raise InputError('With a model for each group, give p0 and bounds by name: {"k": ...}.')
-    sections, used, names = [], set(), {}
+    sections, used, names = [], set[str](), dict[str, None]()
     for model, numbers in _by_model(request.model, groups.keys):
         own, own_names = request.for_model(as_model(model), curves.layout.form)
         used, names = used | own.mentioned, names | dict.fromkeys(own_names)
@@ -57,7 +57,7 @@ def sections_from(request: Request, by: Given) -> tuple[Groups, list[Section]]:
 
 def _by_model(models: Mapping[Given, Given], keys: "pd.Index") -> list[tuple[Given, np.ndarray]]:
     """Each distinct model, with the numbers of its groups."""
-    numbers: dict[object, list[int]] = {}
+    numbers: dict[str | int, list[int]] = {}
     distinct, is_missing = {}, np.ones(len(keys), bool)
     for key, model in models.items():
         number, identity = number_of(key, keys), model if isinstance(model, str) else id(model)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from jaxfit.records import Record
 if TYPE_CHECKING:
     import pandas as pd
 
-Index = SlabIndex | np.ndarray  # of an array with the source's shape
+Index: TypeAlias = SlabIndex | np.ndarray  # of an array with the source's shape
 
 
 class Source(Protocol):

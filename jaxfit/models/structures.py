@@ -182,7 +182,9 @@ def _fitted_leaves(tree: Any) -> list[bool]:
             ).kind
             fitted.append(kind in "iufV" and not isinstance(node, bool))
             continue
-        arrays = [jax.dtypes.issubdtype(getattr(a, "dtype", bool), np.floating) for a in leaves]
+        arrays = [
+            hasattr(a, "dtype") and jax.dtypes.issubdtype(a.dtype, np.floating) for a in leaves
+        ]
         fitted += arrays if any(arrays) else [isinstance(leaf, float) for leaf in leaves]
     return fitted
 

@@ -61,7 +61,8 @@ def _overlay(
         elif fit is not None:
             kept = np.isfinite(sample.y)
             fitted, marker = fitted_runs(fit)[kept], "osx+^"[i % 5]
-            style = {"color": f"C{i}", "marker": marker, "zorder": 2 + 1 / (i + 1)}
-            entries.append((points(ax, fitted, sample.y[kept] - fitted, **style), name))
+            residuals, order = sample.y[kept] - fitted, 2 + 1 / (i + 1)
+            drawn = points(ax, fitted, residuals, color=f"C{i}", marker=marker, zorder=order)
+            entries.append((drawn, name))
             label(ax, f"Fitted {sample.y_label}", "Residual")
     return entries

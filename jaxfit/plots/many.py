@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from matplotlib import colormaps
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from jaxfit.results.fit import FitResult
     from jaxfit.results.groups import GroupResult
 
-Where = Axes | Sequence[Axes] | np.ndarray | None
+Where: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
 _TITLE_WIDTH = 38  # characters, over a small panel
 _MOST_PARAMETERS = 16  # that a batch shows unasked
 

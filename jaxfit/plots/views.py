@@ -166,8 +166,8 @@ def _against_predictor(
             if look.data:
                 sample.draw(ax, along, run, chosen, color=look.ink or colour or INK)
             lines.append(_line(ax, restore(path.x), y, **{"color": colour} | look.style))
-            name = filter(None, [sample.run_names[run] if runs > 1 else "", setting])
-            series.append((lines[-1], ", ".join(name)))
+            words = filter(None, [sample.run_names[run] if runs > 1 else "", setting])
+            series.append((lines[-1], ", ".join(words)))
         traced.append((path, lines))
         for i, (name, part) in enumerate(result._components.items() if look.components else ()):
             for y in path.values(part.curve):

@@ -7,6 +7,7 @@ candidates have the right units, whatever the parameters are called or however t
 """
 
 from enum import Enum, auto
+from typing import TypeAlias
 
 import numpy as np
 from numpy.random import Generator
@@ -17,7 +18,7 @@ from jaxfit.search.survey import Blind
 from jaxfit.tracing.nodes import Node, in_numpy
 
 Operand = Node | float
-Values = np.ndarray | float  # they broadcast to (lanes, candidates)
+Values: TypeAlias = np.ndarray | float  # they broadcast to (lanes, candidates)
 
 # No reading of a model is right for all. These shares of the candidates take another.
 _OTHER_SIZE = 0.2  # an expression's level is taken for its change, or the reverse
@@ -208,7 +209,7 @@ class _Drawer:
 
     def _reach(self, node: Operand) -> int:
         """How freely open parameters can scale `node`: 0 if not at all, and 3 if linearly."""
-        if not self.is_open(node):
+        if not isinstance(node, Node) or not self.is_open(node):
             return 0
         if not node.on_x:
             return 3 if node.parameters & self.open & self.linear else 2

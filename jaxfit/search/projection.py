@@ -27,7 +27,10 @@ class Atoms:
 
     def first(self, count: int) -> "Atoms":
         holes = None if self.holes is None else self.holes[:, :count]
-        return Atoms(*(a[:, :, :count] for a in (self.columns, self.squares, self.peaks)), holes)
+        columns, squares, peaks = (
+            a[:, :, :count] for a in (self.columns, self.squares, self.peaks)
+        )
+        return Atoms(columns, squares, peaks, holes)
 
     @classmethod
     def of(cls, columns: np.ndarray) -> "Atoms":

@@ -91,6 +91,11 @@ class Survey(Blind):
         aimed = (peaks + random.uniform(-0.5, 0.5, count)) / _PER_CYCLE
         return np.where(random.random(count) < _AIMED, aimed, super().cycles(random, count))
 
+    def has_wave(self) -> np.ndarray:
+        """Whether one frequency stands out more than it would in noise."""
+        power = self._power(0)
+        return power.mean(-1) * (np.log(power.shape[-1]) + 2) < 1
+
     def _mean(self, values: np.ndarray) -> np.ndarray:
         total = np.maximum(self._mass.sum(-1, keepdims=True), np.finfo(float).tiny)
         return (values * self._mass).sum(-1, keepdims=True) / total

@@ -112,7 +112,9 @@ class _Probe:
             self.base = np.clip(theta * random.uniform(0.99, 1.01, p), self.lower, self.upper)
         self.linear, self.unit = np.array(self.curve.linear), np.eye(p)
         self.reference = self.values(self.base[None])[0]
-        self.terms = [members(term.parameters) for term in terms_of(self.curve)] or [range(p)]
+        self.terms = [members(term.parameters) for term in terms_of(self.curve)] or [
+            tuple(range(p))
+        ]
         self.terms = [term for term in self.terms if len(term) <= _MOST_PARAMETERS]
         self.matters = np.zeros(p, bool)
         tried = sorted(set().union(*self.terms))

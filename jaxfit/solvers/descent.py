@@ -260,7 +260,7 @@ class _Frame(Record):
             return self
         whole = self.objective
         space = whole.space.but(lower=own(whole.space.lower), upper=own(whole.space.upper))
-        blocks = (b and b.but(data=b.data.map(own)) for b in (whole.measured, whole.priors))
+        blocks = (b.but(data=b.data.map(own)) for b in (whole.measured, whole.priors) if b)
         objective, stage = Objective(space, *blocks), jax.tree.map(own, self.stage)
         return self.but(objective=objective, origin=own(self.origin), stage=stage)
 

@@ -50,7 +50,7 @@ class Factorisation:
     def gradient(self, factor: Array) -> Array:
         return (factor[:-1] * factor[-1]).sum(1)
 
-    def solve(self, factor: Array, damping: Array, free: Array, noise: float) -> Step:
+    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
         """Solve for the `free` columns, less any within `noise` of depending on earlier ones."""
         raise NotImplementedError
 
@@ -91,7 +91,7 @@ class Gram(Factorisation):
     def gradient(self, factor: Array) -> Array:
         return factor[-1, :-1]
 
-    def solve(self, factor: Array, damping: Array, free: Array, noise: float) -> Step:
+    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
         size = len(factor)
         index = lax.broadcasted_iota(np.int32, (size, 1), 0)
         floor = jnp.where(free, noise * _diagonal(factor)[:-1], np.inf)
@@ -116,7 +116,7 @@ class GramSchmidt(Factorisation):
     def triangle(self, columns: Array) -> Array:
         return _orthogonalise(columns, jnp.zeros_like(columns[:, 0]))[0]
 
-    def solve(self, factor: Array, damping: Array, free: Array, noise: float) -> Step:
+    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
         floor = jnp.where(free, noise**2 * self.squared_norms(factor)[:-1], np.inf)
         _, mix, inverses, gain = _orthogonalise(_damped(factor, damping), floor)
         root = mix[:-1, :-1] * jnp.sqrt(inverses)[:, None]
@@ -129,7 +129,7 @@ class Householder(Factorisation):
     def triangle(self, columns: Array) -> Array:
         return jnp.linalg.qr(columns.T, mode="r").T
 
-    def solve(self, factor: Array, damping: Array, free: Array, noise: float) -> Step:
+    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
         norms = self.squared_norms(factor)[:-1]
 
         def reduced(keep: Array) -> Array:

@@ -91,7 +91,7 @@ def _closed_form(problem: Problem, detail: bool) -> Outcome[np.ndarray]:
         outcome = _as_evaluated(design, root, outcome.but(theta=origin + change), size, dof)
     if not detail:
         return outcome
-    factor = np.zeros((len(cost), *np.add(triangle.shape[1:], 1)))
+    factor = np.zeros((len(outcome.cost), *np.add(triangle.shape[1:], 1)))
     factor[:, :-1, :-1], factor[:, -1, -1] = triangle * free[:, None], outcome.cost**0.5
     return outcome.but(factor=factor, history=outcome.cost[:, None].repeat(2, 1))
 

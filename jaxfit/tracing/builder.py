@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial, reduce
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -21,7 +21,7 @@ from jaxfit.tracing.operations import (
 )
 
 Scalar = Entry | Complex
-Places = np.ndarray  # for each row of a graph, the flat index of one entry of an array
+Places: TypeAlias = np.ndarray  # for each row of a graph, the flat index of one entry of an array
 _MOST_ENTRIES = 6000  # about 3,000 nodes; a larger graph would take too long to compile
 _MOST_INDICES = 256
 

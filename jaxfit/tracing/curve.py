@@ -33,10 +33,13 @@ class Curve(Hashable, Protocol):
     """A model on the host, with one real value for each row of x."""
 
     consts: tuple[np.ndarray, ...]  # passed to a kernel as arguments
-    linear: tuple[bool, ...]  # the parameters in which it is jointly linear
     numerical: bool  # JAX couldn't trace it
     fragile: bool  # it may hang or raise at wild parameters, as an adaptive solver does
     pointwise: bool  # its trace shows that each value depends on its own row of x alone
+
+    @property
+    def linear(self) -> tuple[bool, ...]:
+        """The parameters in which it is jointly linear."""
 
     @property
     def key(self) -> Hashable:

@@ -14,6 +14,7 @@ _MOST_BEND = 3e-4  # over a step, as a share of the rise: its square is the slop
 _LEAST_RISE = 1e8  # in roundings of the values, so that the slope keeps eight digits
 _LOPSIDED = 10  # times the change on one side: that on the other has crossed a jump
 _SMOOTH = 0.3  # a bend that is less than a jump would make
+_TURNING = 0.01  # of the bend: a rise this small from a bound is that of a square from zero
 _MOST_TRIES = 7
 
 
@@ -46,6 +47,8 @@ def difference(
         if not np.isfinite(rise[np.isfinite(here)]).all():
             share = np.inf
         doubt = (abs(bend) + 4 * rounding) / step
+        if at in (lower, upper) and _largest(rise) < _TURNING * _largest(bend):
+            return Difference(0 * here, doubt, step, _largest(bend), 0)
         return Difference(rise / (2 * step), doubt, step, _largest(rise), share)
 
     found = tried(_FIRST_STEP * (abs(at) or 1.0))

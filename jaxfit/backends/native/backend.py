@@ -129,6 +129,7 @@ def _solve_long(problem: Problem, start: np.ndarray, run: Run) -> Outcome[np.nda
             call = Call(slab, theta[None], run.but(max_steps=0, detail=True))
             call.finish(range(1))
             outcome = call.outcome()
+            assert outcome.factor is not None
             return outcome.factor[0], outcome.cost, *call.totals()
 
         factors, costs, moments, sums = zip(*in_threads(measure, slabs, cores()), strict=True)
@@ -137,7 +138,7 @@ def _solve_long(problem: Problem, start: np.ndarray, run: Run) -> Outcome[np.nda
         with np.errstate(all="ignore"):
             mean = means[0] + weights @ (means - means[0]) / (weights.sum() or 1)
             total = totals.sum() + weights @ (means - mean) ** 2
-        there = Linearisation(np.vstack(factors), np.sum(costs), Sums(*summed))
+        there = Linearisation(np.vstack(factors), np.sum(costs), Sums._make(summed))
         return there, Moments(used.sum(), weights.sum(), mean, total)
 
     return minimise(evaluate, slab(0, 0), start, run)

@@ -41,7 +41,7 @@ class Call:
         if problem.priors is not None:
             linear = tuple(np.logical_and(linear, problem.priors.curve.linear))
         given = [starts, problem.lower, problem.upper, [(*linear, run.max_steps, run.tol)]]
-        passes, rows = [], []
+        passes, rows = [], list[np.ndarray | None]()
         for block in problem.blocks:
             visit, data = compiled_pass(block, block is measured), block.data
             passes.append(visit)

@@ -82,7 +82,7 @@ class _Curve:
                 if node in given:
                     return given[node]
                 if node.op == "pow" and node.args[0] in logs:
-                    return power(*args, logs[node.args[0]])
+                    return power(args[0], args[1], logs[node.args[0]])
                 if node.op == "div" and node.args[1] in inverted:  # One division serves both.
                     return args[0] * (1 / args[1])
                 return written(node, *args)
@@ -234,7 +234,7 @@ def _neighbours_in_turn(visit: Visit, p: int) -> Value:
 
 def pool(totals: ir.Array, moments: Sequence[Value]) -> None:
     """Merge in the moments of some more rows."""
-    old, new = Moments(*(totals[i] for i in range(COST))), Moments(*moments)
+    old, new = Moments._make(totals[i] for i in range(COST)), Moments._make(moments)
     weight, gap = old.weight + new.weight, where(new.weight > 0, new.mean - old.mean, 0)
     share = where(new.weight > 0, new.weight / weight, 0)
     between = (gap * share) * (gap * old.weight)

@@ -29,13 +29,14 @@ class Stored:
         ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
         self.leaves = [range(end - leaf.size, end) for leaf, end in zip(leaves, ends, strict=True)]
         self.shapes = [leaf.shape for leaf in leaves]
-        self.at, self.size = self.tree.unflatten(self.leaves), ends[-1]
+        self.at, self.size = jax.tree.unflatten(self.tree, self.leaves), ends[-1]
 
     def read(self, memory: ir.Array) -> Any:
-        return self.tree.unflatten(
+        leaves = (
             np.reshape([memory[i].differs(0) if mask else memory[i] for i in leaf], shape)
             for leaf, shape, mask in zip(self.leaves, self.shapes, self.masks, strict=True)
         )
+        return jax.tree.unflatten(self.tree, leaves)
 
     def write(self, memory: ir.Array, tree: Any) -> None:
         for i, entry in enumerate(entry for leaf in jax.tree.leaves(tree) for entry in leaf.flat):

@@ -5,7 +5,7 @@ diagonal and the rest of a unit triangle U above, such that [J r]'[J r] = U'DU.
 """
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from jaxfit.backends.native import ir
@@ -34,9 +34,9 @@ class Triangles:
 
     def __init__(self, p: int) -> None:
         self.p, self.size = p, p + 1
-        self.each = range if self.size <= _UNROLLED else ir.loop
+        self.each: Callable[..., Iterable] = range if self.size <= _UNROLLED else ir.loop
 
-    def absorb(self, triangle: Array, rows: Array, count: Value) -> None:
+    def absorb(self, triangle: Array, rows: Array, count: Operand) -> None:
         """Take in some more rows, which may be overwritten."""
         raise NotImplementedError
 
@@ -112,7 +112,7 @@ class Gram(Triangles):
 
     noise = rank_noise(numerical=False)
 
-    def absorb(self, triangle: Array, rows: Array, count: Value) -> None:
+    def absorb(self, triangle: Array, rows: Array, count: Operand) -> None:
         pairs = [(i, j) for i in range(self.size) for j in range(i, self.size)]
         pairs.sort(key=lambda pair: (pair[0] // 4, pair[1]))  # neighbours share columns
         for first in range(0, len(pairs), _SUMS_AT_ONCE):
@@ -158,7 +158,7 @@ class Householder(Triangles):
     noise = rank_noise(numerical=False) ** 2
 
     def absorb(
-        self, triangle: Array, rows: Array, count: Value, floor: Array | None = None
+        self, triangle: Array, rows: Array, count: Operand, floor: Array | None = None
     ) -> None:
         size, shares = self.size, ir.variables(size=self.size)
 

@@ -58,7 +58,7 @@ def _unpacked(packed: Array, like: lm.State) -> lm.State:
     leaves, tree = jax.tree.flatten(like)
     parts = lax.split(packed, [leaf.size // leaf.shape[-1] for leaf in leaves])
     pairs = zip(parts, leaves, strict=True)
-    return tree.unflatten(part.reshape(leaf.shape).astype(leaf.dtype) for part, leaf in pairs)
+    return jax.tree.unflatten(tree, [a.reshape(leaf.shape).astype(leaf.dtype) for a, leaf in pairs])
 
 
 class Fused(Gram):
@@ -79,7 +79,7 @@ class Fused(Gram):
         below = [partial[i * (i + 1) // 2 :] for i in range(size)]
         return jnp.array([[below[max(i, j)][min(i, j)] for j in range(size)] for i in range(size)])
 
-    def solve(self, factor: Array, damping: Array, free: Array, noise: float) -> Step:
+    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
         p = len(damping)
         # Cholesky's elimination, with a column left out where its pivot is lost.
         rows = [[factor[i, j] for j in range(i + 1)] for i in range(p + 1)]

@@ -36,8 +36,8 @@ def differentiable_fit(
     curve: Curve, lower: tuple, upper: tuple, max_steps: int, dtype: np.dtype
 ) -> Callable[[Sample, Array], tuple[Array, Array]]:
     """The map from a sample and a start to theta and a status."""
-    per_parameter = (np.array(each)[:, None] for each in (lower, upper, curve.linear))
-    space = Space(*per_parameter, rank_noise(False), stable_factorisation(len(lower)))
+    below, above, linear = (np.array(each)[:, None] for each in (lower, upper, curve.linear))
+    space = Space(below, above, linear, rank_noise(False), stable_factorisation(len(lower)))
 
     def objective(sample: Sample) -> Objective:
         x, y, sigma = sample

@@ -17,7 +17,7 @@ from jaxfit.problem.problem import Block, Problem
 from jaxfit.records import Record
 from jaxfit.runtime.compile import call, float64
 from jaxfit.solvers.assess import Outcome, rank_noise
-from jaxfit.solvers.descent import Descent, Stage
+from jaxfit.solvers.descent import Descent, Leg, Stage
 from jaxfit.solvers.linalg import Factorisation
 from jaxfit.solvers.objective import KernelBlock, Objective, Space
 from jaxfit.solvers.solver import Limits, Solver
@@ -94,7 +94,9 @@ def arguments(
     return Arguments(
         tuple(block.curve.consts for block in problem.blocks),
         (packed(problem.data, plan.rows), *priors),
-        *map(widened, (problem.lower, problem.upper, starts)),
+        widened(problem.lower),
+        widened(problem.upper),
+        widened(starts),
         limits._replace(max_steps=limits.max_steps * in_use),
     )
 
@@ -109,7 +111,7 @@ def _padded(array: np.ndarray, axis: int, size: int) -> np.ndarray:
         return array.__array_namespace__().pad(array, widths, mode="edge")
 
 
-def kernel(plan: Plan, problem: Problem, args: Arguments) -> Outcome[Array]:
+def kernel(plan: Plan, problem: Problem, args: Arguments) -> Outcome[Array] | Leg:
     """The function that is compiled. Of `problem` it reads only the curves and likelihoods."""
 
     def lanes_last(array: Array) -> Array:
@@ -127,5 +129,6 @@ def kernel(plan: Plan, problem: Problem, args: Arguments) -> Outcome[Array]:
     space = Space(lower, upper, linear, noise, plan.algebra)
     objective = Objective(space, measured.but(stride=plan.stride), *priors)
     outcome = plan.solver(objective, theta, limits, plan.record)
-    outcome = outcome.but(factor=outcome.factor.swapaxes(0, 1) if plan.has_factor else None)
+    factor = vars(outcome)["factor"].swapaxes(0, 1) if plan.has_factor else None
+    outcome = outcome.but(factor=factor)
     return outcome.map(lambda array: jnp.moveaxis(array, -1, 0))

@@ -30,7 +30,8 @@ def kept_inside(joint: Joint, count: float) -> Joint:
 def converged(start: Joint, run: Run) -> tuple[Joint, Outcome[np.ndarray], Flag]:
     """As `descended`, but with the mean of any counts kept in its range. The flag is for that."""
     if not start.likelihood.is_discrete:
-        return *start.descended(start.values, run), Flag(0)
+        joint, outcome = start.descended(start.values, run)
+        return joint, outcome, Flag(0)
     joint, outcome = start.descended(start.values, run.but(max_steps=_BEFORE_BARRIERS))
     each = [outcome, *(solve(part.held, part.theta, _MEASURE) for part in joint.parts)]
     if all((found.distance <= STATIONARY).all() for found in each):

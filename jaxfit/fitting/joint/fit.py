@@ -174,8 +174,11 @@ def solved(joint: Joint, labels: list[str], options: Options) -> JointFit:
     if has_noise:
         joint, nuisance = _settled(joint, run)
     seen = under(joint, nuisance) if has_noise else joint
-    ended = converged(seen, run) if is_patient else (*seen.descended(seen.values, run), Flag(0))
-    found = judged_jointly(*ended[:2], flags | ended[2], probe=is_patient)
+    if is_patient:
+        seen, outcome, on_edge = converged(seen, run)
+    else:
+        (seen, outcome), on_edge = seen.descended(seen.values, run), Flag(0)
+    found = judged_jointly(seen, outcome, flags | on_edge, probe=is_patient)
     given = joint.moved_to(found.joint)
     return JointFit(**vars(found), labels=labels, given=given, nuisance=nuisance)
 

@@ -105,8 +105,9 @@ class Joint(Nested):
             if here.cost < lowest:
                 best, lowest = last, here.cost
             level = np.sqrt(np.maximum(here.size - here.total, 0))
-            there = Linearisation(here.rows, here.cost, Sums(here.rss, here.neighbours))
-            return there, Moments(here.spare, 1.0, level, here.total)
+            cost, rss, neighbours = np.array([here.cost, here.rss, here.neighbours])
+            there = Linearisation(here.rows, cost, Sums(rss, neighbours))
+            return there, Moments._make([here.spare, 1.0, level, here.total])
 
         linear = np.array(self.curve.linear)
         outcome = streamed.minimise(evaluate, self.lower[0], self.upper[0], linear, values, run)
