@@ -8,6 +8,7 @@ from jaxfit.problem.problem import Block, Problem
 from jaxfit.search.survey import is_placed, median, sums_by_cell
 
 _MOST_BINNED_PREDICTORS = 3  # with more, a cell is too wide for its mean to stand for it
+_FINER = 8  # runs in a bin, and rows in a run, from which averaging in two steps is quicker
 _SPIKE = 4  # standard deviations from its neighbours' median, past which a point is an outlier
 _LOSS_SCALE = 3  # standard deviations; a generous scale, so that a poor start isn't all outliers
 
@@ -64,6 +65,7 @@ def binned(problem: Problem, rows: int) -> Problem:
     data = problem.data
     if data.count.max() <= rows or not problem.curve.pointwise or data.whiten is not None:
         return problem
+    data = _in_runs(data, _FINER * rows)
     placed = is_placed(data)
     each = zip(np.broadcast_to(data.x, (len(placed), *data.x.shape[1:])), placed, strict=True)
     cells = np.array([_cells(x, usable, rows) for x, usable in each])
@@ -77,6 +79,18 @@ def binned(problem: Problem, rows: int) -> Problem:
     y, mass = mean(data.y, np.where(data.live(), 1.0 if data.weight is None else data.weight**2, 0))
     count = np.where(cells < rows, cells, 0).max(-1) + 1
     return problem.with_data(x=x, y=y, weight=np.sqrt(mass), count=count, x_sigma=None)
+
+
+def _in_runs(data: Data[np.ndarray], runs: int) -> Data[np.ndarray]:
+    """Long data that are in order, averaged over runs of rows. That takes no copy of them."""
+    x, n = data.x, data.y.shape[-1]
+    is_plain = x.shape[1] == 1 and data.weight is None and data.count.min() == n
+    if n < _FINER * runs or not is_plain or not (x[..., 1:] >= x[..., :-1]).all():
+        return data
+    firsts = np.arange(runs) * n // runs
+    sizes = np.diff(firsts, append=n)
+    x, y = (np.add.reduceat(array, firsts, -1) / sizes for array in (x, data.y))
+    return Data(x, y, np.array([runs]), np.sqrt(sizes)[None], scale=data.scale)
 
 
 def _cells(x: np.ndarray, usable: np.ndarray, rows: int) -> np.ndarray:
