@@ -130,14 +130,10 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
         hunt.race(lanes, 0, _TRIAL)
         lanes = lanes[doubt_of(hunt, lanes).any | ~(hunt.standings.best.explained > DOMINANT)]
         hunt.standings.forget(lanes)
+    # Such lanes take the wider entry at once, and so pay for their dictionaries only once.
+    is_once = len(parts) == 1 and hunt.dictionary.is_dense and not hunt.dictionary.is_shared
     if len(lanes):
-        entry = (
-            _GLANCE
-            if len(parts) > 1
-            else _FIRST_ENTRY
-            if hunt.dictionary.is_dense
-            else _COARSE_ENTRY
-        )
+        entry = _WIDER_ENTRY if is_once else _first_entry(hunt)
         hunt.rebuild(lanes, dict.fromkeys(range(len(parts)), entry))
     hunt.standings.incumbent &= hunt.standings.is_seconded
     if not parts:
@@ -145,7 +141,7 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
     changed = lanes = lanes[doubt_of(hunt, lanes).any] if len(lanes) else lanes
     idle = np.zeros(len(hunt.known), int)  # races in a row that have brought nothing
     for turn in range(_MOST_RACES if len(lanes) else 0):
-        if len(changed) and (turn == 0 or len(parts) > 1):
+        if len(changed) and not is_once and (turn == 0 or len(parts) > 1):
             _backfit(hunt, changed)
         if not len(lanes := lanes[idle[lanes] < doubt_of(hunt, lanes).races]):
             break
@@ -156,6 +152,12 @@ def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
     for _ in range(0 if hunt.is_wide else _MOST_HOPS):
         lanes = hunt.hop(lanes)
     hunt.mirror()
+
+
+def _first_entry(hunt: Hunt) -> Entry:
+    if len(hunt.parts) > 1:
+        return _GLANCE
+    return _FIRST_ENTRY if hunt.dictionary.is_dense else _COARSE_ENTRY
 
 
 def _backfit(hunt: Hunt, lanes: np.ndarray) -> None:
