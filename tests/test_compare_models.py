@@ -70,3 +70,11 @@ def test_a_wave_is_among_the_forms_that_are_chosen_for_one():
     x = np.linspace(0, 10, 80)
     y = 2 * np.sin(3 * x + 1) + np.random.default_rng(0).normal(0, 0.1, 80)
     assert jf.compare_models(None, x, y).best.params["f"] == pytest.approx(3 / (2 * np.pi), 1e-2)
+
+
+@pytest.mark.parametrize("options", [{"loss": "poisson"}, {"loss": "huber"}, {"noise": "relative"}])
+def test_a_faint_trend_is_cross_validated(options):
+    x = np.linspace(0, 10, 50)
+    y = np.random.default_rng(0).poisson(50 + 0.3 * x)
+    ranking = jf.compare_models(["constant", "linear"], x, y, **options)
+    assert list(ranking.table["cv_rmse"]) == approx(list(ranking.table["rmse"]), rel=0.1)

@@ -60,6 +60,8 @@ def cross_validated_rmse(fit: Fit, folds: int) -> float:
     points, used = outputs.points(data.x[0]), live.reshape(outputs.count, -1).any(0)
     order = np.lexsort((data.y[0, : len(used)], *points, ~used))
     fold = np.tile(np.argsort(order) % folds, outputs.count)  # so that each spans the range
+    is_counts = problem.likelihood.is_discrete  # whose rss isn't scaled by the variance
+    scored = problem.with_likelihood(LEAST_SQUARES) if is_counts else fit.problem
     numbers, total = np.arange(min(folds, used.sum())), 0.0
     for some in np.array_split(
         numbers, min(len(numbers), -(-len(numbers) * fold.size // _FOLD_VALUES))
@@ -67,7 +69,7 @@ def cross_validated_rmse(fit: Fit, folds: int) -> float:
         held = fold == some[:, None]
         rest = problem.with_data(weight=data.reweighted(1.0 * ~held).weight)
         refits = fit_lanes(rest, np.repeat(fit.fits.theta, len(some), 0), options)
-        total += (fit.problem.residuals(refits.theta)[held] ** 2).sum()
+        total += (scored.residuals(refits.theta)[held] ** 2).sum()
     return float(np.sqrt(total / live.sum()))
 
 

@@ -74,6 +74,9 @@ def unit_spread(fit: Fit) -> Spread:
     problem, fits = fit.problem, fit.fits
     p, lost = fits.theta.shape[1], np.isinf(fits.variance)
     regular = (fits.inflation < (RIDGE if p < _TOO_WIDE_FOR_SVD else SINGULAR)) & ~lost.any(1)
+    # A member of a joint fit has the inflation of its own parameters, and may lack a shared one.
+    assert fits.factor is not None
+    regular &= ((fits.factor.diagonal(0, 1, 2)[:, :-1] != 0) | ~problem.free).all(1)
     seen = _by_inverse(fit, regular)
     if len(lanes := np.flatnonzero(~regular)):
         part, some = problem.take(lanes), fits.take(lanes)

@@ -147,7 +147,9 @@ def _no_signal(problem: Problem, outcome: Outcome[np.ndarray], signal: _Signal) 
 
 def _deviances(problem: Problem, theta: np.ndarray, signal: _Signal) -> np.ndarray:
     """Of each lane's baseline, and of its fit, nearly."""
-    data, likelihood, live = problem.data, problem.likelihood, problem.data.live()
+    shape, likelihood = (len(theta), problem.data.y.shape[-1]), problem.likelihood
+    data = problem.data.but(y=np.broadcast_to(problem.data.y, shape))  # Folds share one y.
+    live = np.broadcast_to(data.live(), shape)
     y, weight = likelihood.decode(data.y), np.ones((1, 1)) if data.weight is None else data.weight
     if signal.amplitudes:
         off = np.isin(range(theta.shape[1]), signal.amplitudes)
@@ -157,7 +159,7 @@ def _deviances(problem: Problem, theta: np.ndarray, signal: _Signal) -> np.ndarr
     elif likelihood.loss is not None:
         baseline = likelihood.decode(median(data.y, live))[:, None]
     else:
-        mass = np.broadcast_to(live * weight**2, y.shape)
+        mass = live * weight**2
         baseline = likelihood.decode(np.average(np.where(live, data.y, 0), -1, mass, keepdims=True))
     curves = np.array(np.broadcast_arrays(baseline, problem.curve.values(data.x, theta)))
     # Weights from a third of the way to y give a deviance that is right to third order.
