@@ -55,11 +55,10 @@ def _data(request: Request, by: list[str]) -> dict[str, Any]:
     amounts = {role: float(text) for role, text in given.items() if text and _is_amount(role, text)}
     columns = {role: text for role, text in given.items() if text and role not in amounts}
     named = [key for _, key in predictors] + [key for key in (request.y, *columns.values()) if key]
-    added = ["table"] * (request.table == "all")  # by the reader, so the file doesn't have it
     table = read_table(
         request.file,
-        columns=[key for key in named if key not in added] if predictors and request.y else None,
-        labels=[key for key in by if key not in added],
+        columns=named if predictors and request.y else None,
+        labels=by,
         na_values=request.na or (),
         **{name: getattr(request, name) for name in _READING},
     )
