@@ -140,7 +140,8 @@ def test_the_log_likelihood_is_that_of_y(y, options, density):
     def reference(theta):
         return density(decay(X, *theta), result).sum()
 
-    assert result.log_likelihood(params) == approx(reference(values(params)), rel=1e-6)
+    digits = 1e-6 if options.get("noise") == "power" else 1e-9  # A power is found by iteration.
+    assert result.log_likelihood(params) == approx(reference(values(params)), rel=digits)
     gradient = jax.jit(jax.grad(result.log_likelihood))(params)
     wanted = optimize.approx_fprime(values(params), reference, 1e-8)
     assert [gradient[name] for name in params] == approx(wanted, rel=1e-3)
