@@ -18,6 +18,7 @@ from jaxfit.tracing.graph import Graph
 Result = Outcome[np.ndarray]
 MEASURE = Run(0, 0, detail=True)
 _REFIT = Run(200, REFITTED)
+_POLISH = Run(200, POLISHED, detail=True)
 _MOST_MOVES = 8
 BARRIERS = 10.0 ** -np.arange(2, 8)  # the counts that stand in for none
 _FLAT = 30  # a derivative that promises this many times too little change has vanished
@@ -27,6 +28,11 @@ _STEEPEST = (
     5  # near a fold the cost rises as the offset's square, and farther out as its fourth power
 )
 _NEAR = 30  # times its size or its start; a model on the host isn't called farther out
+
+
+def is_clean(outcome: Result) -> np.ndarray:
+    """The lanes that need no closer look."""
+    return (outcome.distance <= STATIONARY) & (outcome.inflation < ILL_CONDITIONED)
 
 
 def refit_pinned(
@@ -95,7 +101,7 @@ def on_corners(problem: Problem, outcome: Result) -> Result:
         best = np.nan_to_num(costs, nan=np.inf).argmin(1) + len(pinned) * np.arange(len(stuck))
         settled = (costs >= (here.cost - STATIONARY**2 * here.dispersion)[:, None]).all(1)
         start = np.where(settled[:, None], here.theta, refits.theta[best])
-        onward = solve(problem.take(stuck), start, Run(200, POLISHED, detail=True))
+        onward = solve(problem.take(stuck), start, _POLISH)
         distance = np.where(settled, 0, onward.distance)
         outcome = outcome.put(
             stuck, onward.but(distance=distance, steps=here.steps, history=here.history)
@@ -116,7 +122,7 @@ def on_folds(problem: Problem, outcome: Result, start: np.ndarray) -> tuple[Resu
         if not len(lanes):
             break
         part = problem.take(lanes)
-        rest = refit_pinned(part, theta[lanes], folded[lanes], Run(200, POLISHED, detail=True))
+        rest = refit_pinned(part, theta[lanes], folded[lanes], _POLISH)
         widths, theta[lanes] = _ladder(part, rest, folded[lanes], start[lanes])
         moved = (theta[lanes] != rest.theta).any(1)
         rises = np.isfinite(np.where(folded[lanes], widths, 0)).all(1)
@@ -131,9 +137,8 @@ def on_folds(problem: Problem, outcome: Result, start: np.ndarray) -> tuple[Resu
             verified[lanes[done]] = True
         was_bound = (folded[lanes] & part.at_bounds(rest.theta)).any(1)
         if len(off := np.flatnonzero(moved & was_bound)):  # A step had landed on a ridge there.
-            beyond = solve(part.take(off), theta[lanes[off]], Run(200, POLISHED, detail=True))
-            is_clear = (beyond.distance <= STATIONARY) & (beyond.inflation < ILL_CONDITIONED)
-            if len(clear := np.flatnonzero(is_clear)):
+            beyond = solve(part.take(off), theta[lanes[off]], _POLISH)
+            if len(clear := np.flatnonzero(is_clean(beyond))):
                 outcome = outcome.put(lanes[off[clear]], beyond.take(clear))
                 sound[off[clear]] = False
         lanes = lanes[moved & sound]

@@ -14,7 +14,7 @@ from jaxfit.backends.choice import solve
 from jaxfit.data.predictors import Shape
 from jaxfit.errors import InputError
 from jaxfit.fitting.checked import Fit, fit_task, require_match, until_it_matches
-from jaxfit.fitting.edges import MEASURE, on_folds
+from jaxfit.fitting.edges import MEASURE, is_clean, on_folds
 from jaxfit.fitting.fits import FAILURES, UNFITTED, Fits, Flag
 from jaxfit.fitting.nuisance import Nuisance
 from jaxfit.fitting.pipeline import fit_plain_lanes
@@ -23,7 +23,7 @@ from jaxfit.fitting.sources import Index, Source
 from jaxfit.fitting.spread import standard_errors
 from jaxfit.fitting.stragglers import Pool, Stragglers
 from jaxfit.fitting.tasks import Task, tasks, too_few_points
-from jaxfit.fitting.verdict import is_clean, judged
+from jaxfit.fitting.verdict import judged
 from jaxfit.records import LaneIndex, Lanes
 from jaxfit.runtime.threads import cores, in_threads, one_blas_thread, progress_bar
 from jaxfit.tolerances import EXACT

@@ -9,8 +9,8 @@ from jax.errors import ConcretizationTypeError
 
 from jaxfit.data.constraints import Constraints
 from jaxfit.errors import InputError, require_count, unknown
+from jaxfit.fitting.edges import is_clean
 from jaxfit.fitting.stages import Course, descend
-from jaxfit.fitting.verdict import is_clean
 from jaxfit.models.parameters import ParameterMap
 from jaxfit.models.structures import Tensor, Tree
 from jaxfit.problem.problem import Problem

@@ -8,11 +8,12 @@ from jax.errors import JaxRuntimeError
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.fitting.breakpoints import past_breakpoints, switches
+from jaxfit.fitting.edges import is_clean
 from jaxfit.fitting.fits import FAILURES, UNSURE, Fits, Flag, where
 from jaxfit.fitting.nuisance import Nuisance, has_nuisance, settled
 from jaxfit.fitting.optimizers import optimized
 from jaxfit.fitting.options import Options
-from jaxfit.fitting.verdict import are_distinct, is_clean, judged, plain_flags, with_rivals
+from jaxfit.fitting.verdict import are_distinct, judged, plain_flags, with_rivals
 from jaxfit.problem.problem import Problem
 from jaxfit.records import alike
 from jaxfit.search import search

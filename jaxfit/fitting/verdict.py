@@ -5,7 +5,7 @@ import numpy as np
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.fitting import edges
-from jaxfit.fitting.edges import MEASURE, refit_pinned
+from jaxfit.fitting.edges import MEASURE, is_clean, refit_pinned
 from jaxfit.fitting.fits import FAILURES, UNSURE, Fits, Flag, where
 from jaxfit.fitting.noisy import within_noise
 from jaxfit.fitting.precision import precision
@@ -19,11 +19,6 @@ _FAR_FROM_ORIGIN = 20  # ranges of x
 _STRETCHES = (4, 30, 1e-9)  # of a parameter, to see whether it is running away
 _NO_WORSE = 1e-6  # relatively, for the cost
 _DISTINCT = 3  # standard errors between optima
-
-
-def is_clean(outcome: Outcome[np.ndarray]) -> np.ndarray:
-    """The lanes that need no closer look."""
-    return (outcome.distance <= STATIONARY) & (outcome.inflation < ILL_CONDITIONED)
 
 
 def judged(problem: Problem, outcome: Outcome[np.ndarray], start: np.ndarray, probe: bool) -> Fits:

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -35,31 +35,33 @@ def _libraries() -> "ThreadpoolController | None":
     return ThreadpoolController()
 
 
-class _OneBlasThread:
-    """BLAS's own threads spin between small products, and so take the cores from ours.
+class Overlapping:
+    """A setting of the whole process, which the first thread in makes and the last out undoes."""
 
-    Its limit is the whole process's, so the last to leave puts it back.
-    """
-
-    def __init__(self) -> None:
-        self._inside, self._limit, self._lock = 0, ExitStack(), threading.Lock()
+    def __init__(self, setting: Callable[[], AbstractContextManager]) -> None:
+        self._setting, self._held = setting, ExitStack()
+        self._inside, self._lock = 0, threading.Lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.Lock()))
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._inside and (libraries := _libraries()):
-                self._limit.enter_context(libraries.limit(limits=1, user_api="blas"))
+            if not self._inside:
+                self._held.enter_context(self._setting())
             self._inside += 1
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
             self._inside -= 1
             if not self._inside:
-                self._limit.close()
+                self._held.close()
 
 
-one_blas_thread = _OneBlasThread()
+@Overlapping
+def one_blas_thread() -> AbstractContextManager:
+    """BLAS's own threads spin between small products, and so take the cores from ours."""
+    libraries = _libraries()
+    return libraries.limit(limits=1, user_api="blas") if libraries else nullcontext()
 
 
 def cores() -> int:

@@ -1,7 +1,6 @@
 """Calling a user's function itself, on flat rows and a flat vector of parameters."""
 
 import math
-import threading
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from numpy.typing import ArrayLike
 from jaxfit.errors import ModelError
 from jaxfit.records import Record
 from jaxfit.runtime.compile import float64
+from jaxfit.runtime.threads import Overlapping
 from jaxfit.tracing.forms import Form, Outputs
 
 Shape = tuple[int, ...]
@@ -93,27 +93,6 @@ class Subject(Record):
         return [part.reshape(shape)[()] for part, shape in zip(parts, self.shapes, strict=True)]
 
 
-class _Quiet:
-    """Ignores the warnings of a function that is tried at values that the user didn't choose.
-
-    Threads that overlapped in `catch_warnings` would leave each other's filters in place for good.
-    """
-
-    def __init__(self) -> None:
-        self._lock, self._inside = threading.Lock(), 0
-
-    def __enter__(self) -> None:
-        with self._lock:
-            self._inside += 1
-            if self._inside == 1:
-                self._catcher = warnings.catch_warnings(action="ignore")
-                self._catcher.__enter__()
-
-    def __exit__(self, *error: object) -> None:
-        with self._lock:
-            self._inside -= 1
-            if not self._inside:
-                self._catcher.__exit__(None, None, None)
-
-
-quiet = _Quiet()
+# For a function that is tried at values that the user didn't choose. Threads that overlapped in
+# plain `catch_warnings` would leave each other's filters in place for good.
+quiet = Overlapping(lambda: warnings.catch_warnings(action="ignore"))

@@ -7,9 +7,10 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
+from jaxfit.fitting.edges import is_clean
 from jaxfit.fitting.joint.parts import Part
 from jaxfit.fitting.joint.problem import Joint
-from jaxfit.fitting.verdict import are_distinct, is_clean
+from jaxfit.fitting.verdict import are_distinct
 from jaxfit.search.candidates import candidates
 from jaxfit.search.evidence import leaves_signal
 from jaxfit.search.rows import binned, stand_in

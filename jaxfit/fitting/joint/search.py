@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.fitting.edges import MEASURE
+from jaxfit.fitting.edges import MEASURE, is_clean
 from jaxfit.fitting.fits import Flag
 from jaxfit.fitting.joint.parts import REFIT, Part
 from jaxfit.fitting.joint.problem import Joint
@@ -26,7 +26,6 @@ from jaxfit.fitting.joint.proposals import (
 )
 from jaxfit.fitting.options import Options
 from jaxfit.fitting.pipeline import first_start
-from jaxfit.fitting.verdict import is_clean
 from jaxfit.search.evidence import leaves_signal
 from jaxfit.search.search import search
 from jaxfit.search.structure import is_periodic
