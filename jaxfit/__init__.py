@@ -9,7 +9,6 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from jaxfit import models
-    from jaxfit.analysis.prediction import Estimate
     from jaxfit.api.batch import fit_batch
     from jaxfit.api.compare import compare_models
     from jaxfit.api.fit import fit, guess, load
@@ -18,8 +17,9 @@ if TYPE_CHECKING:
     from jaxfit.api.scipy_compatible import curve_fit
     from jaxfit.api.solve import Solution, solve
     from jaxfit.files.table import read_table
-    from jaxfit.fitting.optimizers import Optax
+    from jaxfit.inference.prediction import Estimate
     from jaxfit.models.model import Model
+    from jaxfit.pipeline.optimizers import Optax
     from jaxfit.results.batch import BatchResult
     from jaxfit.results.comparison import ModelComparison
     from jaxfit.results.fit import FitResult
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 # Each loads on first use, so that the command line's help doesn't wait for JAX.
 _HOMES = {
-    "analysis.prediction": ("Estimate",),
+    "inference.prediction": ("Estimate",),
     "api.batch": ("fit_batch",),
     "results.batch": ("BatchResult",),
     "api.compare": ("compare_models",),
@@ -42,7 +42,7 @@ _HOMES = {
     "api.scipy_compatible": ("curve_fit",),
     "api.solve": ("Solution", "solve"),
     "files.table": ("read_table",),
-    "fitting.optimizers": ("Optax",),
+    "pipeline.optimizers": ("Optax",),
     "models.model": ("Model",),
 }
 __all__ = [

@@ -44,11 +44,13 @@ def problem_of(model, x, y, **data):
     """What the backends solve, with no bounds. x and y are for one curve, or for each."""
     from jaxfit.models import as_model
     from jaxfit.problem.data import Data
-    from jaxfit.problem.problem import Block, Problem
+    from jaxfit.problem.problem import Block, Independent
     from jaxfit.tracing.forms import SINGLE, Region
 
     x, y, model = np.atleast_2d(x)[:, None] * 1.0, np.atleast_2d(y), as_model(model)
     parameters = model.parameters(SINGLE, None)
     far = np.full((1, parameters.size), np.inf)
     curve = model.trace(SINGLE, parameters, x[0], Region(np.ones(far.size), -far[0], far[0])).curve
-    return Problem(Block(curve, Data(x, y, **{"count": np.array([y.shape[1]])} | data)), -far, far)
+    return Independent(
+        Block(curve, Data(x, y, **{"count": np.array([y.shape[1]])} | data)), -far, far
+    )

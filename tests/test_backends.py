@@ -159,6 +159,6 @@ def test_xla_reads_a_long_curve_in_runs():
     x, y = noisy(decay, [3, 0.5, 1], 100_000)
     problem, run = problem_of(DECAY, x, y), Run(50, 1e-5, detail=True, stable=True)
     got, wanted = (solve(problem, np.ones((1, 3)), run) for solve in (XLA.solve, choice.solve))
-    for name in ("theta", "variance", "rss", "total", "used", "pattern"):
+    for name in ("theta", "variance", "rss", "total", "used", "autocorrelation"):
         assert getattr(got, name) == approx(getattr(wanted, name), rel=1e-4, abs=1e-9)
     assert abs(got.factor[0, :3, :3]) == approx(abs(wanted.factor[0, :3, :3]))

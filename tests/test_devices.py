@@ -43,7 +43,7 @@ def test_a_gpus_tiles_take_the_steps_that_the_cpu_does(monkeypatch):
     with pretending():
         there = choice.solve(problem.but(devices=(jax.devices()[0],)), starts, Run(200, 1e-4))
     assert widths[:2] == [256, 256] and set(widths[2:]) == {16}
-    for name in ("theta", "variance", "rss", "total", "pattern", "used", "stop"):
+    for name in ("theta", "variance", "rss", "total", "autocorrelation", "used", "stop"):
         assert getattr(there, name) == approx(getattr(here, name), rel=1e-5, abs=1e-6), name
     assert np.mean(there.steps == here.steps) > 0.95
 

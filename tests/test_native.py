@@ -25,7 +25,7 @@ from jaxfit.problem.counts import Binomial, Poisson
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import LEAST_SQUARES, Likelihood, LogNormal, Relative
 from jaxfit.problem.losses import ROBUST, own_loss
-from jaxfit.problem.problem import Block, Problem
+from jaxfit.problem.problem import Block, Independent
 from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE
 from jaxfit.tracing.operations import ELEMENTWISE
 from jaxfit.tracing.trace import trace
@@ -190,7 +190,7 @@ def simulated(model, rows, lanes=19, likelihood=LEAST_SQUARES, messy=False, seed
         x, np.log(y) if isinstance(likelihood, LogNormal) else y, count, weight, scale=scale
     )
     starts = truth * random.uniform(0.97, 1.03, (lanes, p))
-    return Problem(Block(curve, data, likelihood), lower, upper), starts
+    return Independent(Block(curve, data, likelihood), lower, upper), starts
 
 
 def with_x_sigma(problem):
@@ -207,7 +207,7 @@ def assert_alike(ours, theirs):
     assert_allclose(ours.theta, theirs.theta, rtol=1e-7, atol=1e-10)
     for name in ("variance", "cost", "rss", "total", "used", "dispersion", "rounding", "inflation"):
         assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=1e-6, err_msg=name)
-    assert_allclose(ours.pattern, theirs.pattern, atol=1e-4)
+    assert_allclose(ours.autocorrelation, theirs.autocorrelation, atol=1e-4)
     assert (ours.distance < 1e-6).all()
     ours, theirs = (each.factor.mT @ each.factor for each in (ours, theirs))
     sizes = np.sqrt(np.diagonal(theirs, 0, 1, 2))
@@ -285,7 +285,7 @@ def test_qr_keeps_the_digits_that_the_normal_equations_lose():
     x, truth = np.linspace(1, 2, 300), np.arange(1.0, 9)
     curve = curve_of(lambda x, *b: sum(c * x**i for i, c in enumerate(b)), 8, x)
     data = Data(x[None, None], np.polyval(truth[::-1], x)[None], np.array([300]))
-    problem = Problem(Block(curve, data), np.full((1, 8), -np.inf), np.full((1, 8), np.inf))
+    problem = Independent(Block(curve, data), np.full((1, 8), -np.inf), np.full((1, 8), np.inf))
     wanted = np.linalg.qr(np.vander(x, 8, increasing=True), "r")
     for detail in (False, True):
         found = NATIVE.solve(problem, np.zeros((1, 8)), RUN.but(stable=True, detail=detail))

@@ -13,7 +13,7 @@ from helpers import DECAY, decay, noisy, values
 from pytest import approx
 
 import jaxfit as jf
-from jaxfit.fitting.optimizers import label_of
+from jaxfit.pipeline.optimizers import label_of
 
 X, Y = noisy(decay, [3, 0.5, 1])
 START = {"a": 2.0, "k": 1.0, "c": 0.5}

@@ -7,9 +7,9 @@ import jax
 from jax import Array
 from numpy.typing import ArrayLike, DTypeLike
 
-from jaxfit.fitting.optimizers import Optax
-from jaxfit.fitting.options import LossName, NoiseName
 from jaxfit.models.model import Model
+from jaxfit.pipeline.optimizers import Optax
+from jaxfit.pipeline.options import LossName, NoiseName
 
 
 class Table(Protocol):
@@ -41,4 +41,5 @@ Solver: TypeAlias = str | Optax | Transformation | Callable[[Any], Transformatio
 Search: TypeAlias = bool | Literal["auto"]
 NanPolicy: TypeAlias = Literal["raise", "omit"]
 Precision: TypeAlias = DTypeLike
+BackendName: TypeAlias = Literal["auto", "jax"]
 Device: TypeAlias = str | jax.Device | Sequence[jax.Device]

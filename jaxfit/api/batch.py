@@ -6,6 +6,7 @@ from typing import Any, Never
 from numpy.typing import ArrayLike
 
 from jaxfit.api.arguments import (
+    BackendName,
     Bounds,
     Column,
     Columns,
@@ -24,12 +25,12 @@ from jaxfit.api.arguments import (
 )
 from jaxfit.data.xarrays import from_xarray, is_xarray
 from jaxfit.errors import InputError
-from jaxfit.fitting.joint.fit import fit_jointly, shared_names
-from jaxfit.fitting.lazy import lazy_estimates
-from jaxfit.fitting.many import fit_all
-from jaxfit.fitting.request import Request
-from jaxfit.fitting.sections import Section
-from jaxfit.fitting.sources import batch_from
+from jaxfit.pipeline.joint.fit import fit_jointly, shared_names
+from jaxfit.pipeline.lazy import lazy_estimates
+from jaxfit.pipeline.many import fit_all
+from jaxfit.pipeline.request import Request
+from jaxfit.pipeline.sections import Section
+from jaxfit.pipeline.sources import batch_from
 from jaxfit.results.batch import BatchResult
 
 
@@ -63,6 +64,7 @@ def fit_batch(
     x_sigma: Columns | None = None,
     f_scale: float | None = None,
     device: Device | None = None,
+    backend: BackendName = "auto",
     **others: Never,
 ) -> BatchResult:
     """Fit each curve along the last axis of `Y`. The other arguments are those of `fit`.
@@ -85,17 +87,17 @@ def fit_batch(
     arguments, template = {**locals(), "y": Y}, None
     if is_xarray(Y):
         template, arguments = from_xarray(arguments)
-    setup, batch = batch_from(Request.of(model, arguments), arguments["mask"])
+    plan, batch = batch_from(Request.of(model, arguments), arguments["mask"])
     names, joint = shared_names(shared), None
     if batch.is_lazy and names:
         raise InputError("shared= needs all the curves in memory at once. Pass Y.compute().")
     if batch.is_lazy:
-        setup = setup.but(traced=setup.traced.frozen())
-        return BatchResult(setup, batch, lazy_estimates(setup, batch), template)
+        plan = plan.but(traced=plan.traced.frozen())
+        return BatchResult(plan, batch, lazy_estimates(plan, batch), template)
     if names:
-        [(setup, estimates)], joint = fit_jointly([Section.whole(setup, batch)], names)
+        [(plan, estimates)], joint = fit_jointly([Section.whole(plan, batch)], names)
     else:
-        setup, estimates = fit_all(setup, batch, progress)
-    result = BatchResult(setup, batch, estimates, template, joint)
+        plan, estimates = fit_all(plan, batch, progress)
+    result = BatchResult(plan, batch, estimates, template, joint)
     result._warn()
     return result

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any, Never
 
 import numpy as np
 
-from jaxfit.analysis import comparison
 from jaxfit.api.arguments import (
+    BackendName,
     Bounds,
     Column,
     Columns,
@@ -28,9 +28,10 @@ from jaxfit.api.arguments import (
 from jaxfit.api.groups import grouped
 from jaxfit.data.columns import Given
 from jaxfit.errors import FitWarning, InputError, ModelError, require_count, unknown
-from jaxfit.fitting.request import Request
-from jaxfit.fitting.single import fit_one, prepare_one, read_table_of
+from jaxfit.inference import comparison
 from jaxfit.models import as_model
+from jaxfit.pipeline.request import Request
+from jaxfit.pipeline.single import fit_one, prepare_one, read_table_of
 from jaxfit.results.comparison import ModelComparison
 from jaxfit.results.fit import FitResult
 from jaxfit.runtime.threads import cores, in_threads
@@ -72,6 +73,7 @@ def compare_models(
     x_sigma: Columns | None = None,
     f_scale: float | None = None,
     device: Device | None = None,
+    backend: BackendName = "auto",
     **others: Never,
 ) -> ModelComparison:
     """Fit several models to the same rows, and rank them. The other arguments are those of `fit`.
@@ -177,8 +179,8 @@ def _with_notes(label: str, notes: Sequence[str]) -> str:
 
 
 def _one_curve(entrant: _Entrant, folds: int) -> tuple[FitResult, dict[str, Any]]:
-    setup, slab, rows = prepare_one(entrant.request)
-    result = FitResult(fit_one(setup, slab, rows), rows)
+    plan, slab, rows = prepare_one(entrant.request)
+    result = FitResult(fit_one(plan, slab, rows), rows)
     row = {
         name: getattr(result, name) for name in ("aicc", "bic", "rmse", "r2", "success", "message")
     }

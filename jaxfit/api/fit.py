@@ -7,8 +7,8 @@ from typing import Any, Never
 
 import numpy as np
 
-from jaxfit.analysis.wording import deserves_warning
 from jaxfit.api.arguments import (
+    BackendName,
     Bounds,
     Column,
     Columns,
@@ -27,9 +27,10 @@ from jaxfit.api.arguments import (
 )
 from jaxfit.data.curves import Measurements
 from jaxfit.errors import FitWarning
-from jaxfit.fitting.options import Options
-from jaxfit.fitting.request import Request
-from jaxfit.fitting.single import fit_one, only_task, prepare_one
+from jaxfit.inference.wording import deserves_warning
+from jaxfit.pipeline.options import Options
+from jaxfit.pipeline.request import Request
+from jaxfit.pipeline.single import fit_one, only_task, prepare_one
 from jaxfit.results.fit import FitResult
 from jaxfit.search.search import guess as guess_start
 
@@ -60,6 +61,7 @@ def fit(
     x_sigma: Columns | None = None,
     f_scale: float | None = None,
     device: Device | None = None,
+    backend: BackendName = "auto",
     **others: Never,
 ) -> FitResult:
     """Fit a model to one curve.
@@ -90,14 +92,15 @@ def fit(
         x_sigma: The standard deviations of x, for a fit by orthogonal distance.
         f_scale: The scale of a robust loss. By default it comes from the residuals.
         device: A JAX device, or a platform such as "gpu".
+        backend: "jax" runs on JAX alone. "auto" may take the native kernel on a CPU.
 
     Example:
         >>> result = fit("a*x**b", [1, 2, 3, 4], [2.1, 7.9, 18.2, 31.8])
         >>> round(result.params["b"], 1)
         2.0
     """
-    setup, slab, rows = prepare_one(Request.of(model, locals()))
-    result = FitResult(fit_one(setup, slab, rows), rows)
+    plan, slab, rows = prepare_one(Request.of(model, locals()))
+    result = FitResult(fit_one(plan, slab, rows), rows)
     if deserves_warning(result._fit):
         warnings.warn(result.message, FitWarning, stacklevel=2)
     return result
@@ -119,10 +122,10 @@ def guess(
 ) -> dict[str, Any]:
     """Starting values read from the data, by name, with no iteration. The arguments are `fit`'s."""
     given = Measurements(x, y, data, sigma, x_sigma)
-    setup, slab, _ = prepare_one(Request(model, given, Options(), p0, bounds, fixed, tied))
-    task = only_task(setup, slab)
+    plan, slab, _ = prepare_one(Request(model, given, Options(), p0, bounds, fixed, tied))
+    task = only_task(plan, slab)
     theta = np.where(np.isnan(task.start), guess_start(task.problem, task.start, seed), task.start)
-    return setup.parameters.named(setup.parameters.expanded(theta[0]))
+    return plan.parameters.named(plan.parameters.expanded(theta[0]))
 
 
 def load(

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Never, cast
 
 from jaxfit.api.arguments import (
+    BackendName,
     Bounds,
     Column,
     Columns,
@@ -20,11 +21,11 @@ from jaxfit.api.arguments import (
     Ties,
     Values,
 )
-from jaxfit.fitting.joint.fit import fit_jointly, shared_names
-from jaxfit.fitting.many import Estimates, fit_all
-from jaxfit.fitting.request import Request, Setup
-from jaxfit.fitting.sections import Section, sections_from
-from jaxfit.fitting.sources import Groups, groups_from
+from jaxfit.pipeline.joint.fit import fit_jointly, shared_names
+from jaxfit.pipeline.many import Estimates, fit_all
+from jaxfit.pipeline.request import Plan, Request
+from jaxfit.pipeline.sections import Section, sections_from
+from jaxfit.pipeline.sources import Groups, groups_from
 from jaxfit.results.groups import GroupResult
 from jaxfit.results.mixed import MixedResult
 from jaxfit.tolerances import REFITTED
@@ -58,6 +59,7 @@ def fit_groups(
     x_sigma: Columns | None = None,
     f_scale: float | None = None,
     device: Device | None = None,
+    backend: BackendName = "auto",
     **others: Never,
 ) -> GroupResult:
     """Fit each group of rows. The other arguments are those of `fit`.
@@ -87,16 +89,16 @@ def grouped(request: Request, by: Columns, shared: str | Sequence[str]) -> Group
         sections = [Section.whole(*groups_from(request, by))]
     fitted, joint = fit_jointly(sections, names) if names else (map(_apart, sections), None)
     members = [
-        GroupResult(setup, cast(Groups, section.source), estimates, joint, section.numbers)
-        for section, (setup, estimates) in zip(sections, fitted, strict=True)
+        GroupResult(plan, cast(Groups, section.source), estimates, joint, section.numbers)
+        for section, (plan, estimates) in zip(sections, fitted, strict=True)
     ]
     return MixedResult(groups, members) if is_mixed else members[0]
 
 
-def _apart(section: Section) -> tuple[Setup, Estimates]:
-    setup, options = section.setup, section.setup.options
+def _apart(section: Section) -> tuple[Plan, Estimates]:
+    plan, options = section.plan, section.plan.options
     if options.tol is None and isinstance(options.solver, str):
         # Beside reading a table, the steps that give a lone fit's digits cost little.
-        setup = setup.but(options=options.but(tol=REFITTED))
-    setup, estimates = fit_all(setup, section.source)
-    return setup.but(options=options), estimates
+        plan = plan.but(options=options.but(tol=REFITTED))
+    plan, estimates = fit_all(plan, section.source)
+    return plan.but(options=options), estimates

@@ -7,8 +7,8 @@ from typing import Any, Literal, Never
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxfit.analysis.race import Entry, Track, entry, honest_starts
 from jaxfit.api.arguments import (
+    BackendName,
     Bounds,
     Column,
     Columns,
@@ -27,8 +27,9 @@ from jaxfit.api.arguments import (
 from jaxfit.api.compare import labelled
 from jaxfit.data.columns import Given
 from jaxfit.errors import InputError, ModelError, require_count, unknown
-from jaxfit.fitting.checked import Fit
-from jaxfit.fitting.optimizers import (
+from jaxfit.inference.race import Entry, Track, entry, honest_starts
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.optimizers import (
     Optax,
     Precondition,
     descent_of,
@@ -36,9 +37,9 @@ from jaxfit.fitting.optimizers import (
     on_parameters,
     require_precondition,
 )
-from jaxfit.fitting.options import SOLVERS
-from jaxfit.fitting.request import Request
-from jaxfit.fitting.single import fit_one, prepare_one
+from jaxfit.pipeline.options import SOLVERS
+from jaxfit.pipeline.request import Request
+from jaxfit.pipeline.single import fit_one, prepare_one
 from jaxfit.results.race import PerformanceProfile, SolverComparison
 from jaxfit.runtime.threads import cores, in_threads
 from jaxfit.solvers.descent import Descent
@@ -75,6 +76,7 @@ def compare_solvers(
     x_sigma: Columns | None = None,
     f_scale: float | None = None,
     device: Device | None = None,
+    backend: BackendName = "auto",
     **others: Never,
 ) -> SolverComparison:
     """Race solvers from the same starts, with no restart. The other arguments are those of `fit`.
@@ -104,10 +106,10 @@ def compare_solvers(
         raise InputError(f"target is a relative gap in cost, above 0, not {target!r}.")
 
     unlimited = request.but(options=request.options.but(max_steps=None, tol=None))
-    setup, slab, rows = prepare_one(unlimited)
-    optimum = fit_one(setup, slab, rows)
+    plan, slab, rows = prepare_one(unlimited)
+    optimum = fit_one(plan, slab, rows)
     track = Track(optimum, rows, _starts(starts, optimum, seed), float(target), request.options)
-    closed = setup.options.solver_for(optimum.task.problem)
+    closed = plan.options.solver_for(optimum.task.problem)
     if solvers is None:
         solvers = dict.fromkeys(["sgd", "adam", "lbfgs", "lm", str(closed)]).keys()
 
@@ -117,7 +119,7 @@ def compare_solvers(
         solver = descent_of(
             given if isinstance(given, Optax) else Optax(given), precondition, "diagonal"
         )
-        return on_parameters(solver, setup.parameters, slab.beliefs.limits)
+        return on_parameters(solver, plan.parameters, slab.beliefs.limits)
 
     def attempt(solver: str | Descent) -> Entry | Exception:
         try:
@@ -162,7 +164,7 @@ def _starts(given: Given, optimum: Fit, seed: int) -> np.ndarray:
 
 def _listed_starts(given: Given, optimum: Fit) -> np.ndarray:
     """From rows, dicts or a table, with or without the fixed parameters."""
-    parameters, free = optimum.setup.parameters, optimum.problem.free[0]
+    parameters, free = optimum.plan.parameters, optimum.problem.free[0]
     labels = np.array(parameters.free_labels)
 
     def row(start: Given) -> np.ndarray:

@@ -10,16 +10,16 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxfit.analysis.wording import message, values_of
 from jaxfit.data.columns import Given, is_pandas
 from jaxfit.data.curves import Measurements
 from jaxfit.errors import FitWarning, InputError, ModelError
-from jaxfit.fitting.checked import Fit
-from jaxfit.fitting.fits import Flag
-from jaxfit.fitting.options import Options, checked_options
-from jaxfit.fitting.request import Request
-from jaxfit.fitting.single import fit_one, prepare_one
-from jaxfit.fitting.spread import unit_spread
+from jaxfit.inference.wording import message, values_of
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.covariance import unit_spread
+from jaxfit.pipeline.fits import Flag
+from jaxfit.pipeline.options import Options, checked_options
+from jaxfit.pipeline.request import Request
+from jaxfit.pipeline.single import fit_one, prepare_one
 from jaxfit.runtime.compile import float64
 
 # These tune SciPy's own solvers, and have nothing to act on here.
@@ -93,10 +93,10 @@ def curve_fit(
 def _fit(request: Request) -> Fit:
     """A sound optimum that p0 leads to is kept, as SciPy keeps it."""
     try:
-        setup, slab, rows = prepare_one(request)
-        fit = best = fit_one(setup, slab, rows)
+        plan, slab, rows = prepare_one(request)
+        fit = best = fit_one(plan, slab, rows)
         if best.fits.flags[0] & Flag.LEFT_OPTIMUM.value:
-            fit = fit_one(setup.but(options=setup.options.but(search=False)), slab, rows)
+            fit = fit_one(plan.but(options=plan.options.but(search=False)), slab, rows)
             warnings.warn(
                 f"p0 led to a local optimum ({values_of(fit, fit.fits.theta)}), and another fits "
                 f"better ({values_of(best, best.fits.theta)}). To get that one, leave out p0.",

@@ -7,14 +7,14 @@ from typing import Protocol
 
 import numpy as np
 
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.records import Record
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.solver import Solver
 
 HAS_NATIVE = find_spec("llvmlite") is not None  # without it, XLA does everything
-ClosedForm = Callable[[Problem, np.ndarray, bool], Outcome[np.ndarray]]  # `lstsq.solve`
+ClosedForm = Callable[[Independent, np.ndarray, bool], Outcome[np.ndarray]]  # `lstsq.solve`
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Run(Record):
     stable: bool = False  # by QR in float64, and not by the normal equations
 
 
-class Nested(Problem):
+class Nested(Independent):
     """A problem whose cost is itself a minimum, over parameters that it keeps to itself."""
 
     def minimised(self, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
@@ -38,7 +38,7 @@ class Nested(Problem):
 
 
 class Backend(Protocol):
-    def supports(self, problem: Problem, run: Run) -> bool: ...
+    def supports(self, problem: Independent, run: Run) -> bool: ...
 
-    def solve(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+    def solve(self, problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
         """From `starts`, (lanes, p). A lane's outcome doesn't depend on the other lanes."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxfit.backends.backend import HAS_NATIVE, Backend, Nested, Run
 from jaxfit.backends.xla.backend import FEW, XLA, ceiling
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.runtime.devices import Devices, chosen_devices, default_device, is_cpu, placement
 from jaxfit.runtime.threads import cores
 from jaxfit.solvers import lm, lstsq
@@ -30,7 +30,7 @@ _SINGLE_INFLATION = 1e3  # past this, float32's normal equations keep under four
 _SINGLE_BLUR = 1e-5  # of a variance: the most that float32's rounding may add to the rss
 
 
-def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+def solve(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
     """Minimise from each row of `starts`, as quickly as gives the right answer."""
     if isinstance(problem, Nested):
         return problem.minimised(starts, run)
@@ -56,7 +56,7 @@ def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]
     return outcome.put(lanes, solve(problem.take(lanes), starts[lanes], run))
 
 
-def _linear(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+def _linear(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
     """Where very many lanes each need a factorisation, LM's first step is the quicker way."""
     is_few = len(starts) * problem.data.y.shape[-1] < _MANY_VALUES or len(starts) <= FEW
     is_graph = isinstance(problem.curve, Graph) and starts.shape[1] <= WIDE
@@ -72,7 +72,7 @@ def _linear(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarra
     return outcome.put(lanes, lstsq.solve(problem.take(lanes), starts[lanes], False))
 
 
-def _placed(problem: Problem, starts: np.ndarray) -> Problem:
+def _placed(problem: Independent, starts: np.ndarray) -> Independent:
     """On its devices. Only an accelerator gains by float32."""
     values = starts.size * problem.data.y.shape[-1]
     devices = None if problem.curve.numerical else placement(problem.devices, values)
@@ -82,7 +82,7 @@ def _placed(problem: Problem, starts: np.ndarray) -> Problem:
     return problem.but(devices=devices, dtype=dtype)
 
 
-def _wants_qr(backend: Backend, problem: Problem, run: Run) -> bool:
+def _wants_qr(backend: Backend, problem: Independent, run: Run) -> bool:
     """Whether a second solve would cost more than the normal equations could save."""
     if backend is not XLA:
         return backend is not BACKENDS[0]  # Where the host drives, the model takes all the time.

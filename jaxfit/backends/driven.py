@@ -14,7 +14,7 @@ from jaxfit.backends.xla.backend import FEW
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import Likelihood
 from jaxfit.problem.losses import ROBUST
-from jaxfit.problem.problem import Block, Problem
+from jaxfit.problem.problem import Block, Independent
 from jaxfit.runtime.threads import stop_if_cancelled
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.design import linearised, moments_of, weighted
@@ -27,7 +27,7 @@ _TABLE = 1 << 22  # values, for all the lanes that are solved together
 class Driven:
     """Many curves, or a long one, repay XLA's compile. A model on the host never does."""
 
-    def supports(self, problem: Problem, run: Run) -> bool:
+    def supports(self, problem: Independent, run: Run) -> bool:
         """Whether it can solve this problem in this way, and should."""
         data, curve = problem.data, problem.curve
         is_small = len(data.y) <= FEW and not problem.is_long
@@ -36,7 +36,7 @@ class Driven:
         stand_in = Block(_table_reader(curve.linear), data.but(whiten=None))
         return NATIVE.supports(problem.but(measured=stand_in), run)
 
-    def solve(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+    def solve(self, problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
         """From `starts`, (lanes, p). A lane's outcome doesn't depend on the other lanes."""
         step = max(_TABLE // ((starts.shape[1] + 1) * problem.data.y.shape[-1]), 1)
         parts = (slice(first, first + step) for first in range(0, len(starts), step))
@@ -48,12 +48,12 @@ DRIVEN = Driven()
 
 def without_rows(
     lower: np.ndarray, upper: np.ndarray, linear: tuple[bool, ...], robust: bool
-) -> Problem:
+) -> Independent:
     """A problem for the native loop whose rows are all measured elsewhere."""
     x, y = np.zeros((1, len(linear) + 1, 0)), np.zeros((1, 0))
     data = Data(x, y, np.zeros(1), scale=np.ones(1) if robust else None)
     likelihood = Likelihood(ROBUST["huber"] if robust else None)
-    return Problem(Block(_table_reader(linear), data, likelihood), lower[None], upper[None])
+    return Independent(Block(_table_reader(linear), data, likelihood), lower[None], upper[None])
 
 
 @lru_cache(64)
@@ -67,7 +67,7 @@ def _table_reader(linear: tuple[bool, ...]) -> Graph:
 
 
 @np.errstate(all="ignore")
-def _drive(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+def _drive(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
     data, is_whitened = problem.data, problem.data.whiten is not None
     table = np.zeros((len(starts), starts.shape[1] + 1, data.y.shape[-1]))
     read = data.but(x=table, whiten=None)

@@ -54,7 +54,7 @@ def _of_one(result: FitResult) -> Document:
         "model": result.model.equation,
         **{name: getattr(result, name) for name in _OF_A_FIT},
         "flags": sorted(result.flags),
-        "units": {axis.label: axis.unit for axis in result._fit.setup.layout.x if axis.unit},
+        "units": {axis.label: axis.unit for axis in result._fit.plan.layout.x if axis.unit},
     }
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from jaxfit.analysis.intervals import Intervals, Method
-from jaxfit.analysis.wording import aligned_rows, to_its_error
 from jaxfit.cli.options import NAMED, Request
 from jaxfit.errors import FitWarning, InputError, printable
+from jaxfit.inference.intervals import Intervals, Method
+from jaxfit.inference.wording import aligned_rows, to_its_error
 from jaxfit.results.fit import FitResult
 from jaxfit.results.groups import GroupResult
 
@@ -83,9 +83,7 @@ class Estimates:
 
 def estimates_of(result: Fitted, request: Request) -> Estimates:
     wanted, doubts = request.intervals(), []
-    labels = (
-        result._fit.setup if isinstance(result, FitResult) else result._setup
-    ).parameters.labels
+    labels = (result._fit.plan if isinstance(result, FitResult) else result._plan).parameters.labels
     formulas = _formulas(request.derive or [], labels)
     derived = {name: _derived(result, text, wanted.level) for name, text in formulas.items()}
     if wanted.method != "wald" and not np.any(result.success):

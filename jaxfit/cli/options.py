@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, cast
 import typer
 
 if TYPE_CHECKING:
-    from jaxfit.analysis.intervals import Intervals, Method
+    from jaxfit.inference.intervals import Intervals, Method
 
 
 def option(panel: str, text: str, *flags: str, metavar: str | None = None) -> Any:
@@ -155,7 +155,7 @@ class Request:
         return bool(self.interval or self.derive or self.level is not None)
 
     def intervals(self) -> "Intervals":
-        from jaxfit.analysis.intervals import Intervals
+        from jaxfit.inference.intervals import Intervals
 
         level = 0.95 if self.level is None else self.level
         return Intervals(level, cast("Method", self.interval or "wald"), seed=self.seed)

@@ -27,7 +27,7 @@ class Band:
 def deliver_predictions(
     result: FitResult, values: list[str], band: Band, json: bool, out: str | None
 ) -> None:
-    layout = result._fit.setup.layout
+    layout = result._fit.plan.layout
     x = _points(layout, values)
     lower, upper = result.band(x, **vars(band))
     curves = {"predicted": result.predict(x), "lower": lower, "upper": upper}

@@ -18,17 +18,17 @@ from jaxfit.errors import InputError, ModelError
 from jaxfit.files import schema
 from jaxfit.files.output import write_atomically
 from jaxfit.files.schema import FORMAT, VERSION, Document
-from jaxfit.fitting.checked import Fit
-from jaxfit.fitting.fits import Fits, Flag, flag_names
-from jaxfit.fitting.options import SOLVERS, Options, likelihood_of, solver_name
-from jaxfit.fitting.request import Setup
-from jaxfit.fitting.single import Rows, require_unchanged
-from jaxfit.fitting.spread import Spread
-from jaxfit.fitting.tasks import Task
 from jaxfit.models import Model, as_model
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.covariance import Covariance
+from jaxfit.pipeline.fits import Fits, Flag, flag_names
+from jaxfit.pipeline.options import SOLVERS, Options, likelihood_of, solver_name
+from jaxfit.pipeline.request import Plan
+from jaxfit.pipeline.single import Rows, require_unchanged
+from jaxfit.pipeline.tasks import Task
 from jaxfit.problem.data import Data
 from jaxfit.problem.losses import ROBUST, Loss
-from jaxfit.problem.problem import Block, Problem, unbounded
+from jaxfit.problem.problem import Block, Independent, unbounded
 from jaxfit.solvers.assess import Stop
 from jaxfit.solvers.descent import Descent
 from jaxfit.tracing.forms import Form, Outputs, Region
@@ -40,7 +40,7 @@ _PROBED_ROWS = 64
 class Saved:
     fit: Fit
     rows: Rows
-    spread: Spread | None
+    spread: Covariance | None
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Code:
 
 
 def save(saved: Saved, path: str | os.PathLike[str]) -> None:
-    if not all(isinstance(key, str) for key in saved.fit.setup.prior_keys):
+    if not all(isinstance(key, str) for key in saved.fit.plan.prior_keys):
         raise InputError("A prior on a function can't be saved. Write it as a formula.")
     document = encode(saved)
     text = json.dumps({**document, "sha256": _checksum(document)}, allow_nan=False)
@@ -91,8 +91,8 @@ def read(path: str | os.PathLike[str], code: Code) -> Saved:
 def encode(saved: Saved) -> Document:
     fit, kept = saved.fit, saved.rows.kept
     require_unchanged(fit)
-    setup, problem, fits = fit.setup, fit.task.problem, fit.fits
-    model, parameters, likelihood = setup.traced.model, setup.parameters, problem.likelihood
+    plan, problem, fits = fit.plan, fit.task.problem, fit.fits
+    model, parameters, likelihood = plan.traced.model, plan.parameters, problem.likelihood
     data = problem.data.map_rows(
         lambda array: np.asarray(array[..., : problem.data.count[0]], float)
     )
@@ -101,15 +101,15 @@ def encode(saved: Saved) -> Document:
         **{k: log[:, : int(fits.steps[0]) + 1] for k, log in logs.items() if log is not None}
     )
     options = {
-        **{key: getattr(setup.options, name) for key, name in schema.SETTINGS.items()},
-        "solver": solver_name(setup.options.solver_for(problem)),
+        **{key: getattr(plan.options, name) for key, name in schema.SETTINGS.items()},
+        "solver": solver_name(plan.options.solver_for(problem)),
         "loss": likelihood.loss_name,
         "own_loss": likelihood.loss not in (None, *ROBUST.values()),
         "noise": likelihood.noise,
         "absolute_sigma": likelihood.known_variance,
     }
     priors = problem.priors and {
-        "on": [str(key) for key in setup.prior_keys],
+        "on": [str(key) for key in plan.prior_keys],
         "mean": problem.priors.data.y[0],
         "weight": _section(problem.priors.data, schema.DATA)["weight"],
     }
@@ -122,7 +122,7 @@ def encode(saved: Saved) -> Document:
                 "name": model.name,
                 "formula": model.formula and model.formula.text,
                 "parts": model.to_document(),
-                "probes": _probes(setup, data, fits.theta[0]),
+                "probes": _probes(plan, data, fits.theta[0]),
             },
             "params": parameters.named(parameters.expanded(fits.theta[0])),
             "tied": {
@@ -132,7 +132,7 @@ def encode(saved: Saved) -> Document:
             "flags": flag_names(int(fits.flags[0])),
             "stop": Stop(int(fits.stop[0])).name.lower(),
             "options": options,
-            "layout": _layout_section(setup.layout),
+            "layout": _layout_section(plan.layout),
             "start": fit.task.start[0],
             "bounds": [problem.lower[0], problem.upper[0]] if problem.is_bounded else None,
             "data": _section(data, schema.DATA),
@@ -171,10 +171,10 @@ def decode(document: Document, code: Code) -> Saved:
     while not traced.matches(data.x, theta[None], data.live()):
         traced = traced.fallback(data.x[0])
     prior_keys = tuple(document["priors"]["on"]) if document["priors"] else ()
-    setup = Setup(traced, layout, _options(document["options"], code.loss), None, prior_keys)
-    saved = restored(document, setup)
+    plan = Plan(traced, layout, _options(document["options"], code.loss), None, prior_keys)
+    saved = restored(document, plan)
 
-    probes, now = np.array(about["probes"], float), _probes(setup, data, theta)
+    probes, now = np.array(about["probes"], float), _probes(plan, data, theta)
     probes = probes[:, _probed(probes.shape[1])]  # Version 1 kept every row of some models.
     size = np.nanmax(abs(probes), 1, keepdims=True, initial=0, where=np.isfinite(probes))
     same = np.isclose(now, probes, 1e-6, 1e-7 * size, equal_nan=True)
@@ -186,15 +186,15 @@ def decode(document: Document, code: Code) -> Saved:
     return saved
 
 
-def restored(document: Document, setup: Setup) -> Saved:
+def restored(document: Document, plan: Plan) -> Saved:
     """Given all of it that is code."""
     priors = None
     if stored := document["priors"]:
-        curve, x, _ = setup.parameters.prior_curve(setup.prior_keys)
+        curve, x, _ = plan.parameters.prior_curve(plan.prior_keys)
         mean, weight = (np.array([stored[key]], float) for key in ("mean", "weight"))
         priors = Block(curve, Data(x[None], mean, np.array([mean.size]), weight))
-    measured = Block(setup.traced.curve, _data(document), setup.options.likelihood)
-    problem = Problem(measured, *_bounds(document), priors)
+    measured = Block(plan.traced.curve, _data(document), plan.options.likelihood)
+    problem = Independent(measured, *_bounds(document), priors)
     fits = Fits(
         **_lanes(document["outcome"], schema.OUTCOME),
         stop=np.array([Stop[document["stop"].upper()]]),
@@ -204,8 +204,8 @@ def restored(document: Document, setup: Setup) -> Saved:
     kept = ~np.isin(np.arange(rows["count"]), rows["omitted"]) if rows["omitted"] else None
     if stored := document["spread"]:
         parts = _lanes(stored, schema.SPREAD)
-        spread = Spread(**(parts | {"lost": parts["lost"] > 0}), kind=stored["kind"])
-    task = Task(setup, problem, np.array([document["start"]], float))
+        spread = Covariance(**(parts | {"lost": parts["lost"] > 0}), kind=stored["kind"])
+    task = Task(plan, problem, np.array([document["start"]], float))
     return Saved(Fit(task, fits), Rows(kept), spread)
 
 
@@ -286,9 +286,9 @@ def _options(section: Document, own_loss: Given) -> Options:
     )
 
 
-def _probes(setup: Setup, data: Data[np.ndarray], theta: np.ndarray) -> np.ndarray:
+def _probes(plan: Plan, data: Data[np.ndarray], theta: np.ndarray) -> np.ndarray:
     """Values at the optimum and just beside it, by which to recognise the model again."""
-    x, curve = data.x[0], setup.traced.curve
+    x, curve = data.x[0], plan.traced.curve
     rows = _probed(x.shape[1])
     thetas = np.outer([1, 1.001], theta)
     return curve.values(x[:, rows], thetas) if curve.pointwise else curve.values(x, thetas)[:, rows]

@@ -29,7 +29,7 @@ OUTCOME = {
     "distance": "distance",
     "rounding": "rounding",
     "inflation": "inflation",
-    "pattern": "pattern",
+    "pattern": "autocorrelation",
     "steps": "steps",
     "factor": "factor",
     "history": "history",

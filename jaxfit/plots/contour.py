@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 
-from jaxfit.analysis.profile import surface
 from jaxfit.errors import InputError, unknown
-from jaxfit.fitting.spread import require_level
+from jaxfit.inference.profile import surface
+from jaxfit.pipeline.covariance import require_level
 from jaxfit.plots.drawing import INK, axes_for, label
 from jaxfit.plots.legends import Entries, legend
 
@@ -59,7 +59,7 @@ def _view(mesh: np.ndarray, inside: np.ndarray) -> np.ndarray:
 
 def _places(result: "FitResult", names: tuple[str, str]) -> list[int]:
     """In theta."""
-    parameters, errors = result._fit.setup.parameters, result._spread.stderr[0]
+    parameters, errors = result._fit.plan.parameters, result._spread.stderr[0]
     if result._spread.kind != "standard" or not result.success:
         raise InputError(
             "plot_contour needs a successful fit of one curve, with no shared parameters and with "

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from scipy.special import ndtri
 
-from jaxfit.analysis.prediction import Band
-from jaxfit.fitting.spread import require_level
+from jaxfit.inference.prediction import Band
+from jaxfit.pipeline.covariance import require_level
 from jaxfit.plots.drawing import (
     INK,
     axes_for,
@@ -122,7 +122,7 @@ def diagnostics(result: "FitResult", **options: Any) -> Figure:
     for ax, place in ((main, layout[0, :]), (left, layout[1, 0]), (right, layout[1, 1])):
         ax.set_subplotspec(place)
     result.plot(main, **options)
-    is_nyquist = result._fit.setup.layout.outputs.is_complex and options.get("x") is None
+    is_nyquist = result._fit.plan.layout.outputs.is_complex and options.get("x") is None
     residuals(result, axes_for(left, options.get("logx", False)), options.get("x"), is_nyquist)
     quantiles(result, right)
     return figure

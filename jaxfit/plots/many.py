@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from jaxfit.errors import InputError, printable, require_count, unknown
-from jaxfit.fitting.fits import UNFITTED
+from jaxfit.pipeline.fits import UNFITTED
 from jaxfit.plots.drawing import axes_for, figure_of, keep_zero, label, panels, wrapped
 from jaxfit.plots.legends import Entries, above_panels, legend
 from jaxfit.plots.sample import Sample
@@ -50,8 +50,8 @@ class GroupPanels:
         self.axes = _axes(where, len(keys), (3.0, 2.3)) * (len(keys) if self.is_overlaid else 1)
 
     def sample(self, number: int) -> Sample:
-        setup, data = self.result._setup, self.result._source.gathered(np.array([number]))
-        return Sample.read(data, setup.options.likelihood, setup.layout)
+        plan, data = self.result._plan, self.result._source.gathered(np.array([number]))
+        return Sample.read(data, plan.options.likelihood, plan.layout)
 
     def finished(self, entries: Entries) -> Figure:
         """With titles, labels and a legend."""

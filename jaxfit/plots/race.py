@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from matplotlib.axes import Axes
 
-from jaxfit.analysis.race import history_of
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.errors import InputError, unknown
+from jaxfit.inference.race import history_of
 from jaxfit.plots.drawing import INK, LINE_STYLES, axes_for, label
 from jaxfit.plots.legends import legend
 from jaxfit.solvers.assess import Stop
@@ -112,7 +112,7 @@ def _paths(race: "SolverComparison", ax: Axes | None) -> Axes:
     entries.append((ax.plot(*best[free], "*", color=INK, markersize=11, zorder=4)[0], "optimum"))
     ax.set(xlim=sides[0, [0, -1]], ylim=sides[1, [0, -1]])
     ax.locator_params(nbins=5)
-    label(ax, *np.array(optimum.setup.parameters.free_labels)[free])
+    label(ax, *np.array(optimum.plan.parameters.free_labels)[free])
     legend(ax, entries)
     return ax
 

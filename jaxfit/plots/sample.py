@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 
 from jaxfit.data.predictors import Layout
 from jaxfit.errors import unknown
-from jaxfit.fitting.checked import Fit
-from jaxfit.fitting.single import require_unchanged
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.single import require_unchanged
 from jaxfit.plots.drawing import keep_zero, label, points
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import Likelihood
@@ -31,7 +31,7 @@ class Sample:
     @classmethod
     def of(cls, fit: Fit) -> "Sample":
         require_unchanged(fit)
-        return cls.read(fit.task.problem.data, fit.task.problem.likelihood, fit.setup.layout)
+        return cls.read(fit.task.problem.data, fit.task.problem.likelihood, fit.plan.layout)
 
     @classmethod
     def read(cls, data: Data[np.ndarray], likelihood: Likelihood, layout: Layout) -> "Sample":

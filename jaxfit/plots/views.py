@@ -9,9 +9,9 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from jaxfit.analysis import prediction
-from jaxfit.analysis.curves import Placement
 from jaxfit.errors import InputError
+from jaxfit.inference import prediction
+from jaxfit.inference.curves import Placement
 from jaxfit.plots.drawing import INK, grid_over, label, points, spans_decades
 from jaxfit.plots.legends import Entries
 from jaxfit.plots.sample import Predictor, Sample
@@ -75,7 +75,7 @@ def draw_unfitted(sample: Sample, ax: Axes, look: Look) -> None:
 
 def fitted_runs(result: "FitResult") -> np.ndarray:
     """The curve at the data, like `Sample.y`."""
-    return result._curve.reshape(result._fit.setup.layout.outputs.count, -1)
+    return result._curve.reshape(result._fit.plan.layout.outputs.count, -1)
 
 
 def colour_of(number: int, count: int, alone: str | None = None) -> Any:
@@ -111,7 +111,7 @@ class _Path:
         return cls(result, sample.x[along, order], result._placer.at(result._placer.own), order)
 
     def runs(self, rows: np.ndarray) -> np.ndarray:
-        return rows.reshape(self.result._fit.setup.layout.outputs.count, -1)[:, self.order]
+        return rows.reshape(self.result._fit.plan.layout.outputs.count, -1)[:, self.order]
 
     def values(self, curve: Curve | None = None) -> np.ndarray:
         fit = self.result._fit

@@ -174,7 +174,7 @@ _LEAST_RATIO = 1e-150  # of a curve to a y of the other sign; it keeps such a ro
 
 @dataclass(frozen=True)
 class PowerOfMean(Likelihood):
-    """The standard deviation is a power of the curve, which `fitting.nuisance` estimates.
+    """The standard deviation is a power of the curve, which `pipeline.nuisance` estimates.
 
     No cost has the right gradient. So the solver sees weights that are held, and they are iterated.
     """

@@ -31,7 +31,7 @@ class Block(Record):
 
 
 @dataclass(frozen=True)
-class Problem(Record):
+class Independent(Record):
     """Every array has a first axis for the lanes, of length 1 where they all share it.
 
     The starts that it is solved from say how many lanes there are. So one curve with many starts
@@ -44,6 +44,7 @@ class Problem(Record):
     priors: Block | None = None  # it adds to the cost, but not to the rss or the count of rows
     dtype: str = "float64"  # a backend may use float32 if this allows it
     devices: tuple[jax.Device, ...] | None = None
+    backend: str = "auto"  # "jax" rules out the native kernel
 
     @property
     def blocks(self) -> tuple[Block, ...]:
@@ -91,18 +92,18 @@ class Problem(Record):
         separable = self.curve.pointwise and self.data.whiten is None
         return self.data.y.shape[-1] > LONG and separable and self.lower.shape[-1] <= WIDE
 
-    def with_data(self, **changes: np.ndarray | None) -> "Problem":
+    def with_data(self, **changes: np.ndarray | None) -> "Independent":
         return self.but(measured=self.measured.but(data=self.data.but(**changes)))
 
-    def with_likelihood(self, likelihood: Likelihood) -> "Problem":
+    def with_likelihood(self, likelihood: Likelihood) -> "Independent":
         return self.but(measured=self.measured.but(likelihood=likelihood))
 
-    def holding(self, pinned: np.ndarray, theta: np.ndarray) -> "Problem":
+    def holding(self, pinned: np.ndarray, theta: np.ndarray) -> "Independent":
         """With the `pinned` parameters fixed at `theta`, which must be within the bounds."""
         lower, upper = (np.where(pinned, theta, side) for side in (self.lower, self.upper))
         return self.but(lower=lower, upper=upper)
 
-    def take(self, lanes: LaneIndex) -> "Problem":
+    def take(self, lanes: LaneIndex) -> "Independent":
         """These lanes, which may repeat."""
         return self.but(
             measured=self.measured.but(data=self.data.take(lanes)),
@@ -111,7 +112,7 @@ class Problem(Record):
             upper=take(self.upper, lanes),
         )
 
-    def on_host(self) -> "Problem":
+    def on_host(self) -> "Independent":
         """With its data as float64 NumPy arrays."""
         data = self.data.map_rows(lambda array: np.asarray(array, float))
         return self.but(measured=self.measured.but(data=data))

@@ -6,14 +6,14 @@ from jaxfit.data.columns import Given, as_numbers
 from jaxfit.data.labels import group_numbers
 from jaxfit.data.predictors import Layout, Shape, common_shape
 from jaxfit.errors import InputError, unknown
-from jaxfit.fitting.checked import Fit
-from jaxfit.fitting.request import Setup
-from jaxfit.fitting.single import Rows
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.request import Plan
+from jaxfit.pipeline.single import Rows
 
 
-def new_weights(setup: Setup, sigma: Given, trials: Given, shape: Shape) -> np.ndarray | None:
+def new_weights(plan: Plan, sigma: Given, trials: Given, shape: Shape) -> np.ndarray | None:
     """Of the rows of new points of this shape, as the likelihood encodes them."""
-    likelihood, outputs = setup.options.likelihood, setup.layout.outputs
+    likelihood, outputs = plan.options.likelihood, plan.layout.outputs
     if trials is not None and likelihood.family != "binomial":
         raise InputError('trials= goes with loss="binomial".')
     if sigma is not None and likelihood.is_discrete:
@@ -49,7 +49,7 @@ def cluster_numbers(fit: Fit, rows: Rows, labels: Given) -> np.ndarray:
     """The number of each row's cluster, from a label for each point that was given."""
     if isinstance(labels, str):
         raise InputError(f"cluster takes the labels themselves, as in cluster=df[{labels!r}].")
-    data, runs = fit.problem.data, fit.setup.layout.outputs.count
+    data, runs = fit.problem.data, fit.plan.layout.outputs.count
     live = data.live()[0, : data.count[0]]
     kept = live if rows.kept is None else rows.kept
     keys, numbers = group_numbers(labels, None, rows.labels, len(kept) // runs, "cluster")

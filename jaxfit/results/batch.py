@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxfit.analysis.intervals import Intervals, Method
-from jaxfit.analysis.prediction import Estimate
 from jaxfit.data.columns import Given
 from jaxfit.data.predictors import Shape
 from jaxfit.data.xarrays import is_xarray
 from jaxfit.errors import InputError
-from jaxfit.fitting.fits import FAILURES
-from jaxfit.fitting.joint.fit import JointFit
-from jaxfit.fitting.many import Estimates
-from jaxfit.fitting.request import Setup
-from jaxfit.fitting.sources import Batch
+from jaxfit.inference.intervals import Intervals, Method
+from jaxfit.inference.prediction import Estimate
+from jaxfit.pipeline.fits import FAILURES
+from jaxfit.pipeline.joint.fit import JointFit
+from jaxfit.pipeline.many import Estimates
+from jaxfit.pipeline.request import Plan
+from jaxfit.pipeline.sources import Batch
 from jaxfit.results.fit import FitResult
 from jaxfit.results.many import Values
 from jaxfit.results.sharing import Sharing
@@ -42,13 +42,13 @@ class BatchResult(Sharing[Batch]):
 
     def __init__(
         self,
-        setup: Setup,
+        plan: Plan,
         batch: Batch,
         estimates: Estimates,
         template: Values,
         joint: JointFit | None = None,
     ) -> None:
-        super().__init__(setup, batch, estimates, joint)
+        super().__init__(plan, batch, estimates, joint)
         vars(self)["_template"] = template
 
     def _shaped(self, array: np.ndarray) -> Values:
@@ -72,7 +72,7 @@ class BatchResult(Sharing[Batch]):
         labelled, along = self._shaped(values), like.attrs["along"]
         if is_xarray(x):
             names, coords = x.dims[x.ndim - len(shape) :], x.coords
-        elif len(along) == len(shape) == len(self._setup.layout.x) == np.ndim(x) == 1:
+        elif len(along) == len(shape) == len(self._plan.layout.x) == np.ndim(x) == 1:
             names, coords = along, {along[0]: np.asarray(x)}
         else:
             return labelled
@@ -101,7 +101,7 @@ class BatchResult(Sharing[Batch]):
         import dask
 
         (arrays,) = dask.compute(vars(self._estimates), **options)
-        result = BatchResult(self._setup, self._source, Estimates(**arrays), self._template)
+        result = BatchResult(self._plan, self._source, Estimates(**arrays), self._template)
         result._warn()
         return result
 
@@ -134,7 +134,7 @@ class BatchResult(Sharing[Batch]):
     def _preview(self) -> "pd.DataFrame":
         import pandas as pd
 
-        labels = pd.Index(self._setup.parameters.labels, name="parameter")
+        labels = pd.Index(self._plan.parameters.labels, name="parameter")
         columns = ["5%", "median", "95%"]
         if self._is_lazy or not (good := self._estimates.flags & FAILURES == 0).any():
             return pd.DataFrame(np.nan, labels, columns)

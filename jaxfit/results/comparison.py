@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from jaxfit.analysis import comparison
 from jaxfit.errors import InputError, printable, unknown
+from jaxfit.inference import comparison
 from jaxfit.results.common import Immutable, as_html
 from jaxfit.results.fit import FitResult
 

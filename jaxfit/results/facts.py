@@ -5,26 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from jaxfit.analysis import statistics, wording
-from jaxfit.fitting.checked import Fit
-from jaxfit.fitting.fits import FAILURES, flag_names, status_of
-from jaxfit.fitting.options import solver_name
-from jaxfit.fitting.single import Rows, require_unchanged
-from jaxfit.fitting.spread import Spread, reported, spread_of, standard_errors
+from jaxfit.inference import statistics, wording
 from jaxfit.models.model import Model
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.covariance import Covariance, reported, spread_of, standard_errors
+from jaxfit.pipeline.fits import FAILURES, flag_names, status_of
+from jaxfit.pipeline.options import solver_name
+from jaxfit.pipeline.single import Rows, require_unchanged
 from jaxfit.results.common import Immutable, read_only
 
 
 class Facts(Immutable):
     _fit: Fit
     _rows: Rows
-    _given_spread: Spread | None  # of theta, where it isn't the fit's own
+    _given_spread: Covariance | None  # of theta, where it isn't the fit's own
 
-    def __init__(self, fit: Fit, rows: Rows, spread: Spread | None = None) -> None:
+    def __init__(self, fit: Fit, rows: Rows, spread: Covariance | None = None) -> None:
         vars(self).update(_fit=fit, _rows=rows, _given_spread=spread)
 
     @cached_property
-    def _spread(self) -> Spread:
+    def _spread(self) -> Covariance:
         return self._given_spread or spread_of(self._fit)
 
     @cached_property
@@ -34,7 +34,7 @@ class Facts(Immutable):
 
     @property
     def _values(self) -> np.ndarray:
-        return self._fit.setup.parameters.expanded(self._fit.fits.theta[0])
+        return self._fit.plan.parameters.expanded(self._fit.fits.theta[0])
 
     @property
     def _errors(self) -> np.ndarray:
@@ -49,22 +49,22 @@ class Facts(Immutable):
     @property
     def model(self) -> Model:
         """The model, frozen as it was when it was fitted."""
-        return self._fit.setup.traced.model
+        return self._fit.plan.traced.model
 
     @property
     def solver(self) -> str:
         """The name of the solver that ran."""
-        return solver_name(self._fit.setup.options.solver_for(self._fit.task.problem))
+        return solver_name(self._fit.plan.options.solver_for(self._fit.task.problem))
 
     @property
     def params(self) -> dict[str, Any]:
         """The estimates by name, in the model's order: floats, arrays or pytrees."""
-        return self._fit.setup.parameters.named(self._values)
+        return self._fit.plan.parameters.named(self._values)
 
     @property
     def stderr(self) -> dict[str, Any]:
         """Zero for a fixed parameter, and infinite for one that the data can't determine."""
-        return self._fit.setup.parameters.named(self._errors)
+        return self._fit.plan.parameters.named(self._errors)
 
     @cached_property
     def cov(self) -> np.ndarray:
@@ -179,7 +179,7 @@ class Facts(Immutable):
 
     def _at_used_points(self, rows: np.ndarray) -> np.ndarray:
         outputs, live = (
-            self._fit.setup.layout.outputs,
+            self._fit.plan.layout.outputs,
             self._fit.problem.data.live()[0, : len(rows)],
         )
         return read_only(outputs.restored(rows)[live.reshape(outputs.count, -1).any(0)])

@@ -9,22 +9,22 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxfit.analysis import intervals, prediction, reference
-from jaxfit.analysis.comparison import FTest
-from jaxfit.analysis.curves import Placement, Placer
-from jaxfit.analysis.intervals import Intervals, Method
-from jaxfit.analysis.inverse import Inverse
-from jaxfit.analysis.likelihood import log_likelihood
-from jaxfit.analysis.peaks import MEASURES, peaks
-from jaxfit.analysis.prediction import Band, Estimate
-from jaxfit.analysis.residuals import lack_of_fit
-from jaxfit.analysis.sandwich import sandwich_spread
 from jaxfit.data.columns import Given, as_numbers
 from jaxfit.data.predictors import Shape, new_points
 from jaxfit.errors import InputError
-from jaxfit.fitting.request import Setup
-from jaxfit.fitting.single import Rows, require_unchanged
+from jaxfit.inference import intervals, prediction, reference
+from jaxfit.inference.comparison import FTest
+from jaxfit.inference.curves import Placement, Placer
+from jaxfit.inference.intervals import Intervals, Method
+from jaxfit.inference.inverse import Inverse
+from jaxfit.inference.likelihood import log_likelihood
+from jaxfit.inference.peaks import MEASURES, peaks
+from jaxfit.inference.prediction import Band, Estimate
+from jaxfit.inference.residuals import lack_of_fit
+from jaxfit.inference.sandwich import sandwich_spread
 from jaxfit.models.traced import Component
+from jaxfit.pipeline.request import Plan
+from jaxfit.pipeline.single import Rows, require_unchanged
 from jaxfit.results import summary
 from jaxfit.results.arguments import cluster_numbers, new_weights, output_to_invert
 from jaxfit.results.common import as_html
@@ -47,11 +47,11 @@ class FitResult(Facts):
 
     def _placed(self, x: Given) -> tuple[Placement, Shape]:
         require_unchanged(self._fit)
-        points, shape = new_points(self._fit.setup.layout, x)
+        points, shape = new_points(self._fit.plan.layout, x)
         return self._placer.at(points), shape
 
     def _like_y(self, rows: np.ndarray, shape: Shape) -> np.ndarray:
-        outputs = self._fit.setup.layout.outputs
+        outputs = self._fit.plan.layout.outputs
         return outputs.restored(rows[0]).reshape(shape + outputs.shape)
 
     def predict(self, x: Given) -> np.ndarray:
@@ -61,8 +61,8 @@ class FitResult(Facts):
 
     @cached_property
     def _components(self) -> dict[str, Component]:
-        x = self._fit.setup.layout.outputs.repeated(self._placer.own)
-        return self._fit.setup.traced.components(x, self._fit.fits.theta[0])
+        x = self._fit.plan.layout.outputs.repeated(self._placer.own)
+        return self._fit.plan.traced.components(x, self._fit.fits.theta[0])
 
     def components(self, x: Given) -> dict[str, np.ndarray]:
         """The curve of each part of a sum of models, by name. Any other model is one part."""
@@ -82,7 +82,7 @@ class FitResult(Facts):
         columns = [name + suffix for name in MEASURES for suffix in ("", "_stderr")]
         cells = np.reshape(list(found.values()), (-1, len(columns)))
         table = dict(zip(columns, cells.T, strict=True))
-        table["center"] = self._fit.setup.layout.x[0].restore(table["center"])
+        table["center"] = self._fit.plan.layout.x[0].restore(table["center"])
         return pd.DataFrame(table, pd.Index(list(found), name="peak"))
 
     def band(
@@ -99,7 +99,7 @@ class FitResult(Facts):
         A "prediction" band needs the new points' `sigma` or `trials`, if those of the fit vary.
         """
         at, shape = self._placed(x)
-        wanted = Band(kind, level, new_weights(self._fit.setup, sigma, trials, shape))
+        wanted = Band(kind, level, new_weights(self._fit.plan, sigma, trials, shape))
         found = prediction.band(self._fit, self._spread, at, wanted)
         return self._like_y(found.lower, shape)[()], self._like_y(found.upper, shape)[()]
 
@@ -127,7 +127,7 @@ class FitResult(Facts):
     def _by_parameter(self, **columns: np.ndarray) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame(columns, pd.Index(self._fit.setup.parameters.labels, name="parameter"))
+        return pd.DataFrame(columns, pd.Index(self._fit.plan.parameters.labels, name="parameter"))
 
     def invert(
         self,
@@ -146,13 +146,13 @@ class FitResult(Facts):
         several outputs needs the number or name of one as `output`.
         """
         require_unchanged(self._fit)
-        layout, targets = self._fit.setup.layout, np.ma.filled(as_numbers(y, "y"), np.nan)
+        layout, targets = self._fit.plan.layout, np.ma.filled(as_numbers(y, "y"), np.nan)
         run = output_to_invert(layout, output)
         if within is not None:
             within = np.sort(new_points(layout, within)[0][0])
             if len(within) != 2 or not np.isfinite(within).all():
                 raise InputError("within is a pair of finite values of x: (low, high).")
-        one_output = self._fit.setup.but(layout=replace(layout, outputs=ONE_OUTPUT))
+        one_output = self._fit.plan.but(layout=replace(layout, outputs=ONE_OUTPUT))
         weights = new_weights(one_output, sigma, trials, targets.shape)
         parts = np.empty((5, targets.size))
         for i, target in enumerate(targets.flat):
@@ -170,7 +170,7 @@ class FitResult(Facts):
         If that gives an array, each field of the estimate is one.
         """
         theta = self._fit.fits.theta
-        wanted = self._fit.setup.parameters.quantity(quantity, theta[0])
+        wanted = self._fit.plan.parameters.quantity(quantity, theta[0])
         found = prediction.derive(wanted, theta, self._spread, level)[:4]
         return Estimate(*(a.reshape(wanted.shape) if wanted.shape else a.item() for a in found))
 
@@ -202,7 +202,7 @@ class FitResult(Facts):
         What was estimated of the noise is held. The work is done in float64, and traced values
         give a result in their own precision.
         """
-        parameters, function = self._fit.setup.parameters, self._log_likelihood
+        parameters, function = self._fit.plan.parameters, self._log_likelihood
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(dict(params))):
             return function(parameters.packed(params))
         with tracing():
@@ -307,13 +307,13 @@ class FitResult(Facts):
         document = encode(Saved(self._fit, self._rows, self._given_spread))
         return _unpickled, (
             document,
-            self._fit.setup.but(traced=self._fit.setup.traced.frozen()),
+            self._fit.plan.but(traced=self._fit.plan.traced.frozen()),
             self._rows,
         )
 
 
-def _unpickled(document: dict[str, Any], setup: Setup, rows: Rows) -> FitResult:
+def _unpickled(document: dict[str, Any], plan: Plan, rows: Rows) -> FitResult:
     from jaxfit.files.saved import restored
 
-    saved = restored(document, setup)
+    saved = restored(document, plan)
     return FitResult(saved.fit, rows, saved.spread)

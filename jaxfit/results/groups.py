@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxfit.analysis.intervals import Intervals, Method
-from jaxfit.analysis.sharing import whole_criteria
-from jaxfit.analysis.statistics import Criteria
 from jaxfit.data.columns import Given
-from jaxfit.fitting.checked import Fit
-from jaxfit.fitting.many import fits_at
-from jaxfit.fitting.sections import number_of
-from jaxfit.fitting.sources import Groups
+from jaxfit.inference.intervals import Intervals, Method
+from jaxfit.inference.sharing import whole_criteria
+from jaxfit.inference.statistics import Criteria
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.many import fits_at
+from jaxfit.pipeline.sections import number_of
+from jaxfit.pipeline.sources import Groups
 from jaxfit.results.fit import FitResult
 from jaxfit.results.sharing import Sharing
 
@@ -48,10 +48,8 @@ class GroupResult(Sharing[Groups]):
         return whole_criteria(self._joint.lanes() if self._joint else self._lanes(), self._joint)
 
     def _lanes(self) -> Iterator[Fit]:
-        for index in self._source.indexes(self._setup):
-            yield from (
-                fit for _, fit in fits_at(self._setup, self._source, self._estimates, index)
-            )
+        for index in self._source.indexes(self._plan):
+            yield from (fit for _, fit in fits_at(self._plan, self._source, self._estimates, index))
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(self.keys)
@@ -71,7 +69,7 @@ class GroupResult(Sharing[Groups]):
     ) -> "pd.DataFrame":
         """A row for each group and parameter. A failed group has no profile or bootstrap limits."""
         found = self._limits(Intervals(level, method, n_samples, seed))
-        labels = np.array(self._setup.parameters.labels, object)
+        labels = np.array(self._plan.parameters.labels, object)
         return self._tidy(
             parameter=labels, value=self._estimates.values, lower=found[..., 0], upper=found[..., 1]
         )
@@ -92,7 +90,7 @@ class GroupResult(Sharing[Groups]):
 
     def _notes(self) -> list[str]:
         omitted = [f"{self.n_omitted} rows were omitted."] if self.n_omitted else []
-        units = [f"{axis.label} is in {axis.unit}." for axis in self._setup.layout.x if axis.unit]
+        units = [f"{axis.label} is in {axis.unit}." for axis in self._plan.layout.x if axis.unit]
         return [*super()._notes(), *omitted, *units]
 
     def plot(

@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from jaxfit.analysis import statistics
-from jaxfit.analysis.curves import predicted
-from jaxfit.analysis.intervals import Intervals, limits
-from jaxfit.analysis.prediction import Estimate, derive
 from jaxfit.data.columns import Given
 from jaxfit.data.predictors import Shape, new_points
 from jaxfit.errors import FitWarning, InputError, printable, unknown
-from jaxfit.fitting.checked import Fit
-from jaxfit.fitting.fits import FAILURES, UNFITTED, WARNED, Flag, flag_names, status_of
-from jaxfit.fitting.many import Estimates, fits_at, over_slabs
-from jaxfit.fitting.request import Setup
-from jaxfit.fitting.single import rows_of
-from jaxfit.fitting.sources import Index, Source
-from jaxfit.fitting.spread import Spread, require_level, spread_of
+from jaxfit.inference import statistics
+from jaxfit.inference.curves import predicted
+from jaxfit.inference.intervals import Intervals, limits
+from jaxfit.inference.prediction import Estimate, derive
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.covariance import Covariance, require_level, spread_of
+from jaxfit.pipeline.fits import FAILURES, UNFITTED, WARNED, Flag, flag_names, status_of
+from jaxfit.pipeline.many import Estimates, fits_at, over_slabs
+from jaxfit.pipeline.request import Plan
+from jaxfit.pipeline.single import rows_of
+from jaxfit.pipeline.sources import Index, Source
 from jaxfit.records import LaneIndex, take
 from jaxfit.results.common import Immutable, as_html, read_only
 from jaxfit.results.fit import FitResult
@@ -41,13 +41,13 @@ def _statuses() -> np.ndarray:
 
 
 class ManyResults(Immutable, Generic[S]):
-    _setup: Setup
+    _plan: Plan
     _source: S
     _estimates: Estimates
     _noun = "curves"
 
-    def __init__(self, setup: Setup, source: S, estimates: Estimates) -> None:
-        vars(self).update(_setup=setup, _source=source, _estimates=estimates)
+    def __init__(self, plan: Plan, source: S, estimates: Estimates) -> None:
+        vars(self).update(_plan=plan, _source=source, _estimates=estimates)
         if not self._is_lazy:
             estimates.map(read_only)
 
@@ -60,15 +60,15 @@ class ManyResults(Immutable, Generic[S]):
 
     @property
     def _labels(self) -> list[str]:
-        return self._setup.parameters.labels
+        return self._plan.parameters.labels
 
     def _by_name(self, entries: np.ndarray) -> dict[str, Values]:
-        return {name: self._shaped(a) for name, a in self._setup.parameters.split(entries).items()}
+        return {name: self._shaped(a) for name, a in self._plan.parameters.split(entries).items()}
 
     @property
     def equation(self) -> str:
         """The model."""
-        return self._setup.traced.model.equation
+        return self._plan.traced.model.equation
 
     @property
     def shape(self) -> Shape:
@@ -88,7 +88,7 @@ class ManyResults(Immutable, Generic[S]):
     @property
     def noise_power(self) -> Values:
         """The power of the curve that the noise follows: estimated, 1 or 0, as `noise` says."""
-        power, noise = self._estimates.power, self._setup.options.likelihood.noise
+        power, noise = self._estimates.power, self._plan.options.likelihood.noise
         return self._shaped(
             0 * self._estimates.rss + (noise != "constant") if power is None else power
         )
@@ -162,20 +162,20 @@ class ManyResults(Immutable, Generic[S]):
 
         An x that starts with the result's own axes, like Y, gives each curve its own points.
         """
-        layout, curve, lead = self._setup.layout, self._setup.traced.curve, self.shape
+        layout, curve, lead = self._plan.layout, self._plan.traced.curve, self.shape
         points, shape = new_points(layout, x)
         is_own = shape[: len(lead)] == lead and len(shape) == len(lead) + self._point_axes
         shape = shape[len(lead) :] if is_own else shape
         points = np.moveaxis(points.reshape(len(points), *(lead if is_own else ()), -1), 0, -2)
         if curve.pointwise:  # It needs none of the data.
-            theta = self._computed.values[..., self._setup.parameters.entries]
+            theta = self._computed.values[..., self._plan.parameters.entries]
             rows = curve.values(layout.outputs.repeated(points), theta)
             rows[self._computed.flags & UNFITTED != 0] = np.nan
         else:
 
             def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
                 some = points[index].reshape(-1, *points.shape[-2:]) if is_own else points[None]
-                for lanes, fit in fits_at(self._setup, self._source, self._computed, index):
+                for lanes, fit in fits_at(self._plan, self._source, self._computed, index):
                     yield lanes, predicted(fit, take(some, lanes))
 
             rows = self._collected(work, (points.shape[-1] * layout.outputs.count,))
@@ -192,7 +192,7 @@ class ManyResults(Immutable, Generic[S]):
     def _derived(self, quantity: str | Callable[..., Given], level: float) -> Estimate:
         """Each field has the result's shape, followed by the quantity's."""
         require_level(level)
-        parameters = self._setup.parameters
+        parameters = self._plan.parameters
         theta = self._computed.values[..., parameters.entries].reshape(-1, parameters.size)
         wanted = parameters.quantity(quantity, theta[np.isfinite(theta).all(1).argmax()])
 
@@ -210,7 +210,7 @@ class ManyResults(Immutable, Generic[S]):
             for lanes, fit, spread in self._fits(index):
                 yield lanes, np.moveaxis(limits(fit, spread, wanted), 0, -1)
 
-        return self._collected(work, (len(self._setup.parameters.labels), 2))
+        return self._collected(work, (len(self._plan.parameters.labels), 2))
 
     @cached_property
     def _computed(self) -> Estimates:
@@ -220,14 +220,14 @@ class ManyResults(Immutable, Generic[S]):
 
         return Estimates(**dask.compute(vars(self._estimates))[0])
 
-    def _fits(self, index: Index) -> Iterator[tuple[LaneIndex, Fit, Spread]]:
+    def _fits(self, index: Index) -> Iterator[tuple[LaneIndex, Fit, Covariance]]:
         """Those of a slab that were fitted, with their uncertainty."""
-        for lanes, fit in fits_at(self._setup, self._source, self._computed, index):
+        for lanes, fit in fits_at(self._plan, self._source, self._computed, index):
             yield lanes, fit, spread_of(fit)
 
     def _gathered(self, function: Callable[[Fit], np.ndarray], tail: Shape = ()) -> np.ndarray:
         def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
-            for lanes, fit in fits_at(self._setup, self._source, self._computed, index):
+            for lanes, fit in fits_at(self._plan, self._source, self._computed, index):
                 yield lanes, function(fit)
 
         return self._collected(work, tail)
@@ -244,7 +244,7 @@ class ManyResults(Immutable, Generic[S]):
                 slab[lanes] = found
             whole[index] = slab.reshape(np.shape(flags[index]) + tail)
 
-        deque(over_slabs(fill, self._setup, self._source), 0)
+        deque(over_slabs(fill, self._plan, self._source), 0)
         return whole
 
     def __len__(self) -> int:
@@ -288,8 +288,8 @@ class ManyResults(Immutable, Generic[S]):
             raise InputError(
                 f"This one was not fitted ({status_of(flags)}). Pass it to jaxfit.fit to see why."
             )
-        ((_, fit),) = fits_at(self._setup, self._source, self._estimates, index)
-        return FitResult(fit, rows_of(self._source.slab(index, self._setup).data))
+        ((_, fit),) = fits_at(self._plan, self._source, self._estimates, index)
+        return FitResult(fit, rows_of(self._source.slab(index, self._plan).data))
 
     def _verdict(self) -> str:
         if self._is_lazy:

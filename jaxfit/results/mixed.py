@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxfit.analysis.intervals import Method
-from jaxfit.analysis.statistics import Criteria
 from jaxfit.data.columns import Given
 from jaxfit.errors import InputError
-from jaxfit.fitting.checked import Fit
-from jaxfit.fitting.many import Estimates
-from jaxfit.fitting.sources import Groups, Index
+from jaxfit.inference.intervals import Method
+from jaxfit.inference.statistics import Criteria
 from jaxfit.models.quantities import expression
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.many import Estimates
+from jaxfit.pipeline.sources import Groups, Index
 from jaxfit.results.fit import FitResult
 from jaxfit.results.groups import GroupResult
 from jaxfit.results.many import Values
@@ -40,7 +40,7 @@ class MixedResult(GroupResult):
             return vars(own.but(values=values, stderr=stderr, noise_variance=None))
 
         estimates = Estimates(**self._merged(widened))
-        super().__init__(members[0]._setup, groups, estimates, members[0]._joint)
+        super().__init__(members[0]._plan, groups, estimates, members[0]._joint)
 
     def _merged(self, get: Callable[[GroupResult], dict[str, Any]]) -> dict[str, Any]:
         """Each member's arrays by name, with an entry for every group."""
@@ -102,7 +102,7 @@ class MixedResult(GroupResult):
         def points(member: GroupResult, x: Given) -> Given:
             if isinstance(x, dict):
                 return {name: points(member, column) for name, column in x.items()}
-            if len(self._setup.layout.x) > 1 and isinstance(x, tuple | list):
+            if len(self._plan.layout.x) > 1 and isinstance(x, tuple | list):
                 return [points(member, column) for column in x]
             is_own = np.ndim(x) == 2 and len(x) == len(self) and not hasattr(x, "columns")
             return np.asarray(x)[member._numbers] if is_own else x

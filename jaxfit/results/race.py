@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from jaxfit.analysis.race import Entry, Track, median_steps
 from jaxfit.errors import printable
+from jaxfit.inference.race import Entry, Track, median_steps
 from jaxfit.results.common import Immutable, as_html
 from jaxfit.results.comparison import Comparison
 from jaxfit.results.fit import FitResult
@@ -79,7 +79,7 @@ class SolverComparison(Comparison[FitResult]):
         """A row for each start, and a column for each parameter that isn't tied."""
         import pandas as pd
 
-        labels = self._track.optimum.setup.parameters.free_labels
+        labels = self._track.optimum.plan.parameters.free_labels
         return pd.DataFrame(self._track.starts.copy(), columns=labels).rename_axis("start")
 
     @property
@@ -93,7 +93,7 @@ class SolverComparison(Comparison[FitResult]):
         return self._named(self._track.optimum.fits.theta[0])
 
     def _named(self, theta: np.ndarray) -> dict[str, Any]:
-        parameters = self._track.optimum.setup.parameters
+        parameters = self._track.optimum.plan.parameters
         return parameters.named(parameters.expanded(theta))
 
     def plot(

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxfit.analysis.comparison import FTest
-from jaxfit.analysis.intervals import Intervals
-from jaxfit.analysis.joint_intervals import bootstraps, member_profile, profiles
-from jaxfit.analysis.sharing import SIGNIFICANT, differ_in_noise, sharing_test
 from jaxfit.errors import InputError
-from jaxfit.fitting.checked import Fit
-from jaxfit.fitting.joint.fit import JointFit
-from jaxfit.fitting.many import Estimates, fits_at
-from jaxfit.fitting.request import Setup
-from jaxfit.fitting.sources import Index
-from jaxfit.fitting.spread import Spread
+from jaxfit.inference.comparison import FTest
+from jaxfit.inference.intervals import Intervals
+from jaxfit.inference.joint_intervals import bootstraps, member_profile, profiles
+from jaxfit.inference.sharing import SIGNIFICANT, differ_in_noise, sharing_test
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.covariance import Covariance
+from jaxfit.pipeline.joint.fit import JointFit
+from jaxfit.pipeline.many import Estimates, fits_at
+from jaxfit.pipeline.request import Plan
+from jaxfit.pipeline.sources import Index
 from jaxfit.records import LaneIndex
 from jaxfit.results.fit import FitResult
 from jaxfit.results.many import ManyResults, S
@@ -34,13 +34,13 @@ class Sharing(ManyResults[S]):
 
     def __init__(
         self,
-        setup: Setup,
+        plan: Plan,
         source: S,
         estimates: Estimates,
         joint: JointFit | None = None,
         numbers: np.ndarray | None = None,
     ) -> None:
-        super().__init__(setup, source, estimates)
+        super().__init__(plan, source, estimates)
         if numbers is None and joint is not None:
             numbers = np.arange(estimates.flags.size)
         vars(self).update(_joint=joint, _numbers=numbers)
@@ -70,12 +70,12 @@ class Sharing(ManyResults[S]):
             raise InputError(f"These {self._noun} share no parameter. Fit them with shared=[...].")
         return self._joint
 
-    def _fits(self, index: Index) -> Iterator[tuple[LaneIndex, Fit, Spread]]:
+    def _fits(self, index: Index) -> Iterator[tuple[LaneIndex, Fit, Covariance]]:
         if (joint := self._joint) is None:
             yield from super()._fits(index)
             return
         numbers = np.ravel(self._numbers.reshape(self.shape)[index])
-        for lanes, fit in fits_at(self._setup, self._source, self._estimates, index):
+        for lanes, fit in fits_at(self._plan, self._source, self._estimates, index):
             spread = joint.spread_at(numbers[lanes])
             dispersion = joint.whole.dispersion.repeat(len(spread.dof))
             variance = np.where(spread.lost, np.inf, np.nan_to_num(fit.fits.variance, posinf=0))

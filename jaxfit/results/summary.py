@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxfit.analysis import intervals, residuals
-from jaxfit.analysis.wording import aligned_rows, to_its_error
 from jaxfit.errors import printable
-from jaxfit.fitting.checked import Fit
-from jaxfit.fitting.support import fair_weights
+from jaxfit.inference import intervals, residuals
+from jaxfit.inference.wording import aligned_rows, to_its_error
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.support import fair_weights
 from jaxfit.results.facts import Facts
 
 _MOST_PRINTED = 40  # parameters
@@ -20,13 +20,13 @@ def heading(result: Facts) -> str:
     model = result.model
     name = f"{model.name}: " if model.formula and model.name != model.equation else ""
     is_long_call = not model.formula and len(model.equation) > _LONGEST_CALL
-    return f"{name}{result._fit.setup.layout.y} = {model.name if is_long_call else model.equation}"
+    return f"{name}{result._fit.plan.layout.y} = {model.name if is_long_call else model.equation}"
 
 
 def text(result: Facts, notes: list[str]) -> str:
     fit, rows = result._fit, [["", "value", "stderr", "95% lower", "95% upper"]]
-    labels, limits = fit.setup.parameters.labels, intervals.wald(fit, result._spread, 0.95)[:, 0]
-    free = np.append(fit.problem.free[0], True)[fit.setup.parameters.positions]
+    labels, limits = fit.plan.parameters.labels, intervals.wald(fit, result._spread, 0.95)[:, 0]
+    free = np.append(fit.problem.free[0], True)[fit.plan.parameters.positions]
     columns = labels[:_MOST_PRINTED], result._values, result._errors, limits.T, free
     for label, value, error, ends, is_free in zip(*columns, strict=False):
         value, *ends = (to_its_error(number, error) for number in (value, *ends))
@@ -39,7 +39,7 @@ def text(result: Facts, notes: list[str]) -> str:
 
 def notes(result: Facts) -> list[str]:
     fit = result._fit
-    likelihood, ties = fit.task.problem.likelihood, fit.setup.parameters.tied
+    likelihood, ties = fit.task.problem.likelihood, fit.plan.parameters.tied
     omitted = f" ({result.n_omitted} omitted)" if result.n_omitted else ""
     course = f"{result.n_points} points{omitted}, {result.dof} degrees of freedom"
     course += f", solver {result.solver}"
@@ -51,9 +51,9 @@ def notes(result: Facts) -> list[str]:
     lines = [course, f"{quality}, AICc {result.aicc:.6g}"]
     if ties:
         lines.append(f"Tied: {'; '.join(f'{name} = {tie}' for name, tie in ties.items())}.")
-    if fit.setup.prior_keys:
+    if fit.plan.prior_keys:
         lines.append(f"Priors: {'; '.join(_priors(fit))}.")
-    lines += [f"{axis.label} is in {axis.unit}." for axis in fit.setup.layout.x if axis.unit]
+    lines += [f"{axis.label} is in {axis.unit}." for axis in fit.plan.layout.x if axis.unit]
     if result._spread.kind != "standard":
         lines.append(f"The standard errors are {result._spread.kind}.")
     if result.success:
@@ -62,9 +62,9 @@ def notes(result: Facts) -> list[str]:
 
 
 def _priors(fit: Fit) -> Iterator[str]:
-    priors, keys, first = fit.task.problem.priors, fit.setup.prior_keys, 0
+    priors, keys, first = fit.task.problem.priors, fit.plan.prior_keys, 0
     assert priors is not None and priors.data.weight is not None
-    for key, shape in zip(keys, fit.setup.parameters.prior_curve(keys)[2], strict=True):
+    for key, shape in zip(keys, fit.plan.parameters.prior_curve(keys)[2], strict=True):
         rows = slice(first, first := first + int(np.prod(shape)))
         pair = priors.data.y[0, rows], 1 / priors.data.weight[0, rows]
         mean, sd = ("(various)" if np.ptp(part) else f"{part[0]:.6g}" for part in pair)

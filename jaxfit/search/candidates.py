@@ -12,7 +12,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.random import Generator
 
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.search.structure import WAVES, bits_of, fractions, graph_of, is_periodic, members
 from jaxfit.search.survey import Blind
 from jaxfit.tracing.nodes import Node, in_numpy
@@ -49,7 +49,7 @@ class Need(Enum):
 
 
 def candidates(
-    problem: Problem, survey: Blind, known: np.ndarray, random: Generator, count: int
+    problem: Independent, survey: Blind, known: np.ndarray, random: Generator, count: int
 ) -> np.ndarray:
     """Starts of shape (lanes, count, p). `known` is (lanes, p), and NaN where a value is wanted."""
     with np.errstate(all="ignore"):
@@ -61,7 +61,7 @@ def candidates(
     return np.stack(np.broadcast_arrays(drawer.x[0, 0], *drawer.theta)[1:], -1)
 
 
-def typical(problem: Problem, theta: np.ndarray) -> np.ndarray:
+def typical(problem: Independent, theta: np.ndarray) -> np.ndarray:
     """Some parameter vectors, (count, p), that suit one lane's data. `theta` has the fixed ones."""
     data = problem.on_host().data
     height = abs(problem.likelihood.decode(data.y[data.live()])).max(initial=0) or 1.0
@@ -71,7 +71,7 @@ def typical(problem: Problem, theta: np.ndarray) -> np.ndarray:
 
 class _Drawer:
     def __init__(
-        self, problem: Problem, survey: Blind, known: np.ndarray, random: Generator, count: int
+        self, problem: Independent, survey: Blind, known: np.ndarray, random: Generator, count: int
     ) -> None:
         self.survey, self.random, self.count = survey, random, count
         self.theta = list(known.T[..., None])

@@ -9,7 +9,7 @@ from functools import lru_cache, reduce
 
 import numpy as np
 
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.records import take
 from jaxfit.search.candidates import candidates
 from jaxfit.search.projection import Atoms, Remainder
@@ -34,7 +34,7 @@ class _Drawn:
         self._by_part: dict[Part, tuple[Atoms, np.ndarray]] = {}
         self._by_sample: dict[bytes, Atoms] = {}
 
-    def atoms(self, problem: Problem, part: Part, count: int) -> tuple[Atoms, np.ndarray]:
+    def atoms(self, problem: Independent, part: Part, count: int) -> tuple[Atoms, np.ndarray]:
         """With the percentiles of their parameters, (lanes, parameters, atoms)."""
 
         def columns(theta: np.ndarray) -> np.ndarray:
@@ -70,7 +70,12 @@ class Dictionary:
     """Finds, for each lane of a problem, the atoms that best explain what other parts leave."""
 
     def __init__(
-        self, problem: Problem, known: np.ndarray, parts: tuple[Part, ...], height: float, seed: int
+        self,
+        problem: Independent,
+        known: np.ndarray,
+        parts: tuple[Part, ...],
+        height: float,
+        seed: int,
     ) -> None:
         self._problem, self._height, self._seed = binned(problem, _MOST_ROWS), height, seed
         self._baseline, *self._parts = parts
@@ -137,7 +142,7 @@ class Dictionary:
         room = _MOST_VALUES // (self._problem.data.y.shape[-1] * len(part.columns))
         return max(min(_ATOMS[min(len(part.shape), len(_ATOMS)) - 1], room), 1)
 
-    def _drawn(self, problem: Problem, known: np.ndarray) -> _Drawn:
+    def _drawn(self, problem: Independent, known: np.ndarray) -> _Drawn:
         if self._shared:
             return self._shared[0]
         survey, random = Blind(problem.data, self._height), np.random.default_rng(self._seed)
@@ -150,7 +155,7 @@ class Dictionary:
         return drawn
 
 
-def _same_for_like_terms(problem: Problem, known: np.ndarray, theta: np.ndarray) -> np.ndarray:
+def _same_for_like_terms(problem: Independent, known: np.ndarray, theta: np.ndarray) -> np.ndarray:
     givens = np.stack(np.broadcast_arrays(np.nan_to_num(known), problem.lower, problem.upper))
     for first, *others in symmetries(problem, theta[0, 0]).alike:
         for term in others:

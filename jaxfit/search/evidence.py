@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.search.rows import shared
 from jaxfit.search.structure import (
     OFFSET,
@@ -42,14 +42,16 @@ _OUTLYING = 3  # median residuals, or 2 standard deviations; a robust fit counts
 _TREND = Run(30, STATIONARY, rough=True)
 
 
-def leaves_signal(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
+def leaves_signal(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndarray:
     """Whether each lane's fit leaves so much unexplained that a better one may exist."""
     # For one fit, Python's numbers are far quicker than arrays.
     read: Callable = np.ndarray.item if len(outcome.rss) == 1 else np.asarray
     rss, total, used = read(outcome.rss), read(outcome.total), read(outcome.used)
-    pattern, p = read(outcome.pattern), outcome.theta.shape[1]
+    autocorrelation, p = read(outcome.autocorrelation), outcome.theta.shape[1]
     doubtful = (rss > _MOST_LEFT * total) | ((total - rss) * used < _WEAK * p * rss)
-    doubtful |= (pattern > _PATTERN) & (pattern * pattern * used > _PATTERN_ERRORS**2)
+    doubtful |= (autocorrelation > _PATTERN) & (
+        autocorrelation * autocorrelation * used > _PATTERN_ERRORS**2
+    )
     if problem.data.weight is not None or problem.likelihood.known_variance:
         doubtful |= _is_excessive(read(outcome.cost), used)
     # One of several peaks or waves may have missed its own, and leave no pattern that shows it.
@@ -99,7 +101,7 @@ def _read(curve: Curve) -> _Signal:
     return _Signal([], 1, places, rows, features)
 
 
-def no_signal(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
+def no_signal(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndarray:
     """Whether each lane's fit beats its baseline by no more than a search would in pure noise."""
     signal, (lanes, p) = _signal_of(problem.curve), outcome.theta.shape
     is_simple = lanes == 1 and not signal.amplitudes and outcome.used.item() >= _PLAIN_ROWS * p
@@ -109,7 +111,7 @@ def no_signal(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
         return _no_signal(problem, outcome, signal)
 
 
-def _no_signal(problem: Problem, outcome: Outcome[np.ndarray], signal: _Signal) -> np.ndarray:
+def _no_signal(problem: Independent, outcome: Outcome[np.ndarray], signal: _Signal) -> np.ndarray:
     likelihood, used = problem.likelihood, shared(outcome.used)
     spare = used - problem.n_free
     extra = np.maximum(problem.n_free - signal.baseline, 1)
@@ -145,7 +147,7 @@ def _no_signal(problem: Problem, outcome: Outcome[np.ndarray], signal: _Signal) 
     return (is_weak | is_flat) & (problem.n_free > signal.baseline)
 
 
-def _deviances(problem: Problem, theta: np.ndarray, signal: _Signal) -> np.ndarray:
+def _deviances(problem: Independent, theta: np.ndarray, signal: _Signal) -> np.ndarray:
     """Of each lane's baseline, and of its fit, nearly."""
     shape, likelihood = (len(theta), problem.data.y.shape[-1]), problem.likelihood
     data = problem.data.but(y=np.broadcast_to(problem.data.y, shape))  # Folds share one y.

@@ -10,7 +10,7 @@ import numpy as np
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.likelihoods import PowerOfMean
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.search.candidates import candidates
 from jaxfit.search.dictionary import Dictionary, Entry
 from jaxfit.search.rows import despiked
@@ -59,7 +59,7 @@ class Hunt:
     """A search on lanes that all lack the same parameters. `rough` stands in for `problem`."""
 
     def __init__(
-        self, problem: Problem, rough: Problem, known: np.ndarray, height: float, seed: int
+        self, problem: Independent, rough: Independent, known: np.ndarray, height: float, seed: int
     ) -> None:
         self.rough, self.known, self._seed, self._smooth = rough, known, seed, despiked(rough)
         live = rough.data.live()
@@ -225,7 +225,9 @@ def _best_first(outcome: Outcome[np.ndarray], count: int) -> np.ndarray:
     return np.take_along_axis(outcome.theta.reshape(len(order), count, -1), order, 1)
 
 
-def allowed(problem: Problem, rough: Problem, theta: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+def allowed(
+    problem: Independent, rough: Independent, theta: np.ndarray, run: Run
+) -> Outcome[np.ndarray]:
     """Solve from a least-squares fit, first moving it if the likelihood forbids its mean."""
     outcome, linear = solve(problem, theta, run), np.array(problem.curve.linear)
     for lift in (*_LIFTS, None) if linear.any() else ():

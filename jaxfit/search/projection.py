@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.runtime.threads import one_blas_thread
 from jaxfit.search.rows import shared
 from jaxfit.search.structure import OFFSET, basis
@@ -46,7 +46,7 @@ class Atoms:
 class Remainder:
     """What is left of each lane's y, in sigmas, once some of the model's columns are fitted."""
 
-    def __init__(self, problem: Problem, theta: np.ndarray, columns: tuple[int, ...]) -> None:
+    def __init__(self, problem: Independent, theta: np.ndarray, columns: tuple[int, ...]) -> None:
         data, self._problem, live = problem.data, problem, problem.data.live()
         weight = 1.0 if data.weight is None else data.weight
         if data.whiten is not None:  # The correlations are left to LM.

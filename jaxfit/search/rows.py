@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import Likelihood
-from jaxfit.problem.problem import Block, Problem
+from jaxfit.problem.problem import Block, Independent
 from jaxfit.search.survey import is_placed, median, sums_by_cell
 
 _MOST_BINNED_PREDICTORS = 3  # with more, a cell is too wide for its mean to stand for it
@@ -13,7 +13,7 @@ _SPIKE = 4  # standard deviations from its neighbours' median, past which a poin
 _LOSS_SCALE = 3  # standard deviations; a generous scale, so that a poor start isn't all outliers
 
 
-def stand_in(problem: Problem) -> Problem:
+def stand_in(problem: Independent) -> Independent:
     """A problem with nearly the same optimum, by least squares or by its robust loss."""
     problem, loss = problem.on_host(), problem.likelihood.loss
     data = problem.likelihood.surrogate(problem.data)
@@ -35,7 +35,7 @@ def _roughness(data: Data[np.ndarray]) -> np.ndarray:
     return np.where((noise > 0) & (noise < np.inf), noise, 1)
 
 
-def despiked(problem: Problem) -> Problem:
+def despiked(problem: Independent) -> Independent:
     """Under a robust loss, with each outlier replaced by the median of the five points about it."""
     data = problem.data
     if problem.likelihood.loss is None or data.y.shape[-1] < 5:
@@ -48,7 +48,7 @@ def despiked(problem: Problem) -> Problem:
     return problem.with_data(y=np.where(spikes, usual, data.y))
 
 
-def sampled(problem: Problem, rows: int) -> Problem:
+def sampled(problem: Independent, rows: int) -> Independent:
     """On the host, with one row at random from each of so many equal stretches."""
     data, n = problem.data, problem.data.y.shape[-1]
     chosen = ((np.arange(rows) + np.random.default_rng(0).random(rows)) * (n / rows)).astype(int)
@@ -56,7 +56,7 @@ def sampled(problem: Problem, rows: int) -> Problem:
     return problem.with_data(**vars(data.map_rows(lambda array: np.asarray(array)[..., chosen])))
 
 
-def binned(problem: Problem, rows: int) -> Problem:
+def binned(problem: Independent, rows: int) -> Independent:
     """On the host, with neighbouring rows averaged in any lane that has more than `rows`.
 
     Unlike a sample, this keeps all of a faint signal. The likelihood must be a normal one.

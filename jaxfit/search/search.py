@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.records import Lanes, alike
 from jaxfit.search.dictionary import Entry
 from jaxfit.search.doubt import DOMINANT, doubt_of
@@ -44,7 +44,7 @@ class Found(Lanes):
 
 @np.errstate(all="ignore")
 def search(
-    problem: Problem, known: np.ndarray, seed: int, incumbent: np.ndarray | None = None
+    problem: Independent, known: np.ndarray, seed: int, incumbent: np.ndarray | None = None
 ) -> Found:
     """The best start for each lane. `known` is (lanes, p), and NaN where a value is wanted."""
     problem, known = _prepared(problem, known)
@@ -64,7 +64,7 @@ def search(
 
 
 @np.errstate(all="ignore")
-def guess(problem: Problem, known: np.ndarray, seed: int) -> np.ndarray:
+def guess(problem: Independent, known: np.ndarray, seed: int) -> np.ndarray:
     """The best candidates as they are drawn, unpolished but for their linear parameters."""
     problem, known = _prepared(problem, known)
     whole, theta = stand_in(problem), known.copy()
@@ -73,13 +73,13 @@ def guess(problem: Problem, known: np.ndarray, seed: int) -> np.ndarray:
     return theta if problem.likelihood.starts_anywhere else _allowed(problem, whole, theta)
 
 
-def _allowed(problem: Problem, whole: Problem, theta: np.ndarray) -> np.ndarray:
+def _allowed(problem: Independent, whole: Independent, theta: np.ndarray) -> np.ndarray:
     if problem.likelihood.loss is not None and problem.data.scale is None:
         problem = problem.with_data(scale=np.ones(1))  # Any scale tells whether the cost is finite.
     return allowed(problem, whole, theta, _MEASURE).theta
 
 
-def _prepared(problem: Problem, known: np.ndarray) -> tuple[Problem, np.ndarray]:
+def _prepared(problem: Independent, known: np.ndarray) -> tuple[Independent, np.ndarray]:
     """On the host, with one copy of what all lanes have alike, and the fixed values known."""
     problem = problem.on_host()
     data = problem.data
@@ -90,7 +90,12 @@ def _prepared(problem: Problem, known: np.ndarray) -> tuple[Problem, np.ndarray]
 
 
 def _hunts(
-    problem: Problem, whole: Problem, known: np.ndarray, lanes: np.ndarray, bins: int, seed: int
+    problem: Independent,
+    whole: Independent,
+    known: np.ndarray,
+    lanes: np.ndarray,
+    bins: int,
+    seed: int,
 ) -> Iterator[tuple[np.ndarray, Hunt]]:
     """One for each set of these lanes that can share a dictionary's layout."""
     wanted, free = np.isnan(known[lanes]), np.broadcast_to(problem.free, known.shape)[lanes]
@@ -107,7 +112,9 @@ def _hunts(
         yield group, Hunt(true, binned(rough, bins), known[group], height, seed)
 
 
-def _hidden_by_bins(whole: Problem, theta: np.ndarray, lanes: np.ndarray, bins: int) -> np.ndarray:
+def _hidden_by_bins(
+    whole: Independent, theta: np.ndarray, lanes: np.ndarray, bins: int
+) -> np.ndarray:
     """Those of the lanes in which a narrow peak or a fast wave may have been averaged away."""
     if whole.data.y.shape[-1] <= bins or not whole.curve.pointwise or not whole.curved.any():
         return lanes[:0]

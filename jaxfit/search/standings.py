@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.records import Lanes
 from jaxfit.search.structure import is_periodic
 from jaxfit.solvers.assess import Outcome, Stop
@@ -42,7 +42,7 @@ class Optima(Lanes):
             cost=np.where(np.isfinite(outcome.cost), outcome.cost, np.inf),
             variance=variance,
             inflation=np.where(outcome.distance < _CONVERGED, outcome.inflation, np.inf),
-            pattern=outcome.pattern * np.sqrt(outcome.used),
+            pattern=outcome.autocorrelation * np.sqrt(outcome.used),
             explained=outcome.total / outcome.rss - 1,
             unfinished=outcome.stop == Stop.MAX_STEPS,
             exact=outcome.rss <= np.minimum(floor, _SAME_VALUE**2 * outcome.total),
@@ -56,7 +56,7 @@ class Optima(Lanes):
 class Standings:
     """Each lane's best so far, which at first is `known` at an infinite cost."""
 
-    def __init__(self, problem: Problem, known: np.ndarray) -> None:
+    def __init__(self, problem: Independent, known: np.ndarray) -> None:
         self._problem, self._known = problem, known
         self._periodic, self._curved = is_periodic(problem.curve), ~np.array(problem.curve.linear)
         none, no = np.full(len(known), np.inf), np.zeros(len(known), bool)

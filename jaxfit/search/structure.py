@@ -6,7 +6,7 @@ from operator import or_
 
 import numpy as np
 
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import Node, evaluate, in_numpy, needed
@@ -123,7 +123,7 @@ def _offset_parameters(graph: Graph, solved: int) -> int | None:
 
 
 def basis(
-    problem: Problem, x: np.ndarray, theta: np.ndarray, columns: tuple[int, ...]
+    problem: Independent, x: np.ndarray, theta: np.ndarray, columns: tuple[int, ...]
 ) -> list[np.ndarray]:
     """Each of `columns`, shaped as `curve.values` would be. The free linear entries must be 0."""
     curve = problem.curve

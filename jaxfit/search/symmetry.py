@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.search.structure import graph_of, is_periodic, members, terms_of
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tracing.curve import Curve
@@ -45,7 +45,7 @@ class Symmetries:
 _FOUND: WeakKeyDictionary[Curve, dict[bytes, Symmetries]] = WeakKeyDictionary()
 
 
-def symmetries(problem: Problem, theta: np.ndarray) -> Symmetries:
+def symmetries(problem: Independent, theta: np.ndarray) -> Symmetries:
     """A curve that can't be tried just anywhere is tried about `theta`, the first lane's fit."""
     curve = problem.curve
     known = _FOUND.setdefault(curve, {})
@@ -61,7 +61,7 @@ def symmetries(problem: Problem, theta: np.ndarray) -> Symmetries:
     return found
 
 
-def conventional(problem: Problem, theta: np.ndarray, known: np.ndarray) -> np.ndarray:
+def conventional(problem: Independent, theta: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Tidy theta, (lanes, count, p), where that moves no `known` value and breaks no bound."""
     found = symmetries(problem, theta[0, 0])
 
@@ -81,7 +81,7 @@ def conventional(problem: Problem, theta: np.ndarray, known: np.ndarray) -> np.n
     return adopt(theta.copy()) if found.phases else theta
 
 
-def with_signs_of_start(problem: Problem, outcome: Result, start: np.ndarray) -> Result:
+def with_signs_of_start(problem: Independent, outcome: Result, start: np.ndarray) -> Result:
     """Undo any crossing to a mirror image, such as a peak of negative width."""
     theta = outcome.theta
     if not np.count_nonzero(theta * start < 0):
@@ -102,7 +102,7 @@ def with_signs_of_start(problem: Problem, outcome: Result, start: np.ndarray) ->
 class _Probe:
     """Tries moves from one point, at which nothing is special."""
 
-    def __init__(self, problem: Problem, theta: np.ndarray) -> None:
+    def __init__(self, problem: Independent, theta: np.ndarray) -> None:
         self.curve, random, p = problem.curve, np.random.default_rng(0), len(theta)
         self.lower, self.upper = problem.lower[0], problem.upper[0]
         if self.curve.pointwise:
@@ -202,7 +202,7 @@ class _Probe:
         return abs(left).max() / abs(target).max()
 
 
-def _generic_rows(problem: Problem, random: np.random.Generator) -> np.ndarray:
+def _generic_rows(problem: Independent, random: np.random.Generator) -> np.ndarray:
     """Values of x near 1. A last predictor that may number the outputs takes whole numbers too."""
     x = random.uniform(0.3, 2, (problem.data.x.shape[1], 24))
     if len(x) > 1:

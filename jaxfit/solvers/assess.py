@@ -41,7 +41,7 @@ class Outcome(Lanes, Generic[A]):
     distance: A  # to the optimum, in standard errors; zero within rounding error
     rounding: A  # the rss that rounding error alone would give
     inflation: A  # the worst variance inflation factor; infinite if a column is lost
-    pattern: A  # the correlation of adjacent residuals
+    autocorrelation: A  # the correlation of adjacent residuals
     steps: A
     stop: A
     factor: A | None = None  # on the host, the upper triangle R of [J r] = QR
@@ -90,7 +90,7 @@ def assess(
         distance=jnp.where(jnp.isfinite(here.cost + norms.sum(0)), distance, np.inf),
         rounding=rounding,
         inflation=jnp.where(free, jnp.where(faint, np.inf, inflation), 1).max(0),
-        pattern=here.sums.neighbours / norms[-1],
+        autocorrelation=here.sums.neighbours / norms[-1],
         steps=steps,
         stop=stop,
         factor=here.factor,

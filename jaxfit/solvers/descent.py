@@ -1,7 +1,7 @@
 """One stage of descent by an Optax transformation, for each lane by itself.
 
 This is all that is compiled for an optimizer, and it is little more than the loop that one would
-write by hand. Whatever needs the Jacobian is done between stages, by `fitting.stages`.
+write by hand. Whatever needs the Jacobian is done between stages, by `pipeline.stages`.
 """
 
 from collections.abc import Callable, Hashable, Iterator

@@ -6,7 +6,7 @@ from itertools import chain
 import numpy as np
 
 from jaxfit.problem.data import Data
-from jaxfit.problem.problem import Block, Problem
+from jaxfit.problem.problem import Block, Independent
 from jaxfit.records import take
 from jaxfit.solvers.objective import Moments
 from jaxfit.tracing.graph import Graph
@@ -21,7 +21,7 @@ _CANCELLED = 1e-4  # a difference of sums that is a smaller part of them has los
 class Rows:
     """Some rows of a block. As in `Data`, an array has one lane if they all share it."""
 
-    def __init__(self, block: Block, problem: Problem, span: slice = slice(0, None)) -> None:
+    def __init__(self, block: Block, problem: Independent, span: slice = slice(0, None)) -> None:
         data = block.data.map_rows(lambda array: np.asarray(array[..., span], float))
         data, free = data.but(count=data.count - span.start), problem.free
         self.block = block.but(data=data)
@@ -37,7 +37,7 @@ class Rows:
 class Design:
     """The rows of a problem whose model is linear in its free parameters."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Independent) -> None:
         self._problem, data, p = problem, problem.data, problem.lower.shape[1]
         self.priors = [Rows(block, problem) for block in problem.blocks[1:]]
         self._spans = [slice(0, None)]
@@ -58,7 +58,7 @@ class Design:
         return chain(self.measured(), self.priors)
 
 
-def origin_of(problem: Problem) -> np.ndarray:
+def origin_of(problem: Independent) -> np.ndarray:
     """Zeros, and the fixed values."""
     return np.where(problem.free, 0.0, problem.lower)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.solvers.assess import Outcome, Stop, assess, rank_noise
 from jaxfit.solvers.design import Design, misfit, moments_of, origin_of, pooled, times
 from jaxfit.solvers.linalg import HOUSEHOLDER
@@ -25,7 +25,7 @@ _HARMLESS_DISTANCE = 0.1  # standard errors
 _HALVINGS = 40
 
 
-def solve(problem: Problem, starts: np.ndarray, detail: bool) -> Outcome[np.ndarray]:
+def solve(problem: Independent, starts: np.ndarray, detail: bool) -> Outcome[np.ndarray]:
     """The closed form, of a model that is linear in its free parameters. It compiles nothing.
 
     Of many solutions it gives the shortest. `starts` only counts the lanes.
@@ -42,7 +42,7 @@ def solve(problem: Problem, starts: np.ndarray, detail: bool) -> Outcome[np.ndar
     return Outcome.joined(parts)
 
 
-def shares_design(problem: Problem) -> bool:
+def shares_design(problem: Independent) -> bool:
     """Whether its lanes differ only in y, so that one factorisation serves them all."""
     arrays = (problem.data.x, problem.data.weight, problem.data.count, problem.lower)
     return all(array is None or len(array) == 1 for array in arrays)
@@ -54,7 +54,7 @@ class _Inverse(NamedTuple):
     inflation: np.ndarray
 
 
-def _closed_form(problem: Problem, detail: bool) -> Outcome[np.ndarray]:
+def _closed_form(problem: Independent, detail: bool) -> Outcome[np.ndarray]:
     design, free, origin = Design(problem), problem.free, origin_of(problem)
     triangle, projected, moments = _factorised(design, free)
     squared_norms = np.vecdot(triangle.mT, triangle.mT) * free
@@ -79,7 +79,7 @@ def _closed_form(problem: Problem, detail: bool) -> Outcome[np.ndarray]:
         distance=np.where(finite, 0, np.inf),
         rounding=_ROUNDING * (size + times(squared_norms[:, None], change**2)[:, 0]),
         inflation=inflation,
-        pattern=np.zeros(1),  # It only prompts a search, and there is no other optimum to find.
+        autocorrelation=np.zeros(1),
         steps=np.ones(1),
         stop=np.where(finite, float(Stop.TOLERANCE), float(Stop.NOT_FINITE)),
     )
@@ -131,7 +131,7 @@ def _side_by_side(arrays: tuple[np.ndarray, ...]) -> np.ndarray:
 
 
 def _inverted(
-    triangle: np.ndarray, squared_norms: np.ndarray, free: np.ndarray, problem: Problem
+    triangle: np.ndarray, squared_norms: np.ndarray, free: np.ndarray, problem: Independent
 ) -> _Inverse:
     """R's inverse or, where its columns depend on each other, its pseudo-inverse."""
     regular = (triangle.diagonal(0, 1, 2) != 0).all(1)

@@ -10,7 +10,7 @@ from jaxfit.backends.native.call import ABREAST, Call
 from jaxfit.backends.native.lowering import can_lower, operation
 from jaxfit.backends.native.machine import WIDTH
 from jaxfit.backends.native.maps import unstaged
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.runtime.devices import is_cpu
 from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
 from jaxfit.solvers import lm
@@ -29,7 +29,7 @@ _SLAB = 1 << 18  # rows of a long curve that a thread takes at once
 class Native:
     """It runs Levenberg-Marquardt on graphs, on the CPU."""
 
-    def supports(self, problem: Problem, run: Run) -> bool:
+    def supports(self, problem: Independent, run: Run) -> bool:
         """Whether it can solve this problem in this way."""
         if run.solver is not lm.minimise or not 0 < problem.lower.shape[-1] <= WIDE:
             return False
@@ -41,7 +41,7 @@ class Native:
             return False
         return problem.data.whiten is None and (_can_write(problem.curve) or _can_stage(problem))
 
-    def solve(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+    def solve(self, problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
         """From `starts`, (lanes, p). A lane's outcome doesn't depend on the other lanes."""
         lanes, rows = len(starts), problem.data.y.shape[-1]
         if isinstance(problem.curve, Staged):
@@ -60,7 +60,9 @@ class Native:
             list(in_threads(call.finish, parts, cores()))
         return call.outcome()
 
-    def _solve_padded(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+    def _solve_padded(
+        self, problem: Independent, starts: np.ndarray, run: Run
+    ) -> Outcome[np.ndarray]:
         """Short curves go abreast however far they are padded, for the digits they'd have alone."""
         short = problem.data.map_rows(lambda array: array[..., :ABREAST])
         outcome = self.solve(problem.with_data(**vars(short)), starts, run)
@@ -81,7 +83,7 @@ def _can_write(curve: Curve) -> bool:
     return all(node.op in ("x", "theta") or operation(node.op, len(node.args)) for node in nodes)
 
 
-def _can_stage(problem: Problem) -> bool:
+def _can_stage(problem: Independent) -> bool:
     curve, data = problem.curve, problem.data
     if not isinstance(curve, Staged) or data.x_sigma is not None:
         return False
@@ -94,7 +96,7 @@ def _can_stage(problem: Problem) -> bool:
 
 def minimise(
     evaluate: Callable[[np.ndarray], tuple[Linearisation, Moments]],
-    problem: Problem,
+    problem: Independent,
     start: np.ndarray,
     run: Run,
 ) -> Outcome[np.ndarray]:
@@ -114,18 +116,18 @@ def minimise(
     return call.outcome()
 
 
-def _solve_long(problem: Problem, start: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+def _solve_long(problem: Independent, start: np.ndarray, run: Run) -> Outcome[np.ndarray]:
     """One lane, whose rows are measured a slab at a time on every core."""
     data, count = problem.data, int(problem.data.count[0])
 
-    def slab(first: int, size: int) -> Problem:
+    def slab(first: int, size: int) -> Independent:
         rows = data.map_rows(lambda array: array[..., first : first + size])
         return problem.with_data(**vars(rows.but(count=np.array([count - first]))))
 
     slabs = [slab(first, _SLAB).but(priors=None) for first in range(0, count or 1, _SLAB)]
 
     def evaluate(theta: np.ndarray) -> tuple[Linearisation, Moments]:
-        def measure(slab: Problem) -> tuple:
+        def measure(slab: Independent) -> tuple:
             call = Call(slab, theta[None], run.but(max_steps=0, detail=True))
             call.finish(range(1))
             outcome = call.outcome()

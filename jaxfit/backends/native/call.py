@@ -11,7 +11,7 @@ from jaxfit.backends.native.machine import WIDTH, kept
 from jaxfit.backends.native.maps import Chain, Mapper
 from jaxfit.backends.native.plan import planned
 from jaxfit.backends.native.rows import COST, compiled_pass
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.runtime.threads import stop_if_cancelled
 from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.solvers.objective import Linearisation, Moments, Sums
@@ -31,7 +31,7 @@ class Call:
 
     def __init__(
         self,
-        problem: Problem,
+        problem: Independent,
         starts: np.ndarray,
         run: Run,
         stepwise: bool = False,

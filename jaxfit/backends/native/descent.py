@@ -23,7 +23,7 @@ from jaxfit.backends.native.ir import INDEX, POINTER, Value
 from jaxfit.backends.native.lowering import OPERATIONS, directly, lane_array, lowered
 from jaxfit.backends.native.machine import WIDTH, Library, kept
 from jaxfit.backends.native.rows import COST, TRIANGLE, compiled_pass
-from jaxfit.problem.problem import Block, Problem
+from jaxfit.problem.problem import Block, Independent
 from jaxfit.records import take
 from jaxfit.solvers.descent import Descent, Leg, Stage
 from jaxfit.solvers.linalg import GRAM
@@ -36,7 +36,9 @@ _KNOWN = {*OPERATIONS, *IDENTITIES, *REARRANGEMENTS, *REDUCTIONS}
 _KNOWN |= {"reduce_or", "reduce_and", "iota", "add_any", "jit"}
 
 
-def native_stage(solver: Descent, problem: Problem, theta: np.ndarray, stage: Stage) -> Leg | None:
+def native_stage(
+    solver: Descent, problem: Independent, theta: np.ndarray, stage: Stage
+) -> Leg | None:
     """None if the problem or the optimizer is beyond native code."""
     is_small = isinstance(problem.curve, Graph) and problem.data.y.shape[-1] <= _MOST_ROWS
     if solver.batch_size or not (is_small and NATIVE.supports(problem, Run(0, 0))):

@@ -14,7 +14,7 @@ from jaxfit.backends.native.triangles import compile_triangles
 _ROWS_PER_CALL = 1 << 21  # before Python gets its chance to see a Ctrl-C
 
 
-class Plan:
+class JobLayout:
     """It holds on to all the code that the job points to, and refuses any shape that is wrong.
 
     `shapes` are those of a `Call`'s arrays, in order, with None for one that is absent.
@@ -109,4 +109,4 @@ class Plan:
         return Map(mapper.address, nodes, count, scratch, first, first + 1, width, mapped, rows)
 
 
-planned = lru_cache(32)(Plan)
+planned = lru_cache(32)(JobLayout)

@@ -7,9 +7,9 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.xla.fused import FUSED, MOST_FUSED, Tile
-from jaxfit.backends.xla.kernel import Plan, launch
+from jaxfit.backends.xla.kernel import KernelSpec, launch
 from jaxfit.errors import ModelError
-from jaxfit.problem.problem import Problem
+from jaxfit.problem.problem import Independent
 from jaxfit.records import Lanes, take
 from jaxfit.runtime.devices import Devices, host_device, is_cpu
 from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
@@ -32,11 +32,11 @@ _HISTORY = 1 << 10  # steps
 class Xla:
     """It takes any problem, on any device."""
 
-    def supports(self, problem: Problem, run: Run) -> bool:
+    def supports(self, problem: Independent, run: Run) -> bool:
         """It is the last resort."""
         return True
 
-    def solve(self, problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+    def solve(self, problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
         """From `starts`, (lanes, p), a tile at a time on each device."""
         devices = problem.devices or (host_device(),)
         plan = planned(problem, -(-len(starts) // len(devices)), run, is_cpu(devices[0]))
@@ -47,7 +47,7 @@ XLA = Xla()
 
 
 def _to_the_end(
-    plan: Plan, problem: Problem, starts: np.ndarray, run: Run, devices: Devices
+    plan: KernelSpec, problem: Independent, starts: np.ndarray, run: Run, devices: Devices
 ) -> Outcome[np.ndarray]:
     limits = Limits(*np.array([[run.max_steps], [run.tol]], float))
     outcome = in_tiles(plan, problem, starts, limits, devices)
@@ -60,7 +60,11 @@ def _to_the_end(
 
 
 def in_tiles(
-    plan: Plan, problem: Problem, starts: np.ndarray, limits: Limits | Stage, devices: Devices
+    plan: KernelSpec,
+    problem: Independent,
+    starts: np.ndarray,
+    limits: Limits | Stage,
+    devices: Devices,
 ) -> Any:
     """What the plan's solver returns, for all the lanes."""
     if problem.curve.numerical and devices[0].platform != "cpu":
@@ -83,7 +87,7 @@ def in_tiles(
     return Lanes.joined(list(in_threads(solve_tile, range(tiles), min(workers, tiles))))
 
 
-def planned(problem: Problem, lanes: int, run: Run, on_cpu: bool) -> Plan:
+def planned(problem: Independent, lanes: int, run: Run, on_cpu: bool) -> KernelSpec:
     """The kernel for this many lanes on one device."""
     p, is_lm = problem.lower.shape[-1], run.solver is lm.minimise
     rows, stride = row_capacity(problem, 256 if on_cpu and lanes <= FEW else 16, on_cpu)
@@ -100,7 +104,7 @@ def planned(problem: Problem, lanes: int, run: Run, on_cpu: bool) -> Plan:
             solver = Tile(width // _STRAGGLERS if width > least else 0)
         if not run.stable and p <= MOST_FUSED:
             algebra = FUSED
-    return Plan(
+    return KernelSpec(
         solver=solver,
         algebra=algebra,
         lanes=width,
@@ -112,7 +116,7 @@ def planned(problem: Problem, lanes: int, run: Run, on_cpu: bool) -> Plan:
     )
 
 
-def row_capacity(problem: Problem, least: int, on_cpu: bool) -> tuple[int, int | None]:
+def row_capacity(problem: Independent, least: int, on_cpu: bool) -> tuple[int, int | None]:
     """The capacity in rows, and how many are visited at a time."""
     rows = problem.data.y.shape[-1]
     if not problem.curve.pointwise or problem.data.whiten is not None:

@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array
 
 from jaxfit.problem.data import PER_ROW, Data
-from jaxfit.problem.problem import Block, Problem
+from jaxfit.problem.problem import Block, Independent
 from jaxfit.records import Record
 from jaxfit.runtime.compile import call, float64
 from jaxfit.solvers.assess import Outcome, rank_noise
@@ -25,7 +25,7 @@ from jaxfit.tracing.host import HostCurve
 
 
 @dataclass(frozen=True)
-class Plan(Record):
+class KernelSpec(Record):
     """All that a kernel depends on, besides the problem's models and shapes."""
 
     solver: Solver | Descent
@@ -50,7 +50,11 @@ class Arguments(NamedTuple):
 
 
 def launch(
-    plan: Plan, problem: Problem, starts: np.ndarray, limits: Limits | Stage, device: jax.Device
+    plan: KernelSpec,
+    problem: Independent,
+    starts: np.ndarray,
+    limits: Limits | Stage,
+    device: jax.Device,
 ) -> Outcome[np.ndarray]:
     """Solve at most `plan.lanes` lanes."""
     args = arguments(plan, problem, starts, limits)
@@ -68,7 +72,7 @@ def launch(
 
 
 def arguments(
-    plan: Plan, problem: Problem, starts: np.ndarray, limits: Limits | Stage
+    plan: KernelSpec, problem: Independent, starts: np.ndarray, limits: Limits | Stage
 ) -> Arguments:
     """The problem at the plan's capacities. Spare lanes copy the last, and take no steps."""
 
@@ -111,7 +115,7 @@ def _padded(array: np.ndarray, axis: int, size: int) -> np.ndarray:
         return array.__array_namespace__().pad(array, widths, mode="edge")
 
 
-def kernel(plan: Plan, problem: Problem, args: Arguments) -> Outcome[Array] | Leg:
+def kernel(plan: KernelSpec, problem: Independent, args: Arguments) -> Outcome[Array] | Leg:
     """The function that is compiled. Of `problem` it reads only the curves and likelihoods."""
 
     def lanes_last(array: Array) -> Array:

@@ -1,0 +1,96 @@
+"""Evidence for choosing between models: cross-validation, nesting and the F-test."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.errors import InputError
+from jaxfit.models import BUILT_IN, SUITS, Model
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.lanes import fit_lanes
+from jaxfit.pipeline.options import Options
+from jaxfit.problem.data import Data
+from jaxfit.problem.likelihoods import LEAST_SQUARES
+from jaxfit.search.survey import Survey
+from jaxfit.tolerances import EXACT
+
+_IMITATED = 1e-10  # of a curve's variance; a model that leaves less can draw it
+_FOLD_VALUES = 1 << 22  # in the folds that are fitted at once
+
+
+class FTest(NamedTuple):
+    """Where the variance is known, it is a likelihood-ratio test, and `dof[1]` is infinite."""
+
+    statistic: float
+    p_value: float
+    dof: tuple[float, float]
+
+
+def f_test(
+    simple_cost: float, simple_dof: float, cost: float, dof: float, known_variance: bool
+) -> FTest:
+    from scipy.special import chdtrc, fdtrc
+
+    extra = simple_dof - dof
+    with np.errstate(all="ignore"):
+        gain = np.float64(max(simple_cost - cost, 0))
+        if known_variance:
+            return FTest(float(gain / extra), float(chdtrc(extra, gain)), (extra, np.inf))
+        statistic = gain / extra / (np.float64(cost) / dof)
+    return FTest(float(statistic), float(fdtrc(extra, dof, statistic)), (extra, dof))
+
+
+def is_nested(simple: Fit, larger: Fit) -> bool:
+    """Whether the larger model can draw the simpler one's curve."""
+    curve = simple.problem.curve.values(np.asarray(simple.problem.data.x, float), simple.fits.theta)
+    problem = larger.task.problem.with_likelihood(LEAST_SQUARES).with_data(y=curve, scale=None)
+    options = Options(solver="lm", search=True)
+    imitation = fit_lanes(problem.but(priors=None), larger.fits.theta, options, detail=True)
+    return bool(imitation.rss <= _IMITATED * imitation.total + EXACT * imitation.rounding)
+
+
+def cross_validated_rmse(fit: Fit, folds: int) -> float:
+    """The error on held-out points, weighted like `rmse`. Each refit starts from the full fit."""
+    problem, outputs = fit.task.problem.on_host(), fit.plan.layout.outputs
+    data, live = problem.data, problem.data.live()
+    if data.whiten is not None:
+        return np.nan  # Correlated rows can't be held out from each other.
+    options = fit.plan.options.but(search=False, max_steps=100, tol=1e-4)
+    options = options if options.solver in ("auto", "lstsq") else options.but(solver="lm")
+    points, used = outputs.points(data.x[0]), live.reshape(outputs.count, -1).any(0)
+    order = np.lexsort((data.y[0, : len(used)], *points, ~used))
+    fold = np.tile(np.argsort(order) % folds, outputs.count)  # so that each spans the range
+    is_counts = problem.likelihood.is_discrete  # whose rss isn't scaled by the variance
+    scored = problem.with_likelihood(LEAST_SQUARES) if is_counts else fit.problem
+    numbers, total = np.arange(min(folds, used.sum())), 0.0
+    for some in np.array_split(
+        numbers, min(len(numbers), -(-len(numbers) * fold.size // _FOLD_VALUES))
+    ):
+        held = fold == some[:, None]
+        rest = problem.with_data(weight=data.reweighted(1.0 * ~held).weight)
+        refits = fit_lanes(rest, np.repeat(fit.fits.theta, len(some), 0), options)
+        total += (scored.residuals(refits.theta)[held] ** 2).sum()
+    return float(np.sqrt(total / live.sum()))
+
+
+def suitable_models(data: Data[np.ndarray]) -> list[Model]:
+    """The built-ins whose domain and general shape match one curve."""
+    if data.x.shape[1] != 1:
+        raise InputError("With several predictors or outputs, list the models to compare.")
+    live = data.live()[0]
+    x, y, n = data.x[..., live], np.asarray(data.y[:, live], float), int(live.sum())
+    survey = Survey(Data(x, y, np.array([n])), y)
+    smooth = np.array([part.mean() for part in np.array_split(survey.signal[0], min(n, 40))])
+    span, ends = np.ptp(smooth), smooth[[0, -1]]
+    peak = max(smooth.max() - ends.max(), ends.min() - smooth.min()) > 0.3 * span
+    crossings = np.count_nonzero(
+        np.diff(np.sign(survey.centred[0][abs(survey.centred[0]) > 0.5 * survey.centred.std()]))
+    )
+    traits = {"any", *(["peak"] if peak else ["trend"])}
+    if crossings >= 3 and survey.has_wave()[0]:
+        traits.add("wave")
+    if "trend" in traits and x.min() >= 0:
+        traits |= {"from zero", *(["positive"] if x.min() > 0 else [])}
+    models = [BUILT_IN[name] for name, trait in SUITS.items() if trait in traits]
+    models += [BUILT_IN[name] + BUILT_IN["constant"] for name in ("gaussian", "lorentzian") if peak]
+    return [model for model in models if len(model.param_names) <= max(n - 3, 2)]

@@ -1,0 +1,73 @@
+"""Confidence intervals for the reported parameters of each lane, by any method."""
+
+import warnings
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import numpy as np
+
+from jaxfit.errors import FitWarning, require_count, unknown
+from jaxfit.inference.bootstrap import bootstrap
+from jaxfit.inference.profile import cost_variance, profile
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.covariance import Covariance, reported, require_level
+from jaxfit.pipeline.fits import FAILURES
+
+Method = Literal["wald", "profile", "bootstrap"]
+_MOST_FAILED = 0.05  # of the resamples, without a warning
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """What is asked of them."""
+
+    level: float
+    method: Method = "wald"
+    n_samples: int = 2000
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        require_level(self.level)
+        if self.method not in get_args(Method):
+            raise unknown("method", self.method, get_args(Method))
+        require_count("n_samples", self.n_samples, 2)
+        require_count("seed", self.seed, 0)
+
+
+def limits(fit: Fit, spread: Covariance, wanted: Intervals) -> np.ndarray:
+    """(2, lanes, parameters). A lane that failed has only Wald's, and otherwise NaN."""
+    usual = wald(fit, spread, wanted.level)
+    if wanted.method == "wald":
+        return usual
+    failed = fit.fits.has(FAILURES)
+    found = np.where(failed[:, None], np.nan, usual)
+    if wanted.method == "profile":
+        return profile(fit, spread, wanted.level, found, cost_variance(fit))
+    lost = 0.0
+    for lane in np.flatnonzero(~failed):
+        found[:, lane], share = bootstrap(
+            fit.alone(lane), wanted.level, usual[:, lane], int(wanted.n_samples), int(wanted.seed)
+        )
+        lost = max(lost, share)
+    warn_of_failures(lost)
+    return within_bounds(fit, found)
+
+
+def warn_of_failures(share: float) -> None:
+    if share > _MOST_FAILED:
+        message = f"{share:.0%} of a fit's resamples failed. Prefer method='profile'."
+        warnings.warn(message, FitWarning, stacklevel=4)
+
+
+def wald(fit: Fit, spread: Covariance, level: float) -> np.ndarray:
+    """(2, lanes, parameters)."""
+    values, errors = fit.plan.parameters.expanded(fit.fits.theta), reported(fit, spread).stderr
+    half = np.where(errors > 0, spread.multiplier(level), 0) * errors
+    return within_bounds(fit, np.array([values - half, values + half]))
+
+
+def within_bounds(fit: Fit, limits: np.ndarray) -> np.ndarray:
+    """A tied parameter has none of its own."""
+    problem, positions = fit.task.problem, fit.plan.parameters.positions
+    lower = np.where(positions < 0, -np.inf, problem.lower[:, positions])
+    return np.clip(limits, lower, np.where(positions < 0, np.inf, problem.upper[:, positions]))

@@ -1,0 +1,152 @@
+"""Errors that hold when the noise is uneven, or correlated within clusters."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxfit.errors import InputError, unknown
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.covariance import Covariance, spread_of, unit_spread
+from jaxfit.pipeline.support import fair_weights, shape_of
+from jaxfit.problem.problem import Independent
+
+_LEVERAGE_POWERS = {"hc0": 0, "hc1": 0, "hc2": 0.5, "hc3": 1}
+_LEAST_SPARE = 1e-12  # of one less a row's leverage
+_PROJECTION_STEPS = 30  # for errors in x; each goes half the way to the nearest point
+
+
+@dataclass(frozen=True)
+class Influence:
+    """How each row bears on each lane's estimates. A row that doesn't count has zeros."""
+
+    unit: Covariance
+    residuals: np.ndarray  # (lanes, rows): y less the curve, in standard deviations
+    pulls: np.ndarray  # the same, as a robust loss feels them
+    basis: np.ndarray  # (lanes, p, rows): the weighted Jacobian, made orthonormal by `unit.root`
+
+    @property
+    def spare(self) -> np.ndarray:
+        """One less each row's leverage."""
+        return np.maximum(1 - np.einsum("lpr,lpr->lr", self.basis, self.basis), _LEAST_SPARE)
+
+
+@np.errstate(all="ignore")
+def influence(fit: Fit) -> Influence:
+    problem, unit = fit.problem.on_host(), unit_spread(fit)
+    residuals, columns = linearised(problem, fit.fits.theta)
+    basis = unit.root.mT @ columns
+    if problem.likelihood.loss is None:
+        return Influence(unit, residuals, residuals, basis)
+    weight, stiffness = robust_weights(problem, residuals)
+    root = np.sqrt(weight)
+    return Influence(unit, residuals, residuals * root / stiffness[:, None], basis * root[:, None])
+
+
+def tamed(problem: Independent, residuals: np.ndarray) -> np.ndarray:
+    """As the loss feels them, so that under a robust one an outlier counts for little."""
+    if problem.likelihood.loss is None:
+        return residuals
+    return residuals * robust_weights(problem, residuals)[0]
+
+
+def robust_weights(problem: Independent, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's weight, and the cost's curvature over that of least squares with those weights."""
+    loss, scale, live = problem.likelihood.loss, problem.data.scale, problem.data.live()
+    assert loss is not None and scale is not None
+    _, weight, curvature = shape_of(loss, residuals / scale[:, None])
+    return weight, (curvature * live).sum(-1) / (weight * live).sum(-1)
+
+
+@np.errstate(all="ignore")
+def linearised(problem: Independent, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The residuals and the Jacobian, (lanes, p, rows), in standard deviations."""
+    data, live = problem.data, problem.data.live()
+    weight = np.ones(1) if data.weight is None else data.weight
+    x, fitted = data.x, problem.curve.values(data.x, theta)
+    if data.x_sigma is not None:
+        x, fitted, weight = nearest_points(problem, theta)
+    excess, gain = problem.likelihood.standardised(fitted, data.y, weight)
+    residuals, columns = -excess, problem.curve.gradients(x, theta)[0] * gain[..., None, :]
+    if not (live.all() and problem.free.all()):
+        residuals = np.where(live, residuals, 0)
+        columns = np.where(live[:, None] & problem.free[..., None], columns, 0)
+    if data.whiten is None:
+        return residuals, columns
+    return residuals @ data.whiten[0].T, columns @ data.whiten[0].T
+
+
+@np.errstate(all="ignore")
+def nearest_points(problem: Independent, theta: np.ndarray) -> tuple[np.ndarray, ...]:
+    """With errors in x: where each point meets the curve, the tangent's value and its weight."""
+    data = problem.data
+    assert data.x_sigma is not None and data.weight is not None
+    x = data.x
+    for _ in range(_PROJECTION_STEPS):
+        slopes = np.where(data.x_sigma > 0, problem.curve.gradients(x, theta)[1], 0)
+        tangent = problem.curve.values(x, theta) + (slopes * (data.x - x)).sum(1)
+        variance = data.weight**-2 + ((slopes * data.x_sigma) ** 2).sum(1)
+        target = data.x + slopes * data.x_sigma**2 * ((data.y - tangent) / variance)[:, None]
+        x = np.where(np.isfinite(target), (x + target) / 2, x)
+    return x, tangent, variance**-0.5
+
+
+def _scores(fit: Fit, rows: Influence, kind: str) -> np.ndarray:
+    """(lanes, p, rows), whose squares add up to the covariance in the coordinates of the basis."""
+    pulls = rows.pulls / rows.spare**power if (power := _LEVERAGE_POWERS[kind]) else rows.pulls
+    if kind == "hc1":
+        pulls = pulls * np.sqrt(fit.fits.used / rows.unit.dof)[:, None]
+    return rows.basis * pulls[:, None]
+
+
+def _with_priors(fit: Fit, unit: Covariance, measured: np.ndarray) -> np.ndarray:
+    """The scores of the priors too, whose widths are taken at their word."""
+    priors, fits = fit.problem.priors, fit.fits
+    if priors is None:
+        return measured
+    assert priors.data.weight is not None
+    columns = priors.curve.gradients(priors.data.x, fits.theta)[0] * priors.data.weight[:, None]
+    size = 1 if fits.noise_variance is None else np.sqrt(fits.noise_variance)[:, None, None]
+    return np.concatenate([measured, unit.root.mT @ columns * size], -1)
+
+
+def sandwich_spread(fit: Fit, kind: str | None, clusters: np.ndarray | None) -> Covariance:
+    """Of one lane. `clusters` numbers each row's, from zero."""
+    kind = kind or ("hc3" if clusters is None else "hc1")
+    if kind not in _LEVERAGE_POWERS:
+        raise unknown("kind", kind, _LEVERAGE_POWERS)
+    rows, usual = influence(fit), spread_of(fit)
+    unit = rows.unit
+    if unit.dof[0] <= 0:
+        return usual
+    if clusters is None:
+        measured = _scores(fit, rows, kind)
+    else:
+        measured = _by_cluster(fit, rows, kind, clusters)
+        unit, kind = unit.but(dof=np.array([measured.shape[-1] - 1])), f"clustered ({kind})"
+    root = unit.root @ _with_priors(fit, unit, measured)
+    if fair_weights(fit) is not None:  # Residuals that are all but zero show none of that doubt.
+        variance = 1 if fit.problem.likelihood.known_variance else fit.fits.dispersion[:, None]
+        lacking = (usual.root**2).sum(-1) - variance * (unit.root**2).sum(-1)
+        root = np.concatenate([root, np.diag(np.sqrt(lacking[0].clip(0)))[None]], -1)
+    square = np.pad(root, [(0, 0), (0, 0), (0, root.shape[1])])
+    return unit.but(root=np.linalg.qr(square.mT, "r").mT, kind=kind)
+
+
+def _by_cluster(fit: Fit, rows: Influence, kind: str, clusters: np.ndarray) -> np.ndarray:
+    """A score for each cluster. A cluster's leverage is a matrix, as Bell and McCaffrey have it."""
+    if fit.problem.data.whiten is not None:
+        raise InputError("The covariance matrix already ties the rows together. Leave out cluster.")
+    used = np.flatnonzero(fit.problem.data.live()[0])
+    used = used[np.argsort(clusters[used], kind="stable")]
+    firsts = np.unique(clusters[used], return_index=True)[1]
+    if (count := len(firsts)) < 2:
+        raise InputError("Clustered errors need at least two clusters.")
+    basis = rows.basis[0][:, used].T
+    sums = np.add.reduceat(basis * rows.pulls[0, used, None], firsts)
+    if kind == "hc1":
+        sums *= np.sqrt(count / (count - 1) * (len(used) - 1) / rows.unit.dof[0])
+    if power := _LEVERAGE_POWERS[kind]:
+        leverages, axes = np.linalg.eigh([part.T @ part for part in np.split(basis, firsts[1:])])
+        along = (sums[:, None] @ axes) / np.maximum(1 - leverages[:, None], _LEAST_SPARE) ** power
+        sums = (along @ axes.mT)[:, 0]
+    return sums.T[None]

@@ -1,0 +1,106 @@
+"""Evidence on curves taken together: their joint likelihood, and the test of what they share."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from jaxfit.backends.choice import solve
+from jaxfit.errors import InputError
+from jaxfit.inference.comparison import FTest, f_test
+from jaxfit.inference.statistics import Criteria, criteria, rank_of, squares_of
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.edges import MEASURE
+from jaxfit.pipeline.fits import FAILURES
+from jaxfit.pipeline.joint.fit import JointFit
+from jaxfit.pipeline.joint.parts import REFIT, Part
+from jaxfit.pipeline.joint.search import searched
+from jaxfit.pipeline.nuisance import prior_share
+from jaxfit.pipeline.precision import precision
+from jaxfit.search.evidence import no_signal
+from jaxfit.search.search import search
+from jaxfit.tolerances import EXACT
+
+SIGNIFICANT = 0.05
+_PLAIN = 1e-3  # the chance that like curves are said to differ in their noise
+_UNEVEN = 0.1  # the log of mean over typical variance: two curves' noise is then 1.6 to 1
+
+
+@np.errstate(all="ignore")
+def whole_criteria(fits: Iterable[Fit], joint: JointFit | None) -> Criteria:
+    """Of all the curves as one lane, with one variance whether or not they share anything else."""
+    sums, curves = np.zeros(4), 0
+    for fit in fits:
+        likelihood, used, rank = fit.task.problem.likelihood, fit.fits.used, rank_of(fit)
+        squares, each = squares_of(fit, rank), criteria(fit).log_likelihood
+        if not likelihood.known_variance:  # Each curve's own variance is taken out again.
+            each = each + used * np.log(squares / used) / 2
+        sums += [np.sum(array) for array in (each, squares, rank, used)]
+        curves += len(used)
+    if not curves:
+        return Criteria(*np.full((3, 1), np.nan))
+    log_likelihood, squares, rank, used = sums[:, None]
+    if joint:
+        rank, curves = used - joint.dof, 1
+        if likelihood.loss is not None and not likelihood.known_variance:
+            squares = joint.whole.dispersion * joint.dof
+    if not likelihood.known_variance:
+        log_likelihood = log_likelihood - used * np.log(squares / used) / 2
+    noise = (not likelihood.known_variance) + curves * likelihood.n_noise_parameters
+    return Criteria(log_likelihood, rank + noise, used)
+
+
+@np.errstate(all="ignore")
+def sharing_test(fit: JointFit) -> FTest:
+    """Against separate fits, under the same weights."""
+    joint, likelihood = fit.joint, fit.joint.likelihood
+    if likelihood.loss is not None or any(fits.has(FAILURES).any() for fits in fit.fits):
+        raise InputError("The test needs a successful joint fit, and a loss that isn't robust.")
+    cost, dof = map(float, np.sum([_apart(part) for part in joint.parts], 0))
+    if fit.dof - dof < 0.5 or (dof < 0.5 and not likelihood.known_variance):
+        raise InputError("There are no degrees of freedom to test the sharing with.")
+    floor = EXACT * fit.whole.rounding[0]  # Exact fits differ only by rounding.
+
+    def against(shared_cost: float) -> FTest:
+        return f_test(shared_cost, fit.dof, max(cost, floor), dof, likelihood.known_variance)
+
+    if not (test := against(fit.whole.cost[0])).p_value < SIGNIFICANT:
+        return test
+    # The curves mustn't be blamed for a joint fit that was kept from its optimum.
+    options = joint.parts[0].plan.options.but(search=True, max_steps=None, solver="lm")
+    best = searched(joint.with_parts(part.but(start=part.theta) for part in joint.parts), options)[
+        0
+    ]
+    return against(np.fmin(fit.whole.cost[0], best.refitted(best.values)[1].cost))
+
+
+@np.errstate(all="ignore")
+def differ_in_noise(fit: JointFit) -> bool:
+    """Whether some curves are plainly noisier than others, by Bartlett's test."""
+    from scipy.special import chdtrc
+
+    likelihood, pairs = fit.joint.likelihood, zip(fit.joint.parts, fit.fits, strict=True)
+    if likelihood.known_variance:
+        return False
+    each = [np.broadcast_arrays(fits.cost, fits.used - part.own.sum(1)) for part, fits in pairs]
+    cost, dof = np.concatenate(each, 1)
+    usable = (dof > 0) & (cost > EXACT * fit.whole.rounding[0]) & (cost < np.inf)
+    cost, dof, spare = cost[usable], dof[usable], usable.sum() - 1
+    correction = 1 + ((1 / dof).sum() - 1 / dof.sum()) / (3 * spare)
+    statistic = dof @ np.log(cost.sum() / dof.sum() * dof / cost) / correction
+    return bool(statistic - spare > _UNEVEN * dof.sum() and chdtrc(spare, statistic) < _PLAIN)
+
+
+def _apart(part: Part) -> tuple[float, float]:
+    """The cost and the degrees of freedom of separate fits."""
+    problem = part.problem
+    best = solve(problem, part.theta, REFIT)
+    if problem.curved.any():
+        unknown = np.where(problem.free, np.nan, part.theta)
+        found = search(problem, unknown, part.plan.options.seed, incumbent=best.theta)
+        other = solve(problem, found.theta, REFIT)
+        # What a search finds in noise is no evidence that a faint curve differs from the rest.
+        better = (other.cost < best.cost) & ~no_signal(problem, other)
+        best = best.but(theta=np.where(better[:, None], other.theta, best.theta))
+    best = solve(problem, best.theta, MEASURE.but(stable=True))
+    dof = best.used - precision(best, problem).rank
+    return best.cost.sum(), (dof + (prior_share(problem, best) if problem.priors else 0)).sum()

@@ -1,0 +1,139 @@
+"""A fit in words: its verdict, its equation and its summary."""
+
+import numpy as np
+
+from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.fits import FAILURES, WARNED, Flag
+from jaxfit.pipeline.verdict import draws_same_curve, is_far_from_origin, running_away
+from jaxfit.solvers.assess import Stop
+
+_MOST_NAMED = 12  # parameters in a message
+
+
+def deserves_warning(fit: Fit) -> bool:
+    flags, rival = int(fit.fits.flags[0]), fit.fits.rival
+    if rival is None or flags & WARNED or not flags & Flag.AMBIGUOUS:
+        return bool(flags & WARNED)
+    return not draws_same_curve(fit.problem, fit.fits, rival)[0]
+
+
+def message(fit: Fit) -> str:
+    flags, fits = Flag(int(fit.fits.flags[0])), fit.fits
+    is_closed = fit.plan.options.solver_for(fit.task.problem) == "lstsq"
+    parts = [_verdict(fit, flags, is_closed)]
+    if flags & FAILURES and is_far_from_origin(fit.problem)[0]:
+        parts.append("x lies far from zero, which float64 may not cope with. Subtract an origin.")
+    if Flag.UNIDENTIFIABLE in flags:
+        lost = _names(fit, np.isinf(fits.variance))
+        parts.append(f"Unidentifiable: the data can't determine {lost}. Fix or remove a parameter.")
+        parts += ["This is the minimum-norm solution."] * is_closed
+    if Flag.NO_DOF in flags:
+        parts.append("No degrees of freedom are left to judge the fit by. Add data.")
+    other = "" if fits.rival is None else f" ({values_of(fit, fits.rival)})"
+    if Flag.LEFT_OPTIMUM in flags:
+        parts.append(
+            f"p0 led to another optimum{other}, and this one ({values_of(fit, fits.theta)}) fits "
+            "better. To stay there, pass search=False or bounds."
+        )
+    elif Flag.RESTARTED in flags:
+        parts.append("Restarted: a search found a better fit than the one from p0.")
+    if Flag.AMBIGUOUS in flags:
+        parts.append(
+            f"Ambiguous: another solution fits equally well{other}. Choose with p0 or bounds."
+        )
+    if Flag.NO_SIGNAL in flags:
+        parts.append("No signal: the model would fit pure noise about as well.")
+    if Flag.AT_BOUND in flags:
+        parts.append(_at_bound(fit))
+    if Flag.NUMERICAL_DERIVATIVES in flags:
+        reason = fit.plan.traced.obstacle.rstrip(".")
+        parts.append(f"The derivatives were numerical, as JAX can't trace the model: {reason}.")
+    return " ".join(parts)
+
+
+def _verdict(fit: Fit, flags: Flag, is_closed: bool) -> str:
+    fits = fit.fits
+    steps = f"{int(fits.steps[0])} step{'' if fits.steps[0] == 1 else 's'}"
+    if Flag.DIVERGED in flags:
+        return f"Diverged after {steps}; the best point seen is kept. Lower the learning rate."
+    if Flag.SETTLED in flags:
+        return (
+            f"Settled {fits.distance[0]:.2g} standard errors away from the least-squares optimum "
+            f"after {steps}, as weight decay, a projection or a fading rate would. These are the "
+            "parameters where it settled, so the standard errors don't apply."
+        )
+    if Flag.NO_FINITE_OPTIMUM in flags:
+        names = _names(fit, running_away(fit.problem, fits)) or "a parameter"
+        return (
+            f"No finite optimum: the fit is no worse with {names} ever larger. "
+            "Try a simpler model, or bound or fix a parameter."
+        )
+    if Flag.NOT_CONVERGED in flags and is_closed:
+        return (
+            f"Not converged: rounding the coefficients moves the fit {fits.distance[0]:.2g} "
+            "standard errors from the optimum."
+        )
+    if Flag.NOT_CONVERGED in flags:
+        remedy = (
+            "Raise max_steps" if fits.stop[0] == Stop.MAX_STEPS else "Give another p0 or bounds"
+        )
+        return (
+            f"Not converged: stopped after {steps}, {fits.distance[0]:.2g} standard errors "
+            f"from a stationary point. {remedy}, or try another solver."
+        )
+    if flags & FAILURES:
+        return (
+            "Not a sound fit: part of the model has dropped out. Try a simpler model or another p0."
+        )
+    return "Solved in closed form." if is_closed else f"Converged in {steps}."
+
+
+def _at_bound(fit: Fit) -> str:
+    if names := _names(fit, fit.problem.at_bounds(fit.fits.theta)):
+        return f"At a bound: {names}."
+    return "At the edge of what the model can draw, as where a mean or a square is zero."
+
+
+def _names(fit: Fit, which: np.ndarray) -> str:
+    labels = np.array(fit.plan.parameters.free_labels)[which[0]]
+    return ", ".join(labels[:_MOST_NAMED]) + (", ..." if len(labels) > _MOST_NAMED else "")
+
+
+def values_of(fit: Fit, theta: np.ndarray) -> str:
+    pairs = zip(fit.plan.parameters.free_labels[:_MOST_NAMED], theta[0], strict=False)
+    return ", ".join(f"{label} = {value:.6g}" for label, value in pairs)
+
+
+def equation(fit: Fit, digits: int = 4) -> str:
+    """The model with its fitted values, to more than these digits where the curve needs them."""
+    model, parameters, y = fit.plan.traced.model, fit.plan.parameters, fit.plan.layout.y
+    if not parameters.all_scalar:
+        return f"{y} = {model.equation}"
+    theta, factor = fit.fits.theta[0], fit.fits.factor
+    assert factor is not None
+    with np.errstate(all="ignore"):
+        effects = (
+            abs(theta) * np.linalg.norm(factor[0, :, :-1], axis=0) / np.sqrt(fit.fits.total[0])
+        )
+        needed = np.nan_to_num(np.log10(effects) + 3, posinf=0)[parameters.positions]
+    shown = np.clip(needed, digits, 16).astype(int)
+    triples = zip(parameters.names, parameters.expanded(theta), shown, strict=True)
+    values = {name: f"{value:.{count}g}" for name, value, count in triples}
+    if not model.formula:
+        return f"{y} = {model.name}(x, {', '.join(f'{n}={v}' for n, v in values.items())})"
+    return f"{y} = {model.formula.with_values(values)}"
+
+
+def aligned_rows(rows: list[list[str]]) -> list[str]:
+    """Text in columns, the first to the left and the rest to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in rows
+    ]
+
+
+def to_its_error(value: float, error: float) -> str:
+    """With at least 6 digits, and enough to show its standard error."""
+    resolvable = 0 < error < np.inf and 0 < abs(value) < np.inf
+    return f"{value:.{int(np.clip(np.log10(abs(value) / error) + 3, 6, 15)) if resolvable else 6}g}"

@@ -1,0 +1,233 @@
+"""Fitting a source of many curves, a slab at a time on every core, keeping a few numbers each."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from jaxfit.backends.choice import solve
+from jaxfit.data.predictors import Shape
+from jaxfit.errors import InputError
+from jaxfit.pipeline.checked import Fit, fit_task, require_match, until_it_matches
+from jaxfit.pipeline.covariance import standard_errors
+from jaxfit.pipeline.edges import MEASURE, is_clean, on_folds
+from jaxfit.pipeline.fits import FAILURES, UNFITTED, Fits, Flag
+from jaxfit.pipeline.lanes import fit_plain_lanes
+from jaxfit.pipeline.nuisance import Nuisance
+from jaxfit.pipeline.request import Plan
+from jaxfit.pipeline.sources import Index, Source
+from jaxfit.pipeline.stragglers import Pool, Stragglers
+from jaxfit.pipeline.tasks import Task, tasks, too_few_points
+from jaxfit.pipeline.verdict import judged
+from jaxfit.records import LaneIndex, Lanes
+from jaxfit.runtime.threads import cores, in_threads, one_blas_thread, progress_bar
+from jaxfit.tolerances import EXACT
+from jaxfit.tracing.curve import Curve
+
+Result = TypeVar("Result")
+_SLABS_MAPPED = 16  # at once; releasing a memory map's pages takes time in its whole size
+_MOST_WORKERS = 32
+_MEMORY_SHARE = 0.8  # that results may take
+
+
+@dataclass(frozen=True)
+class Estimates(Lanes):
+    """What is kept of each fit. Each array starts with the axes of the batch."""
+
+    values: np.ndarray  # of the parameters, with those that are tied
+    stderr: np.ndarray
+    rss: np.ndarray
+    total: np.ndarray
+    steps: np.ndarray
+    flags: np.ndarray
+    scale: np.ndarray | None = None
+    power: np.ndarray | None = None
+    noise_variance: np.ndarray | None = None
+
+    @classmethod
+    def empty(cls, plan: Plan, shape: Shape) -> "Estimates":
+        m, likelihood = len(plan.parameters.labels), plan.options.likelihood
+        _require_memory(math.prod(shape), 8 * (2 * m + 3))
+        # Each parameter's values lie together, as they are read.
+        values, stderr = (np.moveaxis(np.empty((m, *shape)), 0, -1) for _ in range(2))
+        rss, total, scale, power, variance = (np.empty(shape) for _ in range(5))
+        return cls(
+            *(values, stderr, rss, total, np.empty(shape, np.int32), np.empty(shape, np.int32)),
+            scale if likelihood.loss and plan.options.f_scale is None else None,
+            power if hasattr(likelihood, "power") else None,
+            variance if plan.prior_keys and not likelihood.known_variance else None,
+        )
+
+    @classmethod
+    def of(cls, fit: Fit, stderr: np.ndarray | None = None) -> "Estimates":
+        fits = fit.fits
+        return cls(
+            fit.plan.parameters.expanded(fits.theta),
+            standard_errors(fit) if stderr is None else stderr,
+            *(fits.rss, fits.total, fits.steps, fits.flags),
+            *vars(Nuisance.of(fits)).values(),
+        )
+
+    def at(self, index: Index) -> "Estimates":
+        """For a slab, as lanes."""
+        lead = self.flags.ndim
+        return self.map(lambda array: np.asarray(array[index]).reshape(-1, *array.shape[lead:]))
+
+    def store(self, index: Index | LaneIndex, part: "Estimates") -> None:
+        for name, array in vars(self).items():
+            if array is not None:
+                array[index] = np.reshape(vars(part)[name], np.shape(array[index]))
+
+    def blanked(self) -> "Estimates":
+        """With no numbers for the curves that have no fit."""
+        if not (unfitted := self.flags & UNFITTED != 0).any():
+            return self
+        blanked = self.map(np.array)
+        for name, array in vars(blanked).items():
+            if array is not None and name != "flags":
+                array[unfitted] = 0 if name == "steps" else np.nan
+        return blanked
+
+
+def fit_all(
+    plan: Plan, source: Source, progress: bool | None = False, workers: int | None = None
+) -> tuple[Plan, Estimates]:
+    """The setup that comes back has the trace that proved true to the user's function."""
+    estimates = Estimates.empty(plan, source.shape)
+
+    def work(plan: Plan) -> Plan:
+        fitter = _Fitter(plan, source, estimates)
+        with progress_bar(math.prod(source.shape), progress) as advance, one_blas_thread:
+            for count in over_slabs(fitter.fit_slab, plan, source, workers):
+                advance(count)
+            for some in fitter.pool.rest():
+                fitter.finish(some)
+        return plan
+
+    return until_it_matches(plan, work), estimates
+
+
+class _Fitter:
+    """Fills in the estimates, from any number of threads."""
+
+    def __init__(self, plan: Plan, source: Source, estimates: Estimates) -> None:
+        self.plan, self.source, self.estimates, self.pool = plan, source, estimates, Pool()
+        self._checked: dict[Curve, np.ndarray] = {}  # the largest theta and -theta, for each trace
+
+    def fit_slab(self, index: Index) -> int:
+        """All but its stragglers, which may wait for those of other slabs."""
+        slab = self.source.slab(index, self.plan)
+        flags, part, left = too_few_points(slab), None, []
+        for lanes, task in tasks(self.plan, slab.but(flags=flags)):
+            found, doubtful = self._first_pass(task)
+            if len(doubtful):
+                places = self._places(index, np.arange(len(flags))[lanes][doubtful])
+                left.append(Stragglers(task.take(doubtful), places))
+            if len(found.flags) == len(flags):
+                part = found
+            else:
+                part = part or _unfitted(self.plan, flags)
+                part.store(lanes, found)
+        self.estimates.store(index, (part or _unfitted(self.plan, flags)).blanked())
+        for some in left:
+            for due in self.pool.add(some, len(flags)):
+                self.finish(due)
+        return len(flags)
+
+    def finish(self, some: Stragglers) -> None:
+        self.estimates.store(tuple(some.places), Estimates.of(fit_task(some.task)).blanked())
+
+    def _first_pass(self, task: Task) -> tuple[Estimates, np.ndarray]:
+        plain = fit_plain_lanes(task.problem, task.start, task.plan.options)
+        if plain is None or not self.source.shape:
+            return Estimates.of(fit_task(task)), np.zeros(0, int)
+        fits, doubtful = plain
+        if len(lanes := self._unlike_those_checked(task, fits.theta, doubtful)):
+            require_match(task.take(lanes), fits.theta[lanes])
+        return Estimates.of(Fit(task, fits)), doubtful
+
+    def _unlike_those_checked(self, task: Task, theta: np.ndarray, skip: np.ndarray) -> np.ndarray:
+        """A trace gives out, if anywhere, at the extremes. Later slabs seldom have new ones."""
+        reach = np.concatenate([theta.T, -theta.T])
+        reach[:, skip] = -np.inf
+        lanes, before = reach.argmax(1), self._checked.get(task.problem.curve, -np.inf)
+        records = reach[np.arange(len(lanes)), lanes]
+        self._checked[task.problem.curve] = np.maximum(records, before)
+        is_new = (records > before) | (len(task.problem.data.x) > 1) & (records > -np.inf)
+        return np.unique(lanes[is_new])
+
+    def _places(self, index: Index, lanes: np.ndarray) -> np.ndarray:
+        if isinstance(index, np.ndarray):
+            return index[None, lanes]
+        corner = np.array([[cut.start if isinstance(cut, slice) else cut] for cut in index])
+        return corner + np.unravel_index(lanes, self.estimates.flags[index].shape)
+
+
+def _unfitted(plan: Plan, flags: np.ndarray) -> Estimates:
+    return Estimates.empty(plan, flags.shape).but(flags=flags.copy())
+
+
+def over_slabs(
+    function: Callable[[Index], Result], plan: Plan, source: Source, workers: int | None = None
+) -> Iterator[Result]:
+    """On an accelerator, the threads overlap one slab's transfers with another's work."""
+    indexes = source.indexes(plan)
+    first = list(islice(indexes, workers or min(cores(), _MOST_WORKERS)))
+    workers = 1 if plan.traced.curve.numerical else len(first)  # It would only contend for the GIL.
+    with one_blas_thread:
+        for done, result in enumerate(in_threads(function, chain(first, indexes), workers), 1):
+            yield result
+            if done % _SLABS_MAPPED == 0:
+                source.release()
+
+
+def fits_at(
+    plan: Plan, source: Source, estimates: Estimates, index: Index
+) -> Iterator[tuple[LaneIndex, Fit]]:
+    """A slab's fits in full, from their estimates and their data, which are read again."""
+    kept = estimates.at(index)
+    slab = source.slab(index, plan).but(flags=kept.flags & UNFITTED)
+    entries = plan.parameters.entries
+    for lanes, task in tasks(plan, slab):
+        own = kept.take(lanes)
+        theta, nuisance = own.values[:, entries], Nuisance(own.scale, own.power, own.noise_variance)
+        with np.errstate(all="ignore"):
+            problem = nuisance.applied(task.problem.but(dtype="float64"), theta)
+            measured = solve(problem, theta, MEASURE)
+            fits = judged(problem, measured, theta, probe=False)
+            on_edge = (own.flags & (FAILURES | Flag.AT_BOUND)) == Flag.AT_BOUND
+            if len(some := np.flatnonzero(on_edge & ~is_clean(fits))):  # Their errors took a probe.
+                found, _ = on_folds(problem.take(some), measured.take(some), theta[some] + np.inf)
+                again = judged(problem.take(some), found, theta[some], probe=False)
+                fits = fits.put(some, again.but(theta=theta[some]))
+        _require_same(fits, own)
+        fits = fits.but(flags=own.flags, steps=own.steps, history=None, path=None, **vars(nuisance))
+        if own.noise_variance is not None:
+            fits = fits.but(dispersion=own.noise_variance)
+        yield lanes, Fit(task.but(start=theta), fits)
+
+
+def _require_same(fits: Fits, kept: Estimates) -> None:
+    # The tolerance allows for a batch that was fitted in float32.
+    if not np.allclose(fits.rss, kept.rss, 1e-3, 1e-9 * kept.total + EXACT * fits.rounding):
+        raise InputError("The data or the model have changed since they were fitted. Fit again.")
+
+
+def _require_memory(n_curves: int, bytes_each: int) -> None:
+    needed = n_curves * bytes_each
+    if needed < 1 << 28 or not hasattr(os, "sysconf"):
+        return
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    if needed > _MEMORY_SHARE * memory:
+        raise InputError(
+            f"The results for {n_curves:,} curves need {needed / 1e9:,.1f} GB, and the memory is "
+            f"{memory / 1e9:,.1f} GB. Fit the batch in parts, or pass a Dask array."
+        )

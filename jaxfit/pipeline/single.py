@@ -1,0 +1,146 @@
+"""One curve. What would mark a curve of a batch is here an error that explains itself."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from jaxfit.backends.backend import Run
+from jaxfit.backends.choice import solve
+from jaxfit.data.columns import COPY_LIMIT, Given
+from jaxfit.data.curves import Curves, curves_from
+from jaxfit.data.reading import read
+from jaxfit.errors import InputError, ModelError
+from jaxfit.pipeline.checked import Fit, fit_task, until_it_matches
+from jaxfit.pipeline.fits import Flag
+from jaxfit.pipeline.request import Plan, Request, prepared
+from jaxfit.pipeline.tasks import Slab, Task, tasks
+from jaxfit.problem.counts import Counts
+from jaxfit.problem.data import Data
+from jaxfit.tolerances import EXACT
+
+_NO_FLAGS = np.zeros(1, int)
+_LEAST_TOTAL = 1e-270  # below this sum of squares, that of the residuals would underflow
+
+
+@dataclass(frozen=True)
+class Rows:
+    """How one fit's rows stand to those that were given."""
+
+    kept: np.ndarray | None = None  # which were used, if not all; an entry for each residual
+    labels: Given = None  # of the points, if they came from pandas
+
+    @property
+    def n_omitted(self) -> int:
+        return 0 if self.kept is None else int((~self.kept).sum())
+
+
+def read_table_of(request: Request) -> tuple[Curves, Data[np.ndarray]]:
+    """All the rows of a call as one lane, with an error for any bad value."""
+    curves, options = curves_from(request.measurements), request.options
+    data, faults = read(curves, (), options.likelihood, options.omit_nan)
+    if faults:
+        raise faults[0].error(curves)
+    if data.weight is not None and (used := int(data.live().sum())) < 2:
+        names = ", ".join(axis.label for axis in curves.layout.x)
+        raise InputError(
+            f"Only {used} of the {data.count[0]} rows have values for all of {names} and "
+            f"{curves.layout.y}. A fit needs two."
+        )
+    return curves, data
+
+
+def prepare_one(request: Request) -> tuple[Plan, Slab, Rows]:
+    curves, data = read_table_of(request)
+    plan, beliefs = prepared(request, curves, data)
+    return plan, Slab(data, beliefs, _NO_FLAGS), rows_of(data, curves.row_labels)
+
+
+def rows_of(data: Data[np.ndarray], labels: Given = None) -> Rows:
+    if data.weight is None or (kept := data.live()[0, : data.count[0]]).all():
+        return Rows(None, labels)
+    return Rows(kept, labels)
+
+
+def only_task(plan: Plan, slab: Slab) -> Task:
+    return next(tasks(plan, slab))[1]
+
+
+def fit_one(plan: Plan, slab: Slab, rows: Rows) -> Fit:
+    def work(plan: Plan) -> Fit:
+        task = only_task(plan, slab)
+        _require_enough_points(task, rows)
+        return fit_task(task, detail=True)
+
+    fit = until_it_matches(plan, work)
+    if fit.fits.flags[0] & Flag.NOT_FINITE.value:
+        raise _not_finite(fit)
+    if fit.fits.total[0] < _LEAST_TOTAL and np.ptp(slab.data.y[slab.data.live()]) > 0:
+        raise InputError(
+            "The squares of y, over sigma, are too small for float64. Rescale the data."
+        )
+    return fit
+
+
+def _require_enough_points(task: Task, rows: Rows) -> None:
+    problem = task.problem
+    used = problem.data.y.shape[-1] if rows.kept is None else rows.kept.sum()
+    if used < task.start.size and used + problem.n_priors < problem.n_free and problem.curved.any():
+        raise InputError(
+            f"There are fewer points ({used}) than parameters ({problem.free.sum()}). "
+            "Add data, or hold some parameters with fixed=."
+        )
+
+
+def require_unchanged(fit: Fit) -> None:
+    """Large arrays aren't copied, and no copy of a function holds all that it may read."""
+    problem, fits = fit.problem, fit.fits
+    if problem.data.y.size <= COPY_LIMIT and not problem.curve.numerical:
+        return
+    if (
+        problem.curve.numerical
+        and problem.data.x_sigma is None
+        and not problem.likelihood.is_discrete
+    ):
+        rss = (problem.residuals(fits.theta) ** 2).sum(-1)
+    else:
+        rss = solve(problem, fits.theta, Run(0, 0, rough=True)).rss
+    if not np.allclose(rss, fits.rss, 1e-6, EXACT * fits.rounding, equal_nan=True):
+        changed = (
+            "The model gives other values than"
+            if problem.curve.numerical
+            else "The data have changed since"
+        )
+        raise InputError(f"{changed} when the fit was made. Fit again.")
+
+
+def _not_finite(fit: Fit) -> ModelError:
+    problem, theta = fit.task.problem.on_host(), fit.fits.theta[0]
+    x, live, likelihood = problem.data.x[0], problem.data.live()[0], problem.likelihood
+    values = problem.curve.values(x, theta)
+    what, wrong = "is NaN or infinite", ~np.isfinite(values) & live
+    if not wrong.any() and not likelihood.starts_anywhere:
+        room = likelihood.room(values) if isinstance(likelihood, Counts) else values
+        room = abs(room) if likelihood.noise in ("relative", "power") else room
+        what, wrong = (
+            "is not between 0 and 1" if likelihood.family == "binomial" else "is not positive",
+            (room <= 0) & live,
+        )
+    if not wrong.any():
+        derivatives = problem.curve.gradients(x, theta)[0][problem.free[0]]
+        what, wrong = (
+            "has a derivative that is NaN or infinite",
+            ~np.isfinite(derivatives).all(0) & live,
+        )
+    if not wrong.any():
+        return ModelError(
+            "The sum of squares overflows at every start tried. Rescale the data, or give p0."
+        )
+    layout = fit.plan.layout
+    row = int(wrong.argmax()) % (len(values) // layout.outputs.count)
+    point = ", ".join(f"{a.label} = {v:g}" for a, v in zip(layout.x[:4], x[:, row], strict=False))
+    error = getattr(problem.curve, "error", None)
+    raised = f" It raised {type(error).__name__}: {error}." if error else ""
+    return ModelError(
+        f"The model {what} in row {row} ({point}) at every start tried.{raised} "
+        "Check the model's domain, leave the row out, or give another p0."
+    )
