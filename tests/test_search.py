@@ -262,3 +262,16 @@ def test_no_signal_sorts_noise_from_signal(model, n, shape, options):
 def test_curves_with_no_feature_end_finite(model, y):
     result = jf.fit(model, X, y)
     assert "no_signal" in result.flags and result.rss <= 100 * np.var(y) + 1e-20
+
+
+def test_an_onset_under_a_convolution_is_found_from_a_start():
+    response = np.array([0.6, 0.3, 0.1])
+
+    def model(t, a, onset):
+        return np.convolve(a * np.sqrt(np.clip(t - onset, 0, None)), response)[: len(t)]
+
+    _, clean, random = simulated(model, [(1, 1.2), (5, 6)], 30)
+    y = clean + random.normal(0, 0.15, clean.shape)
+    grid = np.array([model(X, 1, onset) for onset in np.linspace(4, 7, 3001)])
+    least = (y * y).sum(1) - ((y @ grid.T) ** 2 / (grid * grid).sum(1)).max(1)
+    assert (jf.fit_batch(model, X, y, p0=[1, 5.5]).rss <= least + 0.02 * 0.15**2).all()

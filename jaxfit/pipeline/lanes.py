@@ -7,7 +7,6 @@ from jax.errors import JaxRuntimeError
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.pipeline.breakpoints import past_breakpoints, switches
 from jaxfit.pipeline.edges import is_clean
 from jaxfit.pipeline.fits import FAILURES, UNSURE, Fits, Flag, where
 from jaxfit.pipeline.nuisance import Nuisance, has_nuisance, settled
@@ -17,6 +16,7 @@ from jaxfit.pipeline.verdict import are_distinct, judged, plain_flags, with_riva
 from jaxfit.problem.problem import Independent
 from jaxfit.records import alike
 from jaxfit.search import search
+from jaxfit.search.breakpoints import past_breakpoints, switches
 from jaxfit.search.evidence import leaves_signal, no_signal
 from jaxfit.search.rows import sampled
 from jaxfit.search.symmetry import with_signs_of_start

@@ -16,7 +16,6 @@ from jaxfit.search.dictionary import Dictionary, Entry
 from jaxfit.search.rows import despiked
 from jaxfit.search.standings import Optima, Standings
 from jaxfit.search.structure import (
-    CORNERS,
     OFFSET,
     WAVES,
     Part,
@@ -41,7 +40,6 @@ _WITHIN_REACH = 10  # variances behind the leader, for a slow run to be worth fi
 _MOST_VALUES = 1 << 21  # of y, counting a copy for each candidate, in one race
 _BY_TERM = 0.85  # of the candidates that keep part of a fit, the share that redraw one whole term
 _SPARSE = 0.25  # of the rows with no count; least squares is then far from the likelihood
-_NUDGES = np.array([-2, -0.7, 0.7, 2])  # standard errors
 _SLIPS = np.pi * np.array([-2, -1, -0.5, 0.5, 1, 2])  # radians
 _LIFTS = (0.03, 0.3, 3)  # how far y is drawn towards its mean, until the fit's mean is allowed
 
@@ -148,12 +146,10 @@ class Hunt:
     def hop(self, lanes: np.ndarray) -> np.ndarray:
         """Try the dips next to the best, in a cost that ripples.
 
-        It does so each time that a corner passes a row, or a wave slips under its envelope.
+        It does so each time that a wave slips under its envelope.
         """
         curve, best, wanted = self.rough.curve, self.standings.best, bits_of(self.wanted)
         lanes, progress = lanes[~best.exact[lanes]], [lanes[:0]]
-        for j in members(inside(curve, CORNERS) & wanted):
-            progress.append(self._moved(lanes, j, best.errors[lanes, j, None] * _NUDGES))
         for j in members(inside(curve, WAVES) & outside_waves(curve) & wanted):
             # A turn of one radian changes a wave by about its own size.
             radian = best.errors[lanes, j] * np.sqrt(best.explained[lanes] * self.rows[lanes])
