@@ -227,6 +227,11 @@ def test_a_failed_write_costs_no_other_output(jaxfit, tmp_path, capsys):
     assert "Solved" in out and "Can't write t.csv" in err and jf.load("f.json").success
 
 
+def test_jax_alone_gives_the_same_fit(jaxfit):
+    options = ["-m", DECAY, "--p0", "a=3,k=1,c=1", "--backend", "jax", "--json"]
+    assert jaxfit("fit", "run.csv", *options)["params"] == approx(EXPECTED)
+
+
 def test_an_untrustworthy_fit_exits_with_1(jaxfit):
     assert jaxfit("fit", "run.csv", "-m", "a*x + b*x", "--json", status=1)["stderr"] == {
         "a": None,
@@ -263,6 +268,7 @@ def test_an_untrustworthy_fit_exits_with_1(jaxfit):
         ("compare run.csv -m linear --derive 1/k", "best fit, linear"),
         ("compare run.csv --try-shared b", "--by"),
         ("compare runs.csv --by group --save f.json", "one fit"),
+        ("fit run.csv -m linear --backend xla", "backend"),
         ("predict run.csv 1", "not a saved result"),
     ],
 )

@@ -1,23 +1,22 @@
-"""The commands. They exit with 0 for a good fit, 1 for a doubtful one and 2 for bad input."""
+"""The commands. They exit with 0 for a good fit, 1 for a doubtful one and 2 for bad input.
+
+Each imports what it needs when it runs, so that --help and a misspelling don't wait for JAX.
+"""
+# ruff: noqa: B008 (Typer takes an option's description from its default)
 
 import gc
+import io
 import os
 import re
 import sys
 import warnings
 from json import dumps
-from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import jaxfit as jf
-from jaxfit.cli.options import Request, Texts, option, with_request
-from jaxfit.cli.paths import check_paths
+from jaxfit.cli.options import JSON, LEVEL, OUT, Invocation, Text, Texts, add_common_options, option
 from jaxfit.errors import printable
-
-if TYPE_CHECKING:
-    from jaxfit.cli.estimates import Fitted
-    from jaxfit.results.comparison import Comparison
 
 app = typer.Typer(
     add_completion=False,
@@ -26,20 +25,15 @@ app = typer.Typer(
 )
 _MODEL = "A built-in (see: jaxfit models) or a formula such as 'a*exp(-k*x) + c'."
 _SOLVERS = "auto, lstsq, lm, or an optimizer of Optax such as sgd, adam or lbfgs."
-Model = Annotated[str, option("Model", _MODEL, "--model", "-m")]
-By = Annotated[
-    Texts, option("Model", "Fit each group in this column. Repeat for more.", metavar="COL")
-]
-Shared = Annotated[
-    Texts, option("Model", "A parameter that all groups have in common.", metavar="NAME")
-]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document and nothing else.")]
+MODEL = option("Model", _MODEL, "--model", "-m", default=...)
+BY = option("Model", "Fit each group in this column. Repeat for more.", of="COL")
+SHARED = option("Model", "A parameter that all groups have in common.", of="NAME")
 
 
 @app.callback(invoke_without_command=True)
 def overview(
     context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    version: bool = typer.Option(False, "--version", help="Print the version."),
 ) -> None:
     """Fit curves to the columns of a table, with no starting values.
 
@@ -54,13 +48,13 @@ def overview(
 
 
 @app.command()
-@with_request
+@add_common_options
 def fit(
-    request: Request,
-    model: Model,
-    solver: Annotated[str, option("Model", _SOLVERS)] = "auto",
-    by: By = None,
-    shared: Shared = None,
+    asked: Invocation,
+    model: str = MODEL,
+    solver: str = option("Model", _SOLVERS, default="auto"),
+    by: Texts = BY,
+    shared: Texts = SHARED,
 ) -> int:
     """Fit one model, to all rows or to each group.
 
@@ -70,32 +64,27 @@ def fit(
       jaxfit fit runs.xlsx -x rate -y loss --model power_law --by run --shared b
       jaxfit fit all.csv -x v=speed -x L=depth -y loss --model 'k*L*v^n'
     """
-    from jaxfit.cli import inputs
+    from jaxfit.cli import inputs, outputs
 
-    _check(request, by, shared)
-    arguments = inputs.fit_arguments(request, by)
-    arguments["solver"] = solver
+    arguments = inputs.read_arguments(asked, by, shared)
     if by:
-        groups = jf.fit_groups(model, shared=inputs.split_commas(shared), **arguments)
-        return _deliver(request, groups)
-    return _deliver(request, jf.fit(model, **arguments))
+        groups = jf.fit_groups(
+            model, shared=inputs.split_commas(shared), solver=solver, **arguments
+        )
+        return outputs.deliver(asked, groups)
+    return outputs.deliver(asked, jf.fit(model, solver=solver, **arguments))
 
 
 @app.command()
-@with_request
+@add_common_options
 def compare(
-    request: Request,
-    model: Annotated[Texts, option("Model", f"{_MODEL} Repeat for more.", "--model", "-m")] = None,
-    by: By = None,
-    shared: Shared = None,
-    try_shared: Annotated[
-        Texts,
-        option(
-            "Model",
-            "Rank with and without sharing these: b, or a,b. Repeat for more choices.",
-            metavar="NAMES",
-        ),
-    ] = None,
+    asked: Invocation,
+    model: Texts = option("Model", f"{_MODEL} Repeat for more.", "--model", "-m"),
+    by: Texts = BY,
+    shared: Texts = SHARED,
+    try_shared: Texts = option(
+        "Model", "Rank with and without sharing these: b, or a,b. Repeat for more.", of="NAMES"
+    ),
 ) -> int:
     """Rank several models or, with none given, the built-ins that suit the data.
 
@@ -104,27 +93,24 @@ def compare(
       jaxfit compare run.csv -x rate -y loss -m quadratic -m power_law
       jaxfit compare runs.csv -m forchheimer -m power_law --by run --try-shared b
     """
-    from jaxfit.cli import inputs
+    from jaxfit.cli import inputs, outputs
 
-    _check(request, by, shared or try_shared)
-    arguments = inputs.fit_arguments(request, by, several_noises=True)
+    arguments = inputs.read_arguments(asked, by, shared or try_shared, several_noises=True)
     for text in model or ():
         jf.models.as_model(text)  # A misspelt model is bad input, not a failed fit.
     always = inputs.split_commas(shared)
     tried = [inputs.split_commas([*always, names]) for names in try_shared or ()]
-    ranking = jf.compare_models(
-        model or None, shared=[always, *tried] if tried else always, **arguments
-    )
-    return _deliver(request, ranking)
+    arguments["shared"] = [always, *tried] if tried else always
+    return outputs.deliver(asked, jf.compare_models(model or None, **arguments))
 
 
 @app.command()
-@with_request
+@add_common_options
 def solvers(
-    request: Request,
-    model: Model,
-    solver: Annotated[Texts, option("Model", f"{_SOLVERS} Repeat for more.")] = None,
-    starts: Annotated[int | None, option("Model", "How many starts: 20 by default.")] = None,
+    asked: Invocation,
+    model: str = MODEL,
+    solver: Texts = option("Model", f"{_SOLVERS} Repeat for more."),
+    starts: int | None = option("Model", "How many starts: 20 by default."),
 ) -> int:
     """Race solvers from the same starts, each at its best learning rate.
 
@@ -132,33 +118,25 @@ def solvers(
     Example:
       jaxfit solvers run.csv --model quadratic --solver sgd --solver lstsq
     """
-    from jaxfit.cli import inputs
+    from jaxfit.cli import inputs, outputs
 
-    _check(request)
-    arguments = inputs.fit_arguments(request)
-    race = jf.compare_solvers(
-        model, solvers=inputs.split_commas(solver) or None, starts=starts, **arguments
-    )
-    return _deliver(request, race)
+    arguments = inputs.read_arguments(asked)
+    arguments.update(solvers=inputs.split_commas(solver) or None, starts=starts)
+    return outputs.deliver(asked, jf.compare_solvers(model, **arguments))
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def predict(
-    result: Annotated[str, typer.Argument(help="A fit saved with --save.", metavar="RESULT.json")],
-    values: Annotated[
-        list[str],
-        typer.Argument(
-            help="Values of x. Join several predictors with commas.", metavar="VALUE..."
-        ),
-    ],
-    level: Annotated[float, typer.Option(help="The band's level.")] = 0.95,
-    band: Annotated[str, typer.Option(help="confidence or prediction.")] = "confidence",
-    sigma: Annotated[
-        float | None, typer.Option(help="Of new points, after a weighted fit.")
-    ] = None,
-    trials: Annotated[int | None, typer.Option(help="Of new points, after a binomial fit.")] = None,
-    json: AsJson = False,
-    out: Annotated[str | None, typer.Option(help="Write the table: .csv, .tsv or .xlsx.")] = None,
+    result: str = typer.Argument(help="A fit saved with --save.", metavar="RESULT.json"),
+    values: Texts = typer.Argument(
+        help="Values of x. Join several predictors with commas.", metavar="VALUE..."
+    ),
+    level: float | None = LEVEL,
+    band: str = option("Estimates", "confidence (default) or prediction.", default="confidence"),
+    sigma: float | None = option("Estimates", "Of new points, after a weighted fit."),
+    trials: int | None = option("Estimates", "Of new points, after a binomial fit."),
+    json: bool = JSON,
+    out: Text = OUT,
 ) -> int:
     """Evaluate a saved fit, with its band.
 
@@ -166,16 +144,17 @@ def predict(
     Example:
       jaxfit predict fit.json 10 20 50 --band prediction
     """
-    from jaxfit.cli.prediction import Band, deliver_predictions
+    from jaxfit.cli import outputs, prediction
 
-    check_paths(result, {"--out": out})
-    loaded = jf.load(result)
-    deliver_predictions(loaded, values, Band(band, level, sigma, trials), json, out)
+    outputs.check_paths(result, out=out)
+    loaded, level = jf.load(result), 0.95 if level is None else level
+    wanted = {"kind": band, "level": level, "sigma": sigma, "trials": trials}
+    prediction.deliver_predictions(loaded, values or [], wanted, json, out)
     return int(not loaded.success)
 
 
 @app.command()
-def models(json: AsJson = False) -> None:
+def models(json: bool = JSON) -> None:
     """List the built-in models. Join their names with + to add them."""
     listed = {
         name: {"equation": model.equation, "doc": model.doc}
@@ -185,29 +164,8 @@ def models(json: AsJson = False) -> None:
         "equation": "c0 + c1*x + ... + cn*x**n",
         "doc": "A polynomial of degree n.",
     }
-    if json:
-        return print(dumps(listed, indent=2))
-    return print(
-        "\n".join(
-            f"{name:23} {entry['equation']}\n{'':23} {entry['doc']}"
-            for name, entry in listed.items()
-        )
-    )
-
-
-def _check(request: Request, by: Texts = None, shared: Texts = None) -> None:
-    if by and request.save:
-        raise jf.InputError("--save takes one fit. For groups, write their table with --out.")
-    if shared and not by:
-        raise jf.InputError("Sharing a parameter needs groups. Name their column with --by.")
-    written = {f"--{name}": getattr(request, name) for name in ("plot", "report", "save", "out")}
-    check_paths(request.file, written)
-
-
-def _deliver(request: Request, result: "Fitted | Comparison") -> int:
-    from jaxfit.cli.outputs import deliver  # only now, so that bad input doesn't wait for JAX
-
-    return deliver(request, result)
+    lines = (f"{name:23} {of['equation']}\n{'':23} {of['doc']}" for name, of in listed.items())
+    print(dumps(listed, indent=2) if json else "\n".join(lines))
 
 
 def run(arguments: list[str]) -> int:
@@ -219,8 +177,8 @@ def run(arguments: list[str]) -> int:
     except Exception as error:
         expected = isinstance(error, jf.InputError | jf.ModelError)
         text = str(error) if expected else f"{type(error).__name__}: {error}"
-        if hasattr(error, "format_message"):
-            text = f"{error.format_message()} See --help."
+        if describe_usage := getattr(error, "format_message", None):
+            text = f"{describe_usage()} See --help."
         text = re.sub(r"\n\s*", "; ", re.sub(r":\n\s*", ": ", text))
         print(f"jaxfit: {printable(text)}", file=sys.stderr)
         return 2
@@ -230,7 +188,7 @@ def main() -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # XLA logs harmless notes.
     gc.set_threshold(1_000_000)  # More objects than the imports make: scanning those is slow.
     warnings.simplefilter("ignore")  # The verdict is in the output.
-    if hasattr(sys.stdout, "reconfigure"):
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     status = run(sys.argv[1:])
     gc.freeze()

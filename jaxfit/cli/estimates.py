@@ -1,14 +1,15 @@
-"""The parameters and derived quantities of a result, with the limits that a request asks for."""
+"""The parameters and derived quantities of a result, with the limits that were asked for."""
 
 import warnings
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pandas as pd
 
-from jaxfit.cli.options import NAMED, Request
+from jaxfit.cli.options import NAMED, Invocation
 from jaxfit.errors import FitWarning, InputError, printable
-from jaxfit.inference.intervals import Intervals, Method
+from jaxfit.inference.intervals import Method
 from jaxfit.inference.wording import aligned_rows, to_its_error
 from jaxfit.results.fit import FitResult
 from jaxfit.results.groups import GroupResult
@@ -18,38 +19,34 @@ MEASURES = ("value", "stderr", "lower", "upper")
 
 
 @dataclass(frozen=True)
-class Estimates:
+class EstimateTable:
     parameters: dict[str, np.ndarray]  # each is (groups, measures); a single fit is one group
     derived: dict[str, np.ndarray]
     keys: pd.Index | None
     level: float
-    method: Method
-    doubts: list[str]
+    method: str
+    notes: list[str]
 
     @property
     def caption(self) -> str:
         name = {"wald": "Wald", "profile": "profile-likelihood"}.get(self.method, self.method)
-        derived = ", and Wald limits for derived quantities" * (self.method != "wald")
-        return (
-            f"Lower and upper are {self.level * 100:g}% {name} confidence limits"
-            f"{derived if self.derived else ''}."
-        )
+        differ = self.derived and self.method != "wald"
+        derived = ", and Wald limits for derived quantities" if differ else ""
+        return f"Lower and upper are {self.level * 100:g}% {name} confidence limits{derived}."
 
-    def table(self) -> pd.DataFrame:
+    def to_frame(self) -> pd.DataFrame:
         """A row for each group and quantity, indexed by both."""
         every = self.parameters | self.derived
         cells = np.stack(list(every.values()), 1).reshape(-1, len(MEASURES))
         names = pd.Index(list(every), name="parameter")
         if self.keys is None:
             return pd.DataFrame(cells, names, MEASURES)
-        keys = self.keys.repeat(len(names))
-        levels = [*map(keys.get_level_values, range(keys.nlevels)), np.tile(names, len(self.keys))]
-        index = pd.MultiIndex.from_arrays(levels, names=[*keys.names, names.name])
-        return pd.DataFrame(cells, index, MEASURES)
+        frame = pd.DataFrame(cells, self.keys.repeat(len(names)), MEASURES)
+        return frame.set_index(names[np.arange(len(frame)) % len(names)], append=True)
 
-    def shown(self) -> pd.DataFrame:
+    def round_to_errors(self) -> pd.DataFrame:
         """The same as text, with the digits that each error calls for."""
-        table, percent = self.table(), f"{self.level * 100:g}%"
+        table, percent = self.to_frame(), f"{self.level * 100:g}%"
         rows = [
             [to_its_error(value, error), f"{error:.3g}", *(to_its_error(e, error) for e in ends)]
             for value, error, *ends in table.to_numpy()
@@ -58,63 +55,65 @@ class Estimates:
         return pd.DataFrame(rows, table.index, names)
 
     def __str__(self) -> str:
-        table = self.shown().reset_index(allow_duplicates=True)
+        table = self.round_to_errors().reset_index(allow_duplicates=True)
         rows = [list(map(printable, row)) for row in (table.columns, *table.to_numpy())]
-        return "\n".join([*aligned_rows(rows), "", self.caption, *map(printable, self.doubts)])
+        return "\n".join([*aligned_rows(rows), "", self.caption, *map(printable, self.notes)])
 
-    def exported(self, result: Fitted) -> pd.DataFrame:
-        """The result's own table, with what was asked for and the kind of its limits."""
-        methods = [self.method] * len(self.parameters) + ["wald"] * len(self.derived)
-        if isinstance(result, FitResult):
-            return self.table().assign(level=self.level, interval=methods)
+    def to_document(self) -> dict[str, object]:
+        """For --json. Over groups, each number becomes a list."""
+
+        def name_measures(cells: np.ndarray) -> dict[str, object]:
+            return dict(zip(MEASURES, cells[0] if self.keys is None else cells.T, strict=True))
+
+        limits = {name: name_measures(cells) for name, cells in self.parameters.items()}
+        ends = {end: {name: limits[name][end] for name in limits} for end in ("lower", "upper")}
+        return {
+            "interval": {"method": self.method, "level": self.level, "notes": self.notes, **ends},
+            "derived": {name: name_measures(cells) for name, cells in self.derived.items()},
+        }
+
+    def add_to(self, groups: pd.DataFrame) -> pd.DataFrame:
+        """The groups' own table, with the limits, their kind and the derived quantities."""
         added = {
             f"{name}_{measure}".removesuffix("_value"): cells[:, j]
             for name, cells in (self.parameters | self.derived).items()
             for j, measure in enumerate(MEASURES)
             if name in self.derived or measure in ("lower", "upper")
         }
-        frame = result.to_frame()
         for name, values in {**added, "level": self.level, "interval": self.method}.items():
-            while name in frame:
+            while name in groups:
                 name = f"fit_{name}"
-            frame[name] = values
-        return frame
+            groups[name] = values
+        return groups
 
 
-def estimates_of(result: Fitted, request: Request) -> Estimates:
-    wanted, doubts = request.intervals(), []
-    labels = (result._fit.plan if isinstance(result, FitResult) else result._plan).parameters.labels
-    formulas = _formulas(request.derive or [], labels)
-    derived = {name: _derived(result, text, wanted.level) for name, text in formulas.items()}
-    if wanted.method != "wald" and not np.any(result.success):
-        doubts.append(f"A {wanted.method} interval needs a successful fit.")
-        wanted = Intervals(wanted.level)
+def tabulate_estimates(result: Fitted, asked: Invocation) -> EstimateTable:
+    level, method, notes = asked.confidence, cast(Method, asked.interval or "wald"), []
+    derived: dict[str, np.ndarray] = {}
+    for text in asked.derive or ():
+        name, formula = match.groups() if (match := NAMED.fullmatch(text)) else (text, text)
+        if name in derived or name in result.params:
+            raise InputError(f"--derive {text}: the name {name} is taken. Give it as NAME=FORMULA.")
+        derived[name] = _derive(result, formula.strip(), level)
+    if method != "wald" and not np.any(result.success):
+        notes.append(f"A {method} interval needs a successful fit.")
+        method = "wald"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FitWarning)
-        limits = result._limits(wanted)
-    doubts += [str(each.message) for each in caught if each.category is FitWarning]
-    if isinstance(result, FitResult):
-        cells, keys = np.array([result._values, result._errors, *limits]).T[None], None
-    else:
-        found = result._estimates
-        cells, keys = np.dstack([found.values, found.stderr, limits]), result.keys
-    parameters = dict(zip(labels, cells.swapaxes(0, 1), strict=True))
-    return Estimates(parameters, derived, keys, wanted.level, wanted.method, doubts)
+        limits = result.confint(level, method, seed=asked.seed)
+    notes += [str(each.message) for each in caught if each.category is FitWarning]
+    ends = limits.iloc[:, -2:].to_numpy(float).reshape(-1, len(result.params), 2)
+    parameters = {
+        name: np.column_stack([value, result.stderr[name], ends[:, j]])
+        for j, (name, value) in enumerate(result.params.items())
+    }
+    keys = result.keys if isinstance(result, GroupResult) else None
+    return EstimateTable(parameters, derived, keys, level, method, notes)
 
 
-def _formulas(texts: list[str], parameters: list[str]) -> dict[str, str]:
-    formulas: dict[str, str] = {}
-    for text in texts:
-        name, formula = match.groups() if (match := NAMED.fullmatch(text)) else (text, text)
-        if name in formulas or name in parameters:
-            raise InputError(f"--derive {text}: the name {name} is taken. Give it as NAME=FORMULA.")
-        formulas[name] = formula.strip()
-    return formulas
-
-
-def _derived(result: Fitted, formula: str, level: float) -> np.ndarray:
-    one = isinstance(result, FitResult)
-    found = (result.derive if one else result._derived)(formula, level)  # type: ignore[union-attr]
-    if np.ndim(found.value) > (not one):
+def _derive(result: Fitted, formula: str, level: float) -> np.ndarray:
+    found = result.derive(formula, level)
+    cells = found.iloc[:, -4:] if isinstance(found, pd.DataFrame) else np.column_stack(found[:4])
+    if len(cells) > np.size(result.success):
         raise InputError(f"--derive {formula} gives an array. Derive each entry by itself.")
-    return np.column_stack(found[:4])
+    return np.asarray(cells, float)

@@ -1,91 +1,92 @@
-"""From a request's text and file to the arguments of a fit."""
+"""From a command's options and file to the arguments of a fit."""
 
 import re
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import pandas as pd
 
-from jaxfit.cli.options import NAMED, Request, Texts
+from jaxfit.cli.options import NAMED, Invocation, Texts
+from jaxfit.cli.outputs import check_paths
 from jaxfit.errors import InputError
 from jaxfit.files.table import find_column, read_table
 
 T = TypeVar("T")
 _AMOUNT = re.compile(r"-?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
-_READING = (
-    "decimal",
-    "dayfirst",
-    "encoding",
-    "sep",
-    "sheet",
-    "table",
-    "header_line",
-    "skip_footer",
-)
 
 
-def fit_arguments(
-    request: Request, by: Texts = None, several_noises: bool = False
+def read_arguments(
+    asked: Invocation, by: Texts = None, shared: Texts = None, several_noises: bool = False
 ) -> dict[str, Any]:
     """The keyword arguments of a fitting call."""
-    noises = split_commas(request.noise) or ["constant"]
+    if by and asked.save:
+        raise InputError("--save takes one fit. For groups, write their table with --out.")
+    if shared and not by:
+        raise InputError("Sharing a parameter needs groups. Name their column with --by.")
+    check_paths(asked.file, **asked.pick("plot report save out"))
+    noises = split_commas(asked.noise) or ["constant"]
     if noises[1:] and not several_noises:
         raise InputError("A fit has one --noise. To rank several, use jaxfit compare.")
     arguments = {
-        "p0": _assignments("--p0", split_commas(request.p0), float, "a=1.5"),
-        "fixed": _assignments("--fixed", split_commas(request.fixed), float, "c=0"),
-        "bounds": _assignments("--bounds", split_commas(request.bounds), _limits, "b=0:5"),
-        "tied": _assignments("--tied", split_commas(request.tied), str.strip, "'k2=2*k1'"),
-        "priors": _assignments("--prior", request.prior or [], _mean_and_sd, "k=0.5,0.1"),
+        "p0": _parse_assignments("--p0", split_commas(asked.p0), float, "a=1.5"),
+        "fixed": _parse_assignments("--fixed", split_commas(asked.fixed), float, "c=0"),
+        "bounds": _parse_assignments(
+            "--bounds", split_commas(asked.bounds), _parse_limits, "b=0:5"
+        ),
+        "tied": _parse_assignments("--tied", split_commas(asked.tied), str.strip, "'k2=2*k1'"),
+        "priors": _parse_assignments("--prior", asked.prior or [], _parse_prior, "k=0.5,0.1"),
         "noise": noises if noises[1:] else noises[0],
         "nan_policy": "omit",
-        **{key: getattr(request, key) for key in ("absolute_sigma", "loss", "max_steps", "seed")},
-        **_data(request, by or []),
+        **asked.pick("absolute_sigma loss max_steps seed backend"),
+        **_read_data(asked, by or []),
     }
-    request.intervals()  # A misspelt method shouldn't cost a fit.
+    from jaxfit.inference.intervals import Intervals, Method
+
+    # A misspelt method shouldn't cost a fit.
+    Intervals(asked.confidence, cast(Method, asked.interval or "wald"), seed=asked.seed)
     return arguments
 
 
-def _data(request: Request, by: list[str]) -> dict[str, Any]:
+def _read_data(asked: Invocation, by: list[str]) -> dict[str, Any]:
     predictors = [
         match.groups() if (match := NAMED.fullmatch(text)) else (None, text)
-        for text in request.x or ()
+        for text in asked.x or ()
     ]
-    given = {"sigma": request.sigma, "x_sigma": request.x_sigma, "trials": request.trials}
+    given = asked.pick("sigma x_sigma trials")
     amounts = {role: float(text) for role, text in given.items() if text and _is_amount(role, text)}
     columns = {role: text for role, text in given.items() if text and role not in amounts}
-    named = [key for _, key in predictors] + [key for key in (request.y, *columns.values()) if key]
+    named = [key for _, key in predictors] + [key for key in (asked.y, *columns.values()) if key]
     table = read_table(
-        request.file,
-        columns=named if predictors and request.y else None,
+        asked.file,
+        columns=named if predictors and asked.y else None,
         labels=by,
-        na_values=request.na or (),
-        **{name: getattr(request, name) for name in _READING},
+        na_values=asked.na or (),
+        **asked.pick("decimal dayfirst encoding sep sheet table header_line skip_footer"),
     )
-    if (count := request.trials or "").isdecimal() and 0 < int(count) <= table.shape[1]:
+    if (count := asked.trials or "").isdecimal() and 0 < int(count) <= table.shape[1]:
         raise InputError(
             f"--trials {count} could be a number or a position. Write {count}.0 for the number, "
             f"or {table.columns[int(count) - 1]!r} for the column."
         )
     keys = list(dict.fromkeys(find_column(table, key) for key in by))
     taken = [*keys, *(find_column(table, key) for key in named)]
-    spare = _spare_columns(table, taken, (not predictors) + (not request.y))
-    table, units = _chosen_rows(table, request.rows), table.attrs["units"]
+    spare = _find_spare_columns(table, taken, (not predictors) + (not asked.y))
+    table, units = _choose_rows(table, asked.rows), table.attrs["units"]
 
-    def column(key: Hashable) -> pd.Series:
+    def get_column(key: Hashable) -> pd.Series:
         name = find_column(table, key)
         return table[name].rename(f"{name} ({units[name]})" if units.get(name) else name)
 
     x = {
-        name or find_column(table, key): column(key)
+        name or find_column(table, key): get_column(key)
         for name, key in predictors or [(None, spare[0])]
     }
     if len(x) < len(predictors):
         raise InputError("Two -x have the same name. Give each its own, as in -x v=speed.")
-    y = column(request.y or spare[-1])
+    y = get_column(asked.y or spare[-1])
     if y.dtype.kind == "m":
         y = y.dt.total_seconds().rename(f"{y.name} (s)")
-    others = amounts | {role: column(key) for role, key in columns.items()}
+    others = amounts | {role: get_column(key) for role, key in columns.items()}
     return {"x": x, "y": y, **others} | ({"by": table[keys]} if by else {})
 
 
@@ -93,7 +94,7 @@ def _is_amount(role: str, text: str) -> bool:
     return bool(_AMOUNT.fullmatch(text)) or (role == "trials" and text.isdecimal())
 
 
-def _spare_columns(table: pd.DataFrame, taken: list[Hashable], wanted: int) -> list[Hashable]:
+def _find_spare_columns(table: pd.DataFrame, taken: list[Hashable], wanted: int) -> list[Hashable]:
     """Those that stand in for a missing -x and -y. Text, and then clock times, may be labels."""
     if not wanted:
         return []
@@ -109,7 +110,7 @@ def _spare_columns(table: pd.DataFrame, taken: list[Hashable], wanted: int) -> l
     raise InputError(f"Choose the columns with -x and -y. The file has: {listed}.")
 
 
-def _chosen_rows(table: pd.DataFrame, rows: str | None) -> pd.DataFrame:
+def _choose_rows(table: pd.DataFrame, rows: str | None) -> pd.DataFrame:
     table = table.rename_axis("data row")
     if rows is None:
         return table
@@ -133,7 +134,7 @@ def split_commas(texts: Texts) -> list[str]:
     return [part.strip() for part in parts]
 
 
-def _assignments(
+def _parse_assignments(
     flag: str, texts: list[str], read: Callable[[str], T], example: str
 ) -> dict[str, T] | None:
     found: dict[str, T] = {}
@@ -149,11 +150,11 @@ def _assignments(
     return found or None
 
 
-def _limits(text: str) -> tuple[float | None, float | None]:
+def _parse_limits(text: str) -> tuple[float | None, float | None]:
     lower, upper = (float(side) if side.strip() else None for side in text.split(":"))
     return lower, upper
 
 
-def _mean_and_sd(text: str) -> tuple[float, float]:
+def _parse_prior(text: str) -> tuple[float, float]:
     mean, sd = map(float, re.split(r"[,:±]|\+/?-", text.strip("()")))
     return mean, sd

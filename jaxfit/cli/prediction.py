@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from jaxfit.cli.documents import as_json
-from jaxfit.cli.outputs import write_and_print
+from jaxfit.cli.outputs import to_json, write_and_print
 from jaxfit.data.predictors import Layout
 from jaxfit.data.times import Axis
 from jaxfit.errors import InputError, printable
@@ -16,40 +16,34 @@ from jaxfit.files.output import write_table
 from jaxfit.results.fit import FitResult
 
 
-@dataclass
-class Band:
-    kind: str
-    level: float
-    sigma: float | None
-    trials: int | None
-
-
 def deliver_predictions(
-    result: FitResult, values: list[str], band: Band, json: bool, out: str | None
+    result: FitResult, values: list[str], band: dict[str, Any], json: bool, out: str | None
 ) -> None:
     layout = result._fit.plan.layout
-    x = _points(layout, values)
-    lower, upper = result.band(x, **vars(band))
+    x = _parse_points(layout, values)
+    lower, upper = result.band(x, **band)
     curves = {"predicted": result.predict(x), "lower": lower, "upper": upper}
     found = {
         name + suffix: column
         for name, curve in curves.items()
-        for suffix, column in _real_columns(layout, curve).items()
+        for suffix, column in _split_columns(layout, curve).items()
     }
     table = pd.concat([pd.DataFrame(x), pd.DataFrame(found)], axis=1)
     if json:
         given = {name: column.to_list() for name, column in x.items()}
-        text = as_json({"x": given if len(x) > 1 else given.popitem()[1], **found, **vars(band)})
+        text = to_json({"x": given if len(x) > 1 else given.popitem()[1], **found, **band})
     else:
         text = table.rename(columns=printable).to_string(index=False, float_format="{:.9g}".format)
-    write_and_print([(out, lambda path: write_table(_for_a_sheet(table), path))], text)
+    write_and_print([(out, partial(write_table, table))], text)
 
 
-def _points(layout: Layout, values: list[str]) -> dict[str, pd.Series]:
+def _parse_points(layout: Layout, values: list[str]) -> dict[str, pd.Series]:
     names = layout.form.names
     try:
         columns = zip(*(text.split(",") for text in values), strict=True)
-        return {n: _read(t, axis) for n, t, axis in zip(names, columns, layout.x, strict=True)}
+        return {
+            n: _parse_values(t, axis) for n, t, axis in zip(names, columns, layout.x, strict=True)
+        }
     except ValueError:
         example = ",".join(
             "2024-04-03" if axis.origin else "1:30:00" if axis.seconds else "1.5"
@@ -60,18 +54,18 @@ def _points(layout: Layout, values: list[str]) -> dict[str, pd.Series]:
         ) from None
 
 
-def _read(texts: Sequence[str], axis: Axis) -> pd.Series:
+def _parse_values(texts: Sequence[str], axis: Axis) -> pd.Series:
     """On an axis of times, a plain number is in the axis's unit."""
     with suppress(ValueError):
         return pd.Series(np.array(texts, float))
     if axis.origin:
-        return pd.Series(pd.to_datetime(texts, format="ISO8601"))
+        return pd.Series(pd.to_datetime(list(texts), format="ISO8601"))
     if axis.seconds and all(":" in text for text in texts):
-        return pd.Series(pd.to_timedelta(texts))
+        return pd.Series(pd.to_timedelta(list(texts)))
     raise ValueError
 
 
-def _real_columns(layout: Layout, curve: np.ndarray) -> dict[str, np.ndarray]:
+def _split_columns(layout: Layout, curve: np.ndarray) -> dict[str, np.ndarray]:
     """By suffix: one for each output, and for each part of a complex one."""
     outputs = curve.reshape(len(curve), -1).T
     names = layout.output_labels or range(1, len(outputs) + 1)
@@ -82,8 +76,3 @@ def _real_columns(layout: Layout, curve: np.ndarray) -> dict[str, np.ndarray]:
         for suffix, output in zip(suffixes, outputs, strict=True)
         for name, part in parts.items()
     }
-
-
-def _for_a_sheet(table: pd.DataFrame) -> pd.DataFrame:
-    """A workbook has no time zones."""
-    return table.apply(lambda cells: cells.astype(str) if getattr(cells.dtype, "tz", 0) else cells)

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import platform
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from importlib.resources import files
@@ -15,10 +14,8 @@ import numpy as np
 import pandas as pd
 
 from jaxfit import __version__
-from jaxfit.cli.documents import by_group
 from jaxfit.cli.estimates import Fitted
-from jaxfit.cli.figures import picture
-from jaxfit.cli.outcome import BY_GROUP, Outcome, is_doubtful
+from jaxfit.cli.findings import BY_GROUP, Findings, is_doubtful
 from jaxfit.results.comparison import Comparison
 from jaxfit.results.fit import FitResult
 
@@ -29,21 +26,6 @@ _PAGE_WIDTH, _TEXT_WIDTH, _PADDING = 115, 26, 3
 
 
 @dataclass
-class _Block:
-    """Some columns of a table. The first `n_keys` cells of a row name it."""
-
-    names: list[str]
-    rows: list[list[str]]
-    n_keys: int
-
-
-@dataclass
-class _Table:
-    blocks: list[_Block]
-    caption: str
-
-
-@dataclass
 class _Section:
     heading: str
     sound: bool
@@ -51,23 +33,44 @@ class _Section:
     notes: list[str]
     picture: str = ""
     equation: str = ""
-    tables: list[_Table] = field(default_factory=list)
+    # Each is a caption, how many cells name a row, and rows of text under a row of names.
+    tables: list[tuple[str, int, list[tuple[str, ...]]]] = field(default_factory=list)
+
+    def add_table(self, frame: pd.DataFrame, caption: str = "", style: str = "{:.5g}") -> None:
+        def spell(cell: object) -> str:
+            return (
+                "" if pd.isna(cell) else (style if isinstance(cell, float) else "{}").format(cell)
+            )
+
+        if len(frame) > _MOST_ROWS:
+            caption += f" These are the first {_MOST_ROWS} of {len(frame)} rows: --json has all."
+        frame = frame.head(_MOST_ROWS)
+        levels = map(frame.index.get_level_values, range(frame.index.nlevels))
+        keys = [[str(level.name), *map(str, level)] for level in levels]
+        columns = [[str(name), *map(spell, cells)] for name, cells in frame.items()]
+        room = _PAGE_WIDTH - sum(map(_measure_width, keys))
+        while columns:
+            count = max(1, (np.cumsum(list(map(_measure_width, columns))) <= room).sum())
+            self.tables.append(
+                (caption, len(keys), list(zip(*keys, *columns[:count], strict=True)))
+            )
+            caption, columns = "", columns[count:]
 
 
-def page(outcome: Outcome) -> str:
-    request, sections = outcome.request, []
-    if isinstance(outcome.result, Comparison):
-        sections.append(_comparison(outcome, outcome.result))
-    if outcome.best is not None:
-        sections.append(_fit(outcome, outcome.best))
-    source = Path(request.file).expanduser()
+def render_page(findings: Findings) -> str:
+    asked, sections = findings.asked, []
+    if isinstance(findings.result, Comparison):
+        sections.append(_describe_comparison(findings, findings.result))
+    if findings.best is not None:
+        sections.append(_describe_fit(findings, findings.best))
+    source = Path(asked.file).expanduser()
     digest = hashlib.sha256(source.read_bytes()).hexdigest() if source.is_file() else "not a file"
     versions = [f"jaxfit {__version__}", f"Python {platform.python_version()}"]
     versions += [f"{name} {version(name)}" for name in ("jax", "optax", "numpy", "pandas")]
     settings = {
-        "Command": shlex.join(["jaxfit", *request.context.obj]),
+        "Command": shlex.join(["jaxfit", *asked.context.obj]),
         "SHA-256 of the file": digest,
-        "Loss and seed": f"{request.loss}, {request.seed}",
+        "Loss and seed": f"{asked.loss}, {asked.seed}",
         "Versions": ", ".join(versions),
     }
     template = files("jaxfit.cli").joinpath("report.html").read_text("utf-8")
@@ -76,63 +79,36 @@ def page(outcome: Outcome) -> str:
     )
 
 
-def _comparison(outcome: Outcome, comparison: Comparison) -> _Section:
+def _describe_comparison(findings: Findings, comparison: Comparison) -> _Section:
     verdict, *notes = comparison._notes()
-    if outcome.best is None:
-        verdict = "No fit is sound."
-    section = _Section("Comparison", outcome.best is not None, verdict, notes)
-    section.tables.append(_table(comparison._shown()))
-    if (gaps := by_group(comparison)) is not None:
-        section.tables.append(_table(gaps, BY_GROUP, "{:.1f}"))
+    is_sound = findings.best is not None
+    section = _Section("Comparison", is_sound, verdict if is_sound else "No fit is sound.", notes)
+    section.add_table(comparison._shown())
+    if (gaps := findings.by_group) is not None:
+        section.add_table(gaps, BY_GROUP, "{:.1f}")
     if comparison._results:
-        section.picture = _encoded(outcome, comparison)
+        section.picture = _encode_picture(findings, comparison)
     return section
 
 
-def _fit(outcome: Outcome, result: Fitted) -> _Section:
-    notes, estimates, one = result._notes(), outcome.estimates, isinstance(result, FitResult)
-    heading = f"Estimates: {outcome.best_label}" if outcome.best_label else "Estimates"
+def _describe_fit(findings: Findings, result: Fitted) -> _Section:
+    notes, estimates, one = result._notes(), findings.estimates, isinstance(result, FitResult)
+    heading = f"Estimates: {findings.best_label}" if findings.best_label else "Estimates"
     verdict, sound = notes.pop(-1 if one else 0), not is_doubtful(result)
-    section = _Section(heading, sound, verdict, notes + estimates.doubts, _encoded(outcome, result))
-    section.equation = result.equation
-    section.tables.append(_table(estimates.shown(), estimates.caption))
+    picture = _encode_picture(findings, result)
+    section = _Section(heading, sound, verdict, notes + estimates.notes, picture, result.equation)
+    section.add_table(estimates.round_to_errors(), estimates.caption)
     if not isinstance(result, FitResult):
         quality = {name: getattr(result, name) for name in ("rss", "r2", "status")}
         frame = pd.DataFrame(quality, result.keys).assign(flags=result._columns([])["flags"])
-        section.tables.append(_table(frame, "Each group's fit."))
+        section.add_table(frame, "Each group's fit.")
     return section
 
 
-def _encoded(outcome: Outcome, result: Fitted | Comparison) -> str:
-    return base64.b64encode(picture(result, outcome.request, "png", dpi=150)).decode()
+def _encode_picture(findings: Findings, result: Fitted | Comparison) -> str:
+    return base64.b64encode(findings.draw(result, "png", dpi=150)).decode()
 
 
-def _table(frame: pd.DataFrame, caption: str = "", style: str = "{:.5g}") -> _Table:
-    def text(cell: object) -> str:
-        return "" if pd.isna(cell) else style.format(cell) if isinstance(cell, float) else str(cell)
-
-    if len(frame) > _MOST_ROWS:
-        caption += f" These are the first {_MOST_ROWS} of {len(frame)} rows: --json has them all."
-    frame = frame.head(_MOST_ROWS)
-    keys = [
-        [str(name), *map(str, frame.index.get_level_values(i))]
-        for i, name in enumerate(frame.index.names)
-    ]
-    columns = [[str(name), *map(text, cells)] for name, cells in frame.items()]
-    blocks = []
-    for some in _side_by_side(columns, _PAGE_WIDTH - sum(map(_width, keys))):
-        names, *rows = map(list, zip(*keys, *some, strict=True))
-        blocks.append(_Block(names, rows, len(keys)))
-    return _Table(blocks, caption)
-
-
-def _width(column: list[str]) -> int:
+def _measure_width(column: list[str]) -> int:
     heading, *cells = column
     return min(max(map(len, [*heading.split(), *cells])), _TEXT_WIDTH) + _PADDING
-
-
-def _side_by_side(columns: list[list[str]], room: int) -> Iterator[list[list[str]]]:
-    while columns:
-        count = max(1, (np.cumsum(list(map(_width, columns))) <= room).sum())
-        yield columns[:count]
-        columns = columns[count:]

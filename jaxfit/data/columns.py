@@ -1,108 +1,127 @@
 """One column of a user's data as numbers: arrays, Series, masks, dates and durations."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard, cast
 
 import jax
 import numpy as np
 
-from jaxfit.data.times import Axis, from_times, is_zoned, like_masked
+from jaxfit.data.times import Axis, copy_mask, from_times, is_zoned
 from jaxfit.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    import narwhals
+    import pandas as pd
 
 Given: TypeAlias = Any  # whatever a user has passed, before it is checked
 COPY_LIMIT = 1 << 22  # values; a larger array is read in place
 _BATCH_COPY_LIMIT = 1 << 19  # a batch is fitted so quickly that a larger copy would be felt
 
 
+class Table(Protocol):
+    """A pandas, Polars or Arrow table, a dict of columns, or a structured array."""
+
+    def __getitem__(self, name: Any, /) -> Any: ...
+
+
+class Stored(Protocol):
+    """An array in memory, on a device or on disk, which can be read a part at a time."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
 @dataclass(frozen=True)
-class Column:
+class NamedColumn:
     """A column that has been found, and not yet read."""
 
-    values: Given
+    values: Any  # of any library, and unchecked
     label: str
 
 
-def is_pandas(value: object) -> bool:
+def is_pandas(value: object) -> TypeGuard["pd.Series | pd.DataFrame"]:
     return hasattr(value, "iloc")
 
 
-def is_mapping(value: object) -> bool:
+def is_mapping(value: object) -> TypeGuard[Mapping]:
+    """A DataFrame is one, and a Series is not."""
     return hasattr(value, "keys") and not hasattr(value, "dtype")
 
 
-def is_arrow(value: object) -> bool:
-    """Whether it is a Polars or Arrow table or column."""
-    return hasattr(value, "__arrow_c_stream__") and not is_pandas(value)
-
-
-def from_arrow(value: Given) -> Given:
+def from_arrow(value: object) -> Any:
     """A Polars or Arrow column as a pandas Index, with no row labels, and a table as a dict."""
-    if not is_arrow(value):
+    if not hasattr(value, "__arrow_c_stream__") or is_pandas(value):
         return value
     import narwhals
 
-    value = narwhals.from_native(value, eager_only=True, allow_series=True)
-    if isinstance(value, narwhals.DataFrame):
-        return {name: _from_narwhals(value[name]) for name in value.columns}
-    return _from_narwhals(value)
+    found = narwhals.from_native(cast(Any, value), eager_only=True, allow_series=True)
+    if isinstance(found, narwhals.DataFrame):
+        return {name: _from_narwhals(found[name]) for name in found.columns}
+    return _from_narwhals(found)
 
 
-def _from_narwhals(series: Given) -> Given:
+def _from_narwhals(series: "narwhals.Series") -> "pd.Index":
     import pandas as pd
 
     zone = getattr(series.dtype, "time_zone", None)
     if zone:
         series = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None)
     index = pd.Index(series.to_numpy(), name=series.name or None)
-    return index.tz_localize("UTC").tz_convert(zone) if zone else index
+    return pd.DatetimeIndex(index, tz="UTC").tz_convert(zone) if zone else index
 
 
-def look_up(value: Given, table: Given, role: str) -> Column:
+def look_up(value: object, table: Table | None, role: str) -> NamedColumn:
     """The column of `table` that `value` names, or else `value` itself."""
     if type(value) is np.ndarray or value is None:
-        return Column(value, role)
+        return NamedColumn(value, role)
     if not isinstance(value, str):
         value = from_arrow(value)
         name = (
             None if hasattr(value, "chunks") or is_mapping(value) else getattr(value, "name", None)
         )
-        return Column(value, name if isinstance(name, str) else role)
+        return NamedColumn(value, name if isinstance(name, str) else role)
     if table is None:
         raise InputError(
             f"{role} is the text {value!r}. To name a column, pass its table as data=."
         )
     fields = getattr(getattr(table, "dtype", None), "names", None)
     columns = getattr(table, "columns", table)
-    names: Given = fields or getattr(table, "column_names", None) or columns
+    names: Any = fields or getattr(table, "column_names", None) or columns
     if value not in names:
         raise unknown("column", value, names)
     column = from_arrow(table[value])
     if is_mapping(column):
         raise InputError(f"The table has several columns called {value!r}. Rename all but one.")
-    return Column(column, value)
+    return NamedColumn(column, value)
 
 
-def are_names(value: Given, table: object) -> bool:
+def are_names(value: object, table: Table | None) -> TypeGuard[Sequence[str]]:
     """Whether it is a list of columns of `table`."""
     listed = isinstance(value, list | tuple) and table is not None
     return listed and bool(value) and all(isinstance(name, str) for name in value)
 
 
-def as_numbers(value: Given, label: str, complex_too: bool = False) -> np.ndarray:
+def as_numbers(value: object, label: str, complex_too: bool = False) -> np.ndarray:
     """With NaN for missing values, and any mask kept. A large array is not copied."""
-    return _numeric(as_array(value, label), label, complex_too)
+    return _to_float(as_array(value, label), label, complex_too)
 
 
-def as_predictor(value: Given, axis: Axis, fitted: bool = False) -> tuple[np.ndarray, Axis]:
+def as_predictor(value: object, axis: Axis, fitted: bool = False) -> tuple[np.ndarray, Axis]:
     """The same, for x, which may hold times. If `fitted`, it must suit the axis as it is."""
     if not is_zoned(value):
         value = as_array(value, axis.label)
         if value.dtype.kind not in "MmO" and not (value.dtype.kind == "U" and axis.origin):
-            return _numeric(value, axis.label, False), axis
+            return _to_float(value, axis.label, False), axis
     return from_times(value, axis, fitted)
 
 
-def left_in_place(value: Given) -> Given | None:
+def leave_in_place(value: Any) -> Stored | None:
     """An array of numbers to read a part at a time, or else None. A small one is copied."""
     if isinstance(value, jax.Array) and all(each.platform == "cpu" for each in value.devices()):
         value = np.asarray(value)
@@ -112,11 +131,16 @@ def left_in_place(value: Given) -> Given | None:
     return value if numeric and value.shape and not hasattr(value, "to_numpy") else None
 
 
-def as_array(value: Given, label: str) -> np.ndarray:
+def load(part: Any) -> np.ndarray:
+    """Part of a stored array, in memory, with any mask."""
+    return np.asanyarray(part.compute() if hasattr(part, "dask") else part)
+
+
+def as_array(value: object, label: str) -> np.ndarray:
     """Of any dtype. Only dates and durations stay objects."""
     if not isinstance(value, np.ndarray) or type(value) is np.matrix:
         try:
-            value = _with_masks(value)
+            value = _keep_masks(value)
         except ValueError:
             raise InputError(
                 f"{label} has rows of different lengths. For such data, use fit_groups."
@@ -124,11 +148,11 @@ def as_array(value: Given, label: str) -> np.ndarray:
     return _from_objects(value, label) if value.dtype == object else value
 
 
-def _with_masks(value: Given) -> np.ndarray:
+def _keep_masks(value: object) -> np.ndarray:
     """NumPy would drop the masks of a list's items."""
-    if not _holds_mask(value):
-        return np.asarray(value)
-    return value if np.ma.isMaskedArray(value) else np.ma.stack([_with_masks(v) for v in value])
+    if isinstance(value, list | tuple) and _holds_mask(value):
+        return np.ma.stack([_keep_masks(item) for item in value])
+    return value if isinstance(value, np.ma.MaskedArray) else np.asarray(value)
 
 
 def _holds_mask(value: object) -> bool:
@@ -137,7 +161,7 @@ def _holds_mask(value: object) -> bool:
     return not {float, int}.issuperset(map(type, value)) and any(map(_holds_mask, value))
 
 
-def _numeric(array: np.ndarray, label: str, complex_too: bool) -> np.ndarray:
+def _to_float(array: np.ndarray, label: str, complex_too: bool) -> np.ndarray:
     kind = array.dtype.kind
     if kind == "c" and not complex_too:
         raise InputError(f"{label} is complex. Only y and sigma may be.")
@@ -161,4 +185,4 @@ def _from_objects(array: np.ndarray, label: str) -> np.ndarray:
         raise InputError(
             f"{label} holds text or objects: {cells[row]!r} in row {row}. Convert it to numbers."
         )
-    return like_masked(numbers.to_numpy(na_value=np.nan).reshape(array.shape), array)
+    return copy_mask(numbers.to_numpy(na_value=np.nan).reshape(array.shape), array)

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxfit.data.columns import Given, from_arrow, is_pandas
+from jaxfit.data.columns import from_arrow, is_pandas
 from jaxfit.data.labels import along
 from jaxfit.data.predictors import Shape
 from jaxfit.data.reading import SlabIndex
 from jaxfit.errors import InputError, unknown
+from jaxfit.models.layout import is_by_name
 from jaxfit.models.parameters import ParameterMap
 from jaxfit.models.structures import is_tensor
 from jaxfit.problem.data import Data
@@ -45,23 +46,23 @@ class Constraints(Lanes):
         return Region(start, self.lower.reshape(-1, p).min(0), self.upper.reshape(-1, p).max(0))
 
 
-def labelled(given: Given, labels: "pd.Index | None", role: str) -> Given:
+def labelled(given: object, labels: "pd.Index | None", role: str) -> object:
     """A `p0`, `bounds` or `fixed` whose values for each curve are in the order of `labels`."""
     given = from_arrow(given)
     if labels is None or given is None:
         return given
     if isinstance(given, list | tuple):
-        return type(given)(_for_each(part, labels, role) for part in given)
+        return type(given)(_align_part(part, labels, role) for part in given)
     if is_pandas(given) and given.ndim == 2 and given.columns.dtype.kind == "i":
         return along(given, labels, role).to_numpy()
-    if not hasattr(given, "keys"):
+    if not is_by_name(given):
         return given
-    return {name: _for_each(value, labels, f"{role} for {name}") for name, value in given.items()}
+    return {name: _align_part(value, labels, f"{role} for {name}") for name, value in given.items()}
 
 
-def _for_each(value: Given, labels: "pd.Index", role: str) -> Given:
+def _align_part(value: object, labels: "pd.Index", role: str) -> object:
     if isinstance(value, list | tuple):
-        return type(value)(_for_each(part, labels, role) for part in value)
+        return type(value)(_align_part(part, labels, role) for part in value)
     if isinstance(value, Mapping) and value and all(key in value for key in labels):
         return np.array([value[key] for key in labels], float).T
     return along(value, labels, role)
@@ -69,63 +70,62 @@ def _for_each(value: Given, labels: "pd.Index", role: str) -> Given:
 
 def constraints(
     parameters: ParameterMap,
-    defaults: Mapping[str, Given],
-    p0: Given,
-    bounds: Given,
-    fixed: Given,
+    defaults: Mapping[str, object],
+    p0: object,
+    bounds: object,
+    fixed: object,
     lead: Shape = (),
 ) -> Constraints:
     """`lead` is the shape of a batch."""
-    given = start = _vector(parameters, p0, "p0", np.nan, lead)
+    given = start = _read_vector(parameters, p0, "p0", np.nan, lead)
     if defaults:
-        start = np.where(np.isnan(given), _vector(parameters, defaults, "p0", np.nan, ()), given)
+        start = np.where(
+            np.isnan(given), _read_vector(parameters, defaults, "p0", np.nan, ()), given
+        )
     if np.count_nonzero(np.isinf(start)):
-        name = _first(parameters, np.isinf(start))
+        name = _name_first(parameters, np.isinf(start))
         raise InputError(f"p0 for {name} is infinite. Give a finite start.")
     if bounds is None and fixed is None:
         return Constraints(start, *unbounded(parameters.size))
 
-    if fixed is not None and not hasattr(fixed, "keys"):
+    if fixed is not None and not is_by_name(fixed):
         raise InputError('fixed maps names to values, as in {"c": 0.0}.')
-    below, above = _sides(bounds)
-    lower = _vector(parameters, below, "bounds", -np.inf, lead)
-    upper = _vector(parameters, above, "bounds", np.inf, lead)
-    held = _vector(parameters, fixed, "fixed", np.nan, lead)
+    below, above = _split_bounds(bounds)
+    lower = _read_vector(parameters, below, "bounds", -np.inf, lead)
+    upper = _read_vector(parameters, above, "bounds", np.inf, lead)
+    held = _read_vector(parameters, fixed, "fixed", np.nan, lead)
     named = np.zeros(parameters.size, bool)
     for name in () if fixed is None else fixed.keys():
         named[parameters.slices[name]] = True
     swapped = ~(lower <= upper) | (lower == np.inf) | (upper == -np.inf)
     outside = ((given < lower) | (given > upper)) & ~named & (lower < upper)
     for wrong, message in (
-        (
-            swapped,
-            "The bounds of {} are swapped or NaN. Give (lower, upper), with None for no limit.",
-        ),
+        (swapped, "The bounds of {} are swapped or NaN. Give (lower, upper). None is no limit."),
         (named & ~np.isfinite(held), "The fixed value of {} must be a finite number."),
         ((held < lower) | (held > upper), "The fixed value of {} is outside its bounds."),
         (outside, "The start of {} is outside its bounds. Move the start or widen the bounds."),
     ):
         if wrong.any():
-            raise InputError(message.format(_first(parameters, wrong)))
+            raise InputError(message.format(_name_first(parameters, wrong)))
     lower, upper = np.broadcast_arrays(np.where(named, held, lower), np.where(named, held, upper))
     start = np.where((start < lower) | (start > upper), np.nan, start)
     return Constraints(np.where(lower == upper, lower, start), lower, upper)
 
 
-def _sides(bounds: Given) -> tuple[Given, Given]:
+def _split_bounds(bounds: Any) -> tuple[object, object]:
     if bounds is None:
         return None, None
-    if hasattr(bounds, "lb") and not hasattr(bounds, "keys"):  # SciPy's Bounds
+    if hasattr(bounds, "lb") and not is_by_name(bounds):  # SciPy's Bounds
         return tuple(side.item() if side.size == 1 else side for side in (bounds.lb, bounds.ub))
-    pairs = dict(bounds.items()) if hasattr(bounds, "keys") else {None: bounds}
+    pairs = dict(bounds.items()) if is_by_name(bounds) else {None: bounds}
     if not all(hasattr(pair, "__len__") and len(pair) == 2 for pair in pairs.values()):
         raise InputError('bounds is a mapping such as {"b": (0, None)}, or a pair (lower, upper).')
     lower, upper = ({name: list(pair)[side] for name, pair in pairs.items()} for side in (0, 1))
     return (lower[None], upper[None]) if None in pairs else (lower, upper)
 
 
-def _vector(
-    parameters: ParameterMap, given: Given, role: str, blank: float, lead: Shape
+def _read_vector(
+    parameters: ParameterMap, given: object, role: str, blank: float, lead: Shape
 ) -> np.ndarray:
     p, names = parameters.size, parameters.free_names
     if given is None:
@@ -137,8 +137,8 @@ def _vector(
             return np.array([given], float)
         names = names if len(given) == len(names) else parameters.names
         given = {n: v for n, v in zip(names, given, strict=True) if n not in parameters.tied}
-    if not hasattr(given, "keys"):
-        array = _numbers(given, role)
+    if not is_by_name(given):
+        array = _as_floats(given, role)
         if array.shape == (p,) or (array.size == 1 and (role == "bounds" or p == 1)):
             return np.full((1, p), array.ravel())
         if array.shape == (*lead, p) or (p == 1 and array.shape == lead):
@@ -157,52 +157,50 @@ def _vector(
         if name not in parameters.names:
             raise unknown(f"parameter in {role}:", name, parameters.names)
         if value is not None and name not in parameters.tied:
-            entries = _entries(parameters, name, value, role, blank, lead)
+            value = value if is_tensor(value) else parameters.flat(name, value, blank)
+            entries = _read_entries(value, f"{role} for {name}", parameters.shapes[name], lead)
             if entries.ndim > 1 and vector.shape != (*lead, p):
                 vector = np.broadcast_to(vector[0], (*lead, p)).copy()
             vector[..., parameters.slices[name]] = entries
     return vector
 
 
-def _entries(
-    parameters: ParameterMap, name: str, value: Given, role: str, blank: float, lead: Shape
-) -> np.ndarray:
-    """One parameter's, after the batch's axes if they differ between curves."""
-    if isinstance(value, float | int):
-        return np.array(value, float)
-    shape = parameters.shapes[name]
-    array = _numbers(
-        value if is_tensor(value) else parameters.flat(name, value, blank), f"{role} for {name}"
-    )
+def _read_entries(value: object, role: str, shape: Shape, lead: Shape) -> np.ndarray:
+    """One quantity's, flat, after the batch's axes if they differ between curves."""
+    if isinstance(value, float | int) and not shape:
+        return np.array([value], float)
+    array = _as_floats(value, role)
     own = lead if array.ndim > len(shape) else ()
     try:
         return np.broadcast_to(array, own + shape).reshape(*own, -1)
     except ValueError:
         wanted = f"{shape} or, for each curve, {lead + shape}" if lead else shape
-        raise InputError(f"{role} for {name} has the shape {array.shape}, not {wanted}.") from None
+        raise InputError(f"{role} has the shape {array.shape}, not {wanted}.") from None
 
 
-def _numbers(value: Given, role: str) -> np.ndarray:
+def _as_floats(value: object, role: str) -> np.ndarray:
     try:
         return np.ma.filled(np.asanyarray(value, float), np.nan)
     except (TypeError, ValueError):
         raise InputError(f"{role} must hold real numbers, not {value!r:.60}.") from None
 
 
-def _first(parameters: ParameterMap, wrong: np.ndarray) -> str:
-    return parameters.free_labels[int(wrong.reshape(-1, parameters.size).any(0).argmax())]
+def _name_first(parameters: ParameterMap, wrong: np.ndarray) -> str:
+    return parameters.free_labels[min(np.nonzero(wrong)[-1])]
 
 
-def prior_data(parameters: ParameterMap, priors: Given, lead: Shape = ()) -> Data[np.ndarray]:
+def prior_data(parameters: ParameterMap, priors: object, lead: Shape = ()) -> Data[np.ndarray]:
     """A row for each entry of each prior. Its data have the batch's axes, where they need them."""
-    if not hasattr(priors, "keys") or not all(
+    if not is_by_name(priors) or not all(
         hasattr(pair, "__len__") and len(pair) == 2 for _, pair in priors.items()
     ):
         raise InputError('priors maps names or formulas to (mean, sd), as in {"k": (0.5, 0.1)}.')
     _, x, shapes = parameters.prior_curve(list(priors.keys()))
     means, deviations = [], []
     for (key, pair), shape in zip(priors.items(), shapes, strict=True):
-        mean, sd = (_prior_entries(parameters, key, value, shape, lead) for value in pair)
+        if key in parameters.shapes:
+            pair = [part if is_tensor(part) else parameters.flat(key, part) for part in pair]
+        mean, sd = (_read_entries(part, f"The prior on {key}", shape, lead) for part in pair)
         if not np.isfinite(mean).all() or not ((sd > 0) & (sd < np.inf)).all():
             raise InputError(
                 f"The prior on {key} needs a finite mean and a positive, finite width. To hold a "
@@ -210,24 +208,10 @@ def prior_data(parameters: ParameterMap, priors: Given, lead: Shape = ()) -> Dat
             )
         means.append(mean)
         deviations.append(sd)
-    y, sd = (_side_by_side(parts) for parts in (means, deviations))
+    y, sd = map(_concatenate, (means, deviations))
     return Data(x[None], y, np.array([y.shape[-1]]), 1 / sd)
 
 
-def _prior_entries(
-    parameters: ParameterMap, key: str, value: Given, shape: Shape, lead: Shape
-) -> np.ndarray:
-    value = (
-        parameters.flat(key, value) if key in parameters.shapes and not is_tensor(value) else value
-    )
-    array = _numbers(value, f"The prior on {key}")
-    own = lead if array.ndim > len(shape) else ()
-    try:
-        return np.broadcast_to(array, own + shape).reshape(*(own or (1,)), -1)
-    except ValueError:
-        raise InputError(f"The prior on {key} has the shape {array.shape}, not {shape}.") from None
-
-
-def _side_by_side(parts: list[np.ndarray]) -> np.ndarray:
-    lead = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
+def _concatenate(parts: list[np.ndarray]) -> np.ndarray:
+    lead = np.broadcast_shapes((1,), *(part.shape[:-1] for part in parts))
     return np.concatenate([np.broadcast_to(part, (*lead, part.shape[-1])) for part in parts], -1)

@@ -2,21 +2,23 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxfit.data import labels
 from jaxfit.data.columns import (
     COPY_LIMIT,
-    Column,
-    Given,
+    NamedColumn,
+    Stored,
+    Table,
     are_names,
     as_numbers,
     as_predictor,
     is_mapping,
     is_pandas,
-    left_in_place,
+    leave_in_place,
+    load,
     look_up,
 )
 from jaxfit.data.predictors import Layout, Shape, common_shape, split_predictors
@@ -35,12 +37,12 @@ _PLAIN = Layout(SINGLE, (Axis("x"),), "y")
 class Measurements(Record):
     """The arguments that hold data, as they were given."""
 
-    x: Given
-    y: Given
-    data: Given = None
-    sigma: Given = None
-    x_sigma: Given = None
-    trials: Given = None
+    x: object
+    y: object
+    data: Table | None = None
+    sigma: object = None
+    x_sigma: object = None
+    trials: object = None
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,11 @@ class Curves(Record):
     layout: Layout
     lead: Shape
     points: Shape
-    y: Given
-    x: tuple[Given, ...]
-    sigma: Given = None
-    x_sigma: tuple[Given, ...] | None = None
-    trials: Given = None
+    y: Stored
+    x: tuple[Stored, ...]
+    sigma: Stored | None = None
+    x_sigma: tuple[Stored, ...] | None = None
+    trials: Stored | None = None
     covariance: np.ndarray | None = None
     sigma_label: str = "sigma"
     row_labels: "pd.Index | None" = None
@@ -67,10 +69,10 @@ class Curves(Record):
 
 def curves_from(given: Measurements, batch: bool = False) -> Curves:
     """A batch's arrays are left where they are. One curve's are copied, unless they are large."""
-    if not batch and _is_plain(given):  # The general way would add a tenth to a small fit's time.
-        return Curves(_PLAIN, (), given.y.shape, given.y.astype(float), (given.x.astype(float),))
-    y, output_labels = _response(given.y, given.data, "Y" if batch else "y")
-    values = _stored(y, batch, complex_too=True)
+    if not batch and (plain := _match_plain(given)):
+        return plain
+    y, output_labels = _find_response(given.y, given.data, "Y" if batch else "y")
+    values = _store(y, batch, complex_too=True)
     shape = tuple(values.shape)
     _require_points(y.label, shape, batch)
     form, x = split_predictors(given.x, given.data, shape)
@@ -82,31 +84,35 @@ def curves_from(given: Measurements, batch: bool = False) -> Curves:
     layout = Layout(form, axes, "y" if batch else y.label, kind, output_labels if outputs else ())
     curves = Curves(layout, lead, points, values, predictors)
     if given.sigma is not None:
-        curves = _with_sigma(curves, look_up(given.sigma, given.data, "sigma"), match)
+        curves = _add_sigma(curves, look_up(given.sigma, given.data, "sigma"), match)
     if given.trials is not None:
         curves = curves.but(trials=match.like_y(look_up(given.trials, given.data, "trials")))
     if given.x_sigma is not None:
-        each = (look_up(s, given.data, "x_sigma") for s in _per_predictor(given.x_sigma, form))
+        each = (look_up(s, given.data, "x_sigma") for s in _split_by_predictor(given.x_sigma, form))
         curves = curves.but(x_sigma=tuple(map(match.like_x, each)))
     if match.rows is None:
         return curves
     return curves.but(row_labels=match.rows, curve_labels=match.curves)
 
 
-def _is_plain(given: Measurements) -> bool:
-    """Whether it is two vectors of real numbers that match, and nothing else."""
+def _match_plain(given: Measurements) -> Curves | None:
+    """Two real vectors and nothing else. The general way adds a tenth to a small fit's time."""
     x, y = given.x, given.y
-    return (
-        type(x) is type(y) is np.ndarray
-        and x.shape == y.shape == (y.size,)
+    if type(x) is not np.ndarray or type(y) is not np.ndarray:
+        return None
+    is_plain = (
+        x.shape == y.shape == (y.size,)
         and 2 <= y.size <= COPY_LIMIT
         and x.dtype.kind in "fiu"
         and y.dtype.kind in "fiu"
         and given.sigma is given.x_sigma is given.trials is None
     )
+    return Curves(_PLAIN, (), y.shape, y.astype(float), (x.astype(float),)) if is_plain else None
 
 
-def _response(y: Given, table: Given, role: str) -> tuple[Column, tuple[str, ...]]:
+def _find_response(
+    y: object, table: Table | None, role: str
+) -> tuple[NamedColumn, tuple[str, ...]]:
     """y, and the names of its columns if it has several."""
     if are_names(y, table):
         y = {name: name for name in y}
@@ -120,11 +126,11 @@ def _response(y: Given, table: Given, role: str) -> tuple[Column, tuple[str, ...
         parts = {key: look_up(y[key], table, str(key)).values for key in y}
         frame = pd.DataFrame(parts)
         y = frame if any(map(is_pandas, parts.values())) else frame.to_numpy()
-    return Column(y, names[0] if len(names) == 1 else role), names
+    return NamedColumn(y, names[0] if len(names) == 1 else role), names
 
 
-def _stored(column: Column, batch: bool, complex_too: bool = False) -> Given:
-    array = left_in_place(column.values) if batch else None
+def _store(column: NamedColumn, batch: bool, complex_too: bool = False) -> Stored:
+    array = leave_in_place(column.values) if batch else None
     if array is None or (array.dtype.kind == "c" and not complex_too):
         return as_numbers(column.values, column.label, complex_too)
     return array
@@ -159,7 +165,9 @@ def _split_shape(y: Shape, x: list[Shape], batch: bool) -> tuple[Shape, Shape, S
 class _Matcher:
     """Gives each other argument the order of y's labels, and y's shape."""
 
-    def __init__(self, y: Column, lead: Shape, points: Shape, outputs: Shape, batch: bool) -> None:
+    def __init__(
+        self, y: NamedColumn, lead: Shape, points: Shape, outputs: Shape, batch: bool
+    ) -> None:
         self.y, self.lead, self.points, self.outputs, self.batch = y, lead, points, outputs, batch
         self.rows = self.curves = self.columns = None
         if is_pandas(y.values):
@@ -167,53 +175,48 @@ class _Matcher:
             self.curves = axes[0] if lead else None
             self.rows, self.columns = (*axes[len(lead) :], None)[:2]
 
-    def predictor(self, column: Column) -> tuple[Given, Axis]:
-        values, axis = self._in_order(column), Axis(column.label)
-        stored = left_in_place(values) if self.batch else None
+    def predictor(self, column: NamedColumn) -> tuple[Stored, Axis]:
+        values, axis = self._reorder(column), Axis(column.label)
+        stored = leave_in_place(values) if self.batch else None
         if stored is None or stored.dtype.kind == "c":
             stored, axis = as_predictor(values, axis)
         shape = tuple(stored.shape)
         if not shape or (len(self.points) == 1 and self.batch and shape[-1:] != self.points):
             raise self._mismatch(column.label, shape)
-        return self._shaped(stored, column.label, self.points), axis
+        return self._reshape(stored, column.label, self.points), axis
 
-    def like_x(self, column: Column) -> Given:
-        return self._spread(column, self.points)
+    def like_x(self, column: NamedColumn) -> Stored:
+        return self._expand(column, self.points)
 
-    def like_y(self, column: Column, complex_too: bool = False) -> Given:
-        return self._spread(column, self.points + self.outputs, complex_too)
+    def like_y(self, column: NamedColumn, complex_too: bool = False) -> Stored:
+        return self._expand(column, self.points + self.outputs, complex_too)
 
-    def _spread(self, column: Column, one: Shape, complex_too: bool = False) -> Given:
-        array = _stored(Column(self._in_order(column), column.label), self.batch, complex_too)
+    def _expand(self, column: NamedColumn, one: Shape, complex_too: bool = False) -> Stored:
+        array = _store(NamedColumn(self._reorder(column), column.label), self.batch, complex_too)
         shape = tuple(array.shape)
-        if (
-            shape and shape == self.lead and shape not in (one, self.outputs)
-        ):  # a value for each curve
+        is_by_curve = shape == self.lead and shape not in ((), one, self.outputs)
+        if is_by_curve:
             array = array[(..., *[None] * len(one))]
         elif len(one) > len(self.points) and shape in (self.points, self.lead + self.points):
             array = array if shape == self.outputs else array[..., None]  # one for each point
-        return self._shaped(array, column.label, one)
+        return self._reshape(array, column.label, one)
 
-    def _shaped(self, array: Given, label: str, one: Shape) -> Given:
+    def _reshape(self, array: Stored, label: str, one: Shape) -> Stored:
         shape, whole = tuple(array.shape), self.lead + one
         if shape == whole:
             return array
         is_flat = min(sum(size > 1 for size in each) for each in (shape, one)) < 2
-        if not self.batch and is_flat and array.size == math.prod(one):
-            return array.reshape(one)
-        partial_row = not self.batch and 0 < len(shape) < len(self.points) and array.size > 1
+        if not self.batch and is_flat and math.prod(shape) == math.prod(one):
+            return array[...].reshape(one)
+        partial_row = not self.batch and 0 < len(shape) < len(self.points) and math.prod(shape) > 1
         if partial_row or common_shape(shape, whole) != whole:
             raise self._mismatch(label, shape)
         shared = math.prod(shape[: -len(one)]) == 1
-        if shared or not hasattr(array, "dask"):
-            array = np.asanyarray(array.compute() if hasattr(array, "dask") else array[...])
-        return (
-            _broadcast(array.reshape(shape[-len(one) :]), one)
-            if shared
-            else _broadcast(array, whole)
-        )
+        if shared:
+            return _broadcast(load(array[...]).reshape(shape[-len(one) :]), one)
+        return _broadcast(array[...] if hasattr(array, "dask") else load(array[...]), whole)
 
-    def _in_order(self, column: Column) -> Given:
+    def _reorder(self, column: NamedColumn) -> object:
         values, label = column.values, column.label
         if not is_pandas(values):
             return values
@@ -222,17 +225,16 @@ class _Matcher:
                 return labels.along(values, self.columns, label)
             if self.rows is None and len(values) == self.points[0]:
                 self.rows = values.index
-            values = labels.by_row(values, self.rows, label)
+            values = labels.align_rows(values, self.rows, label)
             return values if values.ndim == 1 else labels.along(values, self.columns, label, 1)
         if values.ndim == 2:
             return labels.along(labels.along(values, self.curves, label), self.rows, label, 1)
-        square = self.lead == self.points and self.curves is not None
-        of_curves = square and values.index.isin(self.curves).all()
-        if of_curves and not values.index.isin(self.rows).all():
-            return labels.along(values, self.curves, label).to_frame()
-        return labels.along(
-            values, self.rows if len(values) == self.points[0] else self.curves, label
-        )
+        if self.lead == self.points and self.curves is not None and self.rows is not None:
+            of_curves, of_rows = (values.index.isin(own).all() for own in (self.curves, self.rows))
+            if of_curves and not of_rows:
+                return labels.along(values, self.curves, label).to_frame()
+        is_by_row = len(values) == self.points[0]
+        return labels.along(values, self.rows if is_by_row else self.curves, label)
 
     def _mismatch(self, label: str, shape: Shape) -> InputError:
         def size(shape: Shape) -> str:
@@ -249,14 +251,14 @@ class _Matcher:
         )
 
 
-def _broadcast(array: Given, shape: Shape) -> Given:
-    if not np.ma.isMaskedArray(array):
+def _broadcast(array: np.ndarray, shape: Shape) -> np.ndarray:
+    if not isinstance(array, np.ma.MaskedArray):
         return np.broadcast_to(array, shape)
     mask = np.broadcast_to(np.ma.getmaskarray(array), shape)
     return np.ma.array(np.broadcast_to(array.data, shape), mask=mask)
 
 
-def _with_sigma(curves: Curves, sigma: Column, match: _Matcher) -> Curves:
+def _add_sigma(curves: Curves, sigma: NamedColumn, match: _Matcher) -> Curves:
     n = math.prod(curves.points + match.outputs)
     if np.shape(sigma.values) != (n, n) or tuple(curves.y.shape) == (n, n):
         values = match.like_y(sigma, curves.layout.outputs.is_complex)
@@ -267,7 +269,7 @@ def _with_sigma(curves: Curves, sigma: Column, match: _Matcher) -> Curves:
     return curves.but(covariance=as_numbers(matrix, sigma.label))
 
 
-def _per_predictor(x_sigma: Given, form: Form) -> list[Given]:
+def _split_by_predictor(x_sigma: Any, form: Form) -> list[object]:
     if is_mapping(x_sigma) and set(x_sigma.keys()) <= set(form.names):
         return [x_sigma.get(name, 0.0) for name in form.names]
     if len(form.names) == 1 and not (is_mapping(x_sigma) and not is_pandas(x_sigma)):

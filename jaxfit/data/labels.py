@@ -1,17 +1,19 @@
 """pandas labels. Wherever two things both have them, they are matched by label."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
-from jaxfit.data.columns import Given, from_arrow, is_mapping, is_pandas, look_up
+from jaxfit.data.columns import Table, from_arrow, is_mapping, is_pandas, look_up
 from jaxfit.errors import InputError
 
 if TYPE_CHECKING:
     import pandas as pd
 
+T = TypeVar("T")
 
-def by_row(value: Given, rows: "pd.Index | None", label: str) -> Given:
+
+def align_rows(value: T, rows: "pd.Index | None", label: str) -> "T | pd.Series | pd.DataFrame":
     """A Series or DataFrame in the order of one table's `rows`."""
     if rows is None or not is_pandas(value) or value.index.equals(rows) or len(value) != len(rows):
         return value
@@ -20,7 +22,9 @@ def by_row(value: Given, rows: "pd.Index | None", label: str) -> Given:
     return value.reindex(rows)
 
 
-def along(value: Given, labels: "pd.Index | None", label: str, axis: int = 0) -> Given:
+def along(
+    value: T, labels: "pd.Index | None", label: str, axis: int = 0
+) -> "T | pd.Series | pd.DataFrame":
     """A Series or DataFrame in the order of `labels`, which are curves, groups or Y's columns.
 
     Labels that are plainly of another kind, such as a Series' own 0, 1, 2, are taken by position.
@@ -29,7 +33,7 @@ def along(value: Given, labels: "pd.Index | None", label: str, axis: int = 0) ->
         return value
     if _covers(own, labels):
         return value.take(own.get_indexer(labels), axis=axis)
-    if _only_counts(own) or _only_counts(labels) or not any(key in labels for key in own):
+    if _is_default_index(own) or _is_default_index(labels) or not any(key in labels for key in own):
         return value
     raise _unmatched(label, "the curves or their columns")
 
@@ -39,7 +43,7 @@ def _covers(own: "pd.Index", wanted: "pd.Index") -> bool:
     return alike and (wanted.is_unique or len(own) != len(wanted)) and bool(wanted.isin(own).all())
 
 
-def _only_counts(labels: "pd.Index") -> bool:
+def _is_default_index(labels: "pd.Index") -> bool:
     return labels.dtype.kind == "i" and np.array_equal(labels, np.arange(len(labels)))
 
 
@@ -51,13 +55,13 @@ def _unmatched(label: str, other: str) -> InputError:
 
 
 def group_numbers(
-    by: Given, table: Given, rows: "pd.Index | None", count: int, role: str
+    by: object, table: Table | None, rows: "pd.Index | None", count: int, role: str
 ) -> tuple["pd.Index", np.ndarray]:
     """The distinct keys, in order, and the number of each of `count` rows' keys."""
     import pandas as pd
 
-    def frame_of(key: Given) -> pd.DataFrame:
-        values = by_row(look_up(key, table, role).values, rows, role)
+    def to_frame(key: object) -> pd.DataFrame:
+        values = align_rows(look_up(key, table, role).values, rows, role)
         frame = pd.DataFrame(values if is_mapping(values) or np.ndim(values) > 1 else {0: values})
         if len(frame) != count:
             raise InputError(f"{role} has {len(frame)} labels, but there are {count} rows.")
@@ -69,7 +73,7 @@ def group_numbers(
     several = isinstance(by, list | tuple) and len(by) < count
     if several and not by:
         raise InputError(f"{role}= is empty. Name at least one column to group by.")
-    frame = pd.concat(map(frame_of, by if several else [by]), axis=1)
+    frame = pd.concat(map(to_frame, by if several else [by]), axis=1)
     if frame.columns.has_duplicates:
         raise InputError(f"The keys in {role}= need distinct names. Pass named columns, each once.")
     grouped = frame.groupby(list(frame.columns), dropna=False, observed=True)

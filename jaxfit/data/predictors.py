@@ -2,12 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any, Literal
 
 import numpy as np
 
 from jaxfit.data.columns import (
-    Column,
-    Given,
+    NamedColumn,
+    Table,
     are_names,
     as_array,
     as_predictor,
@@ -17,9 +18,8 @@ from jaxfit.data.columns import (
 )
 from jaxfit.data.times import Axis
 from jaxfit.errors import InputError
+from jaxfit.tracing.calls import Shape
 from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE, Form, Outputs
-
-Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,10 @@ class Layout:
     output_labels: tuple[str, ...] = ()  # where y is a table
 
 
-def split_predictors(x: Given, table: Given, y_shape: Shape) -> tuple[Form, list[Column]]:
+def split_predictors(x: Any, table: Table | None, y_shape: Shape) -> tuple[Form, list[NamedColumn]]:
     """The form of x, and its columns."""
     if type(x) is np.ndarray and x.ndim == 1:
-        return SINGLE, [Column(x, "x")]
+        return SINGLE, [NamedColumn(x, "x")]
     x = {name: name for name in x} if are_names(x, table) else from_arrow(x)
     if is_mapping(x):
         columns = [look_up(x[key], table, str(key)) for key in x.keys()]  # noqa: SIM118
@@ -46,20 +46,22 @@ def split_predictors(x: Given, table: Given, y_shape: Shape) -> tuple[Form, list
 
     listed = isinstance(x, tuple | list) and len(x) > 0 and np.ndim(x[0]) > 0
     if listed and (isinstance(x, tuple) or np.shape(x[0]) == y_shape):
-        return _numbered("tuple" if isinstance(x, tuple) else "rows", list(x))
+        return _number_predictors("tuple" if isinstance(x, tuple) else "rows", list(x))
     column = look_up(x, table, "x")
     x = column.values if hasattr(column.values, "shape") else as_array(column.values, "x")
     if _is_one_predictor(x.shape, y_shape):
-        return Form("single", (column.label,)), [Column(x, column.label)]
+        return Form("single", (column.label,)), [NamedColumn(x, column.label)]
     if _is_of_points(x.shape[1:], y_shape):
-        return _numbered("rows", [x[i] for i in range(len(x))])
-    return _numbered("columns", list(np.moveaxis(as_array(x, "x"), -1, 0)))
+        return _number_predictors("rows", [x[i] for i in range(len(x))])
+    return _number_predictors("columns", list(np.moveaxis(as_array(x, "x"), -1, 0)))
 
 
-def _numbered(kind: str, columns: list[Given]) -> tuple[Form, list[Column]]:
+def _number_predictors(
+    kind: Literal["tuple", "rows", "columns"], columns: list
+) -> tuple[Form, list[NamedColumn]]:
     names = tuple(f"x{i + 1}" for i in range(len(columns)))
     found = [look_up(column, None, name) for column, name in zip(columns, names, strict=True)]
-    return Form(kind, names), found  # type: ignore[arg-type]
+    return Form(kind, names), found
 
 
 def _is_one_predictor(x: Shape, y: Shape) -> bool:
@@ -73,7 +75,7 @@ def _is_of_points(shape: Shape, y: Shape) -> bool:
     return math.prod(shape) in (math.prod(y), y[-1]) or shape == y[-len(shape) :] or of_outputs
 
 
-def new_points(layout: Layout, x: Given) -> tuple[np.ndarray, Shape]:
+def new_points(layout: Layout, x: object) -> tuple[np.ndarray, Shape]:
     """New values of x as (predictors, points), and the shape that results for them should take."""
     form, k, x = layout.form, len(layout.x), from_arrow(x)
     if is_mapping(x):

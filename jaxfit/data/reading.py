@@ -9,7 +9,7 @@ from functools import reduce
 import jax
 import numpy as np
 
-from jaxfit.data.columns import Given
+from jaxfit.data.columns import Stored, load
 from jaxfit.data.curves import Curves
 from jaxfit.data.predictors import Shape
 from jaxfit.errors import InputError
@@ -30,7 +30,7 @@ class Fault:
 
     def error(self, curves: Curves) -> InputError:
         """For one curve."""
-        flat, count = int(self.wrong.argmax()), int(self.wrong.sum())
+        flat, count = int(np.argmax(self.wrong)), int(self.wrong.sum())
         value = np.broadcast_to(self.values, self.wrong.shape)[0, flat]
         row, index = flat % math.prod(curves.points), curves.row_labels
         where = f"row {row}"
@@ -51,16 +51,17 @@ def read(
     curves: Curves, index: SlabIndex, likelihood: Likelihood, omit_nan: bool
 ) -> tuple[Data[np.ndarray], list[Fault]]:
     """A row gets no weight if it is masked, NaN under `omit_nan`, or of infinite sigma."""
-    reader = _Reader(curves, index)
+    reader = _SlabReader(curves, index)
     x, y = reader.predictors(curves.x), reader.like_y(curves.y)
     x_sigma = None if curves.x_sigma is None else reader.predictors(curves.x_sigma, numbered=False)
-    sigma, trials = reader.like_y(curves.sigma), reader.like_y(curves.trials)
+    sigma, trials = (None if a is None else reader.like_y(a) for a in (curves.sigma, curves.trials))
     # On an accelerator y stays there, and the kernel finds what is wrong with it.
     stays = not isinstance(y, np.ndarray) and likelihood.is_least_squares and not omit_nan
     y = y if stays else np.asarray(y)
 
     left_out = reader.masks if sigma is None else [*reader.masks, sigma == np.inf]
-    faults = list(_faults(curves, x, None if stays else y, sigma, x_sigma, trials, likelihood))
+    checks = _find_faults(curves, x, None if stays else y, sigma, x_sigma, trials, likelihood)
+    faults = [fault for fault in checks if fault.wrong.any()]
     if omit_nan:
         left_out += [np.isnan(fault.values) for fault in faults]
     weight = None
@@ -74,7 +75,7 @@ def read(
     return Data(x, y, np.array([y.shape[-1]]), weight, x_sigma), faults
 
 
-def _faults(
+def _find_faults(
     curves: Curves,
     x: np.ndarray,
     y: np.ndarray | None,
@@ -84,49 +85,42 @@ def _faults(
     likelihood: Likelihood,
 ) -> Iterator[Fault]:
     layout = curves.layout
-    if not _all_finite(x):
+    if not _is_finite(x):
         for i, axis in enumerate(layout.x):
-            yield from _fault(axis.label, x[:, i], ~np.isfinite(x[:, i]), "finite")
-    if y is not None and not _all_finite(y):
-        yield from _fault(layout.y, y, ~np.isfinite(y), "finite")
+            yield Fault(axis.label, x[:, i], ~np.isfinite(x[:, i]), "finite")
+    if y is not None and not _is_finite(y):
+        yield Fault(layout.y, y, ~np.isfinite(y), "finite")
     if sigma is not None:
-        yield from _fault(curves.sigma_label, sigma, ~(sigma > 0), "positive")
+        yield Fault(curves.sigma_label, sigma, ~(sigma > 0), "positive")
     for spread in () if x_sigma is None else x_sigma.swapaxes(0, 1):
-        yield from _fault("x_sigma", spread, ~((spread >= 0) & (spread < np.inf)), "zero or more")
+        yield Fault("x_sigma", spread, ~((spread >= 0) & (spread < np.inf)), "zero or more")
     if trials is not None:
-        yield from _fault("trials", trials, ~((trials >= 0) & (trials < np.inf)), "zero or more")
-    for wrong, wanted in () if y is None else likelihood.rules(y, trials):
-        yield from _fault(layout.y, y, wrong, wanted)
+        yield Fault("trials", trials, ~((trials >= 0) & (trials < np.inf)), "zero or more")
+    if y is not None:
+        yield from (Fault(layout.y, y, *rule) for rule in likelihood.rules(y, trials))
 
 
-def _fault(label: str, values: np.ndarray, wrong: np.ndarray, wanted: str) -> Iterator[Fault]:
-    if wrong.any():
-        yield Fault(label, values, wrong, wanted)
-
-
-def _all_finite(values: np.ndarray) -> bool:
+def _is_finite(values: np.ndarray) -> bool:
     return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
 
 
-class _Reader:
+class _SlabReader:
     """Reads one slab of each array as (lanes, rows), and collects their masks."""
 
     def __init__(self, curves: Curves, index: SlabIndex) -> None:
         self.points, self.outputs, self.index = curves.points, curves.layout.outputs, index
         self.masks: list[np.ndarray] = []
 
-    def predictors(self, columns: tuple[Given, ...], numbered: bool = True) -> np.ndarray:
-        parts = [np.asarray(self._slab(column, ()), float) for column in columns]
+    def predictors(self, columns: tuple[Stored, ...], numbered: bool = True) -> np.ndarray:
+        parts = [np.asarray(self._read_slab(column, ()), float) for column in columns]
         x = parts[0][:, None] if len(parts) == 1 else np.stack(np.broadcast_arrays(*parts), 1)
         x = self.outputs.repeated(x)
         if not numbered and self.outputs.count > 1:
             x[:, -1] = 0
         return x
 
-    def like_y(self, array: Given) -> Given:
-        if array is None:
-            return None
-        part = self._slab(array, self.outputs.shape)
+    def like_y(self, array: Stored) -> np.ndarray:
+        part = self._read_slab(array, self.outputs.shape)
         if self.outputs.count == 1:
             return part
         part = np.asarray(part)
@@ -134,18 +128,17 @@ class _Reader:
             part = np.where(np.isnan(part), complex(np.nan, np.nan), part)
         return self.outputs.flattened(part)
 
-    def _slab(self, array: Given, outputs: Shape) -> Given:
-        shared = array.ndim == len(self.points) + len(outputs)
+    def _read_slab(self, array: Stored, outputs: Shape) -> np.ndarray:
+        """An array on an accelerator stays there."""
+        shared = len(array.shape) == len(self.points) + len(outputs)
         part = array[...] if shared else array[self.index]
         shape = (-1, math.prod(self.points), *outputs)
         if type(part) is not np.ndarray and not isinstance(part, jax.Array):
-            part = np.asanyarray(part.compute() if hasattr(part, "dask") else part)
+            part = load(part)
             if np.ma.is_masked(part):
-                mask = part.mask.reshape(shape)
-                by_output = (
-                    self.outputs.flattened(mask) if outputs else np.tile(mask, self.outputs.count)
-                )
-                self.masks.append(by_output)
+                mask = np.ma.getmaskarray(part).reshape(shape)
+                runs = self.outputs
+                self.masks.append(runs.flattened(mask) if outputs else np.tile(mask, runs.count))
             part = np.asarray(part)
         return part.reshape(shape)
 
@@ -164,7 +157,11 @@ def release(curves: Curves) -> None:
     """Let go of the pages that a memory map has read, or they count as the process's memory."""
     for array in (curves.y, curves.sigma, *curves.x):
         mapped = getattr(array, "_mmap", None)
-        if mapped is not None and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
+        if (
+            mapped is not None
+            and getattr(array, "mode", "") != "c"
+            and hasattr(mmap, "MADV_DONTNEED")
+        ):
             mapped.madvise(mmap.MADV_DONTNEED)
 
 

@@ -1,7 +1,7 @@
 """Dates and durations as numbers, and back."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -48,11 +48,11 @@ class Axis(Record):
         return self.zone not in (None, "UTC", _UNNAMED)
 
 
-def is_zoned(value: object) -> bool:
+def is_zoned(value: object) -> TypeGuard["pd.Series"]:
     return getattr(getattr(value, "dtype", None), "tz", None) is not None
 
 
-def like_masked(values: np.ndarray, original: object) -> np.ndarray:
+def copy_mask(values: np.ndarray, original: object) -> np.ndarray:
     return np.ma.array(values, mask=np.ma.getmask(original)) if np.ma.isMA(original) else values
 
 
@@ -60,14 +60,14 @@ def from_times(
     times: "np.ndarray | pd.Series", axis: Axis, fitted: bool
 ) -> tuple[np.ndarray, Axis]:
     """Days or seconds, and their axis. If `fitted`, the axis is settled and they must suit it."""
-    array, zone = _in_utc(times, axis, fitted)
+    array, zone = _to_utc(times, axis, fitted)
     is_duration = array.dtype.kind == "m"
     if fitted and not (axis.seconds if is_duration else axis.origin):
         raise InputError(
             f"{axis.label} was not fitted as dates or durations. Give it as in the fit."
         )
     if is_duration:
-        return like_masked(array / _SECOND, times), axis.but(seconds=True)
+        return copy_mask(array / _SECOND, times), axis.but(seconds=True)
     array = array.astype(np.promote_types(array.dtype, "M8[s]"))
     if not fitted:
         known = array[~np.isnat(array)]
@@ -78,10 +78,10 @@ def from_times(
             f"{axis.label} was fitted as dates with no time zone, and these have one. "
             "Remove it with .tz_localize(None)."
         )
-    return like_masked((array - np.datetime64(axis.origin)) / _DAY, times), axis
+    return copy_mask((array - np.datetime64(axis.origin)) / _DAY, times), axis
 
 
-def _in_utc(
+def _to_utc(
     times: "np.ndarray | pd.Series", axis: Axis, fitted: bool
 ) -> tuple[np.ndarray, str | None]:
     """As a NumPy array, with the name of its zone. Naive dates take the zone of a fitted axis."""
@@ -102,7 +102,7 @@ def _in_utc(
         raise InputError(
             f"Can't read {axis.label} as dates ({error}). Give each with its time zone."
         ) from None
-    return np.asarray(dates, "M8[us]").reshape(shape), dates.tz and _name_of(dates.tz)
+    return np.asarray(dates, "M8[us]").reshape(shape), _name_zone(dates.tz) if dates.tz else None
 
 
 def _as_dates(cells: "np.ndarray | pd.Series") -> "pd.DatetimeIndex":
@@ -116,7 +116,7 @@ def _as_dates(cells: "np.ndarray | pd.Series") -> "pd.DatetimeIndex":
     return pd.DatetimeIndex(stamps)
 
 
-def _name_of(zone: object) -> str:
+def _name_zone(zone: object) -> str:
     import pandas as pd
 
     try:

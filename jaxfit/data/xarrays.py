@@ -1,41 +1,42 @@
 """A batch held by xarray, which isn't imported unless the user's array is one of its own."""
 
 from collections.abc import Hashable, Mapping
+from typing import TYPE_CHECKING, Any, TypeGuard
 
-from jaxfit.data.columns import Given
+import numpy as np
+
 from jaxfit.errors import InputError, unknown
+
+if TYPE_CHECKING:
+    from xarray import DataArray
 
 _BY_POINT = ("x", "sigma", "x_sigma", "trials")
 _BY_CURVE = ("p0", "bounds", "fixed", "priors", "mask")
 
 
-def is_xarray(value: object) -> bool:
+def is_xarray(value: object) -> TypeGuard["DataArray"]:
     return hasattr(value, "dims") and hasattr(value, "coords")
 
 
 class _Unread:
     """A DataArray as a plain array that is read a slab at a time, so one on disk stays there."""
 
-    def __init__(self, array: Given) -> None:
-        self._variable, self.shape, self.ndim, self.dtype = (
-            array.variable,
-            array.shape,
-            array.ndim,
-            array.dtype,
-        )
+    def __init__(self, array: "DataArray") -> None:
+        self._variable = array.variable
+        self.shape, self.ndim, self.dtype = array.shape, array.ndim, array.dtype
         stored = array.encoding.get("preferred_chunks", {})
         self.chunks = tuple(stored.get(dim, 1) for dim in array.dims)
 
-    def __getitem__(self, index: Given) -> Given:
+    def __getitem__(self, index: tuple) -> np.ndarray:
         return self._variable[index].values
 
 
-def from_xarray(arguments: Mapping[str, Given]) -> tuple[Given, dict[str, Given]]:
+def from_xarray(arguments: Mapping[str, Any]) -> tuple["DataArray", dict[str, Any]]:
     """An array that holds the results' coordinates, and the arguments as plain arrays."""
     y, x, dim = arguments["y"], arguments["x"], arguments["dim"]
     if x is None:
         x = dim if isinstance(dim, str) or dim is None else tuple(dim)
-    dims = _dimensions(y, x) if dim is None else [dim] if isinstance(dim, str) else list(dim)
+    dims = _find_dimensions(y, x) if dim is None else [dim] if isinstance(dim, str) else list(dim)
     if not dims or not set(dims) <= set(y.dims):
         raise InputError(
             f"Name the dimension to fit along, as x or dim=. Y has: {', '.join(map(str, y.dims))}."
@@ -45,43 +46,43 @@ def from_xarray(arguments: Mapping[str, Given]) -> tuple[Given, dict[str, Given]
     template.attrs = {"along": dims}
     one = y.isel(dict.fromkeys(template.dims, 0), drop=True)
     plain = {**arguments, "x": x, "y": _Unread(y) if y.chunks is None and y.encoding else y.data}
-    plain |= {name: _plain(plain[name], y, one, y) for name in _BY_POINT}
-    plain |= {name: _plain(plain[name], y, None, template) for name in _BY_CURVE}
+    plain |= {name: _to_plain(plain[name], y, one, y) for name in _BY_POINT}
+    plain |= {name: _to_plain(plain[name], y, None, template) for name in _BY_CURVE}
     return template, plain
 
 
-def _dimensions(y: Given, x: Given) -> list[Hashable]:
+def _find_dimensions(y: "DataArray", x: object) -> list[Hashable]:
     """Those that the predictors lie along."""
     parts = x.values() if isinstance(x, Mapping) else x if isinstance(x, tuple) else [x]
-    arrays = [part for part in (_coordinate(y, part) for part in parts) if is_xarray(part)]
+    arrays = [part for part in (_get_coordinate(y, part) for part in parts) if is_xarray(part)]
     dims = list(dict.fromkeys(dim for array in arrays for dim in array.dims))
     return dims if len(dims) <= len(arrays) else []
 
 
-def _coordinate(y: Given, name: Given) -> Given:
+def _get_coordinate(y: "DataArray", name: object) -> object:
     if isinstance(name, str) and name not in y.coords and name not in y.dims:
         raise unknown("coordinate", name, dict.fromkeys([*y.coords, *y.dims]))
     return y[name] if isinstance(name, str) else name
 
 
-def _plain(value: Given, y: Given, shared: Given, whole: Given) -> Given:
+def _to_plain(
+    value: object, y: "DataArray", shared: "DataArray | None", whole: "DataArray"
+) -> object:
     """With the dimensions of `shared`, if it has no others, or else those of `whole`."""
     import xarray
 
     if isinstance(value, Mapping):
-        return {name: _plain(part, y, shared, whole) for name, part in value.items()}
+        return {name: _to_plain(part, y, shared, whole) for name, part in value.items()}
     if isinstance(value, tuple | list):
-        return type(value)(_plain(part, y, shared, whole) for part in value)
-    if not is_xarray(value := _coordinate(y, value)):
+        return type(value)(_to_plain(part, y, shared, whole) for part in value)
+    if not is_xarray(value := _get_coordinate(y, value)):
         return value
     if not value.dims:
         return value.data
     like = shared if shared is not None and set(value.dims) <= set(shared.dims) else whole
     try:
-        common = {dim: index for dim, index in like.indexes.items() if dim in value.indexes}
-        moved = {
-            dim: index for dim, index in common.items() if not value.indexes[dim].equals(index)
-        }
+        own = value.indexes
+        moved = {dim: at for dim, at in like.indexes.items() if not own.get(dim, at).equals(at)}
         value = xarray.align(like, value.sel(moved), join="exact", copy=False)[1]
         return value.broadcast_like(like).transpose(*like.dims).data
     except (KeyError, ValueError) as error:

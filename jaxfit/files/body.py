@@ -5,23 +5,24 @@ import re
 from collections import Counter
 from collections.abc import Callable, Container, Hashable
 from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxfit.errors import InputError
 from jaxfit.files.cells import MISSING, PLAIN, Notation
-from jaxfit.files.layout import LAYOUT_REMEDY, Table
+from jaxfit.files.layout import LAYOUT_REMEDY, Span
 from jaxfit.files.rows import HEAD_LINES, Dialect
 
 # From 3.1, pandas reads floats exactly by default and deprecates the option.
 PANDAS_VERSION = tuple(map(int, pd.__version__.split(".")[:2]))
-EXACT_FLOATS = {"float_precision": "round_trip"} if PANDAS_VERSION < (3, 1) else {}
+EXACT_FLOATS: dict[str, Any] = {"float_precision": "round_trip"} if PANDAS_VERSION < (3, 1) else {}
 
 
 def read_body(
     body: str,
-    table: Table,
+    table: Span,
     dialect: Dialect,
     notation: Notation,
     as_text: Callable[[list[str]], Container[Hashable]],
@@ -36,7 +37,7 @@ def read_body(
     width = len(given) or len(table.typical.cells)
     # One spare column catches the cells of a row that is too long.
     sampled = [*zip_longest(*sample, [""] * (width + 1), fillvalue="")]
-    names = _unique([*given, *[""] * (len(sampled) - len(given))])
+    names = _make_unique([*given, *[""] * (len(sampled) - len(given))])
     labels = as_text(names[:width])
     plain = PLAIN[notation.usual_mark]
     floats = [
@@ -47,7 +48,7 @@ def read_body(
         body = dialect.comment.sub("", body)
     first = table.rows[0].line
     frame = _parse(body, first, floats, dialect.sep, notation)
-    frame = _whole_rows(frame, body, first, width, dialect.sep)
+    frame = _require_whole_rows(frame, body, first, width, dialect.sep)
     while not (given[width - 1 : width] or [""])[0] and frame[width - 1].isna().all():
         if any(cells[width - 1 : width] not in ([], [""]) for cells in sample):
             break
@@ -58,7 +59,7 @@ def read_body(
     return frame
 
 
-def _unique(given: list[str]) -> list[str]:
+def _make_unique(given: list[str]) -> list[str]:
     names = [name or f"column{position}" for position, name in enumerate(given, 1)]
     while repeated := {name for name, count in Counter(names).items() if count > 1}:
         names = [f"{name} ({n})" if name in repeated else name for n, name in enumerate(names, 1)]
@@ -97,14 +98,15 @@ def _parse(body: str, first: int, floats: list[bool], sep: str, notation: Notati
             swallowed = cells.str.contains(f"(?m)\n.*[0-9]{re.escape(sep)}(?:[-0-9]|$)", na=False)
             if swallowed.any():
                 raise InputError(f"Line {swallowed.idxmax()} leaves a quote open. Remove it.")
-            frame.index = pd.Index(
-                frame.index + (breaks.cumsum() - breaks).astype(int), name="Line"
-            )
+            above = (breaks.cumsum() - breaks).astype(int)
+            frame.index = pd.Index(frame.index + above, name="Line")
         frame[name] = frame[name].str.strip().mask(lambda stripped: stripped == "")
     return frame
 
 
-def _whole_rows(frame: pd.DataFrame, body: str, first: int, width: int, sep: str) -> pd.DataFrame:
+def _require_whole_rows(
+    frame: pd.DataFrame, body: str, first: int, width: int, sep: str
+) -> pd.DataFrame:
     """`frame` without its empty rows. A row of the wrong width is an error."""
     absent = frame.isna().to_numpy()
     ragged, empty = ~absent[:, width:].all(axis=1), absent.all(axis=1)

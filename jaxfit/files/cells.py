@@ -55,7 +55,7 @@ class Notation:
         """The ways to write that a value is missing, besides an empty cell."""
         return MISSING + self.na_values
 
-    def sort(self, cells: list[str]) -> tuple[frozenset[int], frozenset[int]]:
+    def classify(self, cells: list[str]) -> tuple[frozenset[int], frozenset[int]]:
         """The positions of the measurements among `cells`, readable or not, and of the words."""
         values = {i for i, cell in enumerate(cells) if MEASURED.fullmatch(cell)}
         words = {i for i, cell in enumerate(cells) if i not in values and cell not in self.missing}
@@ -77,33 +77,33 @@ class Notation:
         if cells.dtype.kind in "Mm":
             return cells
         if cells.dtype.kind in "iuf":
-            return self._masked(cells.astype(float))
+            return self._mask_sentinels(cells.astype(float))
         filled = cells.dropna().astype(str)
         filled = filled[~filled.isin(self.missing)]
         sample = filled.iloc[:: len(filled) // 200 + 1]
-        measured = 2 * len(self.sort(list(sample))[0]) > len(sample)
+        measured = 2 * len(self.classify(list(sample))[0]) > len(sample)
         if filled.empty:
             return pd.Series(float("nan"), cells.index)
         if not required and (not measured or filled.str.fullmatch("0[0-9]+").any()):
             return cells
         try:
-            for pattern, parse in ((DATE, self._dates), (DURATION, _durations)):
+            for pattern, parse in ((DATE, self._parse_dates), (DURATION, _parse_durations)):
                 if 2 * sample.str.fullmatch(pattern).sum() > len(sample):
                     return parse(filled).reindex(cells.index)
-            return self._numbers(filled).reindex(cells.index)
+            return self._parse_numbers(filled).reindex(cells.index)
         except InputError:
             if required or strict:
                 raise
             return cells
 
-    def _masked(self, numbers: pd.Series) -> pd.Series:
+    def _mask_sentinels(self, numbers: pd.Series) -> pd.Series:
         """Without sentinels such as -999, however many decimals they are written with."""
         if not self.na_values:
             return numbers
         sentinels = [value.replace(",", ".") for value in self.na_values]
         return numbers.mask(numbers.isin(pd.to_numeric(sentinels, errors="coerce")))
 
-    def _numbers(self, cells: pd.Series) -> pd.Series:
+    def _parse_numbers(self, cells: pd.Series) -> pd.Series:
         fits = {mark: cells.str.fullmatch(pattern) for mark, pattern in NUMBER.items()}
         lead = fits[","].sum() - fits["."].sum()
         mark = self.decimal or ("," if lead > 0 else "." if lead < 0 else self.usual_mark)
@@ -124,18 +124,16 @@ class Notation:
             )
         for written, meant in ((f"[{other}{SPACERS}]", ""), (",", "."), ("−", "-"), ("[dD]", "e")):
             cells = cells.str.replace(written, meant, regex=True)
-        return self._masked(cells.astype(object).astype(float))
+        return self._mask_sentinels(cells.astype(object).astype(float))
 
-    def _dates(self, cells: pd.Series) -> pd.Series:
+    def _parse_dates(self, cells: pd.Series) -> pd.Series:
         _refuse(cells, ~cells.str.fullmatch(DATE), "is not a date. " + _OMIT)
         year_first = cells
         if cells.str.match(YEAR_LAST[1:]).any():
             order = r"\3-\2-\1" if self._is_dayfirst(cells) else r"\3-\1-\2"
             year_first = cells.str.replace(YEAR_LAST, order, regex=True)
-            for years, century in (("[0-6]", "20"), ("[7-9]", "19")):
-                year_first = year_first.str.replace(
-                    rf"^({years}\d-\d)", rf"{century}\1", regex=True
-                )
+            for short, full in ((r"^([0-6]\d-\d)", r"20\1"), (r"^([7-9]\d-\d)", r"19\1")):
+                year_first = year_first.str.replace(short, full, regex=True)
         dates = pd.to_datetime(year_first, format="ISO8601", errors="coerce", utc=True)
         if dates.isna().any():
             dates = pd.to_datetime(year_first, format="mixed", errors="coerce", utc=True)
@@ -154,7 +152,7 @@ class Notation:
         return first.max() > 12
 
 
-def _durations(cells: pd.Series) -> pd.Series:
+def _parse_durations(cells: pd.Series) -> pd.Series:
     _refuse(cells, ~cells.str.fullmatch(DURATION), "is not a time such as 1:30:00. " + _OMIT)
     times = pd.to_timedelta(cells.str.replace(r",(\d)", r".\1", regex=True), errors="coerce")
     _refuse(cells, times.isna(), "is too long a time. " + _OMIT)

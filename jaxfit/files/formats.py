@@ -7,7 +7,7 @@ import io
 import lzma
 import re
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,13 +52,13 @@ PADDING = re.compile(r'[\0\x1a]++(?![^\s,;"])')  # What fills a field, or ends a
 EXPORT = "Export the table as CSV."
 
 
-def unpacked(raw: bytes) -> bytes:
+def unpack(raw: bytes) -> bytes:
     """What a compressed file holds. Any other, a workbook too, is returned as it is."""
     with _opening("the archive or workbook"):
         if raw.startswith(ZIP):
             archive = zipfile.ZipFile(io.BytesIO(raw))
             names = [name for name in archive.namelist() if not re.search("/$|^__MACOSX", name)]
-            _limit(sum(member.file_size for member in archive.infolist()))
+            _require_size(sum(member.file_size for member in archive.infolist()))
             if {"[Content_Types].xml", "mimetype"}.intersection(names):
                 return raw
             if len(names) != 1:
@@ -67,17 +67,17 @@ def unpacked(raw: bytes) -> bytes:
         for signature, reader in COMPRESSED.items():
             if raw.startswith(signature):
                 raw = reader(io.BytesIO(raw)).read(MAX_UNPACKED + 1)
-                _limit(len(raw))
+                _require_size(len(raw))
                 break
     return raw
 
 
-def _limit(size: int) -> None:
+def _require_size(size: int) -> None:
     if size > MAX_UNPACKED:
         raise InputError("The file unpacks to more than 1 GiB. Unpack it first, or split it.")
 
 
-def typed_cells(raw: bytes) -> pd.DataFrame | None:
+def read_typed(raw: bytes) -> pd.DataFrame | None:
     """The table of a Parquet or .npy file, by row number. None for another format."""
     if raw.startswith(b"PAR1"):
         with _opening("the Parquet file"):
@@ -94,10 +94,10 @@ def typed_cells(raw: bytes) -> pd.DataFrame | None:
     return frame.set_axis(pd.RangeIndex(1, len(frame) + 1, name="Row"))
 
 
-def sheet_texts(raw: bytes, decimal: str) -> dict[str, str]:
+def read_sheets(raw: bytes, decimal: str) -> dict[str, str]:
     """Each worksheet as tab-separated text, a line a row, since it needs the same tidying."""
 
-    def spelled(cell: object) -> str:
+    def spell(cell: object) -> str:
         if isinstance(cell, float):
             return str(cell).removesuffix(".0").replace(".", decimal)
         return " ".join(str(cell).splitlines())
@@ -108,13 +108,13 @@ def sheet_texts(raw: bytes, decimal: str) -> dict[str, str]:
         for name in book.sheet_names:
             sheet = book.get_sheet_by_name(name, load_merged_cells=False)
             text = io.StringIO()
-            rows = (map(spelled, row) for row in sheet.to_python(skip_empty_area=False))
+            rows = (map(spell, row) for row in sheet.to_python(skip_empty_area=False))
             csv.writer(text, delimiter="\t", lineterminator="\n").writerows(rows)
             texts[name] = text.getvalue()
     return texts
 
 
-def plain_text(raw: bytes, encoding: str | None) -> str:
+def decode_text(raw: bytes, encoding: str | None) -> str:
     """The text of `raw`, each line ending in a line feed. A format that we don't read is named."""
     for name, signature in UNREAD.items():
         if re.match(signature, raw):
@@ -136,7 +136,7 @@ def plain_text(raw: bytes, encoding: str | None) -> str:
 
 
 @contextmanager
-def _opening(what: str) -> Iterator[None]:
+def _opening(what: str) -> Generator[None]:
     try:
         yield
     except InputError:

@@ -34,7 +34,7 @@ def find_heading(above: list[Row], first: Row, numeric: frozenset[int], sep: str
         below: list[str] = []
         lines = [row for row in rows[-2 * HEIGHT :] if re.search(r"[\w%]", row.text)]  # No rules.
         for height, row in enumerate(reversed(lines[-HEIGHT:])):
-            names = names_in(row, first, sep)
+            names = pair_names(row, first, sep)
             is_data = row.values & numeric if rows is above else not re.search(LETTER, row.text)
             is_title = len(names) == 1 and any(first.cells[1:])
             fits = are_names(names, numeric) and not is_data and not is_title
@@ -48,7 +48,7 @@ def find_heading(above: list[Row], first: Row, numeric: frozenset[int], sep: str
     return Heading()
 
 
-def names_in(row: Row, first: Row, sep: str) -> list[str]:
+def pair_names(row: Row, first: Row, sep: str) -> list[str]:
     """The cells of `row` as names for those of `first`, or none if they can't be paired."""
     width = len(first.cells)
     lone = len(row.cells) == 1 < width and row.text.startswith(("#", '"'))  # Spaced in its own way.

@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import groupby, pairwise, takewhile
 
 from jaxfit.errors import InputError
-from jaxfit.files.headings import HEIGHT, Heading, are_names, find_heading, names_in
+from jaxfit.files.headings import HEIGHT, Heading, are_names, find_heading, pair_names
 from jaxfit.files.rows import Row
 
 SHORT_RUN = 5  # Fewer rows of another shape, with no header, are an instrument's settings.
@@ -19,8 +19,8 @@ LAYOUT_REMEDY = "Correct the file, or set sep= (--sep) or header_line= (--header
 
 
 @dataclass
-class Table:
-    """A run of rows, one that is typical of them, and the heading."""
+class Span:
+    """The rows of a table, one that is typical of them, and the heading."""
 
     rows: list[Row]
     typical: Row
@@ -29,7 +29,13 @@ class Table:
     @cached_property
     def length(self) -> int:
         """About how many rows there are."""
-        return _length(self.rows)
+        return sum(row.last_line - row.line + 1 for row in self.rows)
+
+    @property
+    def weight(self) -> tuple[bool, int]:
+        """How surely it is the file's data: by its count of numbers, but settings come last."""
+        is_table = self.length > 1 and not _is_setting(self.typical)
+        return is_table, self.length * len(self.typical.values)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -58,7 +64,7 @@ class Table:
         return f"lines {self.rows[0].line} to {self.rows[-1].last_line} ({columns})"
 
 
-def find_tables(rows: list[Row], sep: str, header_line: int | None) -> list[Table]:
+def find_tables(rows: list[Row], sep: str, header_line: int | None) -> list[Span]:
     """The tables among `rows`, in order. With a `header_line`, the first is the one below it."""
     header = None
     if header_line:
@@ -66,36 +72,36 @@ def find_tables(rows: list[Row], sep: str, header_line: int | None) -> list[Tabl
         if not (header := next((row for row in lines if row.line == header_line), None)):
             raise InputError(f"Line {header_line} is empty. Check header_line= (--header-line).")
         rows = [row for row in rows if row.line > header_line]
-    found = _Finder(rows, sep, named=header_line != 0).tables() if rows else []
+    found = _Finder(rows, sep, named=header_line != 0).find_runs() if rows else []
     if not found:
         return []
-    main = max(reversed(found), key=lambda table: _weight(table.typical, table.length))
+    main = max(reversed(found), key=lambda table: table.weight)
     tables = [
-        table for table in found if table is main or table.is_data or _may_belong(table, main)
+        table for table in found if table is main or table.is_data or _is_possibly_data(table, main)
     ]
     if header:
-        tables[0] = _headed(tables[0], header, rows, sep)
+        tables[0] = _apply_header(tables[0], header, rows, sep)
     return tables
 
 
-def _may_belong(table: Table, main: Table) -> bool:
+def _is_possibly_data(table: Span, main: Span) -> bool:
     """Whether a run may be data all the same: a part of `main` cut off by damage, or a list of
     labelled numbers that outweighs it."""
     if table.length > main.length and (table.heading.names or not main.is_data):
         return True
     far_above = table.rows[-1].last_line < main.heading.line - 1
-    unlike = _points(table.typical) != _points(main.typical)
+    unlike = _find_points(table.typical) != _find_points(main.typical)
     return table.shape == main.shape and not (table.length == 1 and far_above and unlike)
 
 
-def _headed(table: Table, header: Row, rows: list[Row], sep: str) -> Table:
+def _apply_header(table: Span, header: Row, rows: list[Row], sep: str) -> Span:
     """`table` under the `header` that the caller chose, with all the `rows` of numbers between."""
     numeric, last = table.typical.values, table.rows[-1].line
     start = next(i for i, row in enumerate(rows) if row.values & numeric or row is table.rows[0])
-    names = names_in(header, table.typical, sep) or [c for c in header.cells if c != "#"]
-    units = names_in(rows[0], table.typical, sep) if start else []
+    names = pair_names(header, table.typical, sep) or [c for c in header.cells if c != "#"]
+    units = pair_names(rows[0], table.typical, sep) if start else []
     data = [row for row in rows[start:] if row.line <= last]
-    return Table(data, table.typical, Heading(names, units, header.line))
+    return Span(data, table.typical, Heading(names, units, header.line))
 
 
 class _Finder:
@@ -104,35 +110,40 @@ class _Finder:
     def __init__(self, rows: list[Row], sep: str, *, named: bool) -> None:
         self.rows, self.sep, self.named = rows, sep, named
         self.free = set(range(len(rows)))
-        self.restarts = _restarts(rows)
+        self.restarts = _find_restarts(rows)
 
-    def tables(self) -> list[Table]:
+    def find_runs(self) -> list[Span]:
         """Every run, however short, in the file's order."""
         rows = self.rows
         shapes = groupby(range(len(rows)), lambda i: (rows[i].values, len(rows[i].cells)))
         runs = [list(run) for (values, _), run in shapes if values]
-        runs.sort(key=lambda run: _weight(rows[run[0]], _length([rows[i] for i in run])))
+        runs.sort(key=lambda run: Span([rows[i] for i in run], rows[run[0]], Heading()).weight)
         tables = [self._grow(i) for run in reversed(runs) for i in run[::-1] if i in self.free]
         return sorted(tables, key=lambda table: table.rows[0].line)
 
-    def _grow(self, seed: int) -> Table:
+    def _grow(self, seed: int) -> Span:
         """The table around the row `seed`, whose rows are then no longer free."""
         rows, typical = self.rows, self.rows[seed]
         start = end = seed
-        labels = {_stem(typical.cells[0])} if 0 in typical.words else set()
+        labels = {_mask_digits(typical.cells[0])} if 0 in typical.words else set()
         while start - 1 in self.free and start not in self.restarts:
             row = rows[start - 1]
             touches = not rows[start].after_blank
-            if not _continues(row, typical, touches) and _stem(row.cells[0]) not in labels:
+            if (
+                not _is_continuation(row, typical, touches)
+                and _mask_digits(row.cells[0]) not in labels
+            ):
                 break
             if not touches and self._are_apart(range(start - SHORT_RUN, start), typical):
                 break
-            labels |= {_stem(row.cells[0])} - {""} if labels else set()
+            labels |= {_mask_digits(row.cells[0])} - {""} if labels else set()
             start -= 1
-        start, heading = self._top(start, seed)
+        start, heading = self._find_top(start, seed)
         while end + 1 in self.free and end + 1 not in self.restarts:
             row = rows[end + 1]
-            if not _continues(row, typical, not row.after_blank) and not _failed(row, typical):
+            if not _is_continuation(row, typical, not row.after_blank) and not _is_failed_row(
+                row, typical
+            ):
                 break
             following = range(end + 1, end + 1 + SHORT_RUN)
             if row.after_blank and self._are_apart(following, typical):
@@ -140,9 +151,9 @@ class _Finder:
             end += 1
         above = range(max(start - HEIGHT, 0), start) if heading.names else ()
         self.free -= {*range(start, end + 1), *(i for i in above if rows[i].line >= heading.line)}
-        return Table(rows[start : end + 1], typical, heading)
+        return Span(rows[start : end + 1], typical, heading)
 
-    def _top(self, start: int, seed: int) -> tuple[int, Heading]:
+    def _find_top(self, start: int, seed: int) -> tuple[int, Heading]:
         """The first row of data, from `start` on, and the heading over it."""
         rows, typical = self.rows, self.rows[seed]
         numeric, lead = typical.values, min(typical.values)
@@ -155,7 +166,7 @@ class _Finder:
         if self.named and above and self.sep != " " and _is_outgrown(above[-1], rows[start]):
             return start, Heading(above[-1].cells, [], above[-1].line)
         # With no header to vouch for them, odd first rows are preamble.
-        if not _starts_alike(rows[start], typical):
+        if not _is_like_data(rows[start], typical):
             while len(rows[start].cells) != len(typical.cells) or lead in rows[start].words:
                 start += 1
         if not self.named:
@@ -165,7 +176,7 @@ class _Finder:
         at = 0 if no_corner and not rows[0].words else start - 1
         is_likely = len(numeric) > 2 or (at == 0 and self.sep != " ")  # Else, a setting.
         if at in self.free and is_likely and lead not in rows[at].values:
-            names = names_in(rows[at], typical, self.sep)
+            names = pair_names(rows[at], typical, self.sep)
             if rows[at].values and len(names) == len(typical.cells) and are_names(names, numeric):
                 return at + 1, Heading(names, [], rows[at].line)
         return start, find_heading([], rows[start], numeric, self.sep)
@@ -178,7 +189,7 @@ class _Finder:
         return len(widths) == 1 and len(typical.cells) not in widths
 
 
-def _continues(row: Row, typical: Row, touches: bool) -> bool:
+def _is_continuation(row: Row, typical: Row, touches: bool) -> bool:
     """Whether `row`, sound or damaged, is of the same table. It `touches` it, or is set off."""
     same_width = len(row.cells) == len(typical.cells)
     if not row.values:  # Its numbers are all missing.
@@ -191,7 +202,7 @@ def _continues(row: Row, typical: Row, touches: bool) -> bool:
     return touches and same_width and bool(row.values & typical.values) and not is_setting
 
 
-def _failed(row: Row, typical: Row) -> bool:
+def _is_failed_row(row: Row, typical: Row) -> bool:
     """Whether `row` starts as a number does, or has one word, such as "error", for each number."""
     if row.after_blank:
         return False
@@ -203,14 +214,14 @@ def _failed(row: Row, typical: Row) -> bool:
     return len(words) == 1 and any(map(str.isalpha, words.pop()))
 
 
-def _starts_alike(row: Row, typical: Row) -> bool:
+def _is_like_data(row: Row, typical: Row) -> bool:
     """Whether `row` starts as data does, and not as a setting or a count of the rows would."""
     lead = min(typical.values)
     if len(row.cells) == len(typical.cells):
         return lead not in row.words
     if len(row.cells) == 1 or lead not in row.values or row.words - typical.words:
         return False
-    return _points(row)[lead] == _points(typical)[lead]
+    return _find_points(row)[lead] == _find_points(typical)[lead]
 
 
 def _is_outgrown(header: Row, first: Row) -> bool:
@@ -225,40 +236,42 @@ def _is_outgrown(header: Row, first: Row) -> bool:
     return names == width or (names < width and is_split)
 
 
-def _points(row: Row) -> list[bool]:
+def _find_points(row: Row) -> list[bool]:
     """Which cells have a decimal point. Counts and sizes in a preamble have none."""
     return ["." in cell for cell in row.cells]
 
 
-def _stem(text: str) -> str:
+def _mask_digits(text: str) -> str:
     """A label or a title, whatever the numbers in it."""
     return re.sub(r"\d+", "0", text)
 
 
-def _restarts(rows: list[Row]) -> set[int]:
+def _find_restarts(rows: list[Row]) -> set[int]:
     """The rows at which a new scan opens: what stood above the first one comes again."""
     preamble = takewhile(lambda row: not row.values or _is_labelled(row), rows)
-    titles = {_stem(row.text) for row in preamble}
+    titles = {_mask_digits(row.text) for row in preamble}
     # Among labelled rows, only what comes before them all can be told for a title.
-    wordy = {_stem(row.text) for row in takewhile(lambda row: not row.values, rows)}
+    wordy = {_mask_digits(row.text) for row in takewhile(lambda row: not row.values, rows)}
     restarts, first = set(), rows[0]
     for index, (previous, row) in enumerate(pairwise(rows), 1):
         is_odd = row.words & previous.values or len(row.cells) != len(previous.cells)
-        is_title = is_odd and _stem(row.text) in (wordy if _is_labelled(previous) else titles)
-        if previous.values and ((row.words and is_title) or _comments_again(first, row)):
+        is_title = is_odd and _mask_digits(row.text) in (
+            wordy if _is_labelled(previous) else titles
+        )
+        if previous.values and ((row.words and is_title) or _is_new_scan(first, row)):
             restarts.add(index)
         if index in restarts or not previous.values:
             first = row
     return restarts
 
 
-def _comments_again(first: Row, row: Row) -> bool:
+def _is_new_scan(first: Row, row: Row) -> bool:
     """Whether a comment above `row` repeats one above the `first`, or heads a block where x
     starts over. Other comments are only remarks, as they are for NumPy."""
     if not row.comments:
         return False
     old, new = (
-        {tuple(re.findall(r"\w+", _stem(comment.text))) for comment in comments} - {()}
+        {tuple(re.findall(r"\w+", _mask_digits(comment.text))) for comment in comments} - {()}
         for comments in (first.comments, row.comments)
     )
     if row.cells[0] == first.cells[0]:
@@ -266,15 +279,6 @@ def _comments_again(first: Row, row: Row) -> bool:
         if opens_alike or (old and new and row.after_blank):
             return True
     return any(len(words) >= max(len(row.cells), 2) and set(words) != {"0"} for words in old & new)
-
-
-def _length(rows: list[Row]) -> int:
-    return sum(row.last_line - row.line + 1 for row in rows)
-
-
-def _weight(typical: Row, length: int) -> tuple[bool, int]:
-    """How surely a run is the file's data: by its count of numbers, but settings come last."""
-    return length > 1 and not _is_setting(typical), length * len(typical.values)
 
 
 def _is_labelled(row: Row) -> bool:

@@ -57,14 +57,18 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     if suffix not in (".xlsx", *SEPARATORS):
         raise InputError(f"Can't write a table to {path}. End the name in .csv, .tsv or .xlsx.")
     try:
-        content = _workbook(frame) if suffix == ".xlsx" else _delimited(frame, SEPARATORS[suffix])
+        content = (
+            _encode_workbook(frame)
+            if suffix == ".xlsx"
+            else _encode_delimited(frame, SEPARATORS[suffix])
+        )
     except Exception as error:  # The writers have errors of their own, and use temporary files.
         remedy = "Write it as .csv." if suffix == ".xlsx" else "Correct the text in it."
         raise InputError(f"Can't write this table to {path} ({error!r}). {remedy}") from error
     write_atomically(path, content)
 
 
-def _respelled(frame: pd.DataFrame, kinds: str, spell: Callable[[object], object]) -> pd.DataFrame:
+def _respell(frame: pd.DataFrame, kinds: str, spell: Callable[[object], object]) -> pd.DataFrame:
     """`frame` with `spell` applied to its names, and to the cells of columns of these `kinds`."""
     frame = frame.rename(columns=spell)
     for position, dtype in enumerate(frame.dtypes):
@@ -74,23 +78,24 @@ def _respelled(frame: pd.DataFrame, kinds: str, spell: Callable[[object], object
     return frame
 
 
-def _delimited(frame: pd.DataFrame, sep: str) -> bytes:
+def _encode_delimited(frame: pd.DataFrame, sep: str) -> bytes:
     def as_text(cell: object) -> object:
         risky = isinstance(cell, str) and FORMULA.match(cell) and not NUMERAL.fullmatch(cell)
         return f"'{cell}" if risky else cell
 
-    text = _respelled(frame, "OU", as_text).to_csv(sep=sep, index=False, lineterminator="\r\n")
+    text = _respell(frame, "OU", as_text).to_csv(sep=sep, index=False, lineterminator="\r\n")
     # Without a byte-order mark, Excel garbles µ and °.
     return text.encode("utf-8" if text.isascii() else "utf-8-sig")
 
 
-def _workbook(frame: pd.DataFrame) -> bytes:
+def _encode_workbook(frame: pd.DataFrame) -> bytes:
     def in_full(cell: object) -> object:
-        return str(cell) if isinstance(cell, Integral) and abs(int(cell)) >= EXCEL_LIMIT else cell
+        is_long = isinstance(cell, Integral) and abs(int(cell)) >= EXCEL_LIMIT
+        return str(cell) if is_long or getattr(cell, "tz", None) else cell  # Excel has no zones.
 
     buffer = io.BytesIO()
     writer = pd.ExcelWriter(buffer, engine="openpyxl")
-    _respelled(frame, "Oiu", in_full).to_excel(writer, index=False)
+    _respell(frame, "OiuM", in_full).to_excel(writer, index=False)
     for row in writer.book.active.iter_rows():
         for cell in row:
             if isinstance(cell.value, str):  # openpyxl takes "=A1" for a formula.

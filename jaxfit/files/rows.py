@@ -61,7 +61,7 @@ def find_dialect(text: str, sep: str | None) -> Dialect:
     starts = {text.rfind("\n", 0, at) + 1 for at in range(0, len(text), len(text) // 300 + 1)}
     lines = [text[start : text.find("\n", start)] for start in sorted(starts)]
     head = text[:50_000].split("\n")[:-1][:HEAD_LINES]
-    if sep in (None, " ") and (plain := _numpy_rows(head + lines)):
+    if sep in (None, " ") and (plain := _find_numpy_rows(head + lines)):
         # Tabs, where they alone separate the cells, allow for empty ones further down.
         tabbed = all("\t" in line and line.split("\t") == line.split() for line in plain)
         return Dialect(sep or ("\t" if tabbed else " "), NUMPY_COMMENT)
@@ -73,7 +73,7 @@ def find_dialect(text: str, sep: str | None) -> Dialect:
     return Dialect(sep or max(votes, key=votes.__getitem__, default=","))
 
 
-def _numpy_rows(lines: list[str]) -> list[str]:
+def _find_numpy_rows(lines: list[str]) -> list[str]:
     """The lines of numbers, if `numpy.loadtxt` reads all of `lines`."""
     rows = [row for line in lines if (row := line.partition("#")[0]).strip()]
     try:
@@ -111,7 +111,7 @@ def scan(text: str, dialect: Dialect, notation: Notation, head: int) -> list[Row
             bare = written = match[0]
             end = match.end()
         cells = dialect.split(written if is_comment else bare)
-        values, words = notation.sort(cells)
+        values, words = notation.classify(cells)
         last_line = line + written.count("\n")
         row = Row(line, last_line, start, end, written, cells, values, words, after_blank)
         if is_comment:
@@ -121,7 +121,7 @@ def scan(text: str, dialect: Dialect, notation: Notation, head: int) -> list[Row
             rows.append(row)
             streak = streak + 1 if values else 0
             if line > head and streak >= STREAK:
-                row.end = _end_of_run(text, rows[-STREAK:], dialect, notation)
+                row.end = _find_end_of_run(text, rows[-STREAK:], dialect, notation)
                 row.last_line += text.count("\n", end, row.end)
                 streak = 0
         else:
@@ -130,7 +130,7 @@ def scan(text: str, dialect: Dialect, notation: Notation, head: int) -> list[Row
     return rows
 
 
-def _end_of_run(text: str, seen: list[Row], dialect: Dialect, notation: Notation) -> int:
+def _find_end_of_run(text: str, seen: list[Row], dialect: Dialect, notation: Notation) -> int:
     """Where the last but one of the rows that go on like those `seen` ends.
 
     It is enough that no word comes in their first column of numbers: the parser checks the rest.

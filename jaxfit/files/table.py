@@ -17,7 +17,7 @@ from jaxfit.files import formats
 from jaxfit.files.body import read_body
 from jaxfit.files.cells import Notation
 from jaxfit.files.headings import HEIGHT
-from jaxfit.files.layout import LAYOUT_REMEDY, Table, find_tables
+from jaxfit.files.layout import LAYOUT_REMEDY, Span, find_tables
 from jaxfit.files.rows import HEAD_LINES, Dialect, find_dialect, scan
 
 SUMMARY = re.compile(r"(?i)((grand )?totals?|sum|mean|average|avg|median|sd|std ?(dev)?)[ .:]*")
@@ -50,23 +50,25 @@ def read_table(
     """
     if decimal not in (None, ".", ","):
         raise InputError(f"decimal= (--decimal) must be '.' or ',', not {decimal!r}.")
-    notation = Notation(decimal, dayfirst, [str(value).strip() for value in _listed(na_values)])
+    notation = Notation(decimal, dayfirst, [str(value).strip() for value in _as_list(na_values)])
     try:
         raw = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise InputError(f"Can't read {path}: {cause}. Check the path.") from error
 
-    raw = formats.unpacked(raw)
-    reader = _Reader(notation, _listed(labels), table, header_line, skip_footer)
-    if (typed := formats.typed_cells(raw)) is not None:
+    raw = formats.unpack(raw)
+    reader = _TextReader(notation, _as_list(labels), table, header_line, skip_footer)
+    if (typed := formats.read_typed(raw)) is not None:
         if table not in (None, 1, "1", "all"):
             raise InputError(f"The file has one table, so table= (--table) can't be {table!r}.")
-        parts = {1: typed.iloc[: len(typed) - _checked_footer(skip_footer or 0, len(typed))]}
+        parts = {1: typed.iloc[: len(typed) - _check_footer(skip_footer or 0, len(typed))]}
     elif raw.startswith((formats.ZIP, formats.OFFICE)):
-        parts = reader.read(reader.sheet(formats.sheet_texts(raw, decimal or "."), sheet), "\t")
+        parts = reader.read(
+            reader.choose_sheet(formats.read_sheets(raw, decimal or "."), sheet), "\t"
+        )
     else:
-        parts = reader.read(formats.plain_text(raw, encoding), sep)
+        parts = reader.read(formats.decode_text(raw, encoding), sep)
     if skip_footer is None:
         for part in parts.values():
             _refuse_summary(part)
@@ -78,7 +80,7 @@ def read_table(
     numbering = f"table ({frame.shape[1] + 1})" if "table" in frame else "table"
     names = [*frame, numbering] if table == "all" else frame
     as_text = {find_column(names, key) for key in reader.labels}
-    used = {find_column(names, key) for key in _listed(() if columns is None else columns)}
+    used = {find_column(names, key) for key in _as_list(() if columns is None else columns)}
     read = {
         name: cells
         if name in as_text - used
@@ -97,8 +99,8 @@ def find_column(names: Iterable[Hashable], name_or_position: Hashable) -> Hashab
     names = list(names)
     if name_or_position in names:
         return name_or_position
-    wanted = _folded(name_or_position)
-    alike = [label for label in names if _folded(label) == wanted]
+    wanted = _fold(name_or_position)
+    alike = [label for label in names if _fold(label) == wanted]
     if len(alike) == 1 and isinstance(name_or_position, str):
         return alike[0]
     for position, label in enumerate(names, 1):
@@ -107,16 +109,16 @@ def find_column(names: Iterable[Hashable], name_or_position: Hashable) -> Hashab
     raise unknown("column", name_or_position, names)
 
 
-def _folded(name: object) -> str:
+def _fold(name: object) -> str:
     return "".join(str(name).split()).casefold()
 
 
-def _listed(values: Iterable[Hashable]) -> list[Hashable]:
+def _as_list(values: Iterable[Hashable]) -> list[Hashable]:
     return [values] if isinstance(values, str | int | float) else list(values)
 
 
 @dataclass(frozen=True)
-class _Reader:
+class _TextReader:
     """Takes the tables that the caller asks for out of a text."""
 
     notation: Notation
@@ -125,7 +127,7 @@ class _Reader:
     header_line: int | None
     skip_footer: int | None
 
-    def sheet(self, texts: dict[str, str], key: str | int | None) -> str:
+    def choose_sheet(self, texts: dict[str, str], key: str | int | None) -> str:
         """The sheet with this name or position, or else the only one with a table of numbers."""
         if key is not None:
             by_key = {str(position): text for position, text in enumerate(texts.values(), 1)}
@@ -133,7 +135,9 @@ class _Reader:
                 raise unknown("sheet", key, texts)
             return (by_key | texts)[str(key)]
         if len(texts) > 1:
-            tables = {name: self._tables(text, Dialect("\t"), None) for name, text in texts.items()}
+            tables = {
+                name: self._find_tables(text, Dialect("\t"), None) for name, text in texts.items()
+            }
             names = [name for name in texts if tables[name]]
             if any(table.is_data for name in names for table in tables[name]):
                 names = [name for name in names if not all(t.is_notes for t in tables[name])]
@@ -146,29 +150,29 @@ class _Reader:
         """The cells of the chosen tables, by their positions."""
         dialect = find_dialect(text, sep)
         if self.skip_footer and self.choice is None:
-            text = _without_footer(text, self.skip_footer, dialect)
-        chosen = _choose(self._tables(text, dialect, self.header_line), self.choice)
+            text = _drop_footer(text, self.skip_footer, dialect)
+        chosen = _choose(self._find_tables(text, dialect, self.header_line), self.choice)
         parts = {}
         for position, table in chosen.items():
             body = text[table.rows[0].start : table.rows[-1].end + 1]
             if self.skip_footer and self.choice is not None:
-                body = _without_footer(body, self.skip_footer, dialect)
-            parts[position] = read_body(body, table, dialect, self.notation, self._as_text)
+                body = _drop_footer(body, self.skip_footer, dialect)
+            parts[position] = read_body(body, table, dialect, self.notation, self._find_labels)
         return parts
 
-    def _tables(self, text: str, dialect: Dialect, header_line: int | None) -> list[Table]:
+    def _find_tables(self, text: str, dialect: Dialect, header_line: int | None) -> list[Span]:
         try:
             rows = scan(text, dialect, self.notation, HEAD_LINES + max(header_line or 0, 0))
         except csv.Error as error:
             raise InputError(f"Can't split the rows: {error}. {LAYOUT_REMEDY}") from error
         return find_tables(rows, dialect.sep, header_line)
 
-    def _as_text(self, names: list[str]) -> set[Hashable]:
+    def _find_labels(self, names: list[str]) -> set[Hashable]:
         added = ["table"] * (self.choice == "all")
         return {find_column(names + added, key) for key in self.labels} & set(names)
 
 
-def _choose(tables: list[Table], choice: int | str | None) -> dict[int, Table]:
+def _choose(tables: list[Span], choice: int | str | None) -> dict[int, Span]:
     if not tables:
         raise InputError(f"Found no rows of numbers or dates. {LAYOUT_REMEDY}")
     numbered = dict(enumerate(tables, 1))
@@ -178,7 +182,7 @@ def _choose(tables: list[Table], choice: int | str | None) -> dict[int, Table]:
         return {position: numbered[position]}
     problem = "Choose one with table= (--table), or stack those alike with 'all'."
     if choice == "all":
-        alike: dict[Hashable, dict[int, Table]] = {}
+        alike: dict[Hashable, dict[int, Span]] = {}
         for (position, table), above in zip(numbered.items(), [tables[0], *tables], strict=False):
             if not table.heading.names and table.shape == above.shape:
                 table.heading = above.heading  # The header is written once, for all.
@@ -206,20 +210,20 @@ def _is_data(cells: pd.Series) -> bool:
     return not re.fullmatch(r"column\d+", str(cells.name)) or 2 * cells.count() > len(cells)
 
 
-def _checked_footer(count: int, rows: int) -> int:
+def _check_footer(count: int, rows: int) -> int:
     if count and not 0 < count < rows:
         raise InputError("skip_footer= (--skip-footer) must be 0 or more, and leave some rows.")
     return count
 
 
-def _without_footer(text: str, count: int, dialect: Dialect) -> str:
+def _drop_footer(text: str, count: int, dialect: Dialect) -> str:
     """`text` without its last `count` rows, of which empty ones and comments are none."""
     end, left = len(text), count
     while end and left > 0:
         start = text.rfind("\n", 0, end - 1) + 1
         left -= bool(dialect.comment.sub("", text[start:end]).strip(f' \t\n"{dialect.sep}'))
         end = start
-    _checked_footer(count, count + bool(end))
+    _check_footer(count, count + bool(end))
     return text[:end]
 
 

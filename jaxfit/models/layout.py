@@ -3,7 +3,7 @@
 import graphlib
 from collections.abc import Mapping
 from functools import lru_cache
-from typing import Any
+from typing import TypeGuard
 
 import numpy as np
 
@@ -18,22 +18,27 @@ Names = tuple[str, ...]
 _NUMBERS = frozenset({float, int, np.float64, type(None)})
 
 
+def is_by_name(value: object) -> TypeGuard[Mapping]:
+    """Whether it gives values by name, as a dict, a Series or a DataFrame does."""
+    return hasattr(value, "keys")
+
+
 def parameter_map(
     names: Names,
     form: Form,
-    defaults: Mapping[str, Any],
-    p0: Any,
+    defaults: Mapping[str, object],
+    p0: object,
     lead: Shape,
-    tied: Mapping[str, Any] | None,
+    tied: Mapping[str, object] | None,
 ) -> ParameterMap:
     """For a model with these parameters. A name that only a tie uses is a new one."""
     if tied is not None and not isinstance(tied, Mapping):
         raise InputError('tied maps names to formulas, as in {"mu_2": "mu_1 + 1.18"}.')
-    tied, by_name = tied or {}, dict(p0) if hasattr(p0, "keys") else {}
+    tied, by_name = tied or {}, dict(p0) if is_by_name(p0) else {}
     in_order = p0 if isinstance(p0, list | tuple) else ()
     is_simple = _NUMBERS.issuperset(map(type, (*by_name.values(), *in_order, *defaults.values())))
     if is_simple and {str}.issuperset(map(type, tied.values())):
-        return _scalar_map(names, form.names, tuple(tied.items()))
+        return _map_scalars(names, form.names, tuple(tied.items()))
 
     ties, every = ordered_ties(tied, names, form.names)
     # In a list, an array holds a start for each curve.
@@ -46,13 +51,15 @@ def parameter_map(
 
 
 @lru_cache(maxsize=256)
-def _scalar_map(names: Names, predictors: Names, tied: tuple[tuple[str, str], ...]) -> ParameterMap:
+def _map_scalars(
+    names: Names, predictors: Names, tied: tuple[tuple[str, str], ...]
+) -> ParameterMap:
     ties, every = ordered_ties(dict(tied), names, predictors)
     return ParameterMap(dict.fromkeys(every, SCALAR), ties)
 
 
 def ordered_ties(
-    tied: Mapping[str, Any], names: Names, predictors: Names
+    tied: Mapping[str, object], names: Names, predictors: Names
 ) -> tuple[dict[str, Expression], Names]:
     """The ties, each after those that it uses, and the names with any new ones."""
     ties = {}
@@ -77,20 +84,20 @@ def ordered_ties(
     return ties, every
 
 
-def with_variadic(names: Names, variadic: str | None, p0: Any, n_tied: int = 0) -> Names:
+def with_variadic(names: Names, variadic: str | None, p0: object, n_tied: int = 0) -> Names:
     """With as many `*params` as p0 shows there to be."""
     if not variadic or p0 is None:
         return names
-    if hasattr(p0, "keys"):
+    if is_by_name(p0):
         return names + tuple(n for n in dict(p0) if n not in names and n.startswith(variadic))
-    return names + tuple(f"{variadic}{i}" for i in range(_length(p0) + n_tied - len(names)))
+    return names + tuple(f"{variadic}{i}" for i in range(_count_starts(p0) + n_tied - len(names)))
 
 
-def packed_start(name: str, p0: Any, lead: Shape) -> Any:
+def packed_start(name: str, p0: object, lead: Shape) -> object:
     """By name, if p0 is the whole of a function's one parameter, as in f(x, p)."""
-    length = _length(p0)
+    length = _count_starts(p0)
     return {name: np.zeros(length)} if length > 1 and (length,) != lead and is_tensor(p0) else p0
 
 
-def _length(p0: Any) -> int:
-    return len(p0) if isinstance(p0, list | tuple) else (1, *np.shape(p0))[-1]
+def _count_starts(p0: object) -> int:
+    return len(p0) if isinstance(p0, list | tuple) else (1, *np.asarray(p0).shape)[-1]

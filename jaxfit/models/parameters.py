@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -26,7 +27,7 @@ class ParameterMap(Sealed):
         self,
         structures: Mapping[str, Structure],
         ties: Mapping[str, Expression] | None = None,
-        near: Mapping[str, Any] | None = None,
+        near: Mapping[str, float] | None = None,
     ) -> None:
         """Each tie comes after those that it uses. `near` has values to try them at."""
         ties, self._near = dict(ties or {}), dict(near or {})
@@ -74,11 +75,11 @@ class ParameterMap(Sealed):
         """For each entry of theta, its place among those that are reported."""
         return np.flatnonzero(self.positions >= 0)
 
-    def flat(self, name: str, value: Any, blank: float = np.nan) -> np.ndarray:
+    def flat(self, name: str, value: object, blank: float = np.nan) -> np.ndarray:
         """A user's value as an array. A pytree's is flat, and `blank` in what it leaves out."""
         return self._structures[name].flat(value, blank)
 
-    def split(self, values: Any) -> dict[str, Any]:
+    def split(self, values: np.ndarray | jax.Array) -> dict[str, Any]:
         """Reported entries by name. Any leading axes stay in front."""
         pairs = self._structures.items()
         return {name: part.built(values[..., self._reported[name]]) for name, part in pairs}
@@ -90,7 +91,7 @@ class ParameterMap(Sealed):
         pairs = self._structures.items()
         return {name: part.owned(values[self._reported[name]]) for name, part in pairs}
 
-    def packed(self, params: Mapping[str, Any]) -> Any:
+    def packed(self, params: Mapping[str, object]) -> jax.Array:
         """theta, from a dict like `named` gives. JAX can trace this."""
         for name in params.keys() - set(self.names):
             raise unknown("parameter", name, self.names)
@@ -118,13 +119,13 @@ class ParameterMap(Sealed):
             rows[..., self.positions < 0, :] = self._tied_entries.jacobian(theta)
         return rows
 
-    def quantity(self, source: Any, near: np.ndarray | None = None) -> Quantity:
+    def quantity(self, source: object, near: np.ndarray | None = None) -> Quantity:
         """A formula or function of the parameters. Its shape is found by trying it at `near`."""
         wanted = self._expression(source)
         theta = self._start() if near is None else near
         return self._quantity([wanted], self._shape_of(wanted, theta))
 
-    def prior_curve(self, keys: Sequence[Any]) -> tuple[Curve, np.ndarray, list[Shape]]:
+    def prior_curve(self, keys: Sequence[object]) -> tuple[Curve, np.ndarray, list[Shape]]:
         """One curve whose rows are these quantities end to end, its x, and the shape of each."""
         wanted = [self._expression(key) for key in keys]
         shapes = [self._shape_of(part, self._start()) for part in wanted]
@@ -139,7 +140,7 @@ class ParameterMap(Sealed):
     def _quantity(self, wanted: list[Expression], shape: Shape) -> Quantity:
         return Quantity(self.arguments, wanted, shape, self.key)
 
-    def _expression(self, source: Any) -> Expression:
+    def _expression(self, source: object) -> Expression:
         wanted = expression(source, self.names)
         for name in wanted.names:
             if name not in self.names:
