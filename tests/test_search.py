@@ -8,7 +8,7 @@ from pytest import approx
 from scipy.special import voigt_profile
 
 import jaxfit as jf
-from jaxfit.search.projection import Atoms, Remainder
+from jaxfit.search.dictionary import Atoms, Remainder
 from jaxfit.search.rows import binned
 
 X = np.linspace(0, 10, 100)
@@ -230,7 +230,7 @@ def test_an_atoms_gain_is_that_of_least_squares():
     y, weight = random.normal(size=(3, 100)), random.uniform(0, 2, (3, 100))
     columns = random.normal(size=(1, 2, 5, 100))
     left = Remainder(problem_of("linear", X, y, weight=weight), np.zeros((1, 2)), (0, 1))
-    gains = left.gains(Atoms.of(columns.copy()), 0)
+    gains = left.gains(Atoms.of(columns.copy(), np.zeros((1, 1, 5))), 0)
     for lane, atom in np.ndindex(3, 5):
         design = np.c_[X, X**0, columns[0, :, atom].T] * weight[lane, :, None]
         rss = np.linalg.lstsq(design, y[lane] * weight[lane])[1][0]

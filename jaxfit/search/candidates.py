@@ -14,11 +14,10 @@ from numpy.random import Generator
 
 from jaxfit.problem.problem import Independent
 from jaxfit.search.structure import WAVES, bits_of, fractions, graph_of, is_periodic, members
-from jaxfit.search.survey import Blind
-from jaxfit.tracing.nodes import Node, in_numpy
+from jaxfit.search.survey import Coverage
+from jaxfit.tracing.nodes import Entry, Node, in_numpy, on_x
 
-Operand = Node | float
-Values: TypeAlias = np.ndarray | float  # they broadcast to (lanes, candidates)
+Draws: TypeAlias = np.ndarray | float  # they broadcast to (lanes, candidates)
 
 # No reading of a model is right for all. These shares of the candidates take another.
 _OTHER_SIZE = 0.2  # an expression's level is taken for its change, or the reverse
@@ -48,17 +47,17 @@ class Need(Enum):
     WAVE = auto()  # to change by a given amount across the whole range
 
 
+@np.errstate(all="ignore")
 def candidates(
-    problem: Independent, survey: Blind, known: np.ndarray, random: Generator, count: int
+    problem: Independent, survey: Coverage, known: np.ndarray, random: Generator, count: int
 ) -> np.ndarray:
     """Starts of shape (lanes, count, p). `known` is (lanes, p), and NaN where a value is wanted."""
-    with np.errstate(all="ignore"):
-        drawer = _Drawer(problem, survey, known, random, count)
-        if (graph := graph_of(problem.curve)) is not None:
-            drawer.settle(graph.value, survey.height, Need.LEVEL, top=True)
-        for j in members(drawer.open):
-            drawer.assign(j, drawer.anything())
-    return np.stack(np.broadcast_arrays(drawer.x[0, 0], *drawer.theta)[1:], -1)
+    sampler = _Sampler(problem, survey, known, random, count)
+    if (graph := graph_of(problem.curve)) is not None:
+        sampler.settle(graph.value, survey.height, Need.LEVEL, top=True)
+    for j in members(sampler.open):
+        sampler.assign(j, sampler.draw_blind())
+    return np.stack(np.broadcast_arrays(sampler.x[0, 0], *sampler.theta)[1:], -1)
 
 
 def typical(problem: Independent, theta: np.ndarray) -> np.ndarray:
@@ -66,12 +65,17 @@ def typical(problem: Independent, theta: np.ndarray) -> np.ndarray:
     data = problem.on_host().data
     height = abs(problem.likelihood.decode(data.y[data.live()])).max(initial=0) or 1.0
     known = np.where(problem.free, np.nan, theta)
-    return candidates(problem, Blind(data, height), known, np.random.default_rng(0), _TYPICAL)[0]
+    return candidates(problem, Coverage(data, height), known, np.random.default_rng(0), _TYPICAL)[0]
 
 
-class _Drawer:
+class _Sampler:
     def __init__(
-        self, problem: Independent, survey: Blind, known: np.ndarray, random: Generator, count: int
+        self,
+        problem: Independent,
+        survey: Coverage,
+        known: np.ndarray,
+        random: Generator,
+        count: int,
     ) -> None:
         self.survey, self.random, self.count = survey, random, count
         self.theta = list(known.T[..., None])
@@ -84,7 +88,7 @@ class _Drawer:
         self.x = self.survey.probes(self.random, self.count)
         self.values: dict[Node, np.ndarray] = {}
 
-    def value(self, node: Operand) -> Values:
+    def value(self, node: Entry) -> Draws:
         """At each probe. All its parameters must have been assigned."""
         if not isinstance(node, Node):
             return np.float64(node)
@@ -94,8 +98,8 @@ class _Drawer:
             self.values[node] = in_numpy(node, *map(self.value, node.args))
         return self.values[node]
 
-    def size(self, node: Operand, need: Need) -> np.ndarray:
-        if not _on_x(node):
+    def size(self, node: Entry, need: Need) -> Draws:
+        if not on_x(node):
             return abs(self.value(node))
         anchor, beside, low, high = self.value(node) + 0 * self.x[0]
         if need is Need.WAVE:
@@ -104,11 +108,11 @@ class _Drawer:
         change = np.where(np.isfinite(beside - anchor), abs(beside - anchor), abs(beside))
         return np.where(self.chance(_OTHER_SIZE) == (need is Need.CHANGE), level, change)
 
-    def is_open(self, node: Operand) -> bool:
+    def is_open(self, node: Entry) -> bool:
         return isinstance(node, Node) and bool(node.parameters & self.open)
 
     def settle(
-        self, node: Operand, size: Values, need: Need, top: bool = False, level: Values = 0.0
+        self, node: Entry, size: Draws, need: Need, top: bool = False, level: Draws = 0.0
     ) -> None:
         """Assign the open parameters under `node`.
 
@@ -124,11 +128,13 @@ class _Drawer:
         elif op in ("mul", "div"):
             self._settle_product(node, size, need, top)
         elif op in WAVES:
-            turns = 2 * np.pi * self.survey.cycles(self.random, self.count, _predictor(args[-1]))
+            turns = (
+                2 * np.pi * self.survey.cycles(self.random, self.count, _find_predictor(args[-1]))
+            )
             self.settle(args[-1], turns, Need.WAVE, level=self.uniform(-np.pi, np.pi))
         elif op in _STEPS:
             self.settle(args[0], 1.0, Need.CHANGE, level=np.log(size) if op == "exp" and top else 0)
-            if not _on_x(args[-1]):  # Faddeeva's function blows up if its second is negative.
+            if not on_x(args[-1]):  # Faddeeva's function blows up if its second is negative.
                 self.aim(args[-1], self.jitter(), signed=True)
         elif op in ("pow", "integer_pow", *_POWERS):
             self._settle_power(node, size, need)
@@ -140,21 +146,21 @@ class _Drawer:
         for arg in args:  # any other function, and any argument that is left
             self.settle(arg, 1.0, Need.POSITIVE)
 
-    def _settle_sum(self, node: Node, size: Values, need: Need, top: bool, level: Values) -> None:
-        first, second = sorted(node.args, key=lambda arg: (not _on_x(arg), self.is_open(arg)))
-        if not _on_x(second) and not self.is_open(second):
+    def _settle_sum(self, node: Node, size: Draws, need: Need, top: bool, level: Draws) -> None:
+        first, second = sorted(node.args, key=lambda arg: (not on_x(arg), self.is_open(arg)))
+        if not on_x(second) and not self.is_open(second):
             first, second = second, first
         adds, changes = node.op in ("add", "sub"), need in (Need.CHANGE, Need.WAVE)
-        if not adds and not _on_x(first):  # max(u, 0) bends where u crosses that number
+        if not adds and not on_x(first):  # max(u, 0) bends where u crosses that number
             return self.settle(second, 1.0, Need.CHANGE)
         self.settle(first, size, need, top and adds)
         if not self.is_open(second):
             return None
         if top and adds:
-            if _on_x(first) and _on_x(second) and first.parameters & ~self.linear:
+            if on_x(first) and on_x(second) and first.parameters & ~self.linear:
                 self.look_elsewhere()
             return self.settle(second, size, need, top)
-        if _on_x(second):
+        if on_x(second):
             like = size if changes else self.size(first, need)
             return self.settle(second, np.where(like > 0, like, 1), need, level=level)
         sign = 1 if node.op == "add" else -1
@@ -163,7 +169,7 @@ class _Drawer:
         return self.aim(second, sign * shift, signed=True)
 
     def _shift(
-        self, node: Node, level: Values, need: Need, crosses: bool, keeps_off: bool
+        self, node: Node, level: Draws, need: Need, crosses: bool, keeps_off: bool
     ) -> np.ndarray:
         """A constant to add to `node`: to cross `level`, to stay off zero, or to be like it."""
         anchor, _, low, high = self.value(node) + 0 * self.x[0]
@@ -177,23 +183,23 @@ class _Drawer:
         stays_off = self.chance(_POLE_OUTSIDE) | (keeps_off & ~is_idle)
         return np.where(crossing, level - anchor, np.where(stays_off, outside, alike))
 
-    def _settle_product(self, node: Node, size: Values, need: Need, top: bool) -> None:
+    def _settle_product(self, node: Node, size: Draws, need: Need, top: bool) -> None:
         # The factor that is best able to set the size goes last.
         args, divides = node.args, node.op == "div"
-        first, last = sorted(range(2), key=lambda i: (self._reach(args[i]), not _on_x(args[i])))
-        needs = [need, Need.POSITIVE if divides and _on_x(args[1]) else need]
-        if self.is_open(args[first]) and not _on_x(args[first]):
-            self.aim(args[first], self.anything(), signed=False)
+        first, last = sorted(range(2), key=lambda i: (self._reach(args[i]), not on_x(args[i])))
+        needs = [need, Need.POSITIVE if divides and on_x(args[1]) else need]
+        if self.is_open(args[first]) and not on_x(args[first]):
+            self.aim(args[first], self.draw_blind(), signed=False)
         self.settle(args[first], 1.0, needs[first])
-        size = _operand(node.op, last, size, self.size(args[first], needs[first]))
+        size = _invert(node.op, last, size, self.size(args[first], needs[first]))
         size = np.where(np.isfinite(size) & (size > 0), size, 1)
-        if need is Need.WAVE and not _on_x(args[last]):
+        if need is Need.WAVE and not on_x(args[last]):
             self.aim(args[last], size, signed=False)  # A frequency must be just so.
         self.settle(args[last], size, needs[last], top and not (divides and last == 1))
 
-    def _settle_power(self, node: Node, size: Values, need: Need) -> None:
+    def _settle_power(self, node: Node, size: Draws, need: Need) -> None:
         base, exponent = node.args if len(node.args) == 2 else (node.args[0], _POWERS[node.op])
-        if not _on_x(base):
+        if not on_x(base):
             if self.is_open(base):
                 self.settle(exponent, 1.0, Need.CHANGE)
                 rate = self.sign() * self.jitter() / self.size(exponent, Need.CHANGE)
@@ -207,7 +213,7 @@ class _Drawer:
             need = Need.CHANGE if folds else need if exponent >= 1 else Need.POSITIVE
             self.settle(base, size ** (1 / exponent), need)
 
-    def _reach(self, node: Operand) -> int:
+    def _reach(self, node: Entry) -> int:
         """How freely open parameters can scale `node`: 0 if not at all, and 3 if linearly."""
         if not isinstance(node, Node) or not self.is_open(node):
             return 0
@@ -218,7 +224,7 @@ class _Drawer:
             return max(reaches)
         return min(reaches) if node.op in ("add", "sub") else int(node.op == "exp")
 
-    def aim(self, node: Operand, target: Values, signed: bool) -> None:
+    def aim(self, node: Entry, target: Draws, signed: bool) -> None:
         """Make an expression of parameters equal `target` or, if not `signed`, be of that size."""
         if not isinstance(node, Node) or not self.is_open(node):
             return
@@ -229,7 +235,7 @@ class _Drawer:
             other, last = sorted(range(2), key=lambda i: self._reach(args[i]))
             self.aim(args[other], (target if adds else 1) * self.jitter(), signed=False)
             exact = signed or adds or (op == "pow" and last == 1)
-            self.aim(args[last], _operand(op, last, target, self.value(args[other])), exact)
+            self.aim(args[last], _invert(op, last, target, self.value(args[other])), exact)
         elif op in _POWERS:
             self.aim(args[0], abs(target) ** (1 / _POWERS[op]), signed=op != "abs")
         elif op in _INVERSES:
@@ -240,15 +246,15 @@ class _Drawer:
             for j in members(self.open & node.parameters):
                 self.assign(j, target * self.jitter())
         for j in members(self.open & node.parameters):  # A comparison tells nothing of units.
-            self.assign(j, self.anything() if op in _SUMS else self.jitter() * self.sign())
+            self.assign(j, self.draw_blind() if op in _SUMS else self.jitter() * self.sign())
 
-    def assign(self, j: int, value: Values) -> None:
+    def assign(self, j: int, value: Draws) -> None:
         lower, upper = self.lower[j], self.upper[j]
         value = np.where(np.isfinite(value), value, self.jitter())
         if self.fractions >> j & 1:
             value = np.where(self.chance(_OTHER_SIZE), value, self.uniform(0, 1))
         if not self.linear >> j & 1:
-            value = np.where(self.chance(_WILD), self.anything(), value)
+            value = np.where(self.chance(_WILD), self.draw_blind(), value)
         # Drawn whether or not they are needed, so that no lane changes another's numbers.
         share, by_ratio = self.uniform(0.01, 0.99), self.chance(0.5)
         if np.isfinite(lower).any() or np.isfinite(upper).any():
@@ -260,7 +266,7 @@ class _Drawer:
         self.theta[j] = np.where(np.isnan(self.theta[j]), value, self.theta[j])
         self.open &= ~(1 << j)
 
-    def anything(self) -> np.ndarray:
+    def draw_blind(self) -> np.ndarray:
         """Values for a parameter whose part in the model is unknown."""
         anchor, beside, low, high = self.x[self.random.integers(len(self.x))]
         cycles = self.survey.cycles(self.random, self.count) if self.periodic else 1
@@ -284,18 +290,14 @@ class _Drawer:
         return np.where(self.chance(negative), -1, 1)
 
 
-def _on_x(node: Operand) -> bool:
-    return isinstance(node, Node) and node.on_x
-
-
-def _predictor(node: Node) -> int:
+def _find_predictor(node: Node) -> int:
     """The first that it reads."""
     while node.op != "x":
-        node = next(filter(_on_x, node.args))
+        node = next(filter(on_x, node.args))
     return node.args[0]
 
 
-def _operand(op: str, position: int, result: Values, other: Values) -> Values:
+def _invert(op: str, position: int, result: Draws, other: Draws) -> Draws:
     """The operand at `position` that gives `result`."""
     if op in ("add", "mul"):
         return result - other if op == "add" else result / other

@@ -1,9 +1,10 @@
-"""The moves of a search. Each proposes starts for some lanes, and polishes them by LM.
+"""Multistart: moves that propose starts for some lanes, run LM from them, and keep the best.
 
-Each gives back the lanes in which it made progress.
+Each move gives back the lanes in which it made progress.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,131 +12,126 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.likelihoods import PowerOfMean
 from jaxfit.problem.problem import Independent
+from jaxfit.records import Lanes
+from jaxfit.search import structure
 from jaxfit.search.candidates import candidates
-from jaxfit.search.dictionary import Dictionary, Entry
-from jaxfit.search.rows import despiked
-from jaxfit.search.standings import Optima, Standings
-from jaxfit.search.structure import (
-    OFFSET,
-    WAVES,
-    Part,
-    bits_of,
-    inside,
-    members,
-    outside_waves,
-    parts_of,
-    terms_of,
-)
+from jaxfit.search.dictionary import Dictionary, Shortlist
+from jaxfit.search.rows import despike
+from jaxfit.search.structure import OFFSET, Parts, bits_of, members
 from jaxfit.search.survey import Survey
 from jaxfit.search.symmetry import conventional, symmetries
-from jaxfit.solvers.assess import Outcome
-from jaxfit.tolerances import WIDE
-
-Move = dict[int, Entry]  # the numbers of some parts, in the order that they are to be placed
+from jaxfit.solvers.assess import Outcome, Stop
+from jaxfit.tolerances import EXACT, WIDE
 
 _LINEAR = Run(4, 0.1, rough=True)  # one step solves linear parameters, but for bounds or a loss
-_HEAT = Run(25, 3e-3, rough=True)  # most runs that take longer are lost
-_FINAL = _HEAT.but(max_steps=200)
+_BRIEF = Run(25, 3e-3, rough=True)  # most runs that take longer are lost
+_FINAL = _BRIEF.but(max_steps=200)
 _WITHIN_REACH = 10  # variances behind the leader, for a slow run to be worth finishing
-_MOST_VALUES = 1 << 21  # of y, counting a copy for each candidate, in one race
+_MOST_VALUES = 1 << 21  # of y, counting a copy for each candidate, in one round
 _BY_TERM = 0.85  # of the candidates that keep part of a fit, the share that redraw one whole term
 _SPARSE = 0.25  # of the rows with no count; least squares is then far from the likelihood
 _SLIPS = np.pi * np.array([-2, -1, -0.5, 0.5, 1, 2])  # radians
 _LIFTS = (0.03, 0.3, 3)  # how far y is drawn towards its mean, until the fit's mean is allowed
 
+_CONVERGED = 0.03  # standard errors from an optimum
+_TIE = 1e-4  # variances; the costs of two runs to one optimum differ by less
+_PROGRESS = 0.05  # variances; a smaller fall in cost is only a further creep along a ridge
+_RIVAL = 2  # variances; twice what the verdict allows, as a stand-in's costs are rough
+_SAME_CURVE = 1e-2  # variances, summed over all the rows
+_SAME_VALUE = 1e-6  # relatively, where there is no noise to give errors
 
-@dataclass(frozen=True)
-class Race:
+
+class Halving(NamedTuple):
     """How many candidates are drawn, run a little way, and finished."""
 
     drawn: int
-    raced: int
+    tried: int
     finished: int
 
 
-class Hunt:
+class Multistart:
     """A search on lanes that all lack the same parameters. `rough` stands in for `problem`."""
 
     def __init__(
         self, problem: Independent, rough: Independent, known: np.ndarray, height: float, seed: int
     ) -> None:
-        self.rough, self.known, self._seed, self._smooth = rough, known, seed, despiked(rough)
+        self.rough, self.known, self._seed, self._smooth = rough, known, seed, despike(rough)
         live = rough.data.live()
         weight = live * (1.0 if rough.data.weight is None else rough.data.weight)
         self.rows = np.broadcast_to(live.sum(-1), len(known))
-        # As many rows of equal weight would tell about as much.
-        self.telling = np.broadcast_to(weight.sum(-1) ** 2 / np.vecdot(weight, weight), len(known))
-        self.linear = rough.free[0] & rough.curve.linear
-        self.is_wide = known.shape[1] > WIDE
+        effective = weight.sum(-1) ** 2 / np.vecdot(weight, weight)  # as in Kish (1965)
+        self.effective_rows = np.broadcast_to(effective, len(known))
+        self.linear, self.is_wide = rough.free[0] & rough.curve.linear, known.shape[1] > WIDE
         self.wanted = np.isnan(known[0]) & ~self.linear
-        parts = parts_of(rough.curve, bits_of(self.wanted), bits_of(self.linear))
-        self.parts = list(parts[1:])
+        parts = structure.parts_of(rough.curve, bits_of(self.wanted), bits_of(self.linear))
+        self.parts = parts[1:]
         self.dictionary = Dictionary(self._smooth, known, parts, height, seed)
         # Optima are ranked by the true likelihood, if it has a cost and no rows were merged.
         self._true, likelihood = None, problem.likelihood
         has_own_cost = not likelihood.starts_anywhere and not isinstance(likelihood, PowerOfMean)
         if has_own_cost and rough.data.y.shape[-1] == problem.data.y.shape[-1]:
             self._true = rough.but(measured=problem.measured).with_data(scale=rough.data.scale)
-        self.sparse = np.zeros(len(known), bool)
+        self.is_sparse = np.zeros(len(known), bool)
         if self._true is not None and likelihood.is_discrete:
-            self.sparse |= np.mean(problem.data.y == 0, -1, where=live) > _SPARSE
-        self.standings = Standings(self._true or rough, known)
+            self.is_sparse |= np.mean(problem.data.y == 0, -1, where=live) > _SPARSE
+        self.incumbents = Incumbents(self._true or rough, known)
+        self.best = self.incumbents.best
 
-    def rebuild(self, lanes: np.ndarray, move: Move) -> np.ndarray:
-        """Take some parts out of the best fit, and put them back one by one from the dictionary."""
+    def place(self, lanes: np.ndarray, move: dict[int, Shortlist]) -> np.ndarray:
+        """Take these parts out of the best fit, and put them back in turn from the dictionary."""
         placed = [part for i, part in enumerate(self.parts) if i not in move]
-        theta = (self.standings.best.theta if placed else self.known)[lanes]
-        for i, entry in move.items():
+        theta = (self.best.theta if placed else self.known)[lanes]
+        for i, shortlist in move.items():
             # Without two parts the rest would go astray, and one alone can't mislead the other.
             if placed and len(move) != 2:
-                theta = self._fitted_alone(lanes, theta, placed)
-            starts = self.dictionary.starts(lanes, theta, placed, self.parts[i], entry)
-            row, slot = (~np.isnan(starts).any(-1) | (np.arange(entry.count) == 0)).nonzero()
+                theta = self._fit_alone(lanes, theta, placed)
+            starts = self.dictionary.propose(lanes, theta, placed, self.parts[i], shortlist)
+            row, slot = (~np.isnan(starts).any(-1) | (np.arange(shortlist.count) == 0)).nonzero()
             lanes, theta, placed = lanes[row], starts[row, slot], [*placed, self.parts[i]]
-        return self.polish(lanes, self._with_linear(lanes, theta).theta)
+        return self.polish(lanes, self._solve_linear(lanes, theta).theta)
 
-    def _fitted_alone(self, lanes: np.ndarray, theta: np.ndarray, placed: list[Part]) -> np.ndarray:
-        absent = [part for part in self.parts if part not in placed]
+    def _fit_alone(self, lanes: np.ndarray, theta: np.ndarray, parts: Parts) -> np.ndarray:
+        absent = [part for part in self.parts if part not in parts]
         if any(OFFSET in part.columns for part in absent):  # No amplitude can switch it off.
             return theta
         held = np.zeros(len(self.linear), bool)
         held[[j for part in absent for j in part.shape + part.columns]] = True
-        held[[j for part in placed for j in part.shape]] = False
-        return self._run(lanes, self._with_linear(lanes, theta, held).theta, _HEAT, held).theta
+        held[[j for part in parts for j in part.shape]] = False
+        return self._run(lanes, self._solve_linear(lanes, theta, held).theta, _BRIEF, held).theta
 
-    def race(self, lanes: np.ndarray, turn: int, race: Race) -> np.ndarray:
-        """Draw candidates from the data, run the most promising a little way, and finish the best.
+    def halve(self, lanes: np.ndarray, turn: int, counts: Halving) -> np.ndarray:
+        """A round of successive halving (Jamieson and Talwalkar, 2016), with LM's steps as budget.
 
-        On odd turns they keep part of the best fit, and aim the rest at its residuals.
+        On odd turns the candidates keep part of the best fit, and aim the rest at its residuals.
         """
-        size, progress = max(_MOST_VALUES // (race.drawn * self.rough.data.y.shape[-1]), 1), []
+        drawn, tried, finished = counts
+        size, progress = max(_MOST_VALUES // (drawn * self.rough.data.y.shape[-1]), 1), []
         # The leaders tend to share a valley, so as many from further down join them.
-        half = race.raced // 2
-        places = [*range(half), *np.linspace(half, race.drawn // 2, race.raced - half, dtype=int)]
+        half = tried // 2
+        places = [*range(half), *np.linspace(half, drawn // 2, tried - half, dtype=int)]
         for chunk in np.split(lanes, range(size, len(lanes), size)):
-            entrants = np.concatenate(self.drawn(chunk, turn, race.drawn)[:, places])
-            heats = self._run(np.repeat(chunk, race.raced), entrants, _HEAT)
-            finalists = np.concatenate(_best_first(heats, race.raced)[:, : race.finished])
-            progress.append(self.polish(np.repeat(chunk, race.finished), finalists))
+            starts = np.concatenate(self.draw(chunk, turn, drawn)[:, places])
+            trials = self._run(np.repeat(chunk, tried), starts, _BRIEF)
+            survivors = np.concatenate(_sort_by_cost(trials, tried)[:, :finished])
+            progress.append(self.polish(np.repeat(chunk, finished), survivors))
         return np.concatenate(progress)
 
-    def drawn(self, lanes: np.ndarray, turn: int, count: int) -> np.ndarray:
+    def draw(self, lanes: np.ndarray, turn: int, count: int) -> np.ndarray:
         """Candidates, (lanes, count, p), best first, with their linear parameters solved."""
         problem, random = self._smooth.take(lanes), np.random.default_rng([self._seed, turn])
         signal, keeps = problem.data.y, turn % 2 == 1 and self.wanted.sum() > 1
         if keeps:
-            best = self.standings.best.theta[lanes]
-            left = signal - problem.curve.values(problem.data.x, best)
+            left = signal - problem.curve.values(problem.data.x, self.best.theta[lanes])
             signal = np.where(np.isfinite(left), left, signal)
         theta = candidates(problem, Survey(problem.data, signal), self.known[lanes], random, count)
         if keeps:
-            theta = np.where(self._kept(random, count), best[:, None], theta)
-        return _best_first(self._with_linear(np.repeat(lanes, count), np.concatenate(theta)), count)
+            theta = np.where(self._choose_kept(random, count), self.best.theta[lanes, None], theta)
+        return _sort_by_cost(self._solve_linear(lanes.repeat(count), np.concatenate(theta)), count)
 
-    def _kept(self, random: np.random.Generator, count: int) -> np.ndarray:
+    def _choose_kept(self, random: np.random.Generator, count: int) -> np.ndarray:
         """Which parameters each candidate keeps: all but one term's, or else a random half."""
         p, wanted = len(self.wanted), bits_of(self.wanted)
-        terms = sorted({term.parameters for term in terms_of(self.rough.curve)})
+        terms = sorted({term.parameters for term in structure.terms_of(self.rough.curve)})
         outside = [~np.isin(range(p), members(term)) for term in terms if term & wanted]
         kept = random.random((count, p)) < 0.5
         if len(outside) > 1:
@@ -143,48 +139,38 @@ class Hunt:
             kept = np.where(random.random((count, 1)) < _BY_TERM, by_term, kept)
         return kept & ~kept[:, self.wanted].all(1, keepdims=True)
 
-    def hop(self, lanes: np.ndarray) -> np.ndarray:
-        """Try the dips next to the best, in a cost that ripples.
-
-        It does so each time that a wave slips under its envelope.
-        """
-        curve, best, wanted = self.rough.curve, self.standings.best, bits_of(self.wanted)
-        lanes, progress = lanes[~best.exact[lanes]], [lanes[:0]]
-        for j in members(inside(curve, WAVES) & outside_waves(curve) & wanted):
+    def slip(self, lanes: np.ndarray) -> np.ndarray:
+        """Try the dips next to the best, which come each time a wave slips under its envelope."""
+        best, lanes, progress = self.best, lanes[~self.best.is_exact[lanes]], [lanes[:0]]
+        for j in members(structure.slipping(self.rough.curve) & bits_of(self.wanted)):
             # A turn of one radian changes a wave by about its own size.
-            radian = best.errors[lanes, j] * np.sqrt(best.explained[lanes] * self.rows[lanes])
-            progress.append(self._moved(lanes, j, radian[:, None] * _SLIPS))
+            radian = best.errors[:, j] * np.sqrt(best.explained * self.rows)
+            if len(each := lanes[np.isfinite(radian[lanes])].repeat(len(_SLIPS))):
+                theta = best.theta[each]
+                theta[:, j] += radian[each] * np.resize(_SLIPS, len(each))
+                progress.append(self.polish(each, self._solve_linear(each, theta).theta))
         return np.unique(np.concatenate(progress))
 
-    def _moved(self, lanes: np.ndarray, j: int, steps: np.ndarray) -> np.ndarray:
-        row, slot = np.isfinite(steps).nonzero()
-        if not len(lanes := lanes[row]):
-            return lanes
-        theta = self.standings.best.theta[lanes]
-        theta[:, j] += steps[row, slot]
-        return self.polish(lanes, self._with_linear(lanes, theta).theta)
-
-    def mirror(self) -> None:
-        """Try each pair of parameters that can trade places the other way round, in every lane."""
-        lanes = np.arange(len(self.known))
-        for i, j in symmetries(self.rough, self.standings.best.theta[0]).swaps:
-            theta, pair = self.standings.best.theta.copy(), np.isin(range(len(self.linear)), (i, j))
+    def mirror(self, lanes: np.ndarray) -> None:
+        """Try each pair of parameters that can trade places the other way round."""
+        for i, j in symmetries(self.rough, self.best.theta[0]).swaps:
+            theta, pair = self.best.theta[lanes], np.isin(range(len(self.linear)), (i, j))
             theta[:, [i, j]] = theta[:, [j, i]]
-            self.polish(lanes, self._run(lanes, theta, _HEAT, pair).theta)
+            self.polish(lanes, self._run(lanes, theta, _BRIEF, pair).theta)
 
     def polish(self, lanes: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Run LM from a start for each of `lanes`, which are in order and may repeat."""
-        found = Optima.of(self._run(lanes, starts, _HEAT))
-        lead = self.standings.best.cost + (0 if self._true is None else np.inf)
+        found = Optima.of(self._run(lanes, starts, _BRIEF))
+        lead = self.best.cost + (0 if self._true is None else np.inf)
         np.minimum.at(lead, lanes, found.cost)
-        hopeful = found.cost <= lead[lanes] + _WITHIN_REACH * found.variance
-        if len(slow := np.flatnonzero(found.unfinished & hopeful)):
+        is_hopeful = found.cost <= lead[lanes] + _WITHIN_REACH * found.variance
+        if len(slow := np.flatnonzero(found.is_unfinished & is_hopeful)):
             found = found.put(slow, Optima.of(self._run(lanes[slow], found.theta[slow], _FINAL)))
         if self._true is not None:
-            true = self._truly(lanes, found.theta)
+            true = self._maximise_likelihood(self._true, lanes, found.theta)
             # Least squares takes a few counts for spikes, so the likelihood starts afresh too.
-            if len(few := np.flatnonzero(self.sparse[lanes])):
-                direct = self._truly(lanes[few], starts[few])
+            if len(few := np.flatnonzero(self.is_sparse[lanes])):
+                direct = self._maximise_likelihood(self._true, lanes[few], starts[few])
                 better = np.flatnonzero(direct.cost < true.cost[few])
                 true = true.put(few[better], direct.take(better))
             # On the edge of its domain, a likelihood has optima that don't look like any.
@@ -192,15 +178,16 @@ class Hunt:
         limits = self.rough.with_data(y=self.rough.data.y[:1], weight=None).take(lanes)
         found = found.but(theta=conventional(limits, found.theta[:, None], self.known[lanes])[:, 0])
         turns = np.arange(len(lanes)) - np.searchsorted(lanes, lanes)
-        rounds = (np.flatnonzero(turns == turn) for turn in range(turns.max() + 1))
-        return np.concatenate([self.standings.offer(lanes[i], found.take(i)) for i in rounds])
+        rounds = (np.flatnonzero(turns == turn) for turn in np.unique(turns))
+        return np.concatenate([self.incumbents.offer(lanes[i], found.take(i)) for i in rounds])
 
-    def _truly(self, lanes: np.ndarray, starts: np.ndarray) -> Optima:
-        assert self._true is not None
-        outcome = allowed(self._true.take(lanes), self.rough.take(lanes), starts, _FINAL)
-        return Optima.of(outcome, self._true.likelihood.is_discrete)
+    def _maximise_likelihood(
+        self, true: Independent, lanes: np.ndarray, starts: np.ndarray
+    ) -> "Optima":
+        outcome = allowed(true.take(lanes), self.rough.take(lanes), starts, _FINAL)
+        return Optima.of(outcome, true.likelihood.is_discrete)
 
-    def _with_linear(
+    def _solve_linear(
         self, lanes: np.ndarray, theta: np.ndarray, zero: np.ndarray | bool = False
     ) -> Outcome[np.ndarray]:
         return self._run(lanes, np.where(self.linear, 0, theta), _LINEAR, zero | ~self.linear)
@@ -215,9 +202,9 @@ class Hunt:
         return solve(problem if pinned is None else problem.holding(pinned, starts), starts, run)
 
 
-def _best_first(outcome: Outcome[np.ndarray], count: int) -> np.ndarray:
+def _sort_by_cost(outcome: Outcome[np.ndarray], count: int) -> np.ndarray:
     """Its parameters as (lanes, count, p), where each lane had `count` runs."""
-    order = outcome.cost.reshape(-1, count, 1).argsort(1, kind="stable")
+    order = np.argsort(outcome.cost.reshape(-1, count, 1), 1, kind="stable")
     return np.take_along_axis(outcome.theta.reshape(len(order), count, -1), order, 1)
 
 
@@ -238,3 +225,105 @@ def allowed(
             start = solve(part.holding(~linear, start), start, _LINEAR).theta
         outcome = outcome.put(lanes, solve(problem.take(lanes), start, run))
     return outcome
+
+
+@dataclass(frozen=True)
+class Optima(Lanes):
+    """Where some runs of LM ended."""
+
+    theta: np.ndarray
+    errors: np.ndarray
+    cost: np.ndarray
+    variance: np.ndarray  # the rise in cost that is one in chi-square
+    inflation: np.ndarray  # infinite unless it converged with every parameter determined
+    autocorrelation: np.ndarray  # of the residuals at lag 1, in standard errors
+    explained: np.ndarray  # the fall in the rss from a constant's, over the rss
+    is_exact: np.ndarray
+    is_unfinished: np.ndarray  # it ran out of steps
+
+    @classmethod
+    def of(cls, outcome: Outcome[np.ndarray], counts: bool = False) -> "Optima":
+        floor = EXACT * outcome.rounding
+        variance = np.ones(len(floor)) if counts else outcome.dispersion + floor / _TIE
+        return cls(
+            theta=outcome.theta,
+            errors=np.sqrt(outcome.variance * variance[:, None]),
+            cost=np.where(np.isfinite(outcome.cost), outcome.cost, np.inf),
+            variance=variance,
+            inflation=np.where(outcome.distance < _CONVERGED, outcome.inflation, np.inf),
+            autocorrelation=outcome.autocorrelation * np.sqrt(outcome.used),
+            explained=outcome.total / outcome.rss - 1,
+            is_unfinished=outcome.stop == Stop.MAX_STEPS,
+            is_exact=outcome.rss <= np.minimum(floor, _SAME_VALUE**2 * outcome.total),
+        )
+
+    @property
+    def is_sound(self) -> np.ndarray:
+        return self.inflation < np.inf
+
+
+class Incumbents:
+    """Each lane's best optimum so far, at first `known` at an infinite cost, and its runner-up."""
+
+    def __init__(self, problem: Independent, known: np.ndarray) -> None:
+        self._problem, self._known = problem, known
+        self._periodic = structure.is_periodic(problem.curve)
+        none, no = np.full(len(known), np.inf), np.zeros(len(known), bool)
+        self.best = Optima(known, known, none, none, none, none, none, no, no).map(np.array)
+        self.is_given = no  # whether the best is still the fit that was to be beaten
+        self.is_seconded = no.copy()  # whether two runs have ever tied
+        self._rival, self._rival_cost = np.full(known.shape, np.nan), none
+
+    def forget(self, lanes: np.ndarray) -> None:
+        """As if these lanes had had no offer."""
+        self.best.cost[lanes] = self._rival_cost[lanes] = np.inf
+
+    def offer(self, lanes: np.ndarray, new: Optima) -> np.ndarray:
+        """Keep what is better, or a rival. Gives the lanes that made progress."""
+        old = self.best.take(lanes)
+        variance, fall = np.fmin(old.variance, new.variance), old.cost - new.cost
+        tied = abs(fall) <= _TIE * variance
+        wins = np.where(tied, new.is_sound & ~old.is_sound, fall > 0) | (old.cost == np.inf)
+        resolution = np.fmin(old.errors, new.errors) + _SAME_VALUE * abs(old.theta)
+        apart = abs(new.theta - old.theta) > resolution
+        close = apart.any(1) & (abs(fall) < _RIVAL * variance) & old.is_sound & new.is_sound
+        if close.any():
+            preferred = self._is_preferred(lanes, new.theta, old.theta, apart)
+            wins = np.where(tied & close, preferred & ~self.is_given[lanes], wins)
+            loser = np.where(wins[:, None], old.theta, new.theta)
+            cost = np.where(wins, old.cost, new.cost)
+            close &= cost < self._rival_cost[lanes] + wins * _TIE * variance
+            self._rival[lanes[close]], self._rival_cost[lanes[close]] = loser[close], cost[close]
+        winners = np.flatnonzero(wins)
+        for name, array in vars(self.best).items():
+            array[lanes[winners]] = getattr(new, name)[winners]
+        progress = lanes[fall > _PROGRESS * variance]
+        self.is_given[progress], self.is_seconded[lanes[tied]] = False, True
+        return progress
+
+    def _is_preferred(
+        self, lanes: np.ndarray, new: np.ndarray, old: np.ndarray, apart: np.ndarray
+    ) -> np.ndarray:
+        """A fixed rule between equal fits, so that all curves take the same branch.
+
+        The first that tells them apart decides: nearness to a given start, fewer negative values,
+        and a larger first nonlinear parameter, or a smaller one where that may be an alias.
+        """
+        known = self._known[lanes]
+        nearer = np.nan_to_num(abs(old - known) - abs(new - known)) * apart
+        fewer = (old < 0).sum(1) - (new < 0).sum(1)
+        larger = np.where(self._problem.curve.linear, 0, (abs(new) - abs(old)) * apart)
+        reasons = np.c_[nearer, fewer, -larger if self._periodic else larger]
+        return reasons[np.arange(len(lanes)), (reasons != 0).argmax(1)] > 0
+
+    def find_rivals(self) -> np.ndarray:
+        """NaN where there is none. The same curve is none if by aliasing or a change of signs."""
+        best, rivals = self.best, np.full(self._rival.shape, np.nan)
+        lanes = np.flatnonzero(self._rival_cost < best.cost + _RIVAL * best.variance)
+        if len(lanes):
+            problem, theta, rival = self._problem.take(lanes), best.theta[lanes], self._rival[lanes]
+            change = problem.residuals(rival) - problem.residuals(theta)
+            same = np.vecdot(change, change) < _SAME_CURVE * best.variance[lanes]
+            trivial = same & (((rival < 0).sum(1) > (theta < 0).sum(1)) | self._periodic)
+            rivals[lanes[~trivial]] = rival[~trivial]
+        return rivals

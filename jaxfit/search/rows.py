@@ -18,15 +18,15 @@ def stand_in(problem: Independent) -> Independent:
     problem, loss = problem.on_host(), problem.likelihood.loss
     data = problem.likelihood.surrogate(problem.data)
     if loss and data.scale is None:
-        data = data.but(scale=_LOSS_SCALE * _roughness(data))
+        data = data.but(scale=_LOSS_SCALE * _estimate_noise(data))
     # Priors can't be weighed against data whose variance is still unknown.
     priors = problem.priors if problem.likelihood.known_variance else None
     measured = Block(problem.curve, data, Likelihood(loss))
     return problem.but(measured=measured, priors=priors, dtype="float64")
 
 
-def _roughness(data: Data[np.ndarray]) -> np.ndarray:
-    """Each lane's standard deviation, in sigmas, from the differences between neighbours."""
+def _estimate_noise(data: Data[np.ndarray]) -> np.ndarray:
+    """Each lane's standard deviation, in sigmas: `median|y[i+1] - y[i]| / (0.6745 sqrt(2))`."""
     live, weight = data.live(), 1 if data.weight is None else data.weight[:, 1:]
     jumps, paired = abs(np.diff(data.y)) * weight, live[:, 1:] & live[:, :-1]
     # Most jumps are zero in coarsely rounded data.
@@ -35,8 +35,8 @@ def _roughness(data: Data[np.ndarray]) -> np.ndarray:
     return np.where((noise > 0) & (noise < np.inf), noise, 1)
 
 
-def despiked(problem: Independent) -> Independent:
-    """Under a robust loss, with each outlier replaced by the median of the five points about it."""
+def despike(problem: Independent) -> Independent:
+    """Under a robust loss, Hampel's filter: an outlier becomes the median of five points."""
     data = problem.data
     if problem.likelihood.loss is None or data.y.shape[-1] < 5:
         return problem
@@ -44,7 +44,7 @@ def despiked(problem: Independent) -> Independent:
     around = np.lib.stride_tricks.sliding_window_view(padded, 5, -1).reshape(-1, 5)
     usual = median(around, ~np.isnan(around)).reshape(len(padded), -1)
     distance = abs(data.y - usual) * (1 if data.weight is None else data.weight)
-    spikes = distance > _SPIKE * _roughness(data)[:, None]
+    spikes = distance > _SPIKE * _estimate_noise(data)[:, None]
     return problem.with_data(y=np.where(spikes, usual, data.y))
 
 
@@ -65,10 +65,10 @@ def binned(problem: Independent, rows: int) -> Independent:
     data = problem.data
     if data.count.max() <= rows or not problem.curve.pointwise or data.whiten is not None:
         return problem
-    data = _in_runs(data, _FINER * rows)
+    data = _average_runs(data, _FINER * rows)
     placed = is_placed(data)
     each = zip(np.broadcast_to(data.x, (len(placed), *data.x.shape[1:])), placed, strict=True)
-    cells = np.array([_cells(x, usable, rows) for x, usable in each])
+    cells = np.array([_assign_cells(x, usable, rows) for x, usable in each])
 
     def mean(values: np.ndarray, mass: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         total = sums_by_cell(cells, mass, rows + 1)[:, :rows]
@@ -81,7 +81,7 @@ def binned(problem: Independent, rows: int) -> Independent:
     return problem.with_data(x=x, y=y, weight=np.sqrt(mass), count=count, x_sigma=None)
 
 
-def _in_runs(data: Data[np.ndarray], runs: int) -> Data[np.ndarray]:
+def _average_runs(data: Data[np.ndarray], runs: int) -> Data[np.ndarray]:
     """Long data that are in order, averaged over runs of rows. That takes no copy of them."""
     x, n = data.x, data.y.shape[-1]
     is_plain = x.shape[1] == 1 and data.weight is None and data.count.min() == n
@@ -93,7 +93,7 @@ def _in_runs(data: Data[np.ndarray], runs: int) -> Data[np.ndarray]:
     return Data(x, y, np.array([runs]), np.sqrt(sizes)[None], scale=data.scale)
 
 
-def _cells(x: np.ndarray, usable: np.ndarray, rows: int) -> np.ndarray:
+def _assign_cells(x: np.ndarray, usable: np.ndarray, rows: int) -> np.ndarray:
     """For each row of one lane's x, its cell in a grid of quantiles, or `rows` to leave it out."""
     kept, cells = np.flatnonzero(usable), np.zeros(len(usable), int)
     chosen = np.random.default_rng(0).choice(kept, min(len(kept), 4 * rows), replace=False)
@@ -115,9 +115,6 @@ def _cells(x: np.ndarray, usable: np.ndarray, rows: int) -> np.ndarray:
 
 def shared(array: np.ndarray) -> np.ndarray:
     """With one lane, if all are the same."""
-
-    def are_same(a: np.ndarray, b: np.ndarray) -> bool:
-        return bool(((a == b) | (a != a) & (b != b)).all())
-
-    is_one = len(array) > 1 and are_same(array[0], array[-1]) and are_same(array[1:], array[:-1])
+    pairs = (array[:1], array[-1:]), (array[1:], array[:-1])  # The first is the quicker to fail.
+    is_one = all(((a == b) | (a != a) & (b != b)).all() for a, b in pairs)
     return array[:1] if is_one else array

@@ -4,19 +4,19 @@ What is done for a lane depends on that lane alone, so it fares the same alone a
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.problem import Independent
-from jaxfit.records import Lanes, alike
-from jaxfit.search.dictionary import Entry
-from jaxfit.search.doubt import DOMINANT, doubt_of
+from jaxfit.records import alike
+from jaxfit.search.dictionary import Shortlist
+from jaxfit.search.doubt import DOMINANT, is_in_doubt, measure_doubt
 from jaxfit.search.evidence import no_signal
-from jaxfit.search.hunt import Hunt, Move, Race, allowed
+from jaxfit.search.hunt import Halving, Multistart, allowed
 from jaxfit.search.rows import binned, shared, stand_in
 from jaxfit.search.structure import OFFSET, bits_of, is_periodic, parts_of
 
@@ -24,62 +24,58 @@ _MEASURE = Run(0, 0, rough=True)
 _BINS = (1 << 12, 1 << 16, 1 << 20)  # for long data; the next is tried if these show nothing
 _HEIGHT_STEP = 4.0  # curves whose heights are within this factor share a dictionary
 
-_FIRST_ENTRY = Entry(4, margin=6)  # LM seldom makes up more variances than that
-_COARSE_ENTRY = Entry(4, margin=40)  # but it does where atoms are far apart
-_GLANCE = Entry(1, share=0.5, narrowness=0.3)  # for each of several parts; none should take two
-_WIDER_ENTRY, _SECOND_TRY = Entry(5), Entry(2)  # the second where each part is only a rate
-_SPLITTING = Entry(5, narrowness=0.6)  # for the first of a pair, to take just half of a feature
-_MOST_SWEEPS = 4  # through all the parts
-_TRIAL, _SMALL_RACE, _FULL_RACE = Race(24, 2, 1), Race(48, 6, 2), Race(192, 16, 3)
-_MOST_RACES, _MOST_HOPS = 40, 4
+_CLOSE = Shortlist(4, margin=6)  # LM seldom makes up more variances than that
+_COARSE = Shortlist(4, margin=40)  # but it does where atoms are far apart
+_GLANCE = Shortlist(1, share=0.5, narrowness=0.3)  # for each of several parts; none should take two
+_BEST, _WIDER, _RATES = Shortlist(1), Shortlist(5), Shortlist(2)  # the last, for rates alone
+_SPLITTING = Shortlist(5, narrowness=0.6)  # for the first of a pair, to take half of a feature
+_TRIAL, _SMALL, _FULL = Halving(24, 2, 1), Halving(48, 6, 2), Halving(192, 16, 3)
+_MOST_ROUNDS, _MOST_SWEEPS, _MOST_SLIPS = 40, 4, 4
 
 
-@dataclass(frozen=True)
-class Found(Lanes):
-    """Each is (lanes, p)."""
-
-    theta: np.ndarray
+class Starts(NamedTuple):
+    theta: np.ndarray  # (lanes, p)
     rival: np.ndarray  # NaN, or a distinct optimum that fits about as well
 
 
 @np.errstate(all="ignore")
 def search(
     problem: Independent, known: np.ndarray, seed: int, incumbent: np.ndarray | None = None
-) -> Found:
+) -> Starts:
     """The best start for each lane. `known` is (lanes, p), and NaN where a value is wanted."""
-    problem, known = _prepared(problem, known)
-    whole = stand_in(problem)
-    found, lanes = Found(known.copy(), np.full(known.shape, np.nan)), np.arange(len(known))
+    problem, known = _prepare(problem, known)
+    whole, lanes = stand_in(problem), np.arange(len(known))
+    theta, rival = known.copy(), np.full(known.shape, np.nan)
     for bins in _BINS:
-        for group, hunt in _hunts(problem, whole, known, lanes, bins, seed):
-            _pursue(hunt, None if incumbent is None else incumbent[group])
-            found.theta[group] = hunt.standings.best.theta
-            found.rival[group] = hunt.standings.rivals()
-        if not len(lanes := _hidden_by_bins(whole, found.theta, lanes, bins)):
+        for group, multistart in _group_lanes(problem, whole, known, lanes, bins, seed):
+            _explore(multistart, None if incumbent is None else incumbent[group])
+            theta[group], rival[group] = multistart.best.theta, multistart.incumbents.find_rivals()
+        if not len(lanes := _find_hidden_by_bins(whole, theta, lanes, bins)):
             break
-        incumbent = found.theta.copy()
-    if problem.data.y.shape[-1] > _BINS[0] and not problem.likelihood.starts_anywhere:
-        found = found.but(theta=_allowed(problem, whole, found.theta))
-    return found
+        incumbent = theta.copy()
+    is_binned = problem.data.y.shape[-1] > _BINS[0]
+    return Starts(_move_into_range(problem, whole, theta) if is_binned else theta, rival)
 
 
 @np.errstate(all="ignore")
 def guess(problem: Independent, known: np.ndarray, seed: int) -> np.ndarray:
     """The best candidates as they are drawn, unpolished but for their linear parameters."""
-    problem, known = _prepared(problem, known)
-    whole, theta = stand_in(problem), known.copy()
-    for group, hunt in _hunts(problem, whole, known, np.arange(len(known)), _BINS[0], seed):
-        theta[group] = hunt.drawn(np.arange(len(group)), 0, _FULL_RACE.drawn)[:, 0]
-    return theta if problem.likelihood.starts_anywhere else _allowed(problem, whole, theta)
+    problem, known = _prepare(problem, known)
+    whole, theta, lanes = stand_in(problem), known.copy(), np.arange(len(known))
+    for group, multistart in _group_lanes(problem, whole, known, lanes, _BINS[0], seed):
+        theta[group] = multistart.draw(np.arange(len(group)), 0, _FULL.drawn)[:, 0]
+    return _move_into_range(problem, whole, theta)
 
 
-def _allowed(problem: Independent, whole: Independent, theta: np.ndarray) -> np.ndarray:
+def _move_into_range(problem: Independent, whole: Independent, theta: np.ndarray) -> np.ndarray:
+    if problem.likelihood.starts_anywhere:
+        return theta
     if problem.likelihood.loss is not None and problem.data.scale is None:
         problem = problem.with_data(scale=np.ones(1))  # Any scale tells whether the cost is finite.
     return allowed(problem, whole, theta, _MEASURE).theta
 
 
-def _prepared(problem: Independent, known: np.ndarray) -> tuple[Independent, np.ndarray]:
+def _prepare(problem: Independent, known: np.ndarray) -> tuple[Independent, np.ndarray]:
     """On the host, with one copy of what all lanes have alike, and the fixed values known."""
     problem = problem.on_host()
     data = problem.data
@@ -89,15 +85,15 @@ def _prepared(problem: Independent, known: np.ndarray) -> tuple[Independent, np.
     return problem, np.where(problem.free, known, problem.lower)
 
 
-def _hunts(
+def _group_lanes(
     problem: Independent,
     whole: Independent,
     known: np.ndarray,
     lanes: np.ndarray,
     bins: int,
     seed: int,
-) -> Iterator[tuple[np.ndarray, Hunt]]:
-    """One for each set of these lanes that can share a dictionary's layout."""
+) -> Iterator[tuple[np.ndarray, Multistart]]:
+    """A search for each set of these lanes that can share a dictionary's layout."""
     wanted, free = np.isnan(known[lanes]), np.broadcast_to(problem.free, known.shape)[lanes]
     linear = free[0] & problem.curve.linear
     parts = parts_of(problem.curve, bits_of(wanted.any(0) & ~linear), bits_of(linear))
@@ -109,10 +105,10 @@ def _hunts(
     for members in alike(np.c_[octaves, wanted, free]):
         group, height = lanes[members], _HEIGHT_STEP ** octaves[members[0]]
         true, rough = (p if len(group) == len(known) else p.take(group) for p in (problem, whole))
-        yield group, Hunt(true, binned(rough, bins), known[group], height, seed)
+        yield group, Multistart(true, binned(rough, bins), known[group], height, seed)
 
 
-def _hidden_by_bins(
+def _find_hidden_by_bins(
     whole: Independent, theta: np.ndarray, lanes: np.ndarray, bins: int
 ) -> np.ndarray:
     """Those of the lanes in which a narrow peak or a fast wave may have been averaged away."""
@@ -125,61 +121,67 @@ def _hidden_by_bins(
     return lanes[doubtful & (part.data.count > bins)]
 
 
-def _pursue(hunt: Hunt, incumbent: np.ndarray | None) -> None:
-    """Make each move for the lanes that are still in doubt."""
-    lanes, parts = np.arange(len(hunt.known)), hunt.parts
-    if incumbent is not None:
-        hunt.polish(lanes, incumbent)
-        hunt.standings.incumbent[:] = True
-        lanes = lanes[doubt_of(hunt, lanes).any] if hunt.is_wide and parts else lanes
-    elif len(parts) == 1 and not hunt.dictionary.is_shared:
-        # A dictionary for each lane is dear. It can't change a fit that is beyond all doubt.
-        hunt.race(lanes, 0, _TRIAL)
-        lanes = lanes[doubt_of(hunt, lanes).any | ~(hunt.standings.best.explained > DOMINANT)]
-        hunt.standings.forget(lanes)
-    # Such lanes take the wider entry at once, and so pay for their dictionaries only once.
-    is_once = len(parts) == 1 and hunt.dictionary.is_dense and not hunt.dictionary.is_shared
+def _explore(multistart: Multistart, incumbent: np.ndarray | None) -> None:
+    """Make each move in turn, for the lanes that are still in doubt."""
+    every, dictionary = np.arange(len(multistart.known)), multistart.dictionary
+    lanes, count = _screen(multistart, every, incumbent), len(multistart.parts)
+    # Lanes that pay for their own dictionaries take a longer list, and so pay only once.
+    is_once = count == 1 and dictionary.is_dense and not dictionary.is_shared
+    first = _WIDER if is_once else _GLANCE if count > 1 else _CLOSE
     if len(lanes):
-        entry = _WIDER_ENTRY if is_once else _first_entry(hunt)
-        hunt.rebuild(lanes, dict.fromkeys(range(len(parts)), entry))
-    hunt.standings.incumbent &= hunt.standings.is_seconded
-    if not parts:
+        shortlist = _COARSE if first is _CLOSE and not dictionary.is_dense else first
+        multistart.place(lanes, dict.fromkeys(range(count), shortlist))
+    multistart.incumbents.is_given &= multistart.incumbents.is_seconded
+    if not count:
         return
-    changed = lanes = lanes[doubt_of(hunt, lanes).any] if len(lanes) else lanes
-    idle = np.zeros(len(hunt.known), int)  # races in a row that have brought nothing
-    for turn in range(_MOST_RACES if len(lanes) else 0):
-        if len(changed) and not is_once and (turn == 0 or len(parts) > 1):
-            _backfit(hunt, changed)
-        if not len(lanes := lanes[idle[lanes] < doubt_of(hunt, lanes).races]):
+    if len(lanes) and len(lanes := lanes[is_in_doubt(multistart, lanes)]):
+        _resolve_doubts(multistart, lanes, backfits=not is_once)
+    lanes = every
+    for _ in range(0 if multistart.is_wide else _MOST_SLIPS):
+        lanes = multistart.slip(lanes)
+    multistart.mirror(every)
+
+
+def _screen(multistart: Multistart, lanes: np.ndarray, incumbent: np.ndarray | None) -> np.ndarray:
+    """The lanes that need the dictionary. Where it is dear, a fit beyond doubt goes without."""
+    if incumbent is not None:
+        multistart.polish(lanes, incumbent)
+        multistart.incumbents.is_given[:] = True
+        if multistart.is_wide and multistart.parts:
+            lanes = lanes[is_in_doubt(multistart, lanes)]
+    elif len(multistart.parts) == 1 and not multistart.dictionary.is_shared:
+        multistart.halve(lanes, 0, _TRIAL)
+        lanes = lanes[is_in_doubt(multistart, lanes) | ~(multistart.best.explained > DOMINANT)]
+        multistart.incumbents.forget(lanes)
+    return lanes
+
+
+def _resolve_doubts(multistart: Multistart, lanes: np.ndarray, backfits: bool) -> None:
+    """Alternate backfitting and successive halving, until each lane's patience runs out."""
+    changed, idle = lanes, np.zeros(len(multistart.known), int)  # rounds that brought nothing
+    for turn in range(_MOST_ROUNDS):
+        if len(changed) and backfits and (turn == 0 or len(multistart.parts) > 1):
+            _backfit(multistart, changed)
+        if not len(lanes := lanes[idle[lanes] < measure_doubt(multistart, lanes).patience]):
             break
-        changed = np.unique(hunt.race(lanes, turn, _FULL_RACE if turn else _SMALL_RACE))
+        changed = np.unique(multistart.halve(lanes, turn, _FULL if turn else _SMALL))
         idle[lanes] += 1
         idle[changed] = 0
-    lanes = np.arange(len(hunt.known))
-    for _ in range(0 if hunt.is_wide else _MOST_HOPS):
-        lanes = hunt.hop(lanes)
-    hunt.mirror()
 
 
-def _first_entry(hunt: Hunt) -> Entry:
-    if len(hunt.parts) > 1:
-        return _GLANCE
-    return _FIRST_ENTRY if hunt.dictionary.is_dense else _COARSE_ENTRY
-
-
-def _backfit(hunt: Hunt, lanes: np.ndarray) -> None:
-    """Place each suspect part afresh in turn, for as long as that helps and doubt is left."""
-    count, supple = len(hunt.parts), any(len(part.shape) > 1 for part in hunt.parts)
-    entry = _WIDER_ENTRY if supple or count == 1 else _SECOND_TRY
-    moves: list[Move] = [{i: entry} for i in range(count)]
+def _backfit(multistart: Multistart, lanes: np.ndarray) -> None:
+    """Place each suspect part afresh on what the others leave (Friedman and Stuetzle, 1981)."""
+    count, can_move = len(multistart.parts), any(len(part.shape) > 1 for part in multistart.parts)
+    several = _WIDER if can_move or count == 1 else _RATES
+    moves = [{i: several} for i in range(count)]
     # Neighbours may have to change places, or to share a feature differently.
-    for i, j in pairwise(range(count * supple)):
-        moves += [{i: _SPLITTING, j: Entry(1)}, {j: entry, i: Entry(1)}, {i: entry, j: Entry(1)}]
-    idle, suspect = np.zeros(len(hunt.known), int), doubt_of(hunt, lanes).parts
-    for move in moves[:count] if count == 1 or hunt.is_wide else moves * _MOST_SWEEPS:
+    for i, j in pairwise(range(count * can_move)):
+        moves += [{i: _SPLITTING, j: _BEST}, {j: several, i: _BEST}, {i: several, j: _BEST}]
+    idle, suspect = np.zeros(len(multistart.known), int), measure_doubt(multistart, lanes).parts
+    for move in moves[:count] if count == 1 or multistart.is_wide else moves * _MOST_SWEEPS:
         going = (idle[lanes] < len(moves)) & suspect.any(1)
         lanes, suspect = lanes[going], suspect[going]
         idle[lanes] += 1
         chosen = lanes[suspect[:, list(move)].any(1)]
-        if len(chosen) and len(helped := hunt.rebuild(chosen, move)):
-            idle[helped], suspect = 0, doubt_of(hunt, lanes).parts
+        if len(chosen) and len(helped := multistart.place(chosen, move)):
+            idle[helped], suspect = 0, measure_doubt(multistart, lanes).parts

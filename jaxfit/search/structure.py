@@ -1,15 +1,14 @@
 """What a model's graph says of its make-up: its terms, its parts and its baseline."""
 
-from dataclasses import dataclass
-from functools import reduce
-from operator import or_
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jaxfit.problem.problem import Independent
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.nodes import Node, evaluate, in_numpy, needed
+from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, needed, shared
 from jaxfit.tracing.staged import Staged
 
 WAVES = {"sin", "cos", "tan", "j0", "j1", "jv", "y0", "y1", "yv"}
@@ -17,12 +16,14 @@ CORNERS = {"abs", "max", "min", "select_n", "sign", "floor", "ceil", "rem"}
 OFFSET = -1  # in place of a linear parameter: what is left of the curve when they all are zero
 
 
-@dataclass(frozen=True)
-class Part:
-    """A share of the model, such as one peak, that can be placed while the rest stands."""
+class Submodel(NamedTuple):
+    """A part of the model, such as one peak, that can be placed while the rest stands."""
 
     shape: tuple[int, ...]  # its nonlinear parameters that need a value
     columns: tuple[int, ...]  # the linear parameters that scale it, and last perhaps OFFSET
+
+
+Parts = Sequence[Submodel]
 
 
 def graph_of(curve: Curve) -> Graph | None:
@@ -38,19 +39,13 @@ def is_periodic(curve: Curve) -> bool:
     return graph is None or any(n.op in WAVES and n.on_x and n.parameters for n in graph.nodes)
 
 
-def inside(curve: Curve, operations: set[str]) -> int:
-    """The set of parameters that move any of these operations along x."""
-    nodes = graph.nodes if (graph := graph_of(curve)) else []
-    return reduce(or_, (n.parameters for n in nodes if n.op in operations and n.on_x), 0)
-
-
-def outside_waves(curve: Curve) -> int:
-    """The set of parameters that also reach the curve by a way with no wave on it."""
-    graph, reach = graph_of(curve), dict[Node | float, int]()
-    for node in graph.nodes if graph else []:
-        below = reduce(or_, (reach.get(arg, 0) for arg in node.args), 0)
-        reach[node] = below * (node.op not in WAVES) if node.on_x else node.parameters
-    return reach.get(graph.value, 0) if graph else 0
+def slipping(curve: Curve) -> int:
+    """The set of parameters that move a wave along x, and its envelope too."""
+    if (graph := graph_of(curve)) is None:
+        return 0
+    waves = [node for node in graph.nodes if node.op in WAVES and node.on_x]
+    envelope = shared([graph.value], dict.fromkeys(waves, Node("x", 0)))[0] if waves else 0.0
+    return Node("all", *waves).parameters & getattr(envelope, "parameters", 0)
 
 
 def fractions(curve: Curve) -> int:
@@ -73,7 +68,7 @@ def bits_of(chosen: np.ndarray | tuple[bool, ...]) -> int:
 def terms_of(curve: Curve) -> list[Node]:
     """The terms of a model's outermost sum, or of each of its outputs' sums."""
 
-    def split(node: Node | float) -> list[Node]:
+    def split(node: Entry) -> list[Node]:
         if not isinstance(node, Node) or not node.parameters:
             return []
         if node.op == "select_n" and not node.args[0].parameters:
@@ -87,7 +82,7 @@ def terms_of(curve: Curve) -> list[Node]:
     return [] if graph is None else split(graph.value)
 
 
-def parts_of(curve: Curve, wanted: int, solved: int) -> tuple[Part, ...]:
+def parts_of(curve: Curve, wanted: int, solved: int) -> tuple[Submodel, ...]:
     """The baseline, which has no shape, and then the other parts, the simplest first.
 
     `wanted` are the nonlinear parameters that need values, and `solved` the free linear ones.
@@ -96,30 +91,16 @@ def parts_of(curve: Curve, wanted: int, solved: int) -> tuple[Part, ...]:
     uses = dict.fromkeys((*members(solved), OFFSET), wanted)
     if graph is not None:
         uses = {j: getattr(graph.columns[j], "parameters", 0) & wanted for j in members(solved)}
-        if (offset := _offset_parameters(graph, solved)) is not None:
-            uses[OFFSET] = offset & wanted
+        zeros = {n: 0.0 for n in graph.nodes if n.op == "theta" and n.parameters & solved}
+        if (offset := shared([graph.value], zeros)[0]) != 0:
+            uses[OFFSET] = getattr(offset, "parameters", 0) & wanted
     shapes = {a for a in uses.values() if a and not any(a != b == a | b for b in uses.values())}
     parts = []
     for shape in (0, *sorted(shapes, key=lambda bits: (bits.bit_count(), bits))):
         columns = tuple(j for j, bits in uses.items() if bits | shape == shape)
         uses = {j: bits for j, bits in uses.items() if j not in columns}
-        parts.append(Part(members(shape), columns))
+        parts.append(Submodel(members(shape), columns))
     return tuple(parts)
-
-
-def _offset_parameters(graph: Graph, solved: int) -> int | None:
-    """Those that the curve still depends on where `solved` are zero. None, if it vanishes there."""
-    left: dict[Node | float, int | None] = {0.0: None}
-    for node in graph.nodes:
-        if node.op in ("x", "theta"):
-            left[node] = None if node.parameters & solved else node.parameters
-            continue
-        args = [left.get(arg, 0) for arg in node.args]
-        gone = [bits is None for bits in args]
-        rules = {"mul": any(gone), "div": gone[0], "select_n": all(gone[1:])}
-        vanishes = rules.get(node.op, all(gone))
-        left[node] = None if vanishes else int(np.bitwise_or.reduce([b or 0 for b in args], 0, "O"))
-    return left.get(graph.value, 0)
 
 
 def basis(
@@ -133,17 +114,13 @@ def basis(
         known = evaluate(needed(outputs), by_predictor, by_parameter, in_numpy, {})
         rows = np.zeros(x[..., 0, :].shape)
         return [rows + known.get(output, output) for output in outputs]
-    # A user's own function is called only within its bounds.
-    lower, upper = (
-        side.reshape(-1, *[1] * (theta.ndim - 2), side.shape[1])
-        for side in (problem.lower, problem.upper)
-    )
-    origin = np.clip(theta, lower, upper) if curve.fragile else theta
-    up, down = (
-        np.minimum(upper - origin, 1 + abs(origin)),
-        np.minimum(origin - lower, 1 + abs(origin)),
-    )
-    steps = np.where(up >= down, up, -down) if curve.fragile else np.ones_like(theta)
+    origin, steps = theta, np.ones_like(theta)
+    if curve.fragile:  # A user's own function is called only within its bounds.
+        shape = (-1, *[1] * (theta.ndim - 2), theta.shape[-1])
+        lower, upper = problem.lower.reshape(shape), problem.upper.reshape(shape)
+        origin = np.clip(theta, lower, upper)
+        up, down = np.minimum([upper - origin, origin - lower], 1 + abs(origin))
+        steps = np.where(up >= down, up, -down)
     there, unit = curve.values(x, origin), np.eye(theta.shape[-1])
     found = {
         j: (curve.values(x, origin + steps * unit[j]) - there) / steps[..., j, None]
@@ -154,6 +131,6 @@ def basis(
     return [found[j] for j in columns]
 
 
-def is_polynomial(column: Node | float) -> bool:
+def is_polynomial(column: Entry) -> bool:
     """Whether it is a polynomial in x alone, as a term of a baseline is."""
     return all(n.op in ("x", "add", "sub", "mul", "neg", "integer_pow") for n in needed([column]))

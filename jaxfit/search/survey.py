@@ -18,7 +18,7 @@ _RUN = 128  # candidates; any whole number of such runs is evenly spread
 _WIDEST = 1.5  # ranges of x; a wider feature looks like a polynomial
 
 
-class Blind:
+class Coverage:
     """A survey of x alone, for candidates that must suit any signal of about this height."""
 
     def __init__(self, data: Data[np.ndarray], height: np.ndarray | float) -> None:
@@ -32,7 +32,7 @@ class Blind:
         They have the shape (predictors, 4, lanes, count), and cover all places and scales evenly.
         """
         k = len(self._ordered)
-        *places, scale = _evenly_spread(random, k + 1, count)
+        *places, scale = _spread_evenly(random, k + 1, count)
         place = np.array(places)[:, None]
         # It takes more narrow features than wide ones to cover the range.
         finest = 0.5 * np.maximum(self._n, 2) ** (-1 / k)
@@ -47,7 +47,7 @@ class Blind:
 
     def cycles(self, random: Generator, count: int, along: int = 0) -> np.ndarray:
         """Numbers of cycles across the range, (lanes, count): mostly few, but up to Nyquist's."""
-        return 0.25 + self._n / 2 * _evenly_spread(random, 1, count)[0] ** 2.5
+        return 0.25 + self._n / 2 * _spread_evenly(random, 1, count)[0] ** 2.5
 
     def _quantiles(self, place: np.ndarray) -> np.ndarray:
         rank = place * np.maximum(self._n - 1, 0)
@@ -56,7 +56,7 @@ class Blind:
         return below + (above - below) * (rank % 1)
 
 
-class Survey(Blind):
+class Survey(Coverage):
     """A signal on the scale of y, such as some residuals, for each lane and in order of x."""
 
     def __init__(self, data: Data[np.ndarray], signal: np.ndarray) -> None:
@@ -73,7 +73,7 @@ class Survey(Blind):
 
     def probes(self, random: Generator, count: int) -> np.ndarray:
         """Most are at a run of rows whose mean stands out: at its middle, and at its start."""
-        blind, (first, length) = super().probes(random, count), self._bumps(random, count)
+        blind, (first, length) = super().probes(random, count), self._draw_bumps(random, count)
         anchor, edge = (
             np.take_along_axis(self._x, rows[:, None], -1).swapaxes(0, 1)
             for rows in (first + length // 2, first)
@@ -100,7 +100,7 @@ class Survey(Blind):
         total = np.maximum(self._mass.sum(-1, keepdims=True), np.finfo(float).tiny)
         return (values * self._mass).sum(-1, keepdims=True) / total
 
-    def _bumps(self, random: Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
+    def _draw_bumps(self, random: Generator, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The first rows and the lengths of some runs, drawn by their significance."""
         n = self.signal.shape[-1]
         lengths = [1 << bit for bit in range(n.bit_length())]
@@ -116,13 +116,13 @@ class Survey(Blind):
         drawn = _draw(random, (significance / significance.max(-1)[:, None]) ** _SHARPNESS, count)
         return first[drawn], length[drawn]
 
+    @np.errstate(all="ignore")
     def _power(self, along: int) -> np.ndarray:
         """Each lane's periodogram, less any trend, and scaled to peak at 1."""
         x = self._x[:, along]
-        with np.errstate(all="ignore"):
-            place = np.nan_to_num((x - x.min(-1)[:, None]) / np.ptp(x, -1)[:, None])
-            ramp = place - self._mean(place)
-            slope = np.nan_to_num(self._mean(ramp * self.centred) / self._mean(ramp * ramp))
+        place = np.nan_to_num((x - x.min(-1)[:, None]) / np.ptp(x, -1)[:, None])
+        ramp = place - self._mean(place)
+        slope = np.nan_to_num(self._mean(ramp * self.centred) / self._mean(ramp * ramp))
         values = (self.centred - slope * ramp) * self._mass
         if len(place) == 1:
             return _periodogram(place[0], values)
@@ -132,7 +132,7 @@ class Survey(Blind):
 
 
 def _periodogram(place: np.ndarray, values: np.ndarray) -> np.ndarray:
-    """Of values (lanes, rows) at places from 0 to 1."""
+    """`|sum(values * exp(-2 pi i f place))|**2` (Schuster, 1898), by an FFT on a grid of 0 to 1."""
     gaps = np.diff(np.unique(np.r_[0, place, 1]))
     steps = gaps / gaps.min()
     # On an even grid, even one with holes, higher frequencies are aliases. Otherwise they aren't.
@@ -187,8 +187,8 @@ def _draw(random: Generator, weights: np.ndarray, count: int) -> np.ndarray:
     return np.clip(drawn - n * lane, 0, n - 1)
 
 
-def _evenly_spread(random: Generator, dimensions: int, count: int) -> np.ndarray:
-    """Points in the unit cube that leave smaller holes than random ones: a Kronecker sequence."""
+def _spread_evenly(random: Generator, dimensions: int, count: int) -> np.ndarray:
+    """Kronecker's points `(u + i * steps) % 1`, which leave smaller holes than random ones do."""
     ratio = 2.0
     for _ in range(20):  # the golden ratio's counterpart in these dimensions
         ratio = (1 + ratio) ** (1 / (dimensions + 1))

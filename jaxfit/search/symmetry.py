@@ -5,9 +5,8 @@ model's symmetries are found by trying them.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import combinations
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -16,17 +15,16 @@ from jaxfit.problem.problem import Independent
 from jaxfit.search.structure import graph_of, is_periodic, members, terms_of
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tracing.curve import Curve
-from jaxfit.tracing.nodes import Node
+from jaxfit.tracing.nodes import Entry, Node
 
-Result = TypeVar("Result", bound=Outcome)
+Solved = TypeVar("Solved", bound=Outcome)
 
 _MOST_PARAMETERS = 16  # in one term; the trials grow as their cube
 _SAME = 1e-11  # relatively; curves this close differ only by rounding
 _TELLING = 100  # times that, for a move of 1% that is no symmetry
 
 
-@dataclass(frozen=True)
-class Flip:
+class Flip(NamedTuple):
     """`theta @ matrix + shifts` negates a parameter, and leaves the curve as it is."""
 
     parameter: int
@@ -34,8 +32,7 @@ class Flip:
     shifts: np.ndarray
 
 
-@dataclass(frozen=True)
-class Symmetries:
+class Symmetries(NamedTuple):
     phases: list[int]  # unchanged by a whole turn
     flips: list[Flip]
     alike: list[np.ndarray]  # (terms, parameters) that can trade places, sorted by the first column
@@ -53,9 +50,8 @@ def symmetries(problem: Independent, theta: np.ndarray) -> Symmetries:
     if key in known:
         return known[key]
     with np.errstate(all="ignore"):
-        probe = _Probe(problem, theta)
-        found = probe.symmetries()
-    if curve.pointwise or probe.matters.all():  # A degenerate fit hides some.
+        found = (trials := _Trials(problem, theta)).find_symmetries()
+    if curve.pointwise or trials.matters.all():  # A degenerate fit hides some.
         known.clear()
         known[key] = found
     return found
@@ -81,7 +77,7 @@ def conventional(problem: Independent, theta: np.ndarray, known: np.ndarray) -> 
     return adopt(theta.copy()) if found.phases else theta
 
 
-def with_signs_of_start(problem: Independent, outcome: Result, start: np.ndarray) -> Result:
+def with_signs_of_start(problem: Independent, outcome: Solved, start: np.ndarray) -> Solved:
     """Undo any crossing to a mirror image, such as a peak of negative width."""
     theta = outcome.theta
     if not np.count_nonzero(theta * start < 0):
@@ -99,26 +95,24 @@ def with_signs_of_start(problem: Independent, outcome: Result, start: np.ndarray
     return outcome.but(theta=signs * theta)
 
 
-class _Probe:
+class _Trials:
     """Tries moves from one point, at which nothing is special."""
 
     def __init__(self, problem: Independent, theta: np.ndarray) -> None:
         self.curve, random, p = problem.curve, np.random.default_rng(0), len(theta)
         self.lower, self.upper = problem.lower[0], problem.upper[0]
         if self.curve.pointwise:
-            self.x, self.base = _generic_rows(problem, random), random.uniform(0.7, 1.4, p)
+            self.x, self.base = _draw_rows(problem, random), random.uniform(0.7, 1.4, p)
         else:
             self.x = np.asarray(problem.data.x[0], float)
             self.base = np.clip(theta * random.uniform(0.99, 1.01, p), self.lower, self.upper)
         self.linear, self.unit = np.array(self.curve.linear), np.eye(p)
         self.reference = self.values(self.base[None])[0]
-        self.terms = [members(term.parameters) for term in terms_of(self.curve)] or [
-            tuple(range(p))
-        ]
-        self.terms = [term for term in self.terms if len(term) <= _MOST_PARAMETERS]
+        terms = [members(term.parameters) for term in terms_of(self.curve)] or [tuple(range(p))]
+        self.terms = [term for term in terms if len(term) <= _MOST_PARAMETERS]
         self.matters = np.zeros(p, bool)
         tried = sorted(set().union(*self.terms))
-        self.matters[tried] = ~self.same(self.base * (1 + 0.01 * self.unit[tried]))
+        self.matters[tried] = ~self.is_same(self.base * (1 + 0.01 * self.unit[tried]))
 
     def values(self, thetas: np.ndarray) -> np.ndarray:
         """NaN for a user's own function outside the bounds, where it may not be called."""
@@ -128,33 +122,28 @@ class _Probe:
             values[inside] = self.curve.values(self.x, thetas[inside])
         return values
 
-    def same(self, thetas: np.ndarray) -> np.ndarray:
+    def is_same(self, thetas: np.ndarray) -> np.ndarray:
         rows = np.isfinite(self.reference)
         gaps = abs(self.values(thetas) - self.reference)[:, rows]
         return (gaps <= _SAME * abs(self.reference[rows]).max(initial=0)).all(1) & rows.any()
 
-    def symmetries(self) -> Symmetries:
-        phases = []
-        if is_periodic(self.curve):
-            phases = [j for j in np.flatnonzero(self.matters).tolist() if self._is_phase(j)]
-        alike = [terms for terms in _like_terms(self.curve) if self.same(self._rolled(terms))[0]]
+    def find_symmetries(self) -> Symmetries:
+        tried = np.flatnonzero(self.matters & is_periodic(self.curve)).tolist()
+        phases = [j for j in tried if self.is_same(self.base + 2 * np.pi * self.unit[[j]])[0]]
+        alike = [each for each in _group_terms(self.curve) if self.is_same(self._roll(each))[0]]
         pairs = {pair for term in self.terms for pair in combinations(term, 2)}
         swaps = [pair for pair in sorted(pairs) if self._can_swap(*pair)]
-        return Symmetries(phases, list(self._flips(phases)), alike, swaps)
+        return Symmetries(phases, list(self._find_flips(phases)), alike, swaps)
 
-    def _is_phase(self, j: int) -> bool:
-        return self.same(self.base + 2 * np.pi * self.unit[[j]])[0]
-
-    def _rolled(self, terms: np.ndarray) -> np.ndarray:
+    def _roll(self, terms: np.ndarray) -> np.ndarray:
         rolled = self.base.copy()
         rolled[terms] = np.roll(self.base[terms], 1, 0)
         return rolled[None]
 
-    def _flips(self, phases: list[int]) -> Iterator[Flip]:
+    def _find_flips(self, phases: list[int]) -> Iterator[Flip]:
         """A parameter may flip along with up to two that come later: the linear ones come last."""
-        order = sorted(
-            set(np.flatnonzero(self.matters).tolist()) - set(phases), key=lambda j: self.linear[j]
-        )
+        signed = [j for j in np.flatnonzero(self.matters).tolist() if j not in phases]
+        order = sorted(signed, key=lambda j: self.linear[j])
         for position, j in enumerate(order):
             near = {k for term in self.terms if j in term for k in term}
             others = [k for k in order[position + 1 :] + phases if k in near][:_MOST_PARAMETERS]
@@ -163,11 +152,11 @@ class _Probe:
             turns = np.vstack([0 * self.base, np.pi * self.unit[[k for k in phases if k in near]]])
             signs = np.repeat([1 - 2 * self.unit[group].sum(0) for group in groups], len(turns), 0)
             shifts = np.tile(turns, (len(groups), 1))
-            if len(found := np.flatnonzero(self.same(self.base * signs + shifts))):
+            if len(found := np.flatnonzero(self.is_same(self.base * signs + shifts))):
                 yield Flip(j, np.diag(signs[found[0]]), shifts[found[0]])
             elif not self.linear[j] and 0 < self.linear.sum() <= _MOST_PARAMETERS:
-                matrix = self._mixing(j)
-                if self.same(self.base[None] @ matrix)[0]:
+                matrix = self._mix(j)
+                if self.is_same(self.base[None] @ matrix)[0]:
                     yield Flip(j, matrix, turns[0])
 
     def _columns(self, theta: np.ndarray) -> np.ndarray:
@@ -175,7 +164,7 @@ class _Probe:
         each = np.where(self.linear, self.unit[self.linear], theta)
         return np.nan_to_num(self.values(each), posinf=0, neginf=0).T
 
-    def _mixing(self, j: int) -> np.ndarray:
+    def _mix(self, j: int) -> np.ndarray:
         """Negate parameter j, and mix the linear ones to make up for it, as in a sigmoid."""
         matrix = self.unit.copy()
         matrix[j, j] = -1
@@ -187,7 +176,7 @@ class _Probe:
         """Whether they can trade places at the price of a scale, as two rates in series can."""
         if self.linear[[i, j]].any() or not self.matters[[i, j]].all():
             return False
-        swapped = self._rolled(np.array([i, j]))
+        swapped = self._roll(np.array([i, j]))
         if not self._misfit(swapped) < _SAME:
             return False
         # A few smooth columns can match a wide peak wherever it is.
@@ -202,7 +191,7 @@ class _Probe:
         return abs(left).max() / abs(target).max()
 
 
-def _generic_rows(problem: Independent, random: np.random.Generator) -> np.ndarray:
+def _draw_rows(problem: Independent, random: np.random.Generator) -> np.ndarray:
     """Values of x near 1. A last predictor that may number the outputs takes whole numbers too."""
     x = random.uniform(0.3, 2, (problem.data.x.shape[1], 24))
     if len(x) > 1:
@@ -210,8 +199,10 @@ def _generic_rows(problem: Independent, random: np.random.Generator) -> np.ndarr
     return x
 
 
-def _like_terms(curve: Curve) -> list[np.ndarray]:
-    def shape(node: Node | float, met: list[int], seen: dict[Node, int]) -> float:
+def _group_terms(curve: Curve) -> list[np.ndarray]:
+    """For each set of terms of one form, the parameters that they don't share."""
+
+    def shape(node: Entry, met: list[int], seen: dict[Node, int]) -> float:
         if not isinstance(node, Node):
             return node
         if node not in seen:
