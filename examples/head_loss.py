@@ -20,6 +20,7 @@ x, y = (
 print(title, end="\n\n")
 
 # The textbook descent: each column scaled by its range, from zeros, at a fixed learning rate.
+# It is Optax under jax.jit, with the gradient from jax.grad.
 x_range, square_range = np.ptp(x), np.ptp(x**2)
 
 
@@ -29,7 +30,7 @@ def scaled_quadratic(x, a, b, c):
 
 with warnings.catch_warnings(action="ignore", category=jf.FitWarning):  # Its verdict is printed.
     plain = jf.Optax(optax.sgd(0.01), precondition=False)
-    descent = jf.fit(scaled_quadratic, x, y, solver=plain, max_steps=2000)
+    descent = jf.fit(scaled_quadratic, x, y, solver=plain, max_steps=2000, backend="jax")
 exact = jf.fit("quadratic", x, y, solver="lstsq")
 print(exact, end="\n\n")
 

@@ -123,17 +123,16 @@ def test_only_lanes_that_are_short_of_digits_are_solved_again():
     assert rough.variance[1] != approx(careful.variance[1], rel=1e-7, abs=0)
 
 
-@pytest.mark.parametrize("has_native", [True, False])
-def test_a_sum_of_squares_that_is_measured_elsewhere(has_native, monkeypatch):
+@pytest.mark.parametrize("backend", ["auto", "jax"])
+def test_a_sum_of_squares_that_is_measured_elsewhere(backend):
     def evaluate(theta):
         fall = np.exp(-theta[1] * X)
         residuals = theta[0] * fall + 1 - Y[0]
         rows, rss = np.c_[fall, -theta[0] * X * fall, residuals], residuals @ residuals
         return Linearisation(rows, rss, Sums(rss, 0.0)), Moments(len(X), len(X), 1.0, 1.0)
 
-    monkeypatch.setattr(streamed, "HAS_NATIVE", has_native)
     ranges = np.array([0, 0]), np.array([9, 9]), np.array([True, False])
-    outcome = streamed.minimise(evaluate, *ranges, np.ones(2), Run(100, 1e-8))
+    outcome = streamed.minimise(evaluate, *ranges, np.ones(2), Run(100, 1e-8), backend)
     params, errors = scipy_fit(lambda x, a, k: decay(x, a, k, 1), X, Y[0], [3, 0.5])
     assert outcome.theta[0] == approx(params)
     assert outcome.variance[0] * outcome.dispersion == approx(errors**2, rel=1e-5)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -51,8 +52,10 @@ def test_a_gpus_tiles_take_the_steps_that_the_cpu_does(monkeypatch):
 @pytest.mark.parametrize("rows", [64, 16_384])
 def test_a_gpus_kernel_has_one_loop_and_is_sized_to_the_batch(rows):
     problem = problem_of(DECAY, np.arange(rows), np.zeros((40, rows), np.float32))
-    plan = backend.planned(problem, 40, Run(60, 1e-3), on_cpu=False)
-    args = kernel.arguments(plan, problem, np.ones((40, 3)), Limits(np.ones(1), np.ones(1)))
+    plan = backend.kernel_spec(
+        problem.but(devices=(SimpleNamespace(platform="gpu"),)), 40, Run(60, 1e-3)
+    )
+    args = kernel.pad_input(plan, problem, np.ones((40, 3)), Limits(np.ones(1), np.ones(1)))
     assert args.data[0].y.nbytes <= max(2 * problem.data.y.nbytes, 1 << 18)
     with tracing():
         traced = jax.jit(partial(kernel.kernel, plan, problem)).trace(args)
@@ -109,8 +112,8 @@ def test_dask_is_lazy_and_survives_a_lost_worker():
         return block
 
     def kernels_built():
-        machine = sys.modules.get("jaxfit.backends.native.machine")
-        return machine._slot.cache_info().misses if machine else 0
+        compile = sys.modules.get("jaxfit.runtime.compile")
+        return compile._slot.cache_info().misses if compile else 0
 
     y = np.tile(Y, (10, 1))
     lazy = da.from_array(y, (100, 20)).map_blocks(slowly, dtype=float)

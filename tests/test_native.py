@@ -26,6 +26,7 @@ from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import LEAST_SQUARES, Likelihood, LogNormal, Relative
 from jaxfit.problem.losses import ROBUST, own_loss
 from jaxfit.problem.problem import Block, Independent
+from jaxfit.runtime import compile
 from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE
 from jaxfit.tracing.operations import ELEMENTWISE
 from jaxfit.tracing.trace import trace
@@ -361,6 +362,6 @@ def test_ctrl_c_interrupts_a_long_call():
 def test_a_kernel_is_freed_once_others_have_taken_its_place():
     library = weakref.ref(machine.kept(object(), machine.Library, ""))
     assert library() is not None
-    machine._slot.cache_clear()
+    compile._slot.cache_clear()
     gc.collect()
     assert library() is None

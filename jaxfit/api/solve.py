@@ -1,20 +1,22 @@
 """`solve`: a fit as a JAX function, for use inside `jit`, `vmap` and `grad`."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import Tracer
+from numpy.typing import ArrayLike
 
-from jaxfit.backends.xla.implicit import CONVERGED, Sample, differentiable_fit
-from jaxfit.data.columns import Given
+from jaxfit.api.arguments import Bounds, Columns, ModelLike, Values
+from jaxfit.backends.xla.implicit import CONVERGED, Observed, differentiable_fit
 from jaxfit.data.constraints import constraints
 from jaxfit.data.predictors import split_predictors
 from jaxfit.errors import InputError, ModelError, require_count
 from jaxfit.models import as_model
 from jaxfit.models.parameters import ParameterMap
-from jaxfit.models.traced import TracedModel
 from jaxfit.runtime.forks import claim_xla
 
 _NO_CLOSURE = "The model has a traced value in its closure. Pass that value as a predictor."
@@ -33,14 +35,14 @@ class Solution(NamedTuple):
 
 
 def solve(
-    model: Any,
-    x: Given,
-    y: Given,
-    p0: Given,
+    model: ModelLike,
+    x: Columns,
+    y: ArrayLike,
+    p0: Values | None,
     *,
-    sigma: Given = None,
-    bounds: Given = None,
-    fixed: Given = None,
+    sigma: ArrayLike | None = None,
+    bounds: Bounds | None = None,
+    fixed: Mapping[str, Any] | None = None,
     max_steps: int = 500,
 ) -> Solution:
     """Levenberg-Marquardt from `p0`, with no search.
@@ -50,24 +52,24 @@ def solve(
     """
     claim_xla()
     require_count("max_steps", max_steps, 0)
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((bounds, fixed))):
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves((bounds, fixed))):
         raise InputError("bounds and fixed can't be traced. Pass such a value as a predictor.")
-    y = _array(y, "y")
+    y = _as_array(y, "y")
     is_bare = not (hasattr(x, "keys") or hasattr(x, "shape") or isinstance(x, tuple))
-    form, columns = split_predictors(_array(x, "x") if is_bare else x, None, y.shape)
+    form, columns = split_predictors(_as_array(x, "x") if is_bare else x, None, y.shape)
     given = [column.values for column in columns]
-    sample = _sample(given, y, sigma)
+    observed = _observe(given, y, sigma)
 
     model = as_model(model)
-    p0 = dict(p0) if hasattr(p0, "keys") else p0
-    known_p0 = jax.tree.map(lambda leaf: _known(leaf, np.nan), p0)
+    p0 = dict(cast(Mapping, p0)) if hasattr(p0, "keys") else p0  # A Series is no Mapping.
+    known_p0 = jax.tree.map(lambda leaf: _concrete(leaf, np.nan), p0)
     parameters = model.parameters(form, known_p0)
     limits = constraints(parameters, model.defaults, known_p0, bounds, fixed)
     start = _start(parameters, p0, limits.start[0])
     lower, upper = limits.lower[0], limits.upper[0]
 
     # The trace is checked at the solution, or as near to it as traced values allow.
-    points = np.array([_known(each, np.linspace(1, 2, y.size)).ravel() for each in given])
+    points = np.array([_concrete(each, np.linspace(1, 2, y.size)).ravel() for each in given])
     guess = np.where(np.isnan(limits.start[0]), np.linspace(1, 1.5, len(lower)), limits.start[0])
     try:
         with jax.ensure_compile_time_eval():
@@ -77,32 +79,35 @@ def solve(
             raise ModelError(_NO_CLOSURE) from error
         raise
     while True:
-        _require_traced(traced)
+        if traced.curve.numerical:
+            raise ModelError(
+                f"solve needs a model that JAX can trace, but {traced.obstacle}. Use fit."
+            )
         fit = differentiable_fit(traced.curve, tuple(lower), tuple(upper), max_steps, y.dtype)
         with jax.disable_jit(False):
-            theta, status = fit(sample, start)
+            theta, status = fit(observed, start)
         with jax.ensure_compile_time_eval():
-            if traced.matches(points[None], np.clip(_known(theta, guess), lower, upper)[None]):
+            if traced.matches(points[None], np.clip(_concrete(theta, guess), lower, upper)[None]):
                 return Solution(parameters.split(theta), status.astype(np.int32))
             traced = traced.fallback(points)
 
 
-def _sample(columns: list[Given], y: Array, sigma: Given) -> Sample:
-    x = [_array(column, "x").ravel() for column in columns]
+def _observe(columns: list[ArrayLike], y: Array, sigma: ArrayLike | None) -> Observed:
+    x = [_as_array(column, "x").ravel() for column in columns]
     for length in {len(column) for column in x} - {y.size}:
         raise InputError(f"x has length {length}, but y has length {y.size}. They must match.")
     if sigma is not None:
-        sigma = _array(sigma, "sigma").ravel()
+        sigma = _as_array(sigma, "sigma").ravel()
         if sigma.size not in (1, y.size):
             raise InputError(f"sigma has {sigma.size} values. Give one, or one for each of y's.")
-    return Sample(jnp.stack(x), y.ravel(), sigma)
+    return Observed(jnp.stack(x), y.ravel(), sigma)
 
 
-def _start(parameters: ParameterMap, p0: Given, default: np.ndarray) -> Array:
+def _start(parameters: ParameterMap, p0: Values | None, default: np.ndarray) -> Array:
     if isinstance(p0, list | tuple) and len(p0) == len(parameters.names):
         p0 = dict(zip(parameters.names, p0, strict=True))
     if p0 is not None and not isinstance(p0, dict):
-        return jnp.concatenate([_array(leaf, "p0").ravel() for leaf in jax.tree.leaves(p0)])
+        return jnp.concatenate([_as_array(leaf, "p0").ravel() for leaf in jax.tree.leaves(p0)])
     given = {name: value for name, value in (p0 or {}).items() if value is not None}
     for name, where in parameters.slices.items():
         if name not in given and np.isnan(default[where]).any():
@@ -110,19 +115,14 @@ def _start(parameters: ParameterMap, p0: Given, default: np.ndarray) -> Array:
     return parameters.packed(parameters.named(default) | given)
 
 
-def _require_traced(traced: TracedModel) -> None:
-    if traced.curve.numerical:
-        raise ModelError(f"solve needs a model that JAX can trace, but {traced.obstacle}. Use fit.")
-
-
-def _known(value: Given, stand_in: np.ndarray | float) -> np.ndarray:
+def _concrete(value: object, stand_in: np.ndarray | float) -> np.ndarray:
     """Its numbers or, while it is being traced, the stand-in's."""
-    if isinstance(value, jax.core.Tracer):
+    if isinstance(value, Tracer):
         return np.resize(stand_in, value.shape)
     return np.asarray(value, float)
 
 
-def _array(value: Given, role: str) -> Array:
+def _as_array(value: object, role: str) -> Array:
     if np.ma.is_masked(value) or any(map(np.iscomplexobj, jax.tree.leaves(value))):
         raise InputError(f"solve takes only real {role}, with no mask. Use fit.")
     return jnp.asarray(value, float)

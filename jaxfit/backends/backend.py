@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from typing import Protocol
 
 import numpy as np
@@ -13,7 +12,6 @@ from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.solver import Solver
 
-HAS_NATIVE = find_spec("llvmlite") is not None  # without it, XLA does everything
 ClosedForm = Callable[[Independent, np.ndarray, bool], Outcome[np.ndarray]]  # `lstsq.solve`
 
 

@@ -1,33 +1,54 @@
-"""The one place that chooses a backend, and that decides when a lane needs more digits."""
+"""The one place that chooses how to run: on which device, by which backend, to how many digits."""
 
 import math
+import warnings
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 
+import jax
 import numpy as np
 
-from jaxfit.backends.backend import HAS_NATIVE, Backend, Nested, Run
-from jaxfit.backends.xla.backend import FEW, XLA, ceiling
+from jaxfit.backends.backend import Backend, Nested, Run
+from jaxfit.backends.xla.backend import FEW, XLA, next_power_of_two, solve_tiles, stage_spec
 from jaxfit.problem.problem import Independent
-from jaxfit.runtime.devices import Devices, chosen_devices, default_device, is_cpu, placement
+from jaxfit.runtime.devices import Devices, default_device, is_accelerated
 from jaxfit.runtime.threads import cores
 from jaxfit.solvers import lm, lstsq
 from jaxfit.solvers.assess import Outcome, Stop
+from jaxfit.solvers.descent import Descent, StageInput, StageOutput
 from jaxfit.tolerances import ILL_CONDITIONED, POLISHED, STATIONARY, WIDE
 from jaxfit.tracing.graph import Graph
 
-__all__ = ["chosen_devices", "slab_size", "solve"]
-
-BACKENDS: list[Backend] = [XLA]  # the first that supports a problem solves it
-if HAS_NATIVE:
-    from jaxfit.backends.driven import DRIVEN
-    from jaxfit.backends.native.backend import NATIVE
-
-    BACKENDS[:0] = [NATIVE, DRIVEN]
-
+_WORTH_SENDING = 1 << 20  # values of a Jacobian; a smaller fit is all latency
 _MANY_VALUES = 1 << 18  # of y; a batch that fills slabs like this repays a compile
 _LEAST_SLAB = 1 / 8  # of a full one; with fewer curves, its overhead would show
 _LINEAR_STEPS = 3  # one to solve, and the rest to win back what the normal equations lost
 _SINGLE_INFLATION = 1e3  # past this, float32's normal equations keep under four digits
-_SINGLE_BLUR = 1e-5  # of a variance: the most that float32's rounding may add to the rss
+_SINGLE_ROUNDING = 1e-5  # of a variance: the most that float32's rounding may add to the rss
+
+
+def is_native_allowed(backend: str, p: int) -> bool:
+    """Whether a call with this `backend=` may run a problem in p parameters in native code."""
+    return backend != "jax" and p <= WIDE and bool(_load_native_backends())
+
+
+@cache
+def _load_native_backends() -> tuple[Backend, ...]:
+    """In order of preference. Nothing imports llvmlite before this."""
+    if find_spec("llvmlite") is None:
+        return ()
+    try:
+        import_module("jaxfit.backends.native.machine").check_execution()
+    except Exception as error:  # A library that won't load may raise anything.
+        message = f"llvmlite doesn't work here ({error!r:.200}), so fits run on JAX alone, which "
+        message += 'is slower on a CPU. Reinstall llvmlite, or pass backend="jax".'
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return ()
+    from jaxfit.backends.driven import DRIVEN
+    from jaxfit.backends.native.backend import NATIVE
+
+    return NATIVE, DRIVEN
 
 
 def solve(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
@@ -35,63 +56,87 @@ def solve(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndar
     if isinstance(problem, Nested):
         return problem.minimised(starts, run)
     if run.solver is lstsq.solve:
-        return _linear(problem, starts, run)
-    placed = _placed(problem, starts)
-    for backend in BACKENDS:
-        if backend.supports(placed, run):
-            break
-    if _wants_qr(backend, placed, run):
-        run = run.but(stable=True)
+        return _solve_linear(problem, starts, run)
+    placed = _place(problem, len(starts))
+    backend, run = _choose_backend(placed, run)
     outcome = backend.solve(placed, starts, run)
     if problem.likelihood.is_discrete:  # Their rss is in counts, and their cost in variances.
         outcome = outcome.but(dispersion=np.ones(len(outcome.cost)))
     if run.stable or run.rough:
         return outcome
     if placed.dtype == "float64":
-        lanes, run = _short_of_digits(outcome, run), run.but(stable=True)
+        lanes, run = _lanes_needing_qr(outcome, run), run.but(stable=True)
     else:
-        lanes, problem = _blurred(outcome, run), problem.but(dtype="float64")
+        lanes, problem = _lanes_needing_float64(outcome, run), problem.but(dtype="float64")
     if not len(lanes):
         return outcome
     return outcome.put(lanes, solve(problem.take(lanes), starts[lanes], run))
 
 
-def _linear(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
-    """Where very many lanes each need a factorisation, LM's first step is the quicker way."""
-    is_few = len(starts) * problem.data.y.shape[-1] < _MANY_VALUES or len(starts) <= FEW
-    is_graph = isinstance(problem.curve, Graph) and starts.shape[1] <= WIDE
-    if is_few or run.detail or lstsq.shares_design(problem) or not (is_graph and HAS_NATIVE):
-        return lstsq.solve(problem, starts, run.detail)
-    problem, run = problem.but(dtype="float64"), Run(_LINEAR_STEPS, POLISHED, rough=True)
-    outcome = solve(problem, starts, run)
-    lanes = np.flatnonzero(
-        (outcome.stop != Stop.TOLERANCE) | ~(outcome.inflation < ILL_CONDITIONED)
-    )
-    if not len(lanes):
-        return outcome
-    return outcome.put(lanes, lstsq.solve(problem.take(lanes), starts[lanes], False))
+class Tiles:
+    """Runs the stages of a descent, for up to this many lanes of a problem, in one kernel."""
+
+    def __init__(self, problem: Independent, lanes: int) -> None:
+        problem = _place(problem, lanes)
+        self._devices, self._spec = problem.devices, stage_spec(problem, lanes)
+        self.width = self._spec.lanes
+
+    def run(
+        self, solver: Descent, problem: Independent, theta: np.ndarray, stage: StageInput
+    ) -> StageOutput:
+        """One stage. Its arrays have the lanes first."""
+        problem = problem.but(devices=self._devices)
+        if is_native_allowed(problem.backend, theta.shape[1]):
+            from jaxfit.backends.native.descent import run_stage
+
+            if output := run_stage(solver, problem, theta, stage):
+                return output
+        return solve_tiles(self._spec.but(solver=solver), problem, theta, stage)
 
 
-def _placed(problem: Independent, starts: np.ndarray) -> Independent:
+def _place(problem: Independent, lanes: int) -> Independent:
     """On its devices. Only an accelerator gains by float32."""
-    values = starts.size * problem.data.y.shape[-1]
-    devices = None if problem.curve.numerical else placement(problem.devices, values)
-    dtype = "float64" if devices is None or is_cpu(devices[0]) else problem.dtype
+    values = lanes * problem.lower.shape[-1] * problem.data.y.shape[-1]
+    devices = problem.devices
+    if problem.curve.numerical:
+        devices = None
+    elif devices is None and (values >= _WORTH_SENDING or jax.default_device.value is not None):
+        devices = (default_device(),)
+    dtype = problem.dtype if is_accelerated(devices) else "float64"
     if devices is problem.devices and dtype == problem.dtype:
         return problem
     return problem.but(devices=devices, dtype=dtype)
 
 
-def _wants_qr(backend: Backend, problem: Independent, run: Run) -> bool:
-    """Whether a second solve would cost more than the normal equations could save."""
-    if backend is not XLA:
-        return backend is not BACKENDS[0]  # Where the host drives, the model takes all the time.
-    wide = problem.lower.shape[1] > WIDE
-    return run.detail or wide or problem.curve.numerical or run.solver is not lm.minimise
+def _choose_backend(problem: Independent, run: Run) -> tuple[Backend, Run]:
+    """With QR at once, where a second solve would cost more than the normal equations save."""
+    p, is_lm = problem.lower.shape[-1], run.solver is lm.minimise
+    if is_lm and is_native_allowed(problem.backend, p):
+        native, driven = _load_native_backends()
+        if native.supports(problem, run):
+            return native, run
+        if driven.supports(problem, run):  # Here the model takes all the time.
+            return driven, run.but(stable=True)
+    wants_qr = run.detail or p > WIDE or problem.curve.numerical or not is_lm
+    return XLA, run.but(stable=True) if wants_qr else run
 
 
-def _short_of_digits(outcome: Outcome[np.ndarray], run: Run) -> np.ndarray:
-    """The lanes that the normal equations leave ill-conditioned, or stalled short of stationary."""
+def _solve_linear(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+    """Where very many lanes each need a factorisation, LM's first step is the quicker way."""
+    is_many = len(starts) > FEW and len(starts) * problem.data.y.shape[-1] >= _MANY_VALUES
+    suits_lm = is_many and isinstance(problem.curve, Graph) and not lstsq.shares_design(problem)
+    if run.detail or not (suits_lm and is_native_allowed(problem.backend, starts.shape[1])):
+        return lstsq.solve(problem, starts, run.detail)
+    problem = problem.but(dtype="float64")
+    outcome = solve(problem, starts, Run(_LINEAR_STEPS, POLISHED, rough=True))
+    is_sound = (outcome.stop == Stop.TOLERANCE) & (outcome.inflation < ILL_CONDITIONED)
+    if not len(lanes := np.flatnonzero(~is_sound)):
+        return outcome
+    return outcome.put(lanes, lstsq.solve(problem.take(lanes), starts[lanes], False))
+
+
+def _lanes_needing_qr(outcome: Outcome[np.ndarray], run: Run) -> np.ndarray:
+    """Those that the normal equations leave ill-conditioned, or stalled short of stationary."""
     near = max(run.tol, STATIONARY)
     if len(outcome.cost) == 1 and outcome.distance[0] <= near:  # Arrays would slow a small fit.
         return np.arange(0 if outcome.inflation[0] < ILL_CONDITIONED else 1)
@@ -100,20 +145,19 @@ def _short_of_digits(outcome: Outcome[np.ndarray], run: Run) -> np.ndarray:
     return np.flatnonzero(doubtful & (outcome.stop != Stop.NOT_FINITE))
 
 
-def _blurred(outcome: Outcome[np.ndarray], run: Run) -> np.ndarray:
-    """The lanes that float32 may have let down."""
-    sound = (outcome.distance <= max(run.tol, STATIONARY)) & (outcome.inflation < _SINGLE_INFLATION)
-    return np.flatnonzero(
-        ~(sound & (outcome.rounding * outcome.used <= _SINGLE_BLUR * outcome.rss))
-    )
+def _lanes_needing_float64(outcome: Outcome[np.ndarray], run: Run) -> np.ndarray:
+    is_near = outcome.distance <= max(run.tol, STATIONARY)
+    is_resolved = outcome.rounding * outcome.used <= _SINGLE_ROUNDING * outcome.rss
+    return np.flatnonzero(~(is_near & is_resolved & (outcome.inflation < _SINGLE_INFLATION)))
 
 
 def slab_size(rows: int, p: int, devices: Devices | None, total: int = 0) -> int:
     """How many curves to read at once. The cores get even shares of a `total`."""
     devices = devices or (default_device(),)
-    values, most = (1 << 20, 1 << 14) if is_cpu(devices[0]) else (1 << 24, 1 << 18)
-    size = len(devices) * min(ceiling(values // max(ceiling(rows, 16), p * p), 16), most)
-    if not total or len(devices) > 1 or not is_cpu(devices[0]):
+    values, most = (1 << 24, 1 << 18) if is_accelerated(devices) else (1 << 20, 1 << 14)
+    each = max(next_power_of_two(rows, 16), p * p)
+    size = len(devices) * min(next_power_of_two(values // each, 16), most)
+    if not total or len(devices) > 1 or is_accelerated(devices):
         return size
     slabs = cores() * math.ceil(total / (size * cores()))
     return max(math.ceil(total / slabs), int(size * _LEAST_SLAB))

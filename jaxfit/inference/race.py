@@ -7,8 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxfit.backends.backend import Run
-from jaxfit.backends.choice import solve
-from jaxfit.backends.descent import Tiles
+from jaxfit.backends.choice import Tiles, solve
 from jaxfit.errors import InputError
 from jaxfit.inference.reference import cost_ratio
 from jaxfit.pipeline.checked import Fit

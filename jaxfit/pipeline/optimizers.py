@@ -16,8 +16,8 @@ from jaxfit.pipeline.stages import Course, descend
 from jaxfit.problem.problem import Independent
 from jaxfit.search.evidence import leaves_signal
 from jaxfit.solvers.assess import Outcome
-from jaxfit.solvers.descent import Descent, Layout
-from jaxfit.solvers.transformations import OWN_STEP, SOME_RATE, described, named_optimizers
+from jaxfit.solvers.descent import Descent, ParameterTree
+from jaxfit.solvers.transformations import OWN_STEP, SOME_RATE, describe, named_optimizers
 from jaxfit.tolerances import STATIONARY
 from jaxfit.tracing.capture import fingerprint
 
@@ -90,9 +90,9 @@ def label_of(solver: Any) -> str:
     if isinstance(solver, str):
         return solver
     if _is_transformation(Optax(solver).transformation):
-        return described(solver)
+        return describe(solver)
     name = getattr(solver, "__name__", "")
-    return name if name.isidentifier() else described(solver(SOME_RATE), with_rate=False)
+    return name if name.isidentifier() else describe(solver(SOME_RATE), with_rate=False)
 
 
 def descent_of(
@@ -123,9 +123,11 @@ def on_parameters(solver: Descent, parameters: ParameterMap, limits: Constraints
     return solver.but(layouts=tuple(dict.fromkeys(layouts)))
 
 
-def _layout(places: Any) -> Layout:
+def _layout(places: Any) -> ParameterTree:
     leaves, definition = jax.tree.flatten(places)
-    return Layout(definition, tuple((int(a.flat[0]) if a.size else 0, a.shape) for a in leaves))
+    return ParameterTree(
+        definition, tuple((int(a.flat[0]) if a.size else 0, a.shape) for a in leaves)
+    )
 
 
 def driven(problem: Independent, starts: np.ndarray, course: Course) -> Outcome[np.ndarray]:

@@ -9,12 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxfit.backends.backend import Run
-from jaxfit.backends.choice import solve
-from jaxfit.backends.descent import LONGEST_STAGE, Tiles
+from jaxfit.backends.choice import Tiles, solve
 from jaxfit.problem.problem import Independent
 from jaxfit.records import Lanes, Record
 from jaxfit.solvers.assess import Outcome, Stop
-from jaxfit.solvers.descent import Descent, Leg, Stage, state_size
+from jaxfit.solvers.descent import LONGEST_STAGE, Descent, StageInput, StageOutput, state_size
 
 MEASURE = Run(0, 0, detail=True)
 _SHORT_STAGE = 50  # steps; a whitened stage has so many, and fewer show no trend
@@ -112,7 +111,7 @@ def _begun(problem: Independent, here: Outcome[np.ndarray], course: Course) -> _
 
 def _stage(
     problem: Independent, here: Outcome[np.ndarray], so_far: _Progress, course: Course
-) -> Stage:
+) -> StageInput:
     solver, p, one = course.solver, here.theta.shape[1], np.ones(len(here.cost))
     gradient, root = _quadratic(problem, here, so_far)
     left = course.max_steps - so_far.steps
@@ -127,7 +126,7 @@ def _stage(
     elif solver.precondition:
         basis = 1 / feature_scales(so_far.norms, here.used)
     is_tested = (course.tol > 0) & (so_far.idle == 0)  # or false alarms could end every stage
-    return Stage(
+    return StageInput(
         max_steps=length,
         steps=so_far.steps,
         optimizer=so_far.optimizer,
@@ -171,7 +170,11 @@ def _whitening(
 
 
 def _concluded(
-    problem: Independent, before: Outcome[np.ndarray], leg: Leg, so_far: _Progress, course: Course
+    problem: Independent,
+    before: Outcome[np.ndarray],
+    leg: StageOutput,
+    so_far: _Progress,
+    course: Course,
 ) -> tuple[Outcome[np.ndarray], _Progress]:
     """Where each lane stands after a stage, and whether it stops there."""
     whitens, steps = course.solver.whitens, so_far.steps + leg.steps
@@ -214,7 +217,7 @@ def _adapted(
     )
 
 
-def _has_settled(leg: Leg, after: Outcome[np.ndarray], is_over: np.ndarray) -> np.ndarray:
+def _has_settled(leg: StageOutput, after: Outcome[np.ndarray], is_over: np.ndarray) -> np.ndarray:
     """Whether the cost has levelled off over the stage's second half, and isn't merely crawling."""
     steps = leg.steps.astype(int)[:, None]
     costs = np.take_along_axis(leg.history, steps - np.arange(33) * (steps // 2) // 32, 1)
@@ -238,7 +241,7 @@ class _Logs:
         return np.column_stack([outcome.cost, outcome.theta])[:, : self._width]
 
     def extend(
-        self, lanes: np.ndarray, leg: Leg, after: Outcome[np.ndarray], amend: np.ndarray
+        self, lanes: np.ndarray, leg: StageOutput, after: Outcome[np.ndarray], amend: np.ndarray
     ) -> None:
         """With `amend`, a lane's last step is shown as ending where the next one will start."""
         log = leg.history[..., None] if leg.path is None else np.dstack([leg.history, leg.path])

@@ -2,18 +2,18 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
 from jaxfit.runtime.forks import claim_xla
 
-KERNELS_KEPT = 96
+Built = TypeVar("Built")
+KERNELS_KEPT = 96  # for each of XLA and the native backend
 
 
 class _Tally(threading.local):
@@ -23,15 +23,27 @@ class _Tally(threading.local):
 compile_time = _Tally()  # spent by this thread so far
 
 
-@dataclass
 class _Slot:
-    lock: threading.Lock = field(default_factory=threading.Lock)
-    kernel: jax.stages.Compiled | None = None
+    def __init__(self) -> None:
+        self.lock, self.built = threading.Lock(), []
 
 
-@lru_cache(maxsize=KERNELS_KEPT)
-def _slot(key: Hashable, device: jax.Device) -> _Slot:
+@lru_cache(2 * KERNELS_KEPT)
+def _slot(key: Hashable) -> _Slot:
     return _Slot()
+
+
+def kept(
+    key: Hashable, build: Callable[..., Built], *args: object, lock: "threading.RLock | None" = None
+) -> Built:
+    """Keep the latest kernels, and build each one once however many threads ask for it."""
+    if not (slot := _slot(key)).built:
+        with lock or slot.lock:
+            if not slot.built:
+                start = time.perf_counter()
+                slot.built.append(build(*args))
+                compile_time.seconds += time.perf_counter() - start
+    return slot.built[0]
 
 
 def float64() -> AbstractContextManager:
@@ -40,7 +52,7 @@ def float64() -> AbstractContextManager:
 
 
 @contextmanager
-def tracing() -> Iterator[None]:
+def tracing() -> Generator[None]:
     """The settings that models and kernels are traced under, whatever the user's are."""
     with (
         float64(),
@@ -57,20 +69,25 @@ def call(key: Hashable, build: Callable[[], Callable], args: Sequence, device: j
 
     `key` must determine the function and its arguments' shapes.
     """
+
+    def compile_kernel() -> jax.stages.Compiled:
+        with tracing(), jax.default_device(device):
+            return jax.jit(build()).lower(*args).compile()
+
     claim_xla()
-    slot = _slot(key, device)
-    with slot.lock:
-        if slot.kernel is None:
-            start = time.perf_counter()
-            with tracing(), jax.default_device(device):
-                slot.kernel = jax.jit(build()).lower(*args).compile()
-            compile_time.seconds += time.perf_counter() - start
+    kernel = kept((key, device), compile_kernel)
     with float64(), jax.disable_jit(False):
-        return slot.kernel(*args)
+        return kernel(*args)
 
 
-def primitives(jaxpr: Any) -> set[str]:
-    """The names of all that a jaxpr calls, at any depth."""
-    names = {eqn.primitive.name for eqn in jaxpr.eqns}
+def equations(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
+    """Those of a jaxpr, and of each different jaxpr within it."""
+    yield from jaxpr.eqns
     inner = {id(sub): sub for eqn in jaxpr.eqns for sub in jaxprs_in_params(eqn.params)}
-    return names.union(*map(primitives, inner.values()))
+    for sub in inner.values():
+        yield from equations(sub)
+
+
+def primitives(jaxpr: Jaxpr | ClosedJaxpr) -> set[str]:
+    """The names of all that a jaxpr calls, at any depth."""
+    return {eqn.primitive.name for eqn in equations(jaxpr)}

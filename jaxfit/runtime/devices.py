@@ -6,8 +6,6 @@ from jaxfit.errors import InputError
 
 Devices = tuple[jax.Device, ...]
 
-_WORTH_SENDING = 1 << 20  # values; a smaller fit is all latency, which is the CPU's strength
-
 
 def chosen_devices(device: object) -> Devices | None:
     """A `device=` argument: a device, several of them, or a platform's name for all of its own."""
@@ -20,13 +18,6 @@ def chosen_devices(device: object) -> Devices | None:
     devices = tuple(given) if isinstance(given, list | tuple) else (given,)
     if not devices or not all(isinstance(each, jax.Device) for each in devices):
         raise InputError(f"device= takes 'cpu', 'gpu' or items of jax.devices(), not {device!r}.")
-    return devices
-
-
-def placement(devices: Devices | None, values: int) -> Devices | None:
-    """Where a Jacobian of this many values is worked on. None is the host."""
-    if devices is None and (values >= _WORTH_SENDING or jax.default_device.value is not None):
-        return (default_device(),)
     return devices
 
 
@@ -47,3 +38,7 @@ def host_device() -> jax.Device:
 def is_cpu(device: jax.Device) -> bool:
     """Whether it shares the host's cores and memory."""
     return device.platform == "cpu"
+
+
+def is_accelerated(devices: Devices | None) -> bool:
+    return devices is not None and not is_cpu(devices[0])

@@ -4,39 +4,42 @@ This is all that is compiled for an optimizer, and it is little more than the lo
 write by hand. Whatever needs the Jacobian is done between stages, by `pipeline.stages`.
 """
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Generator, Hashable
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, Self, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, lax, random
+from jax.tree_util import PyTreeDef
 
 from jaxfit.errors import InputError
-from jaxfit.records import Lanes, Record
+from jaxfit.records import A, Lanes, Record
 from jaxfit.runtime.compile import tracing
 from jaxfit.solvers.lm import Log, empty_log, write_log
 from jaxfit.solvers.objective import Objective, select
-from jaxfit.solvers.transformations import SOME_RATE, Maker, described
+from jaxfit.solvers.transformations import SOME_RATE, Maker, describe
 
-_CALM = 10  # steps at the optimum; weight decay or momentum may only be passing through it
+PyTree: TypeAlias = Any  # JAX has no type for one
+LONGEST_STAGE = 2048  # steps; so a history's buffer is small, and Ctrl-C is heard
+_STEPS_AT_REST = 10  # steps at the optimum; weight decay or momentum may only be passing through it
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParameterTree:
     """The pytree that an optimizer sees in place of a vector."""
 
-    definition: Any
+    definition: PyTreeDef
     leaves: tuple[tuple[int, tuple[int, ...]], ...]  # where each starts, and its shape
 
-    def tree(self, vector: Array) -> Any:
+    def tree(self, vector: Array) -> PyTree:
         parts = (vector[at : at + int(np.prod(shape))].reshape(shape) for at, shape in self.leaves)
         return jax.tree.unflatten(self.definition, parts)
 
-    def vector(self, tree: Any, rest: Array) -> Array:
+    def vector(self, tree: PyTree, rest: Array) -> Array:
         """What the tree leaves out is taken from `rest`."""
         parts, end = [], 0
         leaves = zip(self.leaves, self.definition.flatten_up_to(tree), strict=True)
@@ -46,37 +49,37 @@ class Layout:
         return jnp.concatenate([part for part in [*parts, rest[end:]] if len(part)])
 
 
-class Stage(NamedTuple):
+class StageInput(NamedTuple, Generic[A]):
     """What each lane is to do."""
 
-    max_steps: Any
-    steps: Any  # before this stage
-    optimizer: Any  # its state then, as a vector
-    rate: Any
-    seed: Any  # of minibatches
-    every: Any  # steps between looks at all the rows, where the optimizer sees only some
-    basis: Any  # theta is the position times this: a vector or, if whitened, a matrix
-    unit: Any  # the optimizer sees cost / (2 * unit)
-    gradient: Any  # half the cost's, at the start
-    root: Any  # of the inverse Hessian, so the cost can fall by about |root @ gradient|^2
-    tolerance: Any  # the lane stops once that is less than this share of the cost
-    rounding: Any  # plus this
-    goal: Any  # or once its cost is below this
-    ceiling: Any  # or above this
+    max_steps: A
+    steps: A  # before this stage
+    optimizer: A  # its state then, as a vector
+    rate: A
+    seed: A  # of minibatches
+    every: A  # steps between looks at all the rows, where the optimizer sees only some
+    basis: A  # theta is the position times this: a vector or, if whitened, a matrix
+    unit: A  # the optimizer sees cost / (2 * unit)
+    gradient: A  # half the cost's, at the start
+    root: A  # of the inverse Hessian, so the cost can fall by about |root @ gradient|^2
+    tolerance: A  # the lane stops once that is less than this share of the cost
+    rounding: A  # plus this
+    goal: A  # or once its cost is below this
+    ceiling: A  # or above this
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Leg(Lanes):
+class StageOutput(Lanes, Generic[A]):
     """What each lane did in a stage."""
 
-    theta: Any
-    best: Any
-    least: Any  # the cost there
-    steps: Any
-    optimizer: Any
-    history: Any  # the cost of all the rows at each step
-    path: Any
+    theta: A
+    best: A
+    least: A  # the cost there
+    steps: A
+    optimizer: A
+    history: A  # the cost of all the rows at each step
+    path: A | None
 
 
 class _Point(NamedTuple):
@@ -85,15 +88,15 @@ class _Point(NamedTuple):
     gradient: Array
 
 
-class _Loop(NamedTuple):
+class _Iterate(NamedTuple):
     tick: Array
-    going: Array
+    running: Array
     steps: Array
     position: Array
     optimizer: Array
     seen: _Point  # at the latest look
     best: _Point
-    calm: Array  # looks in a row at the optimum
+    at_rest: Array  # looks in a row at the optimum
     log: Log
 
 
@@ -106,57 +109,63 @@ class Descent(Record):
     precondition: bool | str
     batch_size: int | None
     takes_rate: bool = False
-    layouts: tuple[Layout, ...] = ()  # the first that it accepts is used
+    layouts: tuple[ParameterTree, ...] = ()  # the first that it accepts is used
 
     @property
     def whitens(self) -> bool:
         return self.precondition is True
 
-    def __call__(self, objective: Objective, theta: Array, stage: Stage, record: int) -> Leg:
+    def __call__(
+        self, objective: Objective, theta: Array, stage: StageInput, record: int
+    ) -> StageOutput:
         """Run a stage from theta, (p, lanes), and log up to `record` points."""
-        frame = _Frame(self.whitens, objective, theta, stage)
+        scaled = _Preconditioned(self.whitens, objective, theta, stage)
+        lanes = jnp.arange(theta.shape[1])
 
-        def advance(loop: _Loop) -> _Loop:
-            loop = self._looked(frame, loop)
-            own = (frame.lanes, loop.steps, loop.position, loop.optimizer, loop.seen)
-            moved = _each_lane(partial(self._moved, frame), *own)
-            position, optimizer = select(loop.going, moved, (loop.position, loop.optimizer))
+        def advance(loop: _Iterate) -> _Iterate:
+            loop = self._monitor(scaled, loop)
+            own = (lanes, loop.steps, loop.position, loop.optimizer, loop.seen)
+            moved = _each_lane(partial(self._update, scaled), *own)
+            position, optimizer = select(loop.running, moved, (loop.position, loop.optimizer))
             loop = loop._replace(position=position, optimizer=optimizer)
-            return loop._replace(tick=loop.tick + 1, steps=loop.steps + loop.going)
+            return loop._replace(tick=loop.tick + 1, steps=loop.steps + loop.running)
 
-        zero, position = jnp.zeros_like(theta[0]), frame.first_position()
-        optimizer = _each_lane(self._resumed, position, stage.rate, stage.steps, stage.optimizer)
+        zero, position = jnp.zeros_like(theta[0]), scaled.first_position()
+        optimizer = _each_lane(self._resume, position, stage.rate, stage.steps, stage.optimizer)
         first, log = _Point(theta, zero + np.inf, stage.gradient), empty_log(theta, record)
-        loop = _Loop(jnp.zeros(()), zero == 0, zero, position, optimizer, first, first, zero, log)
-        end = lax.while_loop(lambda loop: loop.going.any(), advance, loop)
-        return Leg(
-            end.seen.theta, end.best.theta, end.best.cost, end.steps, end.optimizer, *end.log
+        loop = _Iterate(
+            jnp.zeros(()), zero == 0, zero, position, optimizer, first, first, zero, log
         )
+        end = lax.while_loop(lambda loop: loop.running.any(), advance, loop)
+        log = cast("tuple[Array, Array | None]", end.log)  # Only native code keeps its own.
+        return StageOutput(end.seen.theta, *end.best[:2], end.steps, end.optimizer, *log)
 
-    def _looked(self, frame: "_Frame", loop: _Loop) -> _Loop:
+    def _monitor(self, scaled: "_Preconditioned", loop: _Iterate) -> _Iterate:
         """Measure each lane on all its rows, and see whether it should go on."""
-        stage, is_last = frame.stage, loop.steps >= frame.stage.max_steps
+        stage, is_last = scaled.stage, loop.steps >= scaled.stage.max_steps
         if self.batch_size:
-            due = loop.going & (is_last | (loop.steps % stage.every == 0))
-            seen = lax.cond(due.any(), frame.point, lambda _: loop.seen, loop.position)
+            due = loop.running & (is_last | (loop.steps % stage.every == 0))
+            seen = lax.cond(due.any(), scaled.point, lambda _: loop.seen, loop.position)
             seen = select(due, seen, loop.seen)
         else:
-            due, seen = loop.going, frame.point(loop.position)
+            due, seen = loop.running, scaled.point(loop.position)
         # Among costs that differ only by rounding, the later point is the nearer.
         is_best = seen.cost <= loop.best.cost + jnp.sqrt(stage.rounding * seen.cost)
         best = select(is_best & jnp.isfinite(seen.gradient.sum(0)), seen, loop.best)
 
-        gain = (_times(stage.root, seen.gradient) ** 2).sum(0)
-        calm = jnp.where(gain < stage.tolerance * seen.cost + stage.rounding, loop.calm + 1, 0)
-        is_done = is_last | (calm >= (1 if self.whitens else _CALM))
+        gain = (_matvec(stage.root, seen.gradient) ** 2).sum(0)
+        at_rest = jnp.where(
+            gain < stage.tolerance * seen.cost + stage.rounding, loop.at_rest + 1, 0
+        )
+        is_done = is_last | (at_rest >= (1 if self.whitens else _STEPS_AT_REST))
         is_done |= ~(seen.cost <= stage.ceiling) | (seen.cost <= stage.goal)
         log = write_log(loop.log, loop.tick, seen.cost, seen.theta)
-        going = loop.going & ~(is_done & due)
-        return loop._replace(going=going, seen=seen, best=best, calm=calm, log=log)
+        running = loop.running & ~(is_done & due)
+        return loop._replace(running=running, seen=seen, best=best, at_rest=at_rest, log=log)
 
-    def _moved(
+    def _update(
         self,
-        frame: "_Frame",
+        scaled: "_Preconditioned",
         lane: Array,
         steps: Array,
         position: Array,
@@ -166,51 +175,51 @@ class Descent(Record):
         """One step of one lane's optimizer."""
         import optax
 
-        frame, layout = frame.of_lane(lane), self.layouts[0]
+        scaled, layout = scaled.of_lane(lane), self.layouts[0]
         if self.batch_size:
-            frame = frame.sampled(self.batch_size, frame.stage.steps[0] + steps)
-            value, slope = frame.loss_at(position)
+            scaled = scaled.minibatch(self.batch_size, scaled.stage.steps[0] + steps)
+            value, slope = scaled.loss_at(position)
         else:
-            value, slope = frame.loss(jax.tree.map(lambda array: array[..., None], seen))
+            value, slope = scaled.loss(jax.tree.map(lambda array: array[..., None], seen))
 
-        def loss(params: Any, obj_fn: object = None, grad_fn: object = None) -> Array:
+        def loss(params: PyTree, obj_fn: object = None, grad_fn: object = None) -> Array:
             """A line search hands it the extra arguments that it has no use for."""
-            return frame.differentiable_loss(layout.vector(params, position))
+            return scaled.differentiable_loss(layout.vector(params, position))
 
-        params, gradient, rate = layout.tree(position), layout.tree(slope), frame.stage.rate[0]
+        params, gradient, rate = layout.tree(position), layout.tree(slope), scaled.stage.rate[0]
         extras = {"value": value, "grad": gradient, "value_fn": loss, "obj_fn": loss}
         extras["grad_fn"] = lambda params, _=None: jax.grad(loss)(params)
-        with self._refusing():
-            state = _unpacked(saved, self._fresh(position, rate))
+        with self._explain_failure():
+            state = _unpack(saved, self._init(position, rate))
             transformation = optax.with_extra_args_support(self.make(rate))
             updates, state = transformation.update(gradient, state, params, **extras)
             position = layout.vector(optax.apply_updates(params, updates), position)
-            return frame.within_bounds(position), _packed(state).reshape(saved.shape)
+            return scaled.within_bounds(position), _pack(state).reshape(saved.shape)
 
-    def _fresh(self, position: Array, rate: Array) -> Any:
+    def _init(self, position: Array, rate: Array) -> PyTree:
         import optax
 
-        with self._refusing():
+        with self._explain_failure():
             state = self.make(rate).init(self.layouts[0].tree(position))
             private = optax.contrib.DifferentiallyPrivateAggregateState
             if private in map(type, jax.tree.leaves(state, lambda node: type(node) is private)):
                 raise ValueError("it needs a gradient for each row")
             return state
 
-    def _resumed(self, position: Array, rate: Array, steps: Array, saved: Array) -> Array:
+    def _resume(self, position: Array, rate: Array, steps: Array, saved: Array) -> Array:
         """The state to go on from. In new coordinates, only a schedule's clock still holds."""
 
-        def is_clock(node: Any) -> bool:
+        def is_clock(node: object) -> bool:
             return type(node).__name__.endswith("ScheduleState")
 
-        fresh = self._fresh(position, rate)
+        fresh = self._init(position, rate)
         if not self.whitens:
-            return jnp.where(steps == 0, _packed(fresh), saved)
-        both = fresh, _unpacked(saved, fresh)
-        return _packed(jax.tree.map(lambda a, b: b if is_clock(a) else a, *both, is_leaf=is_clock))
+            return jnp.where(steps == 0, _pack(fresh), saved)
+        both = fresh, _unpack(saved, fresh)
+        return _pack(jax.tree.map(lambda a, b: b if is_clock(a) else a, *both, is_leaf=is_clock))
 
     @contextmanager
-    def _refusing(self) -> Iterator[None]:
+    def _explain_failure(self) -> Generator[None]:
         try:
             yield
         except InputError:
@@ -218,26 +227,22 @@ class Descent(Record):
         except Exception as error:
             reason = str(error).strip().partition("\n")[0].rstrip(".")
             raise InputError(
-                f"jaxfit can't drive {described(self.make(SOME_RATE), not self.takes_rate)}: "
+                f"jaxfit can't drive {describe(self.make(SOME_RATE), not self.takes_rate)}: "
                 f"{reason:.300}. An optimizer must run under jit, on a dict of the parameters by "
                 "name and the gradient of the whole loss."
             ) from error
 
 
 @dataclass(frozen=True)
-class _Frame(Record):
-    """The problem as an optimizer sees it, in its own coordinates."""
+class _Preconditioned(Record):
+    """The problem in an optimizer's coordinates z: theta = origin + B z if whitened, else b z."""
 
     whitened: bool
     objective: Objective
     origin: Array  # theta at the stage's start
-    stage: Stage
+    stage: StageInput
     share: Array | float = 1.0  # the rows, over those in the sample
     offset: Array | None = None  # of a sample's gradient
-
-    @property
-    def lanes(self) -> Array:
-        return jnp.arange(self.origin.shape[1])
 
     def first_position(self) -> Array:
         return jnp.zeros_like(self.origin) if self.whitened else self.origin / self.stage.basis
@@ -245,12 +250,12 @@ class _Frame(Record):
     def point(self, position: Array) -> _Point:
         """(p, lanes) in, and the cost and half its gradient by theta out."""
         basis = self.stage.basis
-        theta = position * basis if not self.whitened else self.origin + _times(basis, position)
+        theta = position * basis if not self.whitened else self.origin + _matvec(basis, position)
         theta = self.objective.space.clip(theta)
         cost, gradient = self.objective.cost_and_gradient(theta)
         return _Point(theta, cost * self.share, gradient * self.share)
 
-    def of_lane(self, lane: Array) -> "_Frame":
+    def of_lane(self, lane: Array) -> Self:
         """One lane's, which the methods below are for."""
 
         def own(array: Array) -> Array:
@@ -272,7 +277,7 @@ class _Frame(Record):
             gradient += self.offset
         if self.whitened:
             gradient = jnp.where(self.objective.space.movable(theta, gradient), gradient, 0)
-        slope = _times(basis.swapaxes(0, 1), gradient) if self.whitened else gradient * basis
+        slope = _matvec(basis.swapaxes(0, 1), gradient) if self.whitened else gradient * basis
         return cost[0] / (2 * unit), slope[:, 0] / unit
 
     def loss_at(self, position: Array) -> tuple[Array, Array]:
@@ -296,25 +301,26 @@ class _Frame(Record):
         space, basis = self.objective.space, self.stage.basis
         return jnp.clip(position, (space.lower / basis)[:, 0], (space.upper / basis)[:, 0])
 
-    def sampled(self, size: int, step: Array) -> "_Frame":
+    def minibatch(self, size: int, step: Array) -> Self:
         """On this step's random rows."""
         measured, priors = self.objective.measured, self.objective.priors
         count, seed = measured.data.count, self.stage.seed[0].astype(np.uint32)
-        key = jax.random.fold_in(jax.random.key(seed), step.astype(np.uint32))
-        chosen = (jax.random.uniform(key, (size,)) * count[0]).astype(np.int32)
+        key = random.fold_in(random.key(seed), step.astype(np.uint32))
+        chosen = (random.uniform(key, (size,)) * count[0]).astype(np.int32)
         rows = measured.data.map_rows(lambda a: jnp.take(a, chosen, a.ndim - 2, mode="clip"))
         measured = measured.but(data=rows.but(count=jnp.full_like(count, size)), stride=None)
         share = count[0] / size
-        if priors is not None:  # `share` multiplies the sample's cost, and must not theirs.
-            priors = priors.but(data=priors.data.but(weight=priors.data.weight / jnp.sqrt(share)))
+        if priors and (weight := priors.data.weight) is not None:  # They aren't to be scaled up.
+            priors = priors.but(data=priors.data.but(weight=weight / jnp.sqrt(share)))
         sample = self.but(objective=Objective(self.objective.space, measured, priors), share=share)
         if not self.whitened:
             return sample
-        # A control variate (SVRG): without it, sampling noise never lets the run converge.
+        # Without a control variate, sampling noise never lets the run converge. So the gradient
+        # is g_sample(theta) - g_sample(origin) + g(origin) (SVRG; Johnson and Zhang, 2013).
         return sample.but(offset=self.stage.gradient - sample.point(self.first_position()).gradient)
 
 
-def _each_lane(function: Callable, *args: Any) -> Any:
+def _each_lane(function: Callable, *args: PyTree) -> PyTree:
     """`vmap` over the last axis. One lane does without, so that its branches stay branches."""
     if jax.tree.leaves(args)[0].shape[-1] > 1:
         return jax.vmap(function, -1, -1)(*args)
@@ -322,37 +328,36 @@ def _each_lane(function: Callable, *args: Any) -> Any:
     return jax.tree.map(lambda array: array[..., None], result)
 
 
-def _times(matrix: Array, vector: Array) -> Array:
+def _matvec(matrix: Array, vector: Array) -> Array:
     return (matrix * vector).sum(1)
 
 
 @lru_cache(maxsize=64)
 def state_size(solver: Descent, p: int) -> int:
-    """The length of `Stage.optimizer`."""
+    """The length of `StageInput.optimizer`."""
     with tracing():
-        return jax.eval_shape(lambda *a: _packed(solver._fresh(*a)), np.zeros(p), np.zeros(())).size
+        return jax.eval_shape(lambda *a: _pack(solver._init(*a)), np.zeros(p), np.zeros(())).size
 
 
-def _packed(state: Any) -> Array:
+def _pack(state: PyTree) -> Array:
     """An optimizer's state as one vector, never empty. Floats hold its integers exactly."""
-    plain = (jax.random.key_data(a) if _is_key(a) else a for a in jax.tree.leaves(state))
-    return jnp.concatenate([*(jnp.ravel(a).astype(float) for a in plain), np.zeros(1)])
+    parts = (_numbers(leaf).ravel().astype(float) for leaf in jax.tree.leaves(state))
+    return jnp.concatenate([*parts, np.zeros(1)])
 
 
-def _unpacked(vector: Array, like: Any) -> Any:
-    def taken(leaf: Any) -> Array:
+def _unpack(vector: Array, like: PyTree) -> PyTree:
+    def take(leaf: Array) -> Array:
         nonlocal vector
-        plain = jax.random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf)
-        part, vector = vector[: plain.size], vector[plain.size :]
-        part = part.reshape(plain.shape).astype(plain.dtype)
-        return (
-            jax.random.wrap_key_data(part, impl=jax.random.key_impl(leaf))
-            if _is_key(leaf)
-            else part
-        )
+        old = _numbers(leaf)
+        new, vector = vector[: old.size].reshape(old.shape).astype(old.dtype), vector[old.size :]
+        return random.wrap_key_data(new, impl=random.key_impl(leaf)) if _is_key(leaf) else new
 
-    return jax.tree.map(taken, like)
+    return jax.tree.map(take, like)
 
 
-def _is_key(leaf: Any) -> bool:
+def _numbers(leaf: Array) -> Array:
+    return random.key_data(leaf) if _is_key(leaf) else jnp.asarray(leaf)
+
+
+def _is_key(leaf: Array) -> bool:
     return jnp.issubdtype(getattr(leaf, "dtype", float), jax.dtypes.prng_key)

@@ -3,10 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
-Transformation: TypeAlias = Any  # Optax is imported only once it is used
-Maker: TypeAlias = Callable[[Any], Transformation]  # from a learning rate
+if TYPE_CHECKING:  # Optax is imported only once it is used.
+    from optax import GradientTransformation, ScalarOrSchedule
+
+Maker: TypeAlias = "Callable[[ScalarOrSchedule], GradientTransformation]"  # from a learning rate
 Part: TypeAlias = tuple[str, dict[str, float]]  # the function that made it, and its settings
 
 OWN_STEP = ("lbfgs", "polyak_sgd")  # they choose their own steps, and take no rate
@@ -18,9 +20,6 @@ def named_optimizers() -> dict[str, Maker]:
     """Those of Optax and `optax.contrib` that need nothing but a learning rate."""
     import optax
 
-    def with_defaults(function: Callable, _: object) -> Transformation:
-        return function()
-
     found: dict[str, Maker] = {"sgd": optax.sgd, "adam": optax.adam}
     for name, function in [*vars(optax).items(), *vars(optax.contrib).items()]:
         if inspect.isfunction(function) and not name.startswith(("scale", "_")):
@@ -29,10 +28,10 @@ def named_optimizers() -> dict[str, Maker]:
             if "learning_rate" in arguments and needed <= {"learning_rate"}:
                 found[name] = function
     found["noisy_sgd"] = partial(optax.noisy_sgd, key=0)
-    return found | {name: partial(with_defaults, getattr(optax, name)) for name in OWN_STEP}
+    return found | {name: lambda _, name=name: vars(optax)[name]() for name in OWN_STEP}
 
 
-def described(transformation: Transformation, with_rate: bool = True) -> str:
+def describe(transformation: "GradientTransformation", with_rate: bool = True) -> str:
     """Such as "adamw(0.01, weight_decay=0.1)": the settings are those that aren't the usual."""
     parts = list(_parts(transformation.update, []))
     names = tuple(name for name, _ in parts)
@@ -53,7 +52,7 @@ _ONLY_THE_RATE = ("identity", "scale", "scale_by_schedule")
 _WRAPPERS = ("chain", "named_chain", "with_extra_args_support")
 
 
-def _parts(value: Any, seen: list[object]) -> Iterator[Part]:
+def _parts(value: object, seen: list[object]) -> Iterator[Part]:
     """A transformation keeps no record of itself, so this reads the closures that it is made of."""
     if isinstance(value, dict | tuple | list):
         for member in value.values() if isinstance(value, dict) else value:
@@ -65,7 +64,7 @@ def _parts(value: Any, seen: list[object]) -> Iterator[Part]:
         yield from _parts(held, [*seen, value])
 
 
-def _defaults(name: str) -> dict[str, Any]:
+def _defaults(name: str) -> dict[str, object]:
     import optax
 
     function = (vars(optax) | vars(optax.contrib)).get(name, lambda: None)

@@ -1,17 +1,13 @@
 """This processor, and the compiling of LLVM IR for it."""
 
+import ctypes
 import os
 import threading
-import time
-from collections.abc import Callable, Hashable
-from functools import lru_cache
-from typing import TypeVar
+from functools import partial
 
 from llvmlite import binding as llvm
 
-from jaxfit.runtime.compile import KERNELS_KEPT, compile_time
-
-Built = TypeVar("Built")
+from jaxfit.runtime import compile
 
 llvm.initialize_native_target()
 llvm.initialize_native_asmprinter()
@@ -26,6 +22,7 @@ if hasattr(os, "register_at_fork"):
         after_in_parent=_compiling.release,
         after_in_child=getattr(_compiling, "_at_fork_reinit", _compiling.release),
     )
+kept = partial(compile.kept, lock=_compiling)
 
 
 def _machine() -> llvm.TargetMachine:
@@ -63,17 +60,9 @@ class Library:
         return self._engine.get_function_address(function)
 
 
-@lru_cache(KERNELS_KEPT)
-def _slot(key: Hashable) -> list:
-    return []
-
-
-def kept(key: Hashable, build: Callable[..., Built], *args: object) -> Built:
-    """Keep the latest kernels, and build each one once however many threads ask for it."""
-    if not (built := _slot(key)):
-        with _compiling:
-            if not built:
-                start = time.perf_counter()
-                built.append(build(*args))
-                compile_time.seconds += time.perf_counter() - start
-    return built[0]
+def check_execution() -> None:
+    """Raise where this process can't run code that it has compiled, as under SELinux."""
+    llvm.check_jit_execution()
+    library = Library("define i32 @one() { ret i32 1 }")
+    if not (address := library.address("one")) or ctypes.CFUNCTYPE(ctypes.c_int32)(address)() != 1:
+        raise OSError("compiled code doesn't run")

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -19,7 +18,7 @@ MOST_FUSED = 8  # parameters; the sums of more don't fit in one launch
 
 
 @dataclass(frozen=True)
-class Tile:
+class TileSolver:
     """A solver. It returns once only `stragglers` lanes are still running."""
 
     stragglers: int
@@ -31,34 +30,19 @@ class Tile:
         blocks = [block for block in (objective.measured, objective.priors) if block]
         start = lm.init(space, theta, objective.measured.likelihood.loss is not None)
 
-        def iterate(packed: Array) -> Array:
-            state = _unpacked(packed, start)
+        def iterate(state: lm.State) -> lm.State:
             there = objective.linearise(state.trial)
             if all(block.likelihood.is_least_squares for block in blocks):  # One sum the fewer.
                 there = there._replace(cost=space.algebra.squared_norms(there.factor)[-1])
             # The sum over adjacent residuals would have them all stored, and no step reads it.
-            there = there._replace(sums=state.here.sums)
-            return _packed(lm.step(space, moments, limits, state, there))
+            return lm.step(space, moments, limits, state, there._replace(sums=state.here.sums))
 
-        def unfinished(packed: Array) -> Array:
-            return (_unpacked(packed, start).stop == Stop.RUNNING).sum() > self.stragglers
+        def is_unfinished(state: lm.State) -> Array:
+            return (state.stop == Stop.RUNNING).sum() > self.stragglers
 
-        end = _unpacked(lax.while_loop(unfinished, iterate, _packed(start)), start)
+        end = lax.while_loop(is_unfinished, iterate, start)
         here = end.here._replace(sums=objective.linearise(end.theta).sums)
         return assess(space, end.theta, here, moments, end.memory.steps, end.stop)
-
-
-def _packed(state: lm.State) -> Array:
-    """As one array. Each array that a loop carries may cost a launch to copy."""
-    rows = [leaf.reshape(-1, len(state.stop)) for leaf in jax.tree.leaves(state)]
-    return jnp.concatenate(rows, dtype=state.theta.dtype)
-
-
-def _unpacked(packed: Array, like: lm.State) -> lm.State:
-    leaves, tree = jax.tree.flatten(like)
-    parts = lax.split(packed, [leaf.size // leaf.shape[-1] for leaf in leaves])
-    pairs = zip(parts, leaves, strict=True)
-    return jax.tree.unflatten(tree, [a.reshape(leaf.shape).astype(leaf.dtype) for a, leaf in pairs])
 
 
 class Fused(Gram):
@@ -72,7 +56,7 @@ class Fused(Gram):
         every = [*columns, residual]
         products = [a * b for i, a in enumerate(every) for b in every[: i + 1]]
         zeros = [residual.dtype.type(0)] * len(products)
-        return _added(partial, lax.reduce(products, zeros, _added, (0,)))
+        return _add(partial, lax.reduce(products, zeros, _add, (0,)))
 
     def finish(self, partial: Sequence[Array]) -> Array:
         size = int((2 * len(partial)) ** 0.5)
@@ -80,8 +64,8 @@ class Fused(Gram):
         return jnp.array([[below[max(i, j)][min(i, j)] for j in range(size)] for i in range(size)])
 
     def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
+        """By J'J + diag(damping) = L D L', with a column left out where its pivot is lost."""
         p = len(damping)
-        # Cholesky's elimination, with a column left out where its pivot is lost.
         rows = [[factor[i, j] for j in range(i + 1)] for i in range(p + 1)]
         inverses = []
         for k in range(p):
@@ -91,14 +75,14 @@ class Fused(Gram):
                 for j in range(k + 1, i + 1):
                     rows[i][j] -= rows[i][k] * inverses[k] * rows[j][k]
 
-        def undone(last: int) -> list[Array]:
+        def back_substitute(last: int) -> list[Array]:
             """The mix of the columns before `last` that, added to it, leaves only its own part."""
             mix = {last: jnp.ones_like(factor[0, 0])}
             for k in reversed(range(last)):
                 mix[k] = -inverses[k] * sum(rows[i][k] * share for i, share in mix.items())
             return [mix[k] for k in range(last + 1)]
 
-        mixes = [undone(last) for last in range(p + 1)]
+        mixes = [back_substitute(last) for last in range(p + 1)]
         variance = [sum(mixes[i][k] ** 2 * inverses[i] for i in range(k, p)) for k in range(p)]
         gain = sum(rows[p][k] ** 2 * inverses[k] for k in range(p))
         return Step(jnp.array(mixes[p][:p]), jnp.asarray(gain), jnp.array(variance))
@@ -107,5 +91,5 @@ class Fused(Gram):
 FUSED = Fused()
 
 
-def _added(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
+def _add(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:
     return [a + b for a, b in zip(first, second, strict=True)]

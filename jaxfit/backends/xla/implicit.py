@@ -23,7 +23,7 @@ from jaxfit.tracing.curve import Curve
 CONVERGED, NOT_CONVERGED, NOT_FINITE, UNIDENTIFIABLE = range(4)
 
 
-class Sample(NamedTuple):
+class Observed(NamedTuple):
     """What a fit can be differentiated by."""
 
     x: Array  # (predictors, rows)
@@ -34,42 +34,44 @@ class Sample(NamedTuple):
 @lru_cache(maxsize=32)
 def differentiable_fit(
     curve: Curve, lower: tuple, upper: tuple, max_steps: int, dtype: np.dtype
-) -> Callable[[Sample, Array], tuple[Array, Array]]:
-    """The map from a sample and a start to theta and a status."""
-    below, above, linear = (np.array(each)[:, None] for each in (lower, upper, curve.linear))
-    space = Space(below, above, linear, rank_noise(False), stable_factorisation(len(lower)))
+) -> Callable[[Observed, Array], tuple[Array, Array]]:
+    """The map from the data and a start to theta and a status."""
+    linear, algebra = np.array(curve.linear)[:, None], stable_factorisation(len(lower))
 
-    def objective(sample: Sample) -> Objective:
-        x, y, sigma = sample
+    def objective(observed: Observed) -> Objective:
+        x, y, sigma = observed
         weight = None if sigma is None else jnp.broadcast_to(1 / sigma, y.shape)[:, None]
         data = Data(x[..., None], y[:, None], jnp.full(1, len(y), float), weight)
-        return Objective(space, KernelBlock(curve.in_kernel(curve.consts), data, LEAST_SQUARES))
+        below, above = jnp.array([lower, upper])[..., None]
+        block = KernelBlock(curve.in_kernel([*map(jnp.asarray, curve.consts)]), data, LEAST_SQUARES)
+        return Objective(Space(below, above, linear, rank_noise(False), algebra), block)
 
-    def forward(sample: Sample, start: Array) -> tuple[Array, Array]:
+    def forward(observed: Observed, start: Array) -> tuple[Array, Array]:
         limits = Limits(jnp.full(1, max_steps, float), jnp.full(1, POLISHED))
-        outcome = lm.minimise(objective(sample), start[:, None], limits, 0)
+        outcome = lm.minimise(objective(observed), start[:, None], limits, 0)
         status = jnp.where(outcome.inflation == np.inf, UNIDENTIFIABLE, CONVERGED)
         status = jnp.where(outcome.distance <= STATIONARY, status, NOT_CONVERGED)
         status = jnp.where(outcome.stop == Stop.NOT_FINITE, NOT_FINITE, status)
         return outcome.theta[:, 0], status[0]
 
-    def gradient(sample: Sample, theta: Array) -> Array:
-        return objective(sample).cost_and_gradient(theta[:, None])[1][:, 0]
+    def gradient(observed: Observed, theta: Array) -> Array:
+        return objective(observed).cost_and_gradient(theta[:, None])[1][:, 0]
 
-    def backward(sample: Sample, theta: Array, cotangent: Array) -> Sample:
-        """The gradient stays zero as the sample moves, which says how theta must follow."""
-        moves = space.movable(theta[:, None], gradient(sample, theta)[:, None])[:, 0]
-        hessian = jax.jacrev(gradient, 1)(sample, theta)
+    def backward(observed: Observed, theta: Array, cotangent: Array) -> Observed:
+        """The gradient g stays zero as the data d move, so dtheta/dd = -inv(dg/dtheta) dg/dd."""
+        space = objective(observed).space
+        moves = space.movable(theta[:, None], gradient(observed, theta)[:, None])[:, 0]
+        hessian = jax.jacrev(gradient, 1)(observed, theta)
         hessian = jnp.where(moves & moves[:, None], hessian, jnp.eye(len(theta)))
         scale = jnp.sqrt(abs(jnp.diag(hessian)))
         direction = jnp.linalg.solve(hessian / scale / scale[:, None], moves * cotangent / scale)
-        return jax.vjp(partial(gradient, theta=theta), sample)[1](-direction / scale)[0]
+        return jax.vjp(partial(gradient, theta=theta), observed)[1](-direction / scale)[0]
 
     solved = jax.custom_vjp(_in_float64(forward, dtype))
 
-    def keep(sample: Sample, start: Array) -> tuple:
-        theta, status = solved(sample, start)
-        return (theta, status), (sample, theta)
+    def keep(observed: Observed, start: Array) -> tuple:
+        theta, status = solved(observed, start)
+        return (theta, status), (observed, theta)
 
     def pull(kept: tuple, cotangents: tuple) -> tuple:
         return _in_float64(backward, dtype)(*kept, cotangents[0]), jnp.zeros_like(kept[1])
