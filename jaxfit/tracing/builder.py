@@ -2,23 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial, reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from jaxfit.tracing.complexes import COMPLEX, Complex
-from jaxfit.tracing.jaxprs import NotAGraphError, Value, flattened
+from jaxfit.tracing.jaxprs import NotAGraphError, Value, kind_of, name_of
 from jaxfit.tracing.nodes import Entry, Node, divide, make, power, where
-from jaxfit.tracing.operations import (
-    ELEMENTWISE,
-    IDENTITIES,
-    INDEXINGS,
-    REARRANGEMENTS,
-    REDUCTIONS,
-    in_jax,
-)
+from jaxfit.tracing.operations import ELEMENTWISE, IDENTITIES, INDEXINGS, REARRANGEMENTS, REDUCTIONS
 
 Scalar = Entry | Complex
 Places: TypeAlias = np.ndarray  # for each row of a graph, the flat index of one entry of an array
@@ -46,6 +40,7 @@ _COMPOSITES: dict[str, Callable[..., Entry]] = {
     "clamp": lambda low, a, high: make("min", make("max", a, low), high),
     "xor": lambda a, b: make("and", make("or", a, b), make("not", make("and", a, b))),
     "round": _rounded,
+    "jax.exp_neg_sq": lambda a: make("exp", -(a * a)),
     "polynomial": lambda x, *terms: reduce(lambda total, term: total * x + term, terms[::-1]),
 }
 _LAST_OPERAND = {"integer_pow": "y", "round": "rounding_method"}  # is this parameter
@@ -102,16 +97,9 @@ class Builder:
         if not _is_scalar_operation(value):
             return None
         operands = [self.entry(arg, _broadcast(arg, value, places)) for arg in args]
-        if name in _LAST_OPERAND:
-            operands.append(float(value.eqn.params[_LAST_OPERAND[name]]))
-        if name == "select_n" and args[0].kind != "b":
-            which, chosen, *others = operands
-            for i, other in enumerate(others, 1):
-                chosen = applied(name, applied("eq", which, float(i)), chosen, other)
-            return chosen
-        if name == "convert_element_type":
-            return _converted(operands[0], args[0].kind, value.kind)
-        return operands[0] if name in IDENTITIES else applied(name, *operands)
+        return (
+            applied(name, *operands) if name == "surrogate" else apply_equation(value.eqn, operands)
+        )
 
     def _rearranged(self, value: Value, places: Places) -> Scalar | None:
         arrays = value.args[:1] if value.name in INDEXINGS else value.args
@@ -194,12 +182,31 @@ def contracted(value: Value, places: Places) -> list[np.ndarray]:
     return [left[layer, row], right[layer, column]]
 
 
+def apply_equation(eqn: JaxprEqn, operands: list) -> Any:
+    """An elementwise equation, on real or complex scalars."""
+    name, before, after = name_of(eqn), kind_of(eqn.invars[0]), kind_of(eqn.outvars[0])
+    if name in _LAST_OPERAND:
+        return applied(name, *operands, float(eqn.params[_LAST_OPERAND[name]]))
+    if name == "select_n" and before != "b":
+        which, chosen, *others = operands
+        for i, other in enumerate(others, 1):
+            chosen = applied(name, applied("eq", which, float(i)), chosen, other)
+        return chosen
+    if name in IDENTITIES or name in REARRANGEMENTS:
+        return _converted(operands[0], before, after)
+    return applied(name, *operands)
+
+
 def applied(name: str, *operands: Any) -> Any:
     """A primitive, on real or complex scalars."""
     if not any(isinstance(operand, Complex) for operand in operands) and name != "complex":
         if name == "surrogate":
             return Node(name, *operands) if any(type(o) is Node for o in operands) else operands[0]
-        return _COMPOSITES[name](*operands) if name in _COMPOSITES else make(name, *operands)
+        if name in _COMPOSITES:
+            return _COMPOSITES[name](*operands)
+        if name in ELEMENTWISE:
+            return make(name, *operands)
+        raise NotAGraphError
     pairs = [o if isinstance(o, Complex) else Complex(o) for o in operands]
     if name in COMPLEX:
         return COMPLEX[name](*pairs)
@@ -254,29 +261,3 @@ def _on_one_row(param: Any) -> object:
     if type(param) is tuple:
         return tuple(map(_on_one_row, param))
     return 1 if jax.export.is_symbolic_dim(param) else param
-
-
-@lru_cache
-def _rule(op: str, arity: int, i: int) -> Value:
-    def slope(*args: jax.Array) -> jax.Array:
-        def moved(arg: jax.Array) -> jax.Array:
-            return in_jax(op)(*args[:i], arg, *args[i + 1 :])
-
-        return jax.jvp(moved, [args[i]], [np.float64(1)])[1]
-
-    inputs = [Value("theta", (), "f", position=j) for j in range(arity)]
-    return flattened(jax.make_jaxpr(slope)(*np.ones(arity)), inputs, rules=False)[0]
-
-
-def slope_from_jax(node: Node, i: int) -> Entry:
-    """The derivative of a node by one of its arguments, as JAX's own rule gives it."""
-
-    class OfArguments(Builder):
-        def _expression(self, value: Value, places: Places) -> Scalar | None:
-            if value.name == "theta":
-                return node.args[value.position]
-            return super()._expression(value, places)
-
-    slope = OfArguments().entry(_rule(node.op, len(node.args), i), np.zeros(1, int))
-    assert not isinstance(slope, Complex)
-    return slope

@@ -6,15 +6,15 @@ in NumPy with no compiling, and shows the start search how each parameter is use
 
 import hashlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property, partial
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.tracing.derivatives import gradient
+from jaxfit.tracing.gradient import gradient
 from jaxfit.tracing.jaxprs import Linearity
-from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, needed, shared
-from jaxfit.tracing.operations import in_jax
+from jaxfit.tracing.nodes import Entry, Node, evaluate, in_jax, in_numpy, needed, shared
 
 _IN_CACHE = 1 << 14  # values of each node that NumPy works on at once
 
@@ -22,26 +22,40 @@ _IN_CACHE = 1 << 14  # values of each node that NumPy works on at once
 class Graph:
     """A `Curve` whose value, `columns` (by theta) and `slopes` (by x) are scalar expressions."""
 
-    key: Hashable
     consts: tuple[np.ndarray, ...] = ()
     numerical = fragile = False
     pointwise = True
 
     def __init__(self, value: Entry, k: int, p: int, parts: Sequence[Entry] = ()) -> None:
         """For k predictors and p parameters. `parts` of the value are finite all together."""
-        value, *parts = shared([value, *parts])
-        found = gradient(value, parts or [value])
-        inputs = [*(("theta", j) for j in range(p)), *(("x", i) for i in range(k))]
-        outputs = shared([value, *(found.get(each, 0.0) for each in inputs)], bare=True)
-        self.value, self.columns, self.slopes = outputs[0], outputs[1 : p + 1], outputs[p + 1 :]
+        self.k, self.p, self._given = k, p, shared([value, *parts])
+        (self.value,) = shared(self._given[:1], bare=True)
         self.nodes = needed([self.value])
-
-        self._with_columns, self._every = needed(outputs[: p + 1]), needed(outputs)
         self.linear = linear_set(self.nodes, p)
-        places: dict[Entry, int] = {node: i for i, node in enumerate(self._every)}
-        steps = [*((node.op, node.args) for node in self._every), ("outputs", outputs)]
+
+    @cached_property
+    def key(self) -> Hashable:
+        nodes = needed(self._given)
+        places: dict[Entry, int] = {node: i for i, node in enumerate(nodes)}
+        steps = [*((node.op, node.args) for node in nodes), ("outputs", self._given)]
         text = repr([(op, [places.get(arg, [arg]) for arg in args]) for op, args in steps])
-        self.key = (k, hashlib.sha256(text.encode()).hexdigest())
+        return self.k, self.p, hashlib.sha256(text.encode()).hexdigest()
+
+    @cached_property
+    def columns(self) -> list[Entry]:
+        return self._differentiate("theta", self.p, self.nodes)
+
+    @cached_property
+    def slopes(self) -> list[Entry]:
+        return self._differentiate("x", self.k, self._with_columns)
+
+    def _differentiate(self, by: str, count: int, known: list[Node]) -> list[Entry]:
+        value, *parts = self._given
+        return shared(gradient(value, by, count, parts or [value]), among=known)
+
+    @cached_property
+    def _with_columns(self) -> list[Node]:
+        return needed([self.value, *self.columns])
 
     def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """(..., predictors, rows) and (..., p) give (..., rows)."""
@@ -54,8 +68,9 @@ class Graph:
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
-        every = _in_numpy(self._every, [*self.columns, *self.slopes], x, theta)
-        return every[..., : len(self.columns), :], every[..., len(self.columns) :, :]
+        outputs = [*self.columns, *self.slopes]
+        every = _in_numpy(needed(outputs), outputs, x, theta)
+        return every[..., : self.p, :], every[..., self.p :, :]
 
     def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """The values, and under them their derivatives by theta: (..., 1 + p, rows)."""
@@ -134,12 +149,7 @@ class DeviceGraph:
     def _with_derivatives(self, derivatives: list[Entry], theta: Array) -> Callable:
         outputs = [self.graph.value, *derivatives]
         nodes, number = needed(outputs), theta.dtype.type
-
-        def apply(node: Node, *args: Array | float) -> Array:
-            if node.op == "integer_pow":
-                return lax.integer_pow(args[0], int(node.args[1]))
-            return in_jax(node.op)(*(number(a) if isinstance(a, float) else a for a in args))
-
+        apply = partial(in_jax, number=number)
         # What doesn't depend on x is computed here, outside the loop over rows.
         by_parameter = [lax.slice_in_dim(theta, j, j + 1) for j in range(len(theta))]
         fixed = evaluate([node for node in nodes if not node.on_x], (), by_parameter, apply, {})

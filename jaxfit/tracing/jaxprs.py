@@ -14,19 +14,10 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
-from jaxfit.tracing.operations import ELEMENTWISE, IDENTITIES, REARRANGEMENTS, REDUCTIONS
+from jaxfit.tracing.operations import LINEAR_IN, PRODUCTS, ROW_BY_ROW, SUMS
 from jaxfit.tracing.special import ON_HOST, PREFIX, STAND_INS
 
 _CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
-_SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "pad", "copy", *REARRANGEMENTS}
-_SUMS |= {"fft", "reduce_window_sum", "complex", "real", "imag", "conj"}
-_PRODUCTS = {"mul", "dot_general", "conv_general_dilated"}
-_INDEXING = {"gather": [0], "dynamic_slice": [0], "dynamic_update_slice": [0, 1], "div": [0]}
-_INDEXING |= {"scatter": [0, 2], "scatter-add": [0, 2]}
-_ROW_BY_ROW = {*ELEMENTWISE, *IDENTITIES, *REARRANGEMENTS, *REDUCTIONS} - {"rev"}
-_ROW_BY_ROW |= {"dot_general", "gather", "clamp", "complex", "real", "imag", "conj", "polynomial"}
-_ROW_BY_ROW |= {"add_any", "round", "log2", "one_minus_square", "xor", "bitcast_convert_type"}
-_ROW_BY_ROW |= {"shift_right_arithmetic", "argmax", "argmin", *STAND_INS}
 
 
 class NotAGraphError(Exception):
@@ -45,11 +36,16 @@ def name_of(eqn: JaxprEqn) -> str:
     called = str(eqn.params.get("name", ""))
     if called.startswith(PREFIX) and called.removeprefix(PREFIX) in ON_HOST:
         return called.removeprefix(PREFIX)
-    if f"jax.{called}" in (*STAND_INS, "jax.searchsorted"):
+    if f"jax.{called}" in (*STAND_INS, "jax.searchsorted", "jax.exp_neg_sq"):
         sources = (inner.debug_info.func_src_info for inner in jaxprs_in_params(eqn.params))
         if all(jax.__path__[0] + os.sep in source for source in sources):  # and not a namesake
             return f"jax.{called}"
     return eqn.primitive.name
+
+
+def kind_of(var: Var | Literal) -> str:
+    """That of its dtype, as NumPy has it."""
+    return getattr(getattr(var.aval, "dtype", None), "kind", "")
 
 
 def walk(
@@ -213,12 +209,12 @@ class Linearity:
 
     def note(self, operation: str, masks: Sequence[int]) -> None:
         """Take in one operation, given the parameters that each of its operands depends on."""
-        if operation in _PRODUCTS:
+        if operation in PRODUCTS:
             self._oppose(masks[0], masks[1])
             self._oppose(masks[1], masks[0])
-        elif operation not in _SUMS:
+        elif operation not in SUMS:
             passed = (
-                range(1, len(masks)) if operation == "select_n" else _INDEXING.get(operation, ())
+                range(1, len(masks)) if operation == "select_n" else LINEAR_IN.get(operation, ())
             )
             curved = reduce(or_, (mask for i, mask in enumerate(masks) if i not in passed), 0)
             for i in passed:
@@ -262,11 +258,11 @@ def _keeps_rows(eqn: JaxprEqn) -> bool:
         return not row_axes(eqn.invars[0])
     if name == "cumsum":
         return isinstance(sizes(eqn.invars[0])[eqn.params["axis"]], int)
-    if name not in _ROW_BY_ROW or any(row_axes(var) != ["n"] for var in eqn.outvars):
+    if name not in ROW_BY_ROW or any(row_axes(var) != ["n"] for var in eqn.outvars):
         return False
     if name == "reshape":
         before, after = ([str(s) for s in sizes(v) if s != 1] for v in (*eqn.invars, *eqn.outvars))
-        return before == after
+        return before == after and eqn.params["dimensions"] is None
     if name == "gather" and row_axes(eqn.invars[0]):
         return "n" in map(str, eqn.params["slice_sizes"])
     return True

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import count
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
+from jax import Array, lax
 
-from jaxfit.tracing.operations import ELEMENTWISE
+from jaxfit.tracing.operations import ELEMENTWISE, SCALAR
 
 _SERIAL = count()
 _MOST_FACTORS = 98  # of a power that is multiplied out; each adds to its rounding error
@@ -104,7 +105,7 @@ def power(base: Entry, exponent: Entry) -> Entry:
     return make("integer_pow", base, exponent)
 
 
-def on_x(entry: Entry) -> bool:
+def on_x(entry: Entry) -> TypeGuard[Node]:
     """Whether it can differ from row to row."""
     return isinstance(entry, Node) and entry.on_x
 
@@ -121,31 +122,43 @@ def needed(outputs: Iterable[Entry]) -> list[Node]:
     return sorted(found, key=lambda node: node.index)
 
 
-def shared(
-    outputs: Sequence[Entry], swaps: Mapping[Node, Entry] | None = None, bare: bool = False
-) -> list[Entry]:
-    """A copy that has each distinct node once. If `bare`, it has no surrogates.
-
-    A "surrogate" has the value of its first argument, and the derivatives of its second.
-    """
-    copies: dict[Any, Entry] = {}
-    distinct: dict[tuple, Node] = {}
+def rewrite(outputs: Sequence[Entry], rule: Callable[[Node], Entry]) -> list[Entry]:
+    """Replace each node by what `rule` makes of it, once its arguments have been replaced."""
+    new: dict[Entry, Entry] = {}
     for node in needed(outputs):
-        args = [copies[arg] if isinstance(arg, Node) else arg for arg in node.args]
+        args = tuple(map(new.get, node.args, node.args))
+        rebuild = make if node.op in SCALAR else Node
+        entry = node if args == node.args else rebuild(node.op, *args)
+        new[node] = rule(entry) if isinstance(entry, Node) and entry not in args else entry
+    return [new.get(output, output) for output in outputs]
+
+
+def shared(
+    outputs: Sequence[Entry],
+    swaps: Mapping[Node, Entry] | None = None,
+    bare: bool = False,
+    among: Iterable[Node] = (),
+) -> list[Entry]:
+    """With each distinct node once, and those `among` some others reused.
+
+    A "surrogate" has the value of its first argument, and the derivatives of its second. A `bare`
+    graph has none.
+    """
+
+    def signature(node: Node) -> tuple:
+        # By their text, since 1.0 equals True, and NaN doesn't equal itself.
+        parts = [arg if isinstance(arg, Node) else repr(arg) for arg in node.args]
+        return node.op, frozenset(parts) if node.op in ("add", "mul") else tuple(parts)
+
+    def merge(node: Node) -> Entry:
         if swaps and node in swaps:
-            copies[node] = swaps[node]
-            continue
-        if node.op == "surrogate":
-            copy = args[0] if bare else Node(node.op, *args)
-        else:
-            copy = node if node.op in ("x", "theta") else make(node.op, *args)
-        if isinstance(copy, Node):
-            # By their text, since 1.0 equals True, and NaN doesn't equal itself.
-            parts = [arg if isinstance(arg, Node) else repr(arg) for arg in copy.args]
-            commutes = copy.op in ("add", "mul")
-            copy = distinct.setdefault((copy.op, (frozenset if commutes else tuple)(parts)), copy)
-        copies[node] = copy
-    return [copies.get(output, output) for output in outputs]
+            return swaps[node]
+        if bare and node.op == "surrogate":
+            return node.args[0]
+        return distinct.setdefault(signature(node), node)
+
+    distinct = {signature(node): node for node in among}
+    return rewrite(outputs, merge)
 
 
 def evaluate(nodes: Iterable[Node], x: Any, theta: Any, apply: Callable, known: dict) -> dict:
@@ -161,3 +174,9 @@ def evaluate(nodes: Iterable[Node], x: Any, theta: Any, apply: Callable, known: 
 def in_numpy(node: Node, *args: np.ndarray | float) -> np.ndarray:
     """A node's value, from those of its arguments."""
     return ELEMENTWISE[node.op](*args)
+
+
+def in_jax(node: Node, *args: Array | float, number: type = np.float64) -> Array:
+    """Likewise in JAX, where constants become this type of `number`."""
+    function = SCALAR[node.op].in_jax or getattr(lax, node.op)
+    return function(*(number(arg) if isinstance(arg, float) else arg for arg in args))

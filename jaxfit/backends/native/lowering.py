@@ -19,7 +19,15 @@ from jaxfit.backends.native.ir import Operand, Value, where
 from jaxfit.runtime.compile import tracing
 from jaxfit.tracing.jaxprs import Marked, walk
 from jaxfit.tracing.nodes import Node
-from jaxfit.tracing.operations import ELEMENTWISE, IDENTITIES, REARRANGEMENTS, REDUCTIONS
+from jaxfit.tracing.operations import (
+    ELEMENTWISE,
+    IDENTITIES,
+    REARRANGEMENTS,
+    REDUCTIONS,
+    SCIPY_NAMES,
+    Trait,
+    has,
+)
 
 
 def _extreme(pick: Callable[[Operand, Operand], Value], a: Operand, b: Operand) -> Value:
@@ -72,16 +80,14 @@ OPERATIONS: dict[str, Callable] = {
     "faddeeva_real_part": lambda *z: vector_math.faddeeva(*map(ir.typed, z))[0],
     "faddeeva_imag_part": lambda *z: vector_math.faddeeva(*map(ir.typed, z))[1],
 }
-CHEAP = f"{_OPERATORS} eq ne and or not is_finite select_n max min square integer_pow".split()
-_SCIPY_NAMES = {"erf_inv": "erfinv", "lgamma": "gammaln", "digamma": "psi"}
-_SCIPY_NAMES |= {"bessel_i0e": "i0e", "bessel_i1e": "i1e"}
+CHEAP = [op for op in OPERATIONS if has(op, Trait.CHEAP)]
 
 
 def operation(name: str, arguments: int) -> Callable | None:
     """What writes a graph's operation, if anything does."""
     if name in OPERATIONS:
         return OPERATIONS[name]
-    symbol = vector_math.from_scipy(_SCIPY_NAMES.get(name, name), arguments)
+    symbol = vector_math.from_scipy(SCIPY_NAMES.get(name, name), arguments)
     return partial(vector_math.by_lane, symbol) if symbol else None
 
 
@@ -180,7 +186,7 @@ def _equation(eqn: Any, marked: list[Marked]) -> Sequence[Any]:
         return [_each(lambda a: apply("sign", a) * apply("floor", abs(a)), *args)]
     if name in IDENTITIES:
         return args
-    if combine := (REDUCTIONS | {"reduce_or": "or", "reduce_and": "and"}).get(name):
+    if combine := REDUCTIONS.get(name):
         moved = np.moveaxis(args[0], params["axes"], range(len(params["axes"])))
         parts = moved.reshape(-1, *eqn.outvars[0].aval.shape)
         return [reduce(partial(_each, partial(apply, combine)), parts)]
