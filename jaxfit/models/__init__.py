@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxfit.errors import ModelError, unknown
 from jaxfit.models.built_in import BUILT_IN, SUITS, polynomial, spline
-from jaxfit.models.model import LiveModel, Model, combined
+from jaxfit.models.model import LiveModel, Model, combine
 
 __all__ = ["BUILT_IN", "SUITS", "Model", "as_model", "polynomial", "spline"]
 
@@ -32,7 +32,7 @@ def _from_text(text: str) -> Model:
     terms = [term.strip() for term in text.split("+", 20)]
     named = [model for term in terms if (model := _by_name(term))]
     if len(named) == len(terms):
-        return combined("+", named) if len(named) > 1 else named[0]
+        return combine("+", named) if len(named) > 1 else named[0]
     if text.isidentifier() and len(text) > 3:
         raise ModelError(str(unknown("model", text, BUILT_IN)))
     return Model(text)

@@ -10,7 +10,7 @@ from jaxfit.errors import InputError
 from jaxfit.models.definitions import Spline, Written
 from jaxfit.models.formula import Formula
 from jaxfit.models.model import Model
-from jaxfit.models.sums import Part
+from jaxfit.models.sums import ModelPart
 
 BUILT_IN: dict[str, Model] = {}
 MAX_DEGREE = 60
@@ -18,7 +18,7 @@ MAX_DEGREE = 60
 
 def _entry(name: str, formula: str, doc: str, **peak: str) -> None:
     """A peak gives formulas for those of its center, height, fwhm and area that have one."""
-    BUILT_IN[name] = Model(Part(Written(Formula(formula)), name, doc, peak=peak or None))
+    BUILT_IN[name] = Model(ModelPart(Written(Formula(formula)), name, doc, peak=peak or None))
 
 
 _entry("constant", "c", "A level, or the baseline in a sum of models.")
@@ -134,4 +134,4 @@ def polynomial(degree: int) -> Model:
 
 def spline(knots: Any) -> Model:
     """A cubic spline, as for a background. It is linear in `s0`, `s1`, ..., one for each knot."""
-    return Model(Part(Spline.through(knots), "spline", "A cubic spline."))
+    return Model(ModelPart(Spline.through(knots), "spline", "A cubic spline."))

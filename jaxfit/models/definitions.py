@@ -24,25 +24,18 @@ MOST_KNOTS = 300
 class Definition(Holder, Record):
     """How a model's values follow from x and its parameters, whose names may depend on x's form."""
 
+    is_plain = True  # it runs no code of the user's
+    usual_form = SINGLE  # the form of x that is assumed until there are data
+
     @property
     def code(self) -> object:
         """All that its values depend on."""
         return self
 
     @property
-    def is_plain(self) -> bool:
-        """Whether it runs no code of the user's."""
-        return True
-
-    @property
     def variadic(self) -> str | None:
         """The name of its `*params`."""
         return None
-
-    @property
-    def usual_form(self) -> Form:
-        """The form of x that is assumed until there are data."""
-        return SINGLE
 
     def names(self, form: Form) -> tuple[str, ...]:
         raise NotImplementedError
@@ -106,9 +99,9 @@ def predictors_of(formula: Formula, form: Form) -> dict[str, int]:
     """The names in a formula that stand for predictors, with the position of each."""
     if len(form.names) == 1 and "x" in formula.names:
         return {"x": 0}
-    names = form.names
-    if set(names).isdisjoint(formula.names) and f"x{len(names)}" in formula.names:
-        names = numbered(len(names)).names
+    names, by_number, used = form.names, numbered(len(form.names)).names, set(formula.names)
+    if used.isdisjoint(names) and not used.isdisjoint(by_number):
+        names = by_number
     return {name: i for i, name in enumerate(names) if name in formula.names}
 
 
@@ -133,13 +126,11 @@ class Coded(Definition):
     starts: dict[str, Any]
     rest: str | None
 
+    is_plain = False
+
     @property
     def code(self) -> Callable:
         return self.written
-
-    @property
-    def is_plain(self) -> bool:
-        return False
 
     @property
     def variadic(self) -> str | None:
@@ -201,7 +192,11 @@ def _with_keywords(function: Callable, keywords: tuple[str, ...], x: Any, *value
 
 @dataclass(frozen=True)
 class Spline(Definition):
-    """A cubic with a B-spline coefficient for each knot, whose end pieces carry on outside them."""
+    """A cubic with a B-spline coefficient for each knot, whose end pieces carry on outside them.
+
+    The basis follows from B[i, k] = w[i, k] B[i, k - 1] + (1 - w[i + 1, k]) B[i + 1, k - 1], where
+    w[i, k] = (x - t[i]) / (t[i + k] - t[i]) (Cox, 1972; de Boor, 1972).
+    """
 
     knots: tuple[float, ...]
 
@@ -234,7 +229,7 @@ class Spline(Definition):
         t = joints[:1] * degree + joints + joints[-1:] * degree
         beyond = [1.0, *(namespace(x).where(x >= joint, 1.0, 0.0) for joint in joints[1:-1]), 0.0]
         basis = {i + degree: beyond[i] - beyond[i + 1] for i in range(len(joints) - 1)}
-        for order in range(1, degree + 1):  # Cox and de Boor's recursion
+        for order in range(1, degree + 1):
             higher: dict[int, Any] = {}
             for i, function in basis.items():
                 rising = function * ((x - t[i]) * (1 / (t[i + order] - t[i])))

@@ -9,17 +9,16 @@ import numpy as np
 
 from jaxfit.errors import InputError, ModelError, unknown
 from jaxfit.models.definitions import Coded, Written, numbered
-from jaxfit.models.documents import document_of, part_from
 from jaxfit.models.formula import Formula
 from jaxfit.models.layout import packed_start, parameter_map, with_variadic
 from jaxfit.models.parameters import ParameterMap
 from jaxfit.models.pickling import Sealed
 from jaxfit.models.structures import is_tensor
-from jaxfit.models.sums import Combination, Part
+from jaxfit.models.sums import Combination, ModelPart, document_of, part_from
 from jaxfit.models.traced import TracedModel, of_leaves
-from jaxfit.tracing.calls import Shape, Subject, returned
+from jaxfit.tracing.calls import Shape, Subject, call_model
 from jaxfit.tracing.capture import Key, key_of
-from jaxfit.tracing.checked import checked
+from jaxfit.tracing.checked import find_curve
 from jaxfit.tracing.copying import frozen
 from jaxfit.tracing.forms import ONE_OUTPUT, Form, Outputs, Region
 from jaxfit.tracing.translate import namespace, translated
@@ -39,7 +38,7 @@ class Model(Sealed):
         definition = frozen(part.definition)
         self._set(part.but(definition=definition, name=name or part.name, doc=doc or part.doc), key)
 
-    def _set(self, part: Part, key: Key, form: Form | None = None) -> Self:
+    def _set(self, part: ModelPart, key: Key, form: Form | None = None) -> Self:
         self._part, self._key, self._form = part, key, form or part.definition.usual_form
         self._others: dict[Form, Model] = {}
         self._last: tuple[ParameterMap, Subject, Key] | None = None  # which a small fit would feel
@@ -72,7 +71,7 @@ class Model(Sealed):
         return f"Model({self.equation!r})"
 
     @property
-    def part(self) -> Part:
+    def part(self) -> ModelPart:
         """Its definition, with what is said of it."""
         return self._part
 
@@ -124,16 +123,16 @@ class Model(Sealed):
         return Model(self._part.but(label=label))
 
     def __add__(self, other: Any) -> "Model":
-        return combined("+", [self, other])
+        return combine("+", [self, other])
 
     def __mul__(self, other: Any) -> "Model":
-        return combined("*", [self, other])
+        return combine("*", [self, other])
 
     def __radd__(self, other: Any) -> "Model":
-        return self if isinstance(other, int) and other == 0 else combined("+", [other, self])
+        return self if isinstance(other, int) and other == 0 else combine("+", [other, self])
 
     def __rmul__(self, other: Any) -> "Model":
-        return combined("*", [other, self])
+        return combine("*", [other, self])
 
     @np.errstate(all="ignore")
     def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -154,7 +153,7 @@ class Model(Sealed):
         columns = xp.broadcast_arrays(*(xp.asarray(column, float) for column in columns))
         points = xp.stack([column.ravel() for column in columns])
         if xp is np:
-            found = returned(model._function, form, points, values)
+            found = call_model(model._function, form, points, values)
         else:
             found = xp.asarray(translated(model._function)(form.arrange(points), *values))
         each = found.shape[1:] if found.size > points.shape[1] else ()
@@ -166,9 +165,8 @@ class Model(Sealed):
             return Form("named", tuple(x)), [x[name] for name in x]
         if len(self._form.names) > 1 or (isinstance(x, tuple) and x and np.ndim(x[0])):
             columns = list(x.T if self._form.kind == "columns" else x)
-            return self._form if len(self._form.names) == len(columns) else numbered(
-                len(columns)
-            ), columns
+            is_usual = len(self._form.names) == len(columns)
+            return self._form if is_usual else numbered(len(columns)), columns
         return self._form, [x]
 
     def for_form(self, form: Form) -> "Model":
@@ -215,7 +213,7 @@ class Model(Sealed):
             last = model._last = parameters, model.subject(parameters, outputs), key
         _, subject, key = last
         try:
-            return TracedModel(model, parameters, checked(subject, key, x, region))
+            return TracedModel(model, parameters, find_curve(subject, key, x, region))
         except ModelError as error:
             for name, shape in parameters.shapes.items():
                 if shape and parameters.arguments.is_plain and outputs.count == 1:
@@ -268,23 +266,23 @@ def _seen(key: Hashable) -> list[Model]:
     return []
 
 
-def _part_for(source: Any) -> Part:
-    if isinstance(source, Part | Model):
-        return source if isinstance(source, Part) else source.part
+def _part_for(source: Any) -> ModelPart:
+    if isinstance(source, ModelPart | Model):
+        return source if isinstance(source, ModelPart) else source.part
     if isinstance(source, str):
         formula = Formula(source)
-        return Part(Written(formula), formula.text)
+        return ModelPart(Written(formula), formula.text)
     if not callable(source):
         raise ModelError(
             f"A model is a function, a formula or a built-in, not {type(source).__name__}."
         )
     name = getattr(getattr(source, "func", source), "__name__", type(source).__name__)
-    return Part(Coded.of(source), name)
+    return ModelPart(Coded.of(source), name)
 
 
-def combined(sign: str, sources: Sequence[Any]) -> Model:
+def combine(sign: str, sources: Sequence[Any]) -> Model:
     """Their sum or product. A sum within a sum is spread out, unless it has been named."""
-    parts: list[Part] = []
+    parts: list[ModelPart] = []
     for part in map(_part_for, sources):
         inner = part.definition
         if inner.variadic:
@@ -295,4 +293,4 @@ def combined(sign: str, sources: Sequence[Any]) -> Model:
     if len(set(labels)) < len(labels):
         raise ModelError(f"Two parts are named {max(labels, key=labels.count)!r}. Rename one.")
     names = (f"({p.name})" if isinstance(p.definition, Combination) else p.name for p in parts)
-    return Model(Part(Combination(sign, tuple(parts)), f" {sign} ".join(names)))
+    return Model(ModelPart(Combination(sign, tuple(parts)), f" {sign} ".join(names)))

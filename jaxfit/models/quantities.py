@@ -16,7 +16,7 @@ from jaxfit.models.structures import Structure, Tensor, is_tensor
 from jaxfit.runtime.compile import float64
 from jaxfit.tracing.calls import Shape, Subject, quiet
 from jaxfit.tracing.capture import Holder, key_of
-from jaxfit.tracing.checked import Checked, checked
+from jaxfit.tracing.checked import Checked, find_curve
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import SINGLE, Outputs, Region
 from jaxfit.tracing.translate import namespace
@@ -152,7 +152,7 @@ class Quantity:
             solved = lanes[np.isfinite(lanes).all(1)]
             start = solved[0] if len(solved) else np.full(lanes.shape[1], np.nan)
             everywhere = Region(start, np.full_like(start, -np.inf), np.full_like(start, np.inf))
-            self._checked = checked(self._subject, self._key, self.x, everywhere)
+            self._checked = find_curve(self._subject, self._key, self.x, everywhere)
         while not self._checked.matches(self.x[None], lanes):
             self._checked = self._checked.fallback(self.x)
         return self._checked.curve

@@ -1,4 +1,4 @@
-"""Sums and products of models, which keep their parts."""
+"""Sums and products of models, which keep their parts, and a model's parts as JSON."""
 
 import operator
 from collections import Counter
@@ -7,15 +7,18 @@ from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import Any
 
-from jaxfit.models.definitions import Definition
+from jaxfit.errors import ModelError
+from jaxfit.models.definitions import Definition, Spline, Written
 from jaxfit.models.formula import Formula
 from jaxfit.records import Record
 from jaxfit.tracing.capture import Holder
 from jaxfit.tracing.forms import Form
 
+_SIGNS = {"sum": "+", "product": "*"}
+
 
 @dataclass(frozen=True)
-class Part(Holder, Record):
+class ModelPart(Holder, Record):
     """A definition, with what is said of it."""
 
     definition: Definition
@@ -29,7 +32,7 @@ class Part(Holder, Record):
 class Term:
     """A part, as it appears in a sum or product."""
 
-    part: Part
+    part: ModelPart
     title: str
     names: dict[str, str]  # for each of its own parameters, the name in the whole
 
@@ -37,7 +40,7 @@ class Term:
 @dataclass(frozen=True)
 class Combination(Definition):
     sign: str  # + or *
-    parts: tuple[Part, ...]
+    parts: tuple[ModelPart, ...]
 
     @property
     def is_plain(self) -> bool:
@@ -105,3 +108,44 @@ class Combination(Definition):
 def _fold(combine: Callable, functions: list[tuple[Callable, int]], x: Any, *values: Any) -> Any:
     remaining = iter(values)
     return reduce(combine, (f(x, *(next(remaining) for _ in range(n))) for f, n in functions))
+
+
+def document_of(part: ModelPart) -> dict[str, Any] | None:
+    """As JSON's types. Code is never saved, so it is None if any of it is a function."""
+    definition = part.definition
+    body: dict[str, Any]
+    if isinstance(definition, Written):
+        body = {"formula": definition.text.text}
+    elif isinstance(definition, Spline):
+        body = {"knots": list(definition.knots)}
+    elif isinstance(definition, Combination) and definition.is_plain:
+        body = {
+            "sum" if definition.sign == "+" else "product": [*map(document_of, definition.parts)]
+        }
+    else:
+        return None
+    notes = {"doc": part.doc, "label": part.label, "peak": part.peak and dict(part.peak)}
+    return {"name": part.name, **body, **{key: note for key, note in notes.items() if note}}
+
+
+def part_from(document: Mapping[str, Any]) -> ModelPart:
+    try:
+        label, peak = document.get("label"), document.get("peak")
+        return ModelPart(
+            _definition(document),
+            str(document["name"]),
+            str(document.get("doc", "")),
+            label and str(label),
+            peak and {str(measure): Formula(text).text for measure, text in peak.items()},
+        )
+    except (AttributeError, KeyError, TypeError, RecursionError) as error:
+        raise ModelError(f"The saved model is damaged ({error!r:.80}).") from None
+
+
+def _definition(document: Mapping[str, Any]) -> Definition:
+    for key, sign in _SIGNS.items():
+        if document.get(key):
+            return Combination(sign, tuple(map(part_from, document[key])))
+    if "knots" in document:
+        return Spline.through(document["knots"])
+    return Written(Formula(document["formula"]))

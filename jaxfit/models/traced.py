@@ -12,8 +12,7 @@ from jaxfit.models.formula import Formula
 from jaxfit.models.parameters import ParameterMap
 from jaxfit.models.quantities import Arguments
 from jaxfit.models.sums import Combination, Term
-from jaxfit.tracing.agreement import rows_are_independent
-from jaxfit.tracing.checked import Checked, Trace, checked
+from jaxfit.tracing.checked import Checked, Trace, find_curve, rows_are_independent
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form, Outputs
 
@@ -104,7 +103,7 @@ class TracedModel:
             function=partial(of_leaves, definition.function(self.form), names, arguments),
             plain=definition.is_plain and self.parameters.is_plain,
         )
-        found = checked(subject, (self._checked.key, term.title), x, self._checked.region)
+        found = find_curve(subject, (self._checked.key, term.title), x, self._checked.region)
         while not found.matches(x[None], theta[None]):
             found = found.fallback(x)
         peak = term.part.peak

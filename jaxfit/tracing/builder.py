@@ -10,7 +10,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 
 from jaxfit.tracing.complexes import COMPLEX, Complex
-from jaxfit.tracing.jaxprs import NotAGraphError, Value, kind_of, name_of
+from jaxfit.tracing.jaxprs import NotAGraphError, Variable, kind_of, name_of
 from jaxfit.tracing.nodes import Entry, Node, divide, make, power, where
 from jaxfit.tracing.operations import ELEMENTWISE, IDENTITIES, INDEXINGS, REARRANGEMENTS, REDUCTIONS
 
@@ -20,7 +20,7 @@ _MOST_ENTRIES = 6000  # about 3,000 nodes; a larger graph would take too long to
 _MOST_INDICES = 256
 
 
-def _rounded(x: Entry, to_even: bool) -> Entry:
+def _round(x: Entry, to_even: bool) -> Entry:
     low = make("floor", x)
     is_odd = make("ne", make("floor", low * 0.5), low * 0.5)
     tie_rises = is_odd if to_even else make("gt", x, 0.0)
@@ -39,8 +39,8 @@ _COMPOSITES: dict[str, Callable[..., Entry]] = {
     "log2": lambda a: make("log", a) * (1 / np.log(2).item()),
     "clamp": lambda low, a, high: make("min", make("max", a, low), high),
     "xor": lambda a, b: make("and", make("or", a, b), make("not", make("and", a, b))),
-    "round": _rounded,
-    "jax.exp_neg_sq": lambda a: make("exp", -(a * a)),
+    "round": _round,
+    "exp_neg_sq": lambda a: make("exp", -(a * a)),
     "polynomial": lambda x, *terms: reduce(lambda total, term: total * x + term, terms[::-1]),
 }
 _LAST_OPERAND = {"integer_pow": "y", "round": "rounding_method"}  # is this parameter
@@ -56,10 +56,10 @@ class Builder:
     most_terms = 128  # of a sum that is written out
 
     def __init__(self) -> None:
-        self._found: dict[tuple[Value, bytes], Scalar] = {}
-        self._sources: dict[Value, np.ndarray] = {}
+        self._found: dict[tuple[Variable, bytes], Scalar] = {}
+        self._sources: dict[Variable, np.ndarray] = {}
 
-    def entry(self, value: Value, places: Places) -> Scalar:
+    def entry(self, value: Variable, places: Places) -> Scalar:
         """The expression that gives these entries, one on each row."""
         if (key := (value, places.tobytes())) not in self._found:
             if len(self._found) > _MOST_ENTRIES:
@@ -68,7 +68,7 @@ class Builder:
             self._found[key] = self.beyond(value, places) if found is None else found
         return self._found[key]
 
-    def beyond(self, value: Value, places: Places) -> Scalar:
+    def beyond(self, value: Variable, places: Places) -> Scalar:
         """An entry that no scalar operation gives."""
         if value.name != "x":
             raise NotAGraphError
@@ -78,7 +78,7 @@ class Builder:
         """On each row, the option with that row's number."""
         return option(which.item())
 
-    def _expression(self, value: Value, places: Places) -> Scalar | None:
+    def _expression(self, value: Variable, places: Places) -> Scalar | None:
         name, args = value.name, value.args
         if name == "theta":
             return self.choice(places, lambda i: Node("theta", value.position + i))
@@ -87,25 +87,29 @@ class Builder:
         if name == "iota":
             return _constant(np.unravel_index(places, value.shape)[value.eqn.params["dimension"]])
         if name in REARRANGEMENTS or name in INDEXINGS:
-            return self._rearranged(value, places)
+            return self._rearrange(value, places)
         if name == "cumsum":
             return self._running_sum(value, places)
         if name in REDUCTIONS or name in ("dot_general", *_BETTER):
-            terms = contracted(value, places)
+            terms = index_terms(value, places)
             count = terms[0].shape[1]
-            return self.folded(value, terms) if 0 < count <= self.most_terms else None
+            return self.fold(value, terms) if 0 < count <= self.most_terms else None
         if not _is_scalar_operation(value):
             return None
         operands = [self.entry(arg, _broadcast(arg, value, places)) for arg in args]
         return (
-            applied(name, *operands) if name == "surrogate" else apply_equation(value.eqn, operands)
+            apply_scalar(name, *operands)
+            if name == "surrogate"
+            else apply_equation(value.eqn, operands)
         )
 
-    def _rearranged(self, value: Value, places: Places) -> Scalar | None:
+    def _rearrange(self, value: Variable, places: Places) -> Scalar | None:
         arrays = value.args[:1] if value.name in INDEXINGS else value.args
         starts = np.cumsum([0, *(array.size for array in arrays)])
         if value not in self._sources:
-            numbered = [_numbered(array) + s for array, s in zip(arrays, starts, strict=False)]
+            numbered = [
+                _number_entries(array) + s for array, s in zip(arrays, starts, strict=False)
+            ]
             indices = [self._integers(arg) for arg in value.args[len(arrays) :]]
             if any(index is None for index in indices):
                 return None
@@ -126,7 +130,7 @@ class Builder:
 
         return self.choice(which, option)
 
-    def _integers(self, value: Value) -> np.ndarray | None:
+    def _integers(self, value: Variable) -> np.ndarray | None:
         """A small constant array."""
         if value.on_x or value.on_theta or value.size > _MOST_INDICES:
             return None
@@ -135,25 +139,25 @@ class Builder:
             return None
         return np.array(numbers, int).reshape(value.shape)
 
-    def term(self, value: Value, places: Sequence[Places]) -> Scalar:
+    def term(self, value: Variable, places: Sequence[Places]) -> Scalar:
         """One term of a reduction or a matrix product, from its places in each operand."""
         first, *others = map(self.entry, value.args, places)
-        return applied("mul", first, *others) if others else first
+        return apply_scalar("mul", first, *others) if others else first
 
-    def folded(self, value: Value, terms: list[np.ndarray]) -> Scalar:
+    def fold(self, value: Variable, terms: list[np.ndarray]) -> Scalar:
         """A reduction or a matrix product, written out term by term."""
         each = (self.term(value, places) for places in zip(*(t.T for t in terms), strict=True))
         if value.name not in _BETTER:
-            return reduce(partial(applied, REDUCTIONS.get(value.name, "add")), each)
-        best, *others = (_converted(term, value.args[0].kind, "f") for term in each)
+            return reduce(partial(apply_scalar, REDUCTIONS.get(value.name, "add")), each)
+        best, *others = (_convert(term, value.args[0].kind, "f") for term in each)
         index: Entry = 0.0
         for i, term in enumerate(others, 1):
-            is_better = applied(_BETTER[value.name], term, best)
+            is_better = apply_scalar(_BETTER[value.name], term, best)
             index = where(is_better, float(i), index)
-            best = applied("select_n", is_better, best, term)
+            best = apply_scalar("select_n", is_better, best, term)
         return index
 
-    def _running_sum(self, value: Value, places: Places) -> Scalar | None:
+    def _running_sum(self, value: Variable, places: Places) -> Scalar | None:
         axis = value.eqn.params["axis"]
         length, stride = value.shape[axis], math.prod(value.shape[axis + 1 :])
         along = places // stride % length
@@ -161,18 +165,18 @@ class Builder:
         def up_to(last: int) -> Scalar:
             span = range(last, length) if value.eqn.params["reverse"] else range(last + 1)
             terms = (self.entry(value.args[0], places + (i - along) * stride) for i in span)
-            return reduce(partial(applied, "add"), terms)
+            return reduce(partial(apply_scalar, "add"), terms)
 
         return self.choice(along, up_to) if length <= self.most_terms else None
 
 
-def contracted(value: Value, places: Places) -> list[np.ndarray]:
+def index_terms(value: Variable, places: Places) -> list[np.ndarray]:
     """For each operand of a reduction or a matrix product, the places of the (rows, terms)."""
 
-    def grouped(arg: Value, batch: Sequence[int], summed: Sequence[int]) -> np.ndarray:
+    def grouped(arg: Variable, batch: Sequence[int], summed: Sequence[int]) -> np.ndarray:
         free = [axis for axis in range(len(arg.shape)) if axis not in (*batch, *summed)]
         sizes = [int(np.prod([arg.shape[a] for a in axes])) for axes in (batch, free, summed)]
-        return _numbered(arg).transpose(*batch, *free, *summed).reshape(sizes)
+        return _number_entries(arg).transpose(*batch, *free, *summed).reshape(sizes)
 
     if value.name != "dot_general":
         return [grouped(value.args[0], (), value.eqn.params["axes"])[0, places]]
@@ -186,18 +190,18 @@ def apply_equation(eqn: JaxprEqn, operands: list) -> Any:
     """An elementwise equation, on real or complex scalars."""
     name, before, after = name_of(eqn), kind_of(eqn.invars[0]), kind_of(eqn.outvars[0])
     if name in _LAST_OPERAND:
-        return applied(name, *operands, float(eqn.params[_LAST_OPERAND[name]]))
+        return apply_scalar(name, *operands, float(eqn.params[_LAST_OPERAND[name]]))
     if name == "select_n" and before != "b":
         which, chosen, *others = operands
         for i, other in enumerate(others, 1):
-            chosen = applied(name, applied("eq", which, float(i)), chosen, other)
+            chosen = apply_scalar(name, apply_scalar("eq", which, float(i)), chosen, other)
         return chosen
     if name in IDENTITIES or name in REARRANGEMENTS:
-        return _converted(operands[0], before, after)
-    return applied(name, *operands)
+        return _convert(operands[0], before, after)
+    return apply_scalar(name, *operands)
 
 
-def applied(name: str, *operands: Any) -> Any:
+def apply_scalar(name: str, *operands: Any) -> Any:
     """A primitive, on real or complex scalars."""
     if not any(isinstance(operand, Complex) for operand in operands) and name != "complex":
         if name == "surrogate":
@@ -213,11 +217,11 @@ def applied(name: str, *operands: Any) -> Any:
     if name not in ("select_n", "surrogate"):
         raise NotAGraphError
     condition, pairs = (operands[:1], pairs[1:]) if name == "select_n" else ((), pairs)
-    real = applied(name, *condition, *(pair.real for pair in pairs))
-    return Complex(real, applied(name, *condition, *(pair.imag for pair in pairs)))
+    real = apply_scalar(name, *condition, *(pair.real for pair in pairs))
+    return Complex(real, apply_scalar(name, *condition, *(pair.imag for pair in pairs)))
 
 
-def _is_scalar_operation(value: Value) -> bool:
+def _is_scalar_operation(value: Variable) -> bool:
     name, kinds = value.name, [arg.kind for arg in value.args]
     if value.kind in "iu" and ("f" in kinds or name in ("div", "and", "or", "xor", "not")):
         return False  # Nodes are floats, and these differ for integers.
@@ -226,9 +230,9 @@ def _is_scalar_operation(value: Value) -> bool:
     return name in COMPLEX if "c" in (value.kind, *kinds) else name in {*ELEMENTWISE, *_COMPOSITES}
 
 
-def _converted(scalar: Scalar, before: str, after: str) -> Scalar:
+def _convert(scalar: Scalar, before: str, after: str) -> Scalar:
     if after == "b" and before != "b":
-        return applied("ne", scalar, 0.0)
+        return apply_scalar("ne", scalar, 0.0)
     if isinstance(scalar, Complex):
         return scalar if after == "c" else scalar.real
     number = where(scalar, 1.0, 0.0) if before == "b" != after else scalar
@@ -245,16 +249,16 @@ def _constant(numbers: np.ndarray) -> Scalar | None:
     return number if isinstance(number, bool) else float(number)
 
 
-def _numbered(value: Value) -> np.ndarray:
+def _number_entries(value: Variable) -> np.ndarray:
     return np.arange(value.size).reshape(value.shape)
 
 
-def _broadcast(operand: Value, result: Value, places: Places) -> Places:
+def _broadcast(operand: Variable, result: Variable, places: Places) -> Places:
     if operand.shape == result.shape:
         return places
     if operand.size == 1:
         return np.zeros_like(places)
-    return np.broadcast_to(_numbered(operand), result.shape).flat[places]
+    return np.broadcast_to(_number_entries(operand), result.shape).flat[places]
 
 
 def _on_one_row(param: Any) -> object:

@@ -6,7 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from numpy.typing import ArrayLike
 
 from jaxfit.errors import ModelError
@@ -18,7 +21,7 @@ from jaxfit.tracing.forms import Form, Outputs
 Shape = tuple[int, ...]
 
 
-def returned(function: Callable, form: Form, x: np.ndarray, arguments: list) -> np.ndarray:
+def call_model(function: Callable, form: Form, x: np.ndarray, arguments: list) -> np.ndarray:
     """Whatever array a function gives at these points, of (predictors, points)."""
     with float64():
         try:
@@ -30,16 +33,34 @@ def returned(function: Callable, form: Form, x: np.ndarray, arguments: list) -> 
                 values = [function(form.arrange(point), *arguments) for point in x.astype(float).T]
             except Exception:
                 raise error from None
-    return np.asarray(not_none(values))
+    return np.asarray(require_values(values))
 
 
-def not_none(values: ArrayLike | None) -> ArrayLike:
+def call_back(
+    function: Callable[..., np.ndarray], shape: Shape, *args: Array, method: str = "broadcast_all"
+) -> Array:
+    """Call a function of NumPy's floats from a kernel. `method` is how `vmap` extends it."""
+
+    # Floats cross as their bits, since the callback's thread is outside the float64 scope.
+    @np.errstate(all="ignore")
+    def on_bits(*bits: np.ndarray) -> np.ndarray:
+        floats = (np.ascontiguousarray(b).view(dtype)[..., 0] for b in bits)
+        return np.asarray(function(*floats), dtype)[..., None].view(np.uint16)
+
+    dtype = jnp.result_type(*args)
+    bits = [lax.bitcast_convert_type(jnp.asarray(arg, dtype), np.uint16) for arg in args]
+    like = jax.ShapeDtypeStruct((*shape, dtype.itemsize // 2), np.uint16)
+    result = jax.pure_callback(on_bits, like, *bits, vmap_method=method)
+    return lax.bitcast_convert_type(result, dtype)
+
+
+def require_values(values: ArrayLike | None) -> ArrayLike:
     if values is None:
         raise ModelError("The model returned None. It must return the fitted values.")
     return values
 
 
-def conformed(values: Any, points: Any, outputs: Outputs) -> Any:
+def conform(values: Any, points: Any, outputs: Outputs) -> Any:
     """The array that a model returned, as (points, *outputs.shape)."""
     shape = (points, *outputs.shape)
     if values.dtype.kind == "c" and not outputs.is_complex:
@@ -81,8 +102,8 @@ class Subject(Record):
         return runs[x[-1].astype(int), np.arange(x.shape[1])]
 
     def _at_points(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        values = returned(self.function, self.form, x, self.split(theta))
-        return conformed(values, x.shape[1], self.outputs)
+        values = call_model(self.function, self.form, x, self.split(theta))
+        return conform(values, x.shape[1], self.outputs)
 
     def split(self, theta: np.ndarray) -> list:
         """theta as the arrays that the function takes."""

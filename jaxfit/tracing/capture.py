@@ -18,6 +18,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 # Their modules, classes and functions are taken to be constant.
 LIBRARIES = {"jax", "jaxlib", "jaxfit", "numpy", "scipy", "pandas", "optax", "diffrax", "equinox"}
@@ -151,7 +152,7 @@ class Walk:
             return value
         if type(value) is np.ndarray and not value.dtype.hasobject:
             return value.dtype, value.shape, hash(value.tobytes())
-        if isinstance(value, jax.Array) and not isinstance(value, jax.core.Tracer):
+        if isinstance(value, jax.Array) and not isinstance(value, Tracer):
             with suppress(TypeError):  # a random key
                 return self._leaf_key(np.asarray(value))
         self._met_state |= not _is_constant(value)

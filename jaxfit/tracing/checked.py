@@ -1,9 +1,10 @@
 """From a function to a curve that is known to agree with it: a trace, or else the host."""
 
+import math
 import re
 import time
 import traceback
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache, partial
@@ -13,16 +14,29 @@ import numpy as np
 
 from jaxfit.errors import ModelError, printable
 from jaxfit.records import Record
-from jaxfit.tracing import agreement
-from jaxfit.tracing.calls import Subject, quiet
+from jaxfit.tracing.calls import Shape, Subject, quiet
 from jaxfit.tracing.capture import is_library_frame
 from jaxfit.tracing.copying import Copy, frozen
 from jaxfit.tracing.curve import Curve
-from jaxfit.tracing.forms import Region
+from jaxfit.tracing.differences import along, difference
+from jaxfit.tracing.forms import Outputs, Region
 from jaxfit.tracing.host import HostCurve
 from jaxfit.tracing.trace import trace
 from jaxfit.tracing.translate import Translation
 
+Function = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+_LAST_DIGITS = 1e-14  # of the whole curve: a quick test, which nearly every check passes
+ROUNDING = 1e-12  # of a value: what another order of the same operations can leave
+SINGLE_PRECISION = 1e-5  # of a curve's range: what arithmetic in float32 can leave
+_SLOPE_ERROR = 1e-4  # of the steepest slope: well above the error of a difference
+_SOLVER_SLOPE_ERROR = 2e-2  # where an adaptive solver may run
+_LONG_STEP = 0.02
+_SOLVER_ERROR = 1e-4  # of a curve's range: how far other rows may move an adaptive solver
+_MOST_POINTS = 1024
+_SIZES_APART = 4
+_MOST_LANES = 16
+_ENTRIES_OF_AN_ARRAY = 4
 _FUNCTIONS_KEPT = 256
 _SIZES_KEPT = 256  # for a function whose rows mix, which is traced for each number of them
 _COMPILING = 0.02  # seconds: a call of a JAX function that takes longer has compiled something
@@ -30,7 +44,7 @@ _SLOW_CALLS = 3  # the first may be slow because it is the first
 _DIFFERS = "JAX's version of it gives other values or derivatives than the function itself"
 
 
-class Stage(Enum):
+class Origin(Enum):
     """Where a curve came from, in the order in which they are tried."""
 
     CACHED = auto()
@@ -72,7 +86,7 @@ class Checked(Record):
     x: np.ndarray
     region: Region
     curve: Curve
-    stage: Stage
+    origin: Origin
     obstacle: str
     trace: Trace
 
@@ -80,7 +94,7 @@ class Checked(Record):
         """For another x, which may have another number of rows."""
         if self.curve.pointwise or self.curve.numerical or x.shape == self.x.shape:
             return self
-        return checked(self.subject, self.key, x, self.region)
+        return find_curve(self.subject, self.key, x, self.region)
 
     def matches(self, x: np.ndarray, theta: np.ndarray, live: np.ndarray | None = None) -> bool:
         """Whether it is the function, at some of these lanes. If not, its trace is forgotten."""
@@ -98,39 +112,37 @@ class Checked(Record):
     def fallback(self, x: np.ndarray) -> "Checked":
         """The next thing to try, after a mismatch."""
         _shelf(self.key).clear()
-        if self.stage is Stage.CACHED:
-            return checked(self.subject, self.key, x, self.region)
-        if self.stage is Stage.LIVE:
+        if self.origin is Origin.CACHED:
+            return find_curve(self.subject, self.key, x, self.region)
+        if self.origin is Origin.LIVE:
             raise ModelError(
                 "The model gives different values each time that it is called with the same "
                 "arguments. Take out its random numbers, or whatever else it changes as it runs."
             )
-        return self.on_host(x, Stage.HOST if self.stage is Stage.NEW else Stage.LIVE)
+        return self.on_host(x, Origin.HOST if self.origin is Origin.NEW else Origin.LIVE)
 
-    def on_host(self, x: np.ndarray, stage: Stage) -> "Checked":
-        curve = _host_curve(self.subject, x, self.region, stage)
-        return self.but(x=x, curve=curve, stage=stage, obstacle=self.obstacle or _DIFFERS)
+    def on_host(self, x: np.ndarray, origin: Origin) -> "Checked":
+        curve = _host_curve(self.subject, x, self.region, origin)
+        return self.but(x=x, curve=curve, origin=origin, obstacle=self.obstacle or _DIFFERS)
 
     @np.errstate(all="ignore")
     def _agrees_with(
         self, subject: Subject, x: np.ndarray, theta: np.ndarray, live: np.ndarray | None
     ) -> bool:
         known = self.trace
-        for order, lane in enumerate(agreement.sampled_lanes(theta)):
+        for order, lane in enumerate(sample_lanes(theta)):
             rows, counted = x[lane % len(x)], None if live is None else live[lane % len(live)]
             if self.curve.pointwise:
-                rows, counted = agreement.sampled_rows(
-                    rows, counted, subject.outputs, known.uses_jax
-                )
+                rows, counted = sample_rows(rows, counted, subject.outputs, known.uses_jax)
             rows, at = np.asarray(rows, float), np.asarray(theta[lane], float)
             started = time.perf_counter()
             wanted = self._call(subject, rows, at)
             known.slow_calls += time.perf_counter() - started > _COMPILING
-            if gap := agreement.value_gap(self.curve, rows, at, wanted, counted, known.slack):
+            if gap := measure_gap(self.curve, rows, at, wanted, counted, known.slack):
                 # An old trace may have missed a small change. A new one differs by precision alone.
-                if self.stage is not Stage.NEW or not gap <= agreement.SINGLE_PRECISION:
+                if self.origin is not Origin.NEW or not gap <= SINGLE_PRECISION:
                     return False
-                known.slack = min(30 * gap, agreement.SINGLE_PRECISION)
+                known.slack = min(30 * gap, SINGLE_PRECISION)
             if order == 0 and not self._slopes_agree(subject, rows, at):
                 return False
             if known.is_trusted and not self.curve.numerical:
@@ -149,7 +161,7 @@ class Checked(Record):
         is_dear = known.slow_calls and known.is_pure_jax
         function = self.curve.values if is_dear else partial(self._call, subject)
         with quiet:
-            confirmed = agreement.confirmed_slopes(self.curve, function, x, theta, region, entries)
+            confirmed = confirm_slopes(self.curve, function, x, theta, region, entries)
         if confirmed is not None:
             left = unchecked & ~confirmed
             known.unchecked = left if left.any() else None
@@ -164,36 +176,34 @@ class Checked(Record):
         return HostCurve(subject, x, self.region).evaluate(x, theta)
 
 
-def checked(subject: Subject, key: Hashable, x: np.ndarray, region: Region) -> Checked:
+def find_curve(subject: Subject, key: Hashable, x: np.ndarray, region: Region) -> Checked:
     """The best curve for a function, from the cache if `key` has been seen. x is one lane's."""
-    shelf, stage = _shelf(key), Stage.CACHED
+    shelf, origin = _shelf(key), Origin.CACHED
     known = shelf.get(None) or shelf.get(x.shape[-1])
     if known is None:
         if len(shelf) >= _SIZES_KEPT:
             shelf.clear()
-        known, stage = _traced(subject, x), Stage.NEW
+        known, origin = _try_tracing(subject, x), Origin.NEW
         shelf[None if known.curve and known.curve.pointwise else x.shape[-1]] = known
     curve = known.curve
     if curve is None:
-        curve, stage = _host_curve(subject, x, region, Stage.HOST), Stage.HOST
-    return Checked(subject, key, x, region, curve, stage, known.obstacle, known)
+        curve, origin = _host_curve(subject, x, region, Origin.HOST), Origin.HOST
+    return Checked(subject, key, x, region, curve, origin, known.obstacle, known)
 
 
-def _traced(subject: Subject, x: np.ndarray) -> Trace:
+def _try_tracing(subject: Subject, x: np.ndarray) -> Trace:
     copy = Translation(subject.function)
     try:
         curve = trace(copy.value, subject.form, subject.shapes, x, subject.outputs, subject.plain)
     except Exception as error:
         # Whatever it was, a plain call either works or shows the real fault.
-        return Trace(None, _obstacle(error), None)
+        return Trace(None, _explain_obstacle(error), None)
     is_pure_jax = copy.walk.is_complete and not copy.has_used_twins
-    return Trace(
-        curve, "", agreement.entries_to_check(subject.shapes), is_pure_jax, copy.has_met_jax
-    )
+    return Trace(curve, "", entries_to_check(subject.shapes), is_pure_jax, copy.has_met_jax)
 
 
-def _host_curve(subject: Subject, x: np.ndarray, region: Region, stage: Stage) -> HostCurve:
-    if stage is Stage.LIVE:
+def _host_curve(subject: Subject, x: np.ndarray, region: Region, origin: Origin) -> HostCurve:
+    if origin is Origin.LIVE:
         curve = HostCurve(subject, x, region)
         curve.require_an_answer()
         return curve
@@ -201,11 +211,13 @@ def _host_curve(subject: Subject, x: np.ndarray, region: Region, stage: Stage) -
     try:
         curve.require_an_answer()
     except ModelError:
-        return _host_curve(subject, x, region, Stage.LIVE)  # unless the copy is at fault, it raises
+        return _host_curve(
+            subject, x, region, Origin.LIVE
+        )  # unless the copy is at fault, it raises
     return curve
 
 
-def _obstacle(error: Exception) -> str:
+def _explain_obstacle(error: Exception) -> str:
     """What stopped a trace, in terms of the user's own code."""
     frames = list(traceback.walk_tb(error.__traceback__))
     own = [i for i, (frame, _) in enumerate(frames) if not is_library_frame(frame)]
@@ -229,3 +241,123 @@ def _obstacle(error: Exception) -> str:
     (place,) = traceback.StackSummary.extract([frames[own[-1]]])
     line = f": {place.line:.80}" if place.line else ""
     return printable(f"{reason} (in {place.name}, line {place.lineno}{line})")
+
+
+def sample_lanes(theta: np.ndarray) -> list[int]:
+    """The first and last, and then those with extreme parameters, where a twin would give out."""
+    if len(theta) == 1:
+        return [] if math.isnan(sum(theta[0].tolist())) else [0]
+    lanes = np.flatnonzero(np.isfinite(theta).all(1))
+    if len(lanes) <= _MOST_LANES:
+        return lanes.tolist()
+    solved = theta[lanes]
+    extremes = np.stack([solved.argmin(0), solved.argmax(0)], 1).ravel()
+    return list(dict.fromkeys(lanes[[0, -1, *extremes]].tolist()))[:_MOST_LANES]
+
+
+def sample_rows(
+    x: np.ndarray, counted: np.ndarray | None, outputs: Outputs, rounded: bool
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Evenly spread, with every output of each point. If `rounded`, their number is one of few."""
+    points = x.shape[-1] // outputs.count
+    if points <= _MOST_POINTS and not rounded:
+        return x, counted
+    count = min(_SIZES_APART ** math.ceil(math.log(points, _SIZES_APART)), _MOST_POINTS)
+    chosen = np.arange(count) * (points - 1) // max(count - 1, 1)
+    rows = (chosen + points * np.arange(outputs.count)[:, None]).ravel()
+    return x[:, rows], None if counted is None else counted[rows]
+
+
+def measure_gap(
+    curve: Curve,
+    x: np.ndarray,
+    theta: np.ndarray,
+    wanted: np.ndarray,
+    counted: np.ndarray | None,
+    slack: float,
+) -> float:
+    """The largest difference that rounding doesn't explain, as a share of the function's range.
+
+    It is zero if it is within `slack`, and infinite if only one of the two has a value.
+    """
+    got = curve.values(x, theta)
+    error = got - wanted
+    if error.dot(error) < _LAST_DIGITS**2 * wanted.dot(wanted) < math.inf:
+        return 0.0
+    rows = ~np.isnan(x).any(0) & (True if counted is None else counted)
+    if (np.isfinite(got) != np.isfinite(wanted))[rows].any():
+        return math.inf
+    if not (rows := rows & np.isfinite(wanted)).any():
+        return 0.0
+    span = np.ptp(wanted[rows]) or abs(wanted[rows]).max()
+    excess = abs(error) - ROUNDING * abs(wanted)
+    if excess[rows].max() > slack * span and not curve.numerical:
+        # Large terms that cancel leave the rounding of each.
+        by_theta, by_x = curve.gradients(x, theta)
+        terms = np.concatenate([by_theta * theta[:, None], by_x * x])
+        excess -= ROUNDING * np.where(np.isfinite(terms), abs(terms), 0).sum(0)
+    return 0.0 if excess[rows].max() <= slack * span else excess[rows].max() / span
+
+
+def entries_to_check(shapes: tuple[Shape, ...]) -> np.ndarray:
+    """A mask over theta, with every scalar and a few entries of each array."""
+    masks = [np.zeros(math.prod(shape), bool) for shape in shapes]
+    for mask in filter(len, masks):
+        mask[np.linspace(0, len(mask) - 1, _ENTRIES_OF_AN_ARRAY).astype(int)] = True
+    return np.concatenate(masks)
+
+
+def confirm_slopes(
+    curve: Curve,
+    function: Function,
+    x: np.ndarray,
+    theta: np.ndarray,
+    region: Region,
+    entries: np.ndarray,
+) -> np.ndarray | None:
+    """Which of these entries' derivatives the function confirms. None if it refutes any."""
+    here, columns = function(x, theta), curve.linearised(x, theta)[1:]
+    tolerance = _SOLVER_SLOPE_ERROR if curve.fragile else _SLOPE_ERROR
+    confirmed = np.zeros_like(entries)
+    for j in np.flatnonzero(entries).tolist():
+        moved = along(partial(function, x), theta, j)
+        found = difference(moved, here, theta[j], region.lower[j], region.upper[j])
+        if curve.fragile:  # A solver's steps move with the parameters, which JAX rightly ignores.
+            longer = np.clip(theta[j] * (1 + _LONG_STEP), region.lower[j], region.upper[j])
+            chord = (moved(longer) - here) / (longer - theta[j])
+            found = found.but(doubt=found.doubt + 3 * abs(chord - found.slope).max())
+        rows = np.isfinite(found.slope) & np.isfinite(columns[j])
+        slope, doubt, claimed = found.slope[rows], found.doubt[rows], columns[j, rows]
+        if slope.any():
+            # A corner shows in its own row's doubt, and noise in that of most rows.
+            allowed = tolerance * abs(slope).max() + doubt + 10 * np.median(doubt)
+            if (abs(claimed - slope) > allowed).any():
+                return None
+            confirmed[j] = True
+    return confirmed
+
+
+@np.errstate(all="ignore")
+def rows_are_independent(subject: Subject, x: np.ndarray, theta: np.ndarray) -> bool:
+    """Whether the function gives a row the same value in any subset of the rows."""
+    outputs = subject.outputs
+    points = outputs.points(x)
+    points = points[:, ~np.isnan(points).any(0)]
+    random, n = np.random.default_rng(0), points.shape[1]
+
+    def at(rows: np.ndarray) -> np.ndarray:
+        with quiet:
+            return subject(outputs.repeated(points[:, rows]), theta).reshape(outputs.count, -1)
+
+    every = np.arange(n)
+    some = np.sort(random.permutation(n)[: n // 2 + 1])
+    try:
+        whole = at(every)
+        finite = np.ma.masked_invalid(whole)
+        allowed = _SOLVER_ERROR * finite.ptp(1) + ROUNDING * abs(finite).max(1)
+        for rows in (every[n // 3 :], every[: n - n // 3], some):
+            if (abs(at(rows) - finite[:, rows]) > allowed[:, None]).any():
+                return False
+    except Exception:  # It needs these very rows.
+        return False
+    return True

@@ -72,10 +72,12 @@ class Copy:
             return self._function(value, parts, copied)
         if isinstance(value, type):
             members = {n: v for n, v in vars(value).items() if n not in ("__dict__", "__weakref__")}
-            twin = self._keep(value, kind(value.__name__, copied(parts.pop("__bases__")), members))
+            rebuilt = self._keep(
+                value, kind(value.__name__, copied(parts.pop("__bases__")), members)
+            )
             for name, member in parts.items():
-                setattr(twin, name, copied(member))
-            return twin
+                setattr(rebuilt, name, copied(member))
+            return rebuilt
         if isinstance(value, tuple | list):
             return getattr(kind, "_make", kind)(map(copied, parts.values()))
         if kind is dict:
@@ -96,8 +98,8 @@ class Copy:
             twin = self._keep(value, self.module(value))
         else:
             own_class = copied(parts.pop("__class__", kind))
-            twin = kind() if kind is SimpleNamespace else object.__new__(own_class)
-            vars(self._keep(value, twin)).update(vars(value))
+            twin: Any = kind() if kind is SimpleNamespace else object.__new__(own_class)
+            self._keep(value, twin).__dict__.update(vars(value))
             if kind is np.vectorize:
                 twin._ufunc = {}  # its cache holds the original
         vars(twin).update({name: copied(part) for name, part in parts.items()})

@@ -1,5 +1,6 @@
 """What the rest of the package asks of a traced model."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol
 
@@ -52,3 +53,15 @@ class Curve(Hashable, Protocol):
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
+
+    def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """The values, and under them their derivatives by theta: (..., 1 + p, rows)."""
+
+
+def with_lanes(x: np.ndarray, theta: np.ndarray) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
+    """Their leading axes, and each with those as one. An x that all lanes share keeps one lane."""
+    lead, p = np.broadcast_shapes(x.shape[:-2], theta.shape[:-1]), theta.shape[-1]
+    x = x if math.prod(x.shape[:-2]) == 1 else np.broadcast_to(x, (*lead, *x.shape[-2:]))
+    x = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
+    theta = np.broadcast_to(theta, (*lead, p)).reshape(math.prod(lead), p)
+    return lead, np.asarray(x, float), np.asarray(theta, float)

@@ -29,6 +29,11 @@ class Difference(Record):
     bend: float  # the largest second difference, as a share of the rise
 
 
+def along(function: Callable, theta: np.ndarray, j: int) -> Callable[[float], np.ndarray]:
+    """A function of theta, as one of its entry j alone."""
+    return lambda value: function(np.where(np.arange(len(theta)) == j, value, theta))
+
+
 @np.errstate(all="ignore")
 def difference(
     function: Callable[[float], np.ndarray],
@@ -37,7 +42,10 @@ def difference(
     lower: float = -np.inf,
     upper: float = np.inf,
 ) -> Difference:
-    """The derivative of `function`, whose values are `here` where its argument is `at`."""
+    """The derivative of `function`, whose values are `here` where its argument is `at`.
+
+    It is (f(a + h) - f(a - h)) / 2h, or beside a bound (4 f(a + h) - f(a + 2h) - 3 f(a)) / 2h.
+    """
     widest, rounding = max(upper - at, at - lower) / 2, _EPSILON * _largest(here)
 
     def tried(step: float) -> Difference:

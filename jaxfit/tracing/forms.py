@@ -3,11 +3,14 @@
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
+from jax import Array
 
 from jaxfit.records import A
+
+Rows = np.ndarray | Array
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Form:
     kind: Literal["single", "named", "tuple", "rows", "columns"]  # rows: (k, n); columns: (n, k)
     names: tuple[str, ...]
 
-    def arrange(self, x: A) -> A | tuple[A, ...] | dict[str, A]:
+    def arrange(self, x: Rows) -> Rows | tuple[Rows, ...] | dict[str, Rows]:
         """From an array of (predictors, rows)."""
         if self.kind == "single":
             return x[0]
@@ -55,7 +58,7 @@ class Outputs:
         """The inverse of `repeated`."""
         return x if self.count == 1 else x[..., :-1, : x.shape[-1] // self.count]
 
-    def flattened(self, values: A) -> A:
+    def flattened(self, values: Any) -> Any:
         """(..., points, *shape) as (..., rows). Real values serve both parts of complex outputs."""
         xp = values.__array_namespace__()
         if self.shape:

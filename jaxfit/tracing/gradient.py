@@ -92,7 +92,7 @@ def _trace_pullback(varying: list[Node], held: list[Node], count: int) -> Closed
             elif node.op == "surrogate":  # a new variable, which will stand for the true value
                 known[node] = lax.add(known[node.args[1]], np.float64(0))
             else:
-                known[node] = in_jax(node, *map(known.get, node.args, node.args))
+                known[node] = in_jax(node, *(known.get(arg, arg) for arg in node.args))
         return known[varying[-1]], [known[node] for node in varying]
 
     def backward(seed: Array, variables: list[Array], constants: list[Array]) -> tuple:
@@ -126,7 +126,9 @@ class _Cotangent:
 
 
 def _multiply_out(value: _Cotangent | Entry) -> Entry:
-    return _guard(value.scale * value.row) if isinstance(value, _Cotangent) else value
+    if isinstance(value, _Cotangent):
+        return _guard(value.scale * value.row)
+    return value if isinstance(value, Node) else float(value)
 
 
 def _guard(entry: Entry, infinity: bool = False) -> Entry:
@@ -143,9 +145,7 @@ class _Reader:
         self.powers = [v for v in values.values() if isinstance(v, Node) and v.op == "pow"]
 
     def read(self, eqn: JaxprEqn, marked: list[Marked]) -> list[_Cotangent | Entry]:
-        args = [
-            a.value if isinstance(a.value, Node | _Cotangent) else float(a.value) for a in marked
-        ]
+        args = [a if isinstance(a, _Cotangent) else _multiply_out(a) for a, _ in marked]
         if id(eqn.outvars[0]) in self.values:
             return [self.values[id(eqn.outvars[0])]]
         match eqn.primitive.name, args:

@@ -20,7 +20,10 @@ _IN_CACHE = 1 << 14  # values of each node that NumPy works on at once
 
 
 class Graph:
-    """A `Curve` whose value, `columns` (by theta) and `slopes` (by x) are scalar expressions."""
+    """A `Curve` whose value, `columns` (by theta) and `slopes` (by x) are scalar expressions.
+
+    Making one takes no JAX. The derivatives come from JAX, when they are first asked for.
+    """
 
     consts: tuple[np.ndarray, ...] = ()
     numerical = fragile = False
@@ -32,6 +35,7 @@ class Graph:
         (self.value,) = shared(self._given[:1], bare=True)
         self.nodes = needed([self.value])
         self.linear = linear_set(self.nodes, p)
+        self._needed: dict[tuple[Entry, ...], list[Node]] = {}
 
     @cached_property
     def key(self) -> Hashable:
@@ -47,37 +51,51 @@ class Graph:
 
     @cached_property
     def slopes(self) -> list[Entry]:
-        return self._differentiate("x", self.k, self._with_columns)
+        return self._differentiate("x", self.k, needed([self.value, *self.columns]))
 
     def _differentiate(self, by: str, count: int, known: list[Node]) -> list[Entry]:
         value, *parts = self._given
         return shared(gradient(value, by, count, parts or [value]), among=known)
 
-    @cached_property
-    def _with_columns(self) -> list[Node]:
-        return needed([self.value, *self.columns])
-
     def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        """(..., predictors, rows) and (..., p) give (..., rows)."""
         is_small = theta.ndim == 1 and x.ndim == 2 and x.shape[1] <= _IN_CACHE
         if is_small and isinstance(self.value, Node) and self.value.on_x and self.value.op != "x":
             with np.errstate(all="ignore"):  # Every fit's check comes this way.
                 x, theta = np.asarray(x, float), np.asarray(theta, float)
                 return evaluate(self.nodes, x, theta, in_numpy, {})[self.value]
-        return _in_numpy(self.nodes, [self.value], x, theta)[..., 0, :]
+        return self.evaluate([self.value], x, theta)[..., 0, :]
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
-        outputs = [*self.columns, *self.slopes]
-        every = _in_numpy(needed(outputs), outputs, x, theta)
+        every = self.evaluate([*self.columns, *self.slopes], x, theta)
         return every[..., : self.p, :], every[..., self.p :, :]
 
     def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        """The values, and under them their derivatives by theta: (..., 1 + p, rows)."""
-        return _in_numpy(self._with_columns, [self.value, *self.columns], x, theta)
+        return self.evaluate([self.value, *self.columns], x, theta)
+
+    @np.errstate(all="ignore")
+    def evaluate(self, outputs: Sequence[Entry], x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """Some of its entries, in NumPy: (..., outputs, rows)."""
+        if (nodes := self._needed.get(tuple(outputs))) is None:
+            nodes = self._needed[tuple(outputs)] = needed(outputs)
+
+        def fill(result: np.ndarray, x: np.ndarray, theta: np.ndarray) -> None:
+            if result.size > _IN_CACHE * len(outputs):
+                for half in _halves(result, x, theta):
+                    fill(*half)
+                return
+            by_parameter = theta.ravel() if theta.size == self.p else np.moveaxis(theta, -2, 0)
+            by_predictor = [x[..., i, :] for i in range(x.shape[-2])]
+            known = evaluate(nodes, by_predictor, by_parameter, in_numpy, {})
+            for i, output in enumerate(outputs):
+                result[..., i, :] = known.get(output, output)
+
+        lead, other = theta.shape[:-1], x.shape[:-2]
+        lead = lead if other in ((), lead) else np.broadcast_shapes(lead, other)
+        result = np.empty((*lead, len(outputs), x.shape[-1]))
+        fill(result, np.asarray(x, float), np.asarray(theta, float)[..., None])
+        return result
 
     def in_kernel(self, consts: Sequence[Array]) -> "DeviceGraph":
-        """The same curve, on JAX arrays."""
         return DeviceGraph(self)
 
 
@@ -87,31 +105,6 @@ def linear_set(nodes: Sequence[Node], p: int) -> tuple[bool, ...]:
     for node in nodes:
         linearity.note(node.op, [getattr(arg, "parameters", 0) for arg in node.args])
     return linearity.largest_linear_set()
-
-
-@np.errstate(all="ignore")
-def _in_numpy(
-    nodes: list[Node], outputs: list[Entry], x: np.ndarray, theta: np.ndarray
-) -> np.ndarray:
-    """(..., outputs, rows)."""
-
-    def fill(result: np.ndarray, x: np.ndarray, theta: np.ndarray) -> None:
-        if result.size > _IN_CACHE * len(outputs):
-            for half in _halves(result, x, theta):
-                fill(*half)
-            return
-        p = theta.shape[-2]
-        by_parameter = theta.ravel() if theta.size == p else np.moveaxis(theta, -2, 0)
-        by_predictor = [x[..., i, :] for i in range(x.shape[-2])]
-        known = evaluate(nodes, by_predictor, by_parameter, in_numpy, {})
-        for i, output in enumerate(outputs):
-            result[..., i, :] = known.get(output, output)
-
-    lead, other = theta.shape[:-1], x.shape[:-2]
-    lead = lead if other in ((), lead) else np.broadcast_shapes(lead, other)
-    result = np.empty((*lead, len(outputs), x.shape[-1]))
-    fill(result, np.asarray(x, float), np.asarray(theta, float)[..., None])
-    return result
 
 
 def _halves(result: np.ndarray, *inputs: np.ndarray) -> Iterator[list[np.ndarray]]:

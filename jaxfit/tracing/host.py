@@ -4,17 +4,15 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, partial
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxfit.errors import ModelError
-from jaxfit.tracing.calls import Subject, quiet
-from jaxfit.tracing.curve import KernelCurve
-from jaxfit.tracing.differences import difference
+from jaxfit.tracing.calls import Subject, call_back, quiet
+from jaxfit.tracing.curve import KernelCurve, with_lanes
+from jaxfit.tracing.differences import along, difference
 from jaxfit.tracing.forms import Region
 
 _NEAR = 0.1  # how far a probe moves from a start, as a share of it
@@ -56,11 +54,12 @@ class HostCurve:
         return _over_lanes(self.evaluate, x, theta, ())
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        by_x = _over_lanes(self.by_x, x, theta, (x.shape[-2] + 1,))
+        return self.linearised(x, theta)[..., 1:, :], by_x[..., 1:, :]
+
+    def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         by_theta = partial(self.by_theta, lower=self.region.lower, upper=self.region.upper)
-        return (
-            _over_lanes(by_theta, x, theta, (theta.shape[-1] + 1,))[..., 1:, :],
-            _over_lanes(self.by_x, x, theta, (x.shape[-2] + 1,))[..., 1:, :],
-        )
+        return _over_lanes(by_theta, x, theta, (theta.shape[-1] + 1,))
 
     def by_theta(
         self, x: np.ndarray, theta: np.ndarray, lower: np.ndarray, upper: np.ndarray
@@ -70,7 +69,7 @@ class HostCurve:
         found = np.zeros((len(theta) + 1, x.shape[-1]))
         here = found[0] = self.evaluate(x, theta)
         for j in np.flatnonzero(lower < upper).tolist() if np.isfinite(here).any() else ():
-            moved = partial(with_entry, partial(self.evaluate, x), theta, j)
+            moved = along(partial(self.evaluate, x), theta, j)
             found[j + 1] = difference(moved, here, theta[j], lower[j], upper[j]).slope
         return found
 
@@ -151,7 +150,7 @@ class HostCurve:
     def _is_straight(self, base: np.ndarray, move: np.ndarray, j: int) -> bool | None:
         """None if parameter j has no effect here."""
         here, half, whole = (self.evaluate(self._x, base + t * move) for t in (0, 1, 2))
-        alone = with_entry(partial(self.evaluate, self._x), base, j, base[j] + move[j])
+        alone = along(partial(self.evaluate, self._x), base, j)(base[j] + move[j])
         rows = np.isfinite(here)
         if np.array_equal(alone[rows], here[rows]):
             return None
@@ -169,22 +168,11 @@ class HostCurve:
             raise error
 
 
-def with_entry(
-    function: Callable[[np.ndarray], np.ndarray], theta: np.ndarray, j: int, value: float
-) -> np.ndarray:
-    """`function` at theta, with entry j changed."""
-    moved = theta.copy()
-    moved[j] = value
-    return function(moved)
-
-
 def _over_lanes(
     function: Callable, x: np.ndarray, theta: np.ndarray, shape: tuple[int, ...]
 ) -> np.ndarray:
-    lead = np.broadcast_shapes(x.shape[:-2], theta.shape[:-1])
-    x = np.broadcast_to(np.asarray(x, float), lead + x.shape[-2:])
-    theta = np.broadcast_to(np.asarray(theta, float), lead + theta.shape[-1:])
-    each = [function(x[lane], theta[lane]) for lane in np.ndindex(lead)]
+    lead, x, theta = with_lanes(x, theta)
+    each = [function(x[lane % len(x)], at) for lane, at in enumerate(theta)]
     return np.reshape(each, (*lead, *shape, x.shape[-1]))
 
 
@@ -197,13 +185,10 @@ class _Callback:
     def _call(
         self, method: str, count: int, x: Array, theta: Array, *bounds: Array
     ) -> tuple[Array, Array]:
-        # Floats cross as their bits, since the callback's thread is outside the float64 scope.
-        arrays = (x, theta, *(jnp.broadcast_to(side, theta.shape) for side in bounds))
-        bits = (lax.bitcast_convert_type(a.astype(float), np.uint32) for a in arrays)
-        shape = jax.ShapeDtypeStruct((count + 1, x.shape[1], theta.shape[1], 2), np.uint32)
-        run = partial(_on_host, method, count)
-        result = jax.pure_callback(run, shape, self.number, *bits, vmap_method="sequential")
-        stacked = lax.bitcast_convert_type(result, np.float64).astype(theta.dtype)
+        arrays = (self.number, x, theta, *(jnp.broadcast_to(side, theta.shape) for side in bounds))
+        run, shape = partial(_on_host, method, count), (count + 1, x.shape[1], theta.shape[1])
+        stacked = call_back(run, shape, *(a.astype(float) for a in arrays), method="sequential")
+        stacked = stacked.astype(theta.dtype)
         return stacked[0], stacked[1:]
 
     def linearised(
@@ -221,9 +206,9 @@ class _Callback:
         return values, lambda r: jnp.where(r == 0, 0, columns * r).sum(1)
 
 
-def _on_host(method: str, count: int, number: Any, *bits: Any) -> np.ndarray:
+def _on_host(method: str, count: int, number: np.ndarray, *arrays: np.ndarray) -> np.ndarray:
     curve = _BY_NUMBER[int(number)]
-    x, theta, *bounds = (np.array(array).view(float)[..., 0] for array in bits)
+    x, theta, *bounds = map(np.array, arrays)
     result = np.full((count + 1, x.shape[1], theta.shape[1]), np.nan)
     for lane in np.flatnonzero(~np.isnan(theta).any(0)):
         try:
@@ -233,4 +218,4 @@ def _on_host(method: str, count: int, number: Any, *bits: Any) -> np.ndarray:
                 )
         except KeyboardInterrupt as interrupt:
             curve.error = interrupt
-    return result[..., None].view(np.uint32)
+    return result

@@ -36,11 +36,16 @@ def name_of(eqn: JaxprEqn) -> str:
     called = str(eqn.params.get("name", ""))
     if called.startswith(PREFIX) and called.removeprefix(PREFIX) in ON_HOST:
         return called.removeprefix(PREFIX)
-    if f"jax.{called}" in (*STAND_INS, "jax.searchsorted", "jax.exp_neg_sq"):
-        sources = (inner.debug_info.func_src_info for inner in jaxprs_in_params(eqn.params))
-        if all(jax.__path__[0] + os.sep in source for source in sources):  # and not a namesake
+    if "call_jaxpr" in eqn.params and _source_of(eqn).startswith("exp_neg_sq "):
+        return "exp_neg_sq"  # in JAX's slope of erf, where it works on a float's bits
+    if f"jax.{called}" in (*STAND_INS, "jax.searchsorted"):
+        if jax.__path__[0] + os.sep in _source_of(eqn):  # and not a namesake
             return f"jax.{called}"
     return eqn.primitive.name
+
+
+def _source_of(call: JaxprEqn) -> str:
+    return next(iter(jaxprs_in_params(call.params))).debug_info.func_src_info
 
 
 def kind_of(var: Var | Literal) -> str:
@@ -81,13 +86,13 @@ def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Array]:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Value:
+class Variable:
     """An array in a program whose calls have been inlined."""
 
     name: str  # a primitive's, or "x", "theta", "constant" or "surrogate"
     shape: tuple[int, ...]
     kind: str  # its dtype's
-    args: tuple["Value", ...] = ()
+    args: tuple["Variable", ...] = ()
     on_x: bool = False
     on_theta: bool = False
     eqn: Any = None
@@ -100,23 +105,25 @@ class Value:
         return math.prod(self.shape)
 
     @staticmethod
-    def of(given: Any) -> "Value":
+    def of(given: Any) -> "Variable":
         """A value as it is, and anything else as a constant."""
-        if isinstance(given, Value):
+        if isinstance(given, Variable):
             return given
         array = given if isinstance(given, Array) else np.asarray(given)
-        return Value("constant", array.shape, array.dtype.kind, array=array)
+        return Variable("constant", array.shape, array.dtype.kind, array=array)
 
     @staticmethod
-    def made(name: str, like: Any, args: Sequence["Value"], **details: Any) -> "Value":
+    def made(name: str, like: Any, args: Sequence["Variable"], **details: Any) -> "Variable":
         """From its operands. A symbolic number of rows becomes one row."""
         shape = tuple(size if isinstance(size, int) else 1 for size in like.shape)
-        kind = like.kind if isinstance(like, Value) else getattr(like.dtype, "kind", "")
+        kind = like.kind if isinstance(like, Variable) else getattr(like.dtype, "kind", "")
         on_x, on_theta = any(a.on_x for a in args), any(a.on_theta for a in args)
-        return Value(name, shape, kind, tuple(args), on_x, on_theta, **details)
+        return Variable(name, shape, kind, tuple(args), on_x, on_theta, **details)
 
 
-def flattened(closed: ClosedJaxpr, inputs: Sequence[Value], rules: bool = True) -> list[Value]:
+def inline_calls(
+    closed: ClosedJaxpr, inputs: Sequence[Variable], rules: bool = True
+) -> list[Variable]:
     """A jaxpr's outputs. With `rules`, a custom derivative is kept as a surrogate.
 
     That is the rule's tangent, with the arguments themselves as their own tangents, and held still
@@ -124,37 +131,37 @@ def flattened(closed: ClosedJaxpr, inputs: Sequence[Value], rules: bool = True) 
     """
     traced: dict[tuple[int, ...], ClosedJaxpr] = {}  # since a sum of peaks repeats its calls
 
-    def held(value: Value) -> Value:
-        return Value.made("surrogate", value, [value, Value.of(0.0)])
+    def held(value: Variable) -> Variable:
+        return Variable.made("surrogate", value, [value, Variable.of(0.0)])
 
-    def apply(eqn: JaxprEqn, marked: list[Marked]) -> list[Value]:
-        name, args = name_of(eqn), [Value.of(arg.value) for arg in marked]
+    def apply(eqn: JaxprEqn, marked: list[Marked]) -> list[Variable]:
+        name, args = name_of(eqn), [Variable.of(arg.value) for arg in marked]
         if name == "stop_gradient" and rules:
             return [held(args[0])]
         if name in STAND_INS:
             stand_in = jax.make_jaxpr(STAND_INS[name])(*(var.aval for var in eqn.invars))
-            return flattened(stand_in, args, rules)
+            return inline_calls(stand_in, args, rules)
         if name in ("while", "scan") and any(arg.on_theta for arg in args):
             raise NotAGraphError  # at once, since a solver's rules are slow to trace
         if name != "custom_jvp_call":
             return [
-                Value.made(name, var.aval, args, eqn=eqn, position=i)
+                Variable.made(name, var.aval, args, eqn=eqn, position=i)
                 for i, var in enumerate(eqn.outvars)
             ]
         moving = [i for i, a in enumerate(args) if a.kind in "fc" and (a.on_x or a.on_theta)]
-        plain = flattened(eqn.params["call_jaxpr"], args, rules=False)
+        plain = inline_calls(eqn.params["call_jaxpr"], args, rules=False)
         if not moving:
             return plain
         if (call := (id(eqn), *moving)) not in traced:
             traced[call] = _tangents(eqn, moving)
         still = [held(arg) if i in moving else arg for i, arg in enumerate(args)]
-        both = flattened(traced[call], still + [args[i] for i in moving], rules=False)
+        both = inline_calls(traced[call], still + [args[i] for i in moving], rules=False)
         pairs = zip(both[: len(eqn.outvars)], both[len(eqn.outvars) :], strict=True)
-        return [Value.made("surrogate", v, [v, t]) if v.kind in "fc" else v for v, t in pairs]
+        return [Variable.made("surrogate", v, [v, t]) if v.kind in "fc" else v for v, t in pairs]
 
     inlined = _CALLS - {"custom_jvp_call", "custom_vjp_call"} if rules else _CALLS
     outputs = walk(closed, [Marked(value, 0) for value in inputs], apply, inlined)
-    return [Value.of(output.value) for output in outputs]
+    return [Variable.of(output.value) for output in outputs]
 
 
 @dataclass(frozen=True)
@@ -179,12 +186,12 @@ class Signature:
         shapes = ((self.k, rows), *self.shapes)
         return jax.make_jaxpr(function)(*(jax.ShapeDtypeStruct(s, float) for s in shapes))
 
-    def result(self, closed: ClosedJaxpr, rows: int) -> Value:
+    def result(self, closed: ClosedJaxpr, rows: int) -> Variable:
         """The output of such a jaxpr."""
-        inputs = [Value("x", (self.k, rows), "f", on_x=True)]
+        inputs = [Variable("x", (self.k, rows), "f", on_x=True)]
         for shape, start in zip(self.shapes, self.starts, strict=False):
-            inputs.append(Value("theta", shape, "f", on_theta=True, position=start))
-        return flattened(closed, inputs)[0]
+            inputs.append(Variable("theta", shape, "f", on_theta=True, position=start))
+        return inline_calls(closed, inputs)[0]
 
 
 def _tangents(eqn: JaxprEqn, moving: Sequence[int]) -> ClosedJaxpr:

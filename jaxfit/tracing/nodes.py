@@ -126,7 +126,7 @@ def rewrite(outputs: Sequence[Entry], rule: Callable[[Node], Entry]) -> list[Ent
     """Replace each node by what `rule` makes of it, once its arguments have been replaced."""
     new: dict[Entry, Entry] = {}
     for node in needed(outputs):
-        args = tuple(map(new.get, node.args, node.args))
+        args = tuple(new.get(arg, arg) for arg in node.args)
         rebuild = make if node.op in SCALAR else Node
         entry = node if args == node.args else rebuild(node.op, *args)
         new[node] = rule(entry) if isinstance(entry, Node) and entry not in args else entry

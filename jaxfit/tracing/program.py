@@ -1,7 +1,6 @@
 """Any model that JAX can trace, kept as a program: ODEs, loops, wide matrix products."""
 
 import hashlib
-import math
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
@@ -11,11 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
 from jaxfit.runtime.compile import KERNELS_KEPT, call, primitives, tracing
-from jaxfit.runtime.devices import default_device
+from jaxfit.runtime.devices import host_device
 from jaxfit.tolerances import WIDE
+from jaxfit.tracing.curve import with_lanes
 from jaxfit.tracing.jaxprs import Linearity, Marked, Signature, name_of, walk
 
 _STEP = 1e-7  # relative, of the difference quotient that stands in for a lost derivative
@@ -50,20 +51,16 @@ class Program:
         return self
 
     def in_kernel(self, consts: Sequence[Array]) -> "DeviceProgram":
-        """The same curve, on JAX arrays."""
         return DeviceProgram(self, consts)
 
     def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        """(..., predictors, rows) and (..., p) give (..., rows)."""
         return self._on_host(DeviceProgram.values, x, theta)
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
         every, end = self._on_host(DeviceProgram.with_gradients, x, theta), 1 + self.signature.size
         return every[..., 1:end, :], every[..., end:, :]
 
     def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        """The values, and under them their derivatives by theta: (..., 1 + p, rows)."""
         every = self._on_host(DeviceProgram.with_gradients, x, theta)
         return every[..., : 1 + self.signature.size, :]
 
@@ -73,7 +70,8 @@ class Program:
         lanes, n, program = len(theta), x.shape[-1], self
         if self.pointwise:
             padding = max(_FEWEST_ROWS, 1 << (n - 1).bit_length()) - n
-            x = np.pad(x, [(0, 0), (0, 0), (0, padding)], "edge" if n else "constant")
+            last = x[..., -1:] if n else np.zeros((*x.shape[:2], 1))
+            x = np.concatenate([x, last.repeat(padding, -1)], -1)
         elif n != self.rows:
             with tracing():
                 program = self._resized(n)
@@ -88,21 +86,8 @@ class Program:
             some = np.minimum(np.arange(first, first + width), lanes - 1)
             args = (program.consts, x[some] if len(x) > 1 else x, theta[some])
             key = (method, program.key, args[1].shape, width)
-            parts.append(np.asarray(call(key, lambda: kernel, args, default_device()))[..., :n])
+            parts.append(np.asarray(call(key, lambda: kernel, args, host_device()))[..., :n])
         return np.concatenate(parts)[:lanes].reshape(*lead, *parts[0].shape[1:])
-
-
-def with_lanes(x: np.ndarray, theta: np.ndarray) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
-    """Their leading axes, and each with those as one. An x that all lanes share keeps one lane."""
-    lead, (k, n), p = (
-        np.broadcast_shapes(x.shape[:-2], theta.shape[:-1]),
-        x.shape[-2:],
-        theta.shape[-1],
-    )
-    lanes = 1 if math.prod(x.shape[:-2]) == 1 else math.prod(lead)
-    x = x if lanes == 1 else np.broadcast_to(x, (*lead, k, n))
-    theta = np.broadcast_to(theta, (*lead, p)).reshape(math.prod(lead), p)
-    return lead, np.asarray(x, float).reshape(lanes, k, n), np.asarray(theta, float)
 
 
 class DeviceProgram:
@@ -168,7 +153,7 @@ class DeviceProgram:
         signature, jaxpr = self.program.signature, self.program.closed.jaxpr
         parts = jnp.split(theta.astype(float), signature.starts[1:-1])
         arguments = map(jnp.reshape, parts, signature.shapes)
-        (values,) = jax.core.eval_jaxpr(jaxpr, self.consts, x.astype(float), *arguments)
+        (values,) = eval_jaxpr(jaxpr, self.consts, x.astype(float), *arguments)
         return values.astype(theta.dtype)
 
     def _jacobian(self, by: int, x: Array, theta: Array) -> tuple[Array, Array]:

@@ -14,8 +14,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import Tracer
 from jax.custom_derivatives import SymbolicZero
 from jax.typing import ArrayLike
+
+from jaxfit.tracing.calls import call_back
 
 PREFIX = "jaxfit_"  # of the named calls that a graph keeps whole
 ON_HOST: dict[str, Callable] = {}  # by operation, on NumPy arrays
@@ -40,25 +43,11 @@ def _real(*args: ArrayLike) -> Sequence[Array]:
     return jnp.broadcast_arrays(*(jnp.asarray(arg, dtype) for arg in args))
 
 
-def _called_back(function: Callable, *args: Array) -> Array:
-    # Floats cross as their bits, since the callback's thread is outside the float64 scope.
-    def on_bits(*bits: np.ndarray) -> np.ndarray:
-        floats = (np.ascontiguousarray(b).view(dtype)[..., 0] for b in bits)
-        with np.errstate(all="ignore"):
-            return np.asarray(function(*floats), dtype)[..., None].view(np.uint16)
-
-    dtype = jnp.result_type(*args)
-    bits = [lax.bitcast_convert_type(arg, np.uint16) for arg in args]
-    shape = jax.ShapeDtypeStruct(bits[0].shape, np.uint16)
-    result = jax.pure_callback(on_bits, shape, *bits, vmap_method="broadcast_all")
-    return lax.bitcast_convert_type(result, dtype)
-
-
 def _operation(op: str, on_host: Callable, in_xla: Callable | None = None) -> Callable:
     """The named call for a real function, which has no derivative yet."""
 
     def named(*args: Array) -> Array:
-        return in_xla(*args) if in_xla else _called_back(on_host, *args)
+        return in_xla(*args) if in_xla else call_back(on_host, args[0].shape, *args)
 
     named.__name__ = PREFIX + op
     ON_HOST[op] = on_host
@@ -269,7 +258,7 @@ _of_fixed_sigma = jax.jit(lambda *args: _faddeeva_terms(*args)[0])
 
 
 def _signed_voigt(x: ArrayLike, sigma: ArrayLike, gamma: ArrayLike) -> Array:
-    is_fixed = not isinstance(sigma, jax.core.Tracer) and np.all(sigma)
+    is_fixed = not isinstance(sigma, Tracer) and np.all(sigma)
     return (_of_fixed_sigma if is_fixed else _of_any_sigma)(*_real(x, sigma, gamma))
 
 

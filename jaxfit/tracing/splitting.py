@@ -12,10 +12,10 @@ import numpy as np
 from jax import Array
 
 from jaxfit.runtime.compile import call
-from jaxfit.runtime.devices import default_device
-from jaxfit.tracing.builder import Builder, Places, Scalar, applied, contracted
+from jaxfit.runtime.devices import host_device
+from jaxfit.tracing.builder import Builder, Places, Scalar, apply_scalar, index_terms
 from jaxfit.tracing.complexes import Complex
-from jaxfit.tracing.jaxprs import Linearity, NotAGraphError, Value, bind
+from jaxfit.tracing.jaxprs import Linearity, NotAGraphError, Variable, bind
 from jaxfit.tracing.nodes import Entry, Node, make
 
 if TYPE_CHECKING:
@@ -31,16 +31,16 @@ _SUMS = ("reduce_sum", "dot_general")
 # These mix rows, or else add ones that aren't worth computing.
 _MIXING = {"conv_general_dilated", "fft", "cumsum", "reduce_window_sum", "pad", "concatenate"}
 
-Part = Literal["real", "imag"]
+Projection = Literal["real", "imag"]
 
 
 @dataclass(frozen=True, eq=False)
 class Feature:
     """Entries of an array that no parameter affects."""
 
-    value: Value
+    value: Variable
     places: Places
-    part: Part = "real"
+    part: Projection = "real"
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,18 +73,23 @@ class Splitter(Builder):
     def choice(self, which: np.ndarray, option: Callable[[int], Scalar]) -> Scalar:
         """On each row, the option with that row's number."""
         first, *others = np.unique(which).tolist()
-        chosen, number = option(first), self.leaf(Feature(Value.of(which), np.arange(len(which))))
+        chosen, number = (
+            option(first),
+            self.leaf(Feature(Variable.of(which), np.arange(len(which)))),
+        )
         for other in others:
-            chosen = applied("select_n", make("eq", number, float(other)), chosen, option(other))
+            chosen = apply_scalar(
+                "select_n", make("eq", number, float(other)), chosen, option(other)
+            )
         return chosen
 
-    def beyond(self, value: Value, places: Places) -> Scalar:
+    def beyond(self, value: Variable, places: Places) -> Scalar:
         """A feature if no parameter affects it, and otherwise a sum of linear maps."""
-        parts: list[Part] = ["real", "imag"] if value.kind == "c" else ["real"]
+        parts: list[Projection] = ["real", "imag"] if value.kind == "c" else ["real"]
         found: list[Entry]
         if not value.on_theta and value.kind in ("b", "i", "u", "f", "c"):
             found = [self.leaf(Feature(value, places, part)) for part in parts]
-            return make("ne", found[0], 0.0) if value.kind == "b" else _joined(found)
+            return make("ne", found[0], 0.0) if value.kind == "b" else _join(found)
         if value.name in _SUMS and (summed := self._sum(value, places)) is not None:
             return summed
         if self.is_inner or not _is_linear(value):
@@ -98,12 +103,12 @@ class Splitter(Builder):
             for i, part in enumerate(parts):
                 response = _Response(Feature(value, places, part), source, sources)
                 found[i] += self.leaf(Mapped(inner, source.size, response.matrix, response.on_x))
-        return _joined(found)
+        return _join(found)
 
-    def _sum(self, value: Value, places: Places) -> Scalar | None:
+    def _sum(self, value: Variable, places: Places) -> Scalar | None:
         """A long sum, unless it is a matrix times values that many of its rows share."""
         distinct, rows = np.unique(places, return_inverse=True)
-        terms = contracted(value, distinct)
+        terms = index_terms(value, distinct)
         moving = [t for t, arg in zip(terms, value.args, strict=True) if arg.on_theta]
         width = terms[0].shape[1]
         if not width or len(places) * width > MOST_WEIGHTS:
@@ -112,7 +117,7 @@ class Splitter(Builder):
             arg.on_x and arg.on_theta for arg in value.args
         )
         if of_coefficients and (self.is_inner or width <= _MOST_COEFFICIENTS):
-            return self.folded(value, [t[rows] for t in terms])
+            return self.fold(value, [t[rows] for t in terms])
         is_reused = len(moving) == 1 and len(np.unique(moving[0])) < moving[0].size
         if self.is_inner or is_reused or any(map(self._mixes, value.args)):
             return None
@@ -121,31 +126,31 @@ class Splitter(Builder):
         starts = np.arange(len(rows) + 1) * width
         ones = _sparse((np.ones(columns.size), columns.ravel(), starts))
         parts = [inner.real, inner.imag] if isinstance(inner, Complex) else [inner]
-        return _joined([self.leaf(Mapped(p, terms[0].size, lambda x: ones, False)) for p in parts])
+        return _join([self.leaf(Mapped(p, terms[0].size, lambda x: ones, False)) for p in parts])
 
-    def _mixes_rows(self, value: Value) -> bool:
+    def _mixes_rows(self, value: Variable) -> bool:
         """Whether it is a linear function of something that belongs inside a map."""
         if not value.on_theta or not _is_linear(value):
             return False
-        if value.name in _SUMS and contracted(value, np.zeros(1, int))[0].size > self.most_terms:
+        if value.name in _SUMS and index_terms(value, np.zeros(1, int))[0].size > self.most_terms:
             return True
         becomes_complex = value.kind == "c" and value.args[0].kind != "c"
         is_long = value.size > self.most_terms or value.name != "concatenate"
         mixes = (value.name in _MIXING and is_long) or becomes_complex
         return mixes or any(map(self._mixes, value.args))
 
-    def _sources_of(self, value: Value) -> list[Value]:
+    def _sources_of(self, value: Variable) -> list[Variable]:
         """The arrays that a linear map starts from."""
         moving = (arg for arg in value.args if arg.on_theta)
         each = (self._sources_of(arg) if self._mixes(arg) else [arg] for arg in moving)
         return list(dict.fromkeys(source for sources in each for source in sources))
 
 
-def _joined(parts: list[Entry]) -> Scalar:
+def _join(parts: list[Entry]) -> Scalar:
     return Complex(*parts) if len(parts) == 2 else parts[0]
 
 
-def _is_linear(value: Value) -> bool:
+def _is_linear(value: Variable) -> bool:
     if not value.args or value.kind not in ("f", "c"):
         return False
     name = "copy" if value.name == "convert_element_type" else value.name
@@ -163,7 +168,7 @@ def _sparse(parts: tuple, shape: tuple[int, int] | None = None) -> "csr_array":
 class _Response:
     """The matrix of a linear part of a program, from its response to an impulse at each node."""
 
-    def __init__(self, result: Feature, source: Value, sources: list[Value]) -> None:
+    def __init__(self, result: Feature, source: Variable, sources: list[Variable]) -> None:
         self.result, self.source, self.sources = result, source, sources
         steps, pending = set(), [result.value]
         while pending:
@@ -177,7 +182,7 @@ class _Response:
         size, found, largest = self.source.size, [], 0.0
         for first in range(0, size, _IMPULSES):
             impulses = np.r_[-1, first : first + _IMPULSES]  # the first is at no node
-            responses = call(self, lambda: self._kernel, (x, impulses), default_device())
+            responses = call(self, lambda: self._kernel, (x, impulses), host_device())
             offset, weights = np.split(np.asarray(responses), [1])
             largest = max(largest, abs(weights).max())
             # Round-off would otherwise fill the band, and make a mean of zero negative.
@@ -194,15 +199,15 @@ class _Response:
             known = {source: jnp.zeros(source.shape) for source in self.sources}
             impulse = jnp.arange(self.source.size) == node
             known[self.source] = impulse.astype(float).reshape(self.source.shape)
-            return computed(self.result, x, known)
+            return compute_feature(self.result, x, known)
 
         return jax.vmap(response)(impulses)
 
 
-def computed(feature: Feature, x: Array, known: dict[Value, Array]) -> Array:
+def compute_feature(feature: Feature, x: Array, known: dict[Variable, Array]) -> Array:
     """Run the program in JAX, from one lane's x and the `known` values, as far as a feature."""
 
-    def array(value: Value) -> Array:
+    def array(value: Variable) -> Array:
         if value.name in ("x", "constant"):
             return x if value.name == "x" else value.array
         if value.name == "surrogate" and value not in known:

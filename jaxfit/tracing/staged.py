@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from itertools import count
 from typing import TYPE_CHECKING
 
 import jax
@@ -15,13 +16,14 @@ import numpy as np
 from jax import Array
 
 from jaxfit.runtime.compile import call, tracing
-from jaxfit.runtime.devices import default_device
+from jaxfit.runtime.devices import host_device
 from jaxfit.tracing.complexes import Complex
+from jaxfit.tracing.curve import with_lanes
 from jaxfit.tracing.graph import Graph, linear_set
-from jaxfit.tracing.jaxprs import NotAGraphError, Signature, Value
+from jaxfit.tracing.jaxprs import NotAGraphError, Signature, Variable
 from jaxfit.tracing.nodes import Entry, Node, needed, shared
-from jaxfit.tracing.program import Program, with_lanes
-from jaxfit.tracing.splitting import MOST_WEIGHTS, Feature, Mapped, Splitter, computed
+from jaxfit.tracing.program import Program
+from jaxfit.tracing.splitting import MOST_WEIGHTS, Feature, Mapped, Splitter, compute_feature
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -32,7 +34,7 @@ _AT_ONCE = 1 << 18  # values of an inner graph that NumPy holds
 
 
 @dataclass(frozen=True)
-class Stage:
+class MappedGraph:
     """A graph on fixed nodes, and the map from its values there to the rows.
 
     Row i is the sum over w of `band[i, w]` times the value at node `first[i] + w`.
@@ -47,37 +49,39 @@ class Stage:
     def mapped(self, values: np.ndarray) -> np.ndarray:
         """(..., nodes) as (..., rows)."""
         flat = values.reshape(-1, values.shape[-1])
-        return (self.matrix @ flat.T).T.reshape(*values.shape[:-1], -1)
+        return (self.matrix @ flat.T).T.reshape(*values.shape[:-1], len(self.band))
 
 
 @dataclass(frozen=True)
 class Stages:
-    """A model at some x. The outer graph's predictors are the features, then each stage's rows."""
+    """A model at some x. The outer graph reads the features, then each stage's outputs."""
 
     outer: Graph
     features: np.ndarray  # (lanes, features, rows), with one lane if all share x
-    inner: tuple[Stage, ...]
+    inner: tuple[MappedGraph, ...]
 
-    def evaluated(self, theta: np.ndarray, lanes: slice, columns: bool) -> np.ndarray:
+    def evaluate(self, theta: np.ndarray, lanes: slice, columns: bool) -> np.ndarray:
         """The values, (lanes, rows), or with their `columns`, (lanes, 1 + p, rows)."""
 
         def own(array: np.ndarray) -> np.ndarray:
             return array[lanes] if len(array) > 1 else array
 
         theta, (_, k, n) = theta[lanes], self.features.shape
-        predictors = np.empty((len(theta), k + len(self.inner), n))
+        predictors = np.empty((len(theta), self.outer.k, n))
         predictors[:, :k] = own(self.features)
-        for i, stage in enumerate(self.inner, k):
-            predictors[:, i] = stage.mapped(stage.graph.values(own(stage.nodes), theta))
-        values = self.outer.values(predictors, theta)
-        if not columns:
-            return values
-        total, slopes = self.outer.gradients(predictors, theta)
-        for i, stage in enumerate(self.inner, k):
-            inner = stage.mapped(stage.graph.linearised(own(stage.nodes), theta)[:, 1:])
-            with np.errstate(all="ignore"):
-                total += slopes[:, i, None] * inner
-        return np.concatenate([values[:, None], total], 1)
+        for stage in self.inner:
+            outputs = stage_outputs(stage.graph)
+            values = stage.graph.evaluate(
+                outputs if columns else outputs[:1], own(stage.nodes), theta
+            )
+            predictors[:, k : k + values.shape[1]] = stage.mapped(values)
+            k += len(outputs)
+        return (self.outer.linearised if columns else self.outer.values)(predictors, theta)
+
+
+def stage_outputs(graph: Graph) -> list[Entry]:
+    """What a stage maps: its graph's value, and the columns that aren't zero."""
+    return [graph.value, *(column for column in graph.columns if column != 0)]
 
 
 class Staged(Program):
@@ -88,7 +92,7 @@ class Staged(Program):
     ) -> None:
         """x is (k, rows). Raises NotAGraphError if the function can't be split."""
         super().__init__(function, signature, None if pointwise else x.shape[1])
-        self._layout = lru_cache(8)(self._laid_out)
+        self._layout = lru_cache(8)(self._lay_out)
         layout, x = self._layout(x.shape[1]), np.array(x, float)[None]
         if layout is None or (stages := layout.at(x)) is None:
             raise NotAGraphError
@@ -115,19 +119,16 @@ class Staged(Program):
         return stages
 
     def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        """(..., predictors, rows) and (..., p) give (..., rows)."""
         values = self._in_numpy(x, theta, columns=False)
         return super().values(x, theta) if values is None else values
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Likewise the derivatives by theta, (..., p, rows), and by x, (..., predictors, rows)."""
         if self.pointwise:  # the stages have no slopes by x
             return super().gradients(x, theta)
         columns = self.linearised(x, theta)[..., 1:, :]
         return columns, np.full((*columns.shape[:-2], *x.shape[-2:]), np.nan)
 
     def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        """The values, and under them their derivatives by theta: (..., 1 + p, rows)."""
         both = self._in_numpy(x, theta, columns=True)
         return super().linearised(x, theta) if both is None else both
 
@@ -138,10 +139,10 @@ class Staged(Program):
         longest = max([x.shape[-1], *(stage.nodes.shape[-1] for stage in stages.inner)])
         step = max(_AT_ONCE // longest, 1)
         runs = (slice(first, first + step) for first in range(0, len(theta) or 1, step))
-        result = np.concatenate([stages.evaluated(theta, run, columns) for run in runs])
+        result = np.concatenate([stages.evaluate(theta, run, columns) for run in runs])
         return result.reshape(lead + result.shape[1:])
 
-    def _laid_out(self, rows: int) -> "_Layout | None":
+    def _lay_out(self, rows: int) -> "_Layout | None":
         if 0 < rows <= _MOST_ROWS:
             with tracing(), suppress(NotAGraphError, RecursionError):
                 is_traced = rows == self.rows
@@ -153,27 +154,34 @@ class Staged(Program):
 class _Layout:
     """The graphs of a model with some number of rows, and where their predictors come from."""
 
-    def __init__(self, result: Value, signature: Signature) -> None:
+    def __init__(self, result: Variable, signature: Signature) -> None:
         splitter, self.signature = Splitter(), signature
         value = splitter.entry(result, np.arange(result.size))
         assert not isinstance(value, Complex)
         self.value, self.leaves = value, splitter.leaves
         self.maps = {n: m for n in needed([value]) if isinstance(m := self.leaves.get(n), Mapped)}
-        self.outer = self._graph(value, result.size)
-        self.inner = [self._graph(each.inner, each.size) for each in self.maps.values()]
+        self.inner = [self._graph(each.inner, each.size, {}) for each in self.maps.values()]
+        graphs = (graph for graph, _ in self.inner)
+        self.outer = self._graph(value, result.size, dict(zip(self.maps, graphs, strict=True)))
         whole = shared([value], {node: each.inner for node, each in self.maps.items()})
         self.linear = linear_set(needed(shared(whole, bare=True)), signature.size)
+        self.outer[0].linear, _ = self.linear, self.outer[0].columns  # which may be beyond a graph
         self._bands: dict[Mapped, _Band] = {}
 
-    def _graph(self, value: Entry, rows: int) -> tuple[Graph, list[Feature]]:
-        sources = {node: self.leaves[node] for node in needed([value]) if node in self.leaves}
-        features = {node: each for node, each in sources.items() if isinstance(each, Feature)}
+    def _graph(
+        self, value: Entry, rows: int, stages: dict[Node, Graph]
+    ) -> tuple[Graph, list[Feature]]:
+        features = {n: f for n in needed([value]) if isinstance(f := self.leaves.get(n), Feature)}
         if not features:  # a graph learns the number of rows from its predictors
-            features = {Node("x", -1): Feature(Value.of(0.0), np.zeros(rows, int))}
-        swaps = {node: Node("x", i) for i, node in enumerate(features | sources)}
-        return Graph(shared([value], swaps)[0], len(swaps), self.signature.size), [
-            *features.values()
-        ]
+            features = {Node("x", -1): Feature(Variable.of(0.0), np.zeros(rows, int))}
+        predictors = (Node("x", i) for i in count())
+        swaps: dict[Node, Entry] = {node: next(predictors) for node in features}
+        for node, graph in stages.items():  # Its derivatives are given, as further predictors.
+            mapped, moving = next(predictors), (j for j, c in enumerate(graph.columns) if c != 0)
+            tangent = sum((next(predictors) * Node("theta", j) for j in moving), 0.0)
+            swaps[node] = Node("surrogate", mapped, tangent)
+        k = next(predictors).args[0]
+        return Graph(shared([value], swaps)[0], k, self.signature.size), list(features.values())
 
     def at(self, x: np.ndarray) -> Stages | None:
         """For x of shape (lanes, k, rows)."""
@@ -184,13 +192,13 @@ class _Layout:
         stages = []
         for each, (graph, features) in zip(maps, self.inner, strict=True):
             try:
-                band = self._bands.get(each) or _banded(each.matrix(x[0]), each.size)
+                band = self._bands.get(each) or _to_band(each.matrix(x[0]), each.size)
             except NotAGraphError:
                 return None
             if not each.on_x:
                 self._bands[each] = band
             nodes = _table(features, x).take(range(band[-1].shape[1]), -1, mode="wrap")
-            stages.append(Stage(graph, nodes, *band))
+            stages.append(MappedGraph(graph, nodes, *band))
         return Stages(self.outer[0], _table(self.outer[1], x), tuple(stages))
 
     def sketch(self, x: np.ndarray) -> Graph:
@@ -214,7 +222,7 @@ class _Layout:
 _Band = tuple[np.ndarray, np.ndarray, "csr_array"]  # as a stage has them
 
 
-def _banded(matrix: "csr_array", size: int) -> _Band:
+def _to_band(matrix: "csr_array", size: int) -> _Band:
     """A circular convolution has a narrow band too, if its first nodes are repeated at the end."""
     rows = np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
 
@@ -228,12 +236,12 @@ def _banded(matrix: "csr_array", size: int) -> _Band:
     wrapped = plain + size * (plain < ends(plain)[1][rows] - size // 2)
     nodes = min(plain, wrapped, key=lambda nodes: -np.subtract(*ends(nodes)).min())
     first, last = ends(nodes)
-    width, count = (last - first).max() + 1, max(size, last.max() + 1)
+    width, total = (last - first).max() + 1, max(size, last.max() + 1)
     if len(first) * width > MOST_WEIGHTS:
         raise NotAGraphError
-    first, band = np.minimum(first, count - width), np.zeros((len(first), width))
+    first, band = np.minimum(first, total - width), np.zeros((len(first), width))
     band[rows, nodes - first[rows]] = matrix.data
-    return first, band, type(matrix)((matrix.data, nodes, matrix.indptr), (len(first), count))
+    return first, band, type(matrix)((matrix.data, nodes, matrix.indptr), (len(first), total))
 
 
 def _table(features: Sequence[Feature], x: np.ndarray) -> np.ndarray:
@@ -250,12 +258,12 @@ def _table(features: Sequence[Feature], x: np.ndarray) -> np.ndarray:
             derived[i] = feature
 
     def one_lane(x: Array) -> list[Array]:
-        known: dict[Value, Array] = {}
-        return [computed(feature, x, known) for feature in derived.values()]
+        known: dict[Variable, Array] = {}
+        return [compute_feature(feature, x, known) for feature in derived.values()]
 
     if derived:
         lanes = 1 << (len(table) - 1).bit_length()  # so that few sizes are compiled
         padded, key = np.resize(x, (lanes, *x.shape[1:])), (*derived.values(), lanes)
-        columns = call(key, lambda: jax.vmap(one_lane), [padded], default_device())
+        columns = call(key, lambda: jax.vmap(one_lane), [padded], host_device())
         table[:, list(derived)] = np.stack(columns, 1)[: len(table)]
     return table

@@ -13,12 +13,20 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfit.runtime.compile import primitives, tracing
 from jaxfit.tracing.builder import Builder
-from jaxfit.tracing.calls import conformed, not_none, quiet
+from jaxfit.tracing.calls import conform, quiet, require_values
 from jaxfit.tracing.complexes import Complex
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form, Outputs
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.jaxprs import Marked, NotAGraphError, Signature, Value, bind, is_pointwise, walk
+from jaxfit.tracing.jaxprs import (
+    Marked,
+    NotAGraphError,
+    Signature,
+    Variable,
+    bind,
+    is_pointwise,
+    walk,
+)
 from jaxfit.tracing.nodes import Entry, Node, make, where
 from jaxfit.tracing.program import Program
 from jaxfit.tracing.staged import Staged
@@ -41,8 +49,8 @@ def trace(
     """
 
     def on_points(x: Array, *arguments: Array) -> Array:
-        values = not_none(function(form.arrange(x), *arguments))
-        return conformed(jnp.asarray(values), x.shape[1], outputs)
+        values = require_values(function(form.arrange(x), *arguments))
+        return conform(jnp.asarray(values), x.shape[1], outputs)
 
     def on_rows(x: Array, *arguments: Array) -> Array:
         return outputs.flattened(on_points(outputs.points(x), *arguments))
@@ -99,7 +107,7 @@ def _with_quick_convolutions(function: Callable, signature: Signature, rows: int
     return rewritten if convolves else function
 
 
-def _graph(result: Value, signature: Signature) -> Graph:
+def _graph(result: Variable, signature: Signature) -> Graph:
     """Several outputs, and the parts of complex ones, are chosen between by a last predictor."""
     builder = Builder()
     scalars = [builder.entry(result, np.array([i])) for i in range(result.size)]
@@ -109,4 +117,6 @@ def _graph(result: Value, signature: Signature) -> Graph:
     for number, entry in enumerate(runs[1:], 1):
         value = where(make("gt", run, number - 0.5), entry, value)
     together = runs if len(scalars) == 1 else ()
-    return Graph(value, signature.k + (len(runs) > 1), signature.size, together)
+    graph = Graph(value, signature.k + (len(runs) > 1), signature.size, together)
+    _ = graph.columns  # now, since a rule of JAX's may be beyond a graph
+    return graph

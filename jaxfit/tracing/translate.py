@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from jaxfit.tracing import special
 from jaxfit.tracing.capture import ModuleCopy, package
@@ -42,12 +43,12 @@ _DENSITIES = ("pdf", "logpdf", "cdf", "logcdf", "sf", "logsf")
 
 
 def is_traced(value: Any) -> bool:
-    return isinstance(value, jax.core.Tracer) or jax.export.is_symbolic_dim(value)
+    return isinstance(value, Tracer) or jax.export.is_symbolic_dim(value)
 
 
 def namespace(*values: object) -> Any:
     """`jax.numpy` if any of them is being traced, and otherwise NumPy."""
-    return jnp if any(isinstance(value, jax.core.Tracer) for value in values) else np
+    return jnp if any(isinstance(value, Tracer) for value in values) else np
 
 
 def _polyval(coefficients: Any, x: Any) -> Any:
@@ -66,7 +67,7 @@ def _cumulative_trapezoid(y: Any, x: Any = None, dx: float = 1.0, *, initial: An
     return areas if initial is None else jnp.concatenate([0 * y[..., :1], areas], -1)
 
 
-def _interpolated(curve: Any, x: Any) -> Any:
+def _interpolate(curve: Any, x: Any) -> Any:
     """One of SciPy's interpolators, as a template that is shifted or stretched."""
     scipy = import_module("scipy.interpolate")
     outside = np.full(2, np.nan)
@@ -161,7 +162,7 @@ class Translation(Copy):
             and type(value).__name__ in _INTERPOLATORS
         ):
             curve = super().leaf(value)
-            return _Either(curve, partial(_interpolated, curve), self)
+            return _Either(curve, partial(_interpolate, curve), self)
         name = getattr(value, "__name__", None)
         if callable(value) and isinstance(name, str) and (twin := _twin(value, name)):
             return _Either(value, twin, self)

@@ -5,13 +5,13 @@ A float is a vector with an entry for each of `WIDTH` lanes, and an index is one
 
 import struct
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import wraps
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 from jaxfit.backends.native.machine import FEATURES, WIDTH
 
@@ -20,7 +20,6 @@ SCALAR, INDEX, FLAG, POINTER = "double", "i64", "i1", "ptr"
 _ENTRY = {FLOATS: SCALAR, BITS: INDEX, MASK: FLAG}
 
 Operand = Any  # a Value, or a Python number that takes the type of the Value beside it
-Written = TypeVar("Written", bound=Callable)
 
 
 class Module:
@@ -30,7 +29,7 @@ class Module:
         self.parts: dict[str, str] = {}
 
     @contextmanager
-    def function(self, name: str, *types: str) -> Iterator[list[Any]]:
+    def function(self, name: str, *types: str) -> Generator[list[Any], None, None]:
         """Yields the arguments. A pointer is to vectors that no other argument reaches."""
         body = _Body(self)
         arguments = [Value(f"%a{i}", kind) for i, kind in enumerate(types)]
@@ -68,7 +67,7 @@ def assign(kind: str, instruction: str) -> "Value":
     return value
 
 
-def once(function: Written) -> Written:
+def once(function: Callable) -> Callable:
     """Reuse a pure function's result, where it has been computed on the way here."""
 
     @wraps(function)
@@ -78,7 +77,7 @@ def once(function: Written) -> Written:
             known[key] = function(*args)
         return known[key]
 
-    return remembered  # type: ignore[return-value]
+    return remembered
 
 
 compute = once(assign)
@@ -276,7 +275,7 @@ def intrinsic(name: str, *args: Operand) -> Value:
 
 
 @contextmanager
-def when(condition: Value, is_rare: bool = False) -> Iterator[None]:
+def when(condition: Value, is_rare: bool = False) -> Generator[None, None, None]:
     """What is written inside runs only if the condition holds."""
     body = _body.get()
     label = next(body.numbers)
@@ -289,7 +288,7 @@ def when(condition: Value, is_rare: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def as_long_as(holds: Callable[[], Value]) -> Iterator[None]:
+def as_long_as(holds: Callable[[], Value]) -> Generator[None, None, None]:
     label = next(_body.get().numbers)
     write(f"br label %again{label}\nagain{label}:")
     with when(holds()):
@@ -315,7 +314,7 @@ def lanes_where(mask: Value) -> Iterator[Value]:
 
 
 @contextmanager
-def without_subnormals() -> Iterator[None]:
+def without_subnormals() -> Generator[None, None, None]:
     """Round tiny results to zero, as XLA does: x86 takes 100 times as long over a peak's tails."""
     if not FEATURES.get("sse"):
         yield

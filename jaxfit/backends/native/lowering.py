@@ -12,6 +12,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend.core import Primitive
 
 from jaxfit.backends.native import ir, vector_math
@@ -142,7 +143,7 @@ def can_lower(function: Callable[[jax.Array], Any]) -> bool:
 _DTYPES = {ir.FLOATS: np.float64, ir.MASK: np.bool_, ir.INDEX: np.int64}
 _writers: ContextVar[list[Callable]] = ContextVar("writers")  # not in jaxprs, which JAX keeps
 _direct = Primitive("direct")
-_direct.def_abstract_eval(lambda *_, writer, size: jax.core.ShapedArray((size, 1), np.float64))
+_direct.def_abstract_eval(lambda *_, writer, size: ShapedArray((size, 1), np.float64))
 
 
 def directly(writer: Callable[..., Sequence[Operand]], size: int, *args: Any) -> jax.Array:

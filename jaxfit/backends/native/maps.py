@@ -3,9 +3,6 @@
 Before each pass, every map leaves its values and derivatives among the outer graph's predictors.
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -15,10 +12,9 @@ from jaxfit.backends.native.ir import INDEX, POINTER, Operand
 from jaxfit.backends.native.lowering import written
 from jaxfit.backends.native.machine import Library
 from jaxfit.problem.problem import Block
-from jaxfit.records import Record
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.nodes import Entry, Node, evaluate, needed, shared
-from jaxfit.tracing.staged import Stage, Staged
+from jaxfit.tracing.nodes import Entry, evaluate, needed
+from jaxfit.tracing.staged import MappedGraph, Staged, stage_outputs
 
 
 class Map(NamedTuple):
@@ -28,28 +24,21 @@ class Map(NamedTuple):
     nodes: Operand  # the place of (predictors, count)
     count: Operand
     scratch: Operand  # the place for (count, outputs)
-    first: Operand  # as in a `Stage`
+    first: Operand  # as in a `MappedGraph`
     band: Operand
     width: Operand
     mapped: Operand  # the place for (outputs, rows)
     rows: Operand
 
 
-@dataclass(frozen=True)
-class Chain(Record):
-    """The outer graph, whose columns take in those of the stages by the chain rule.
-
-    Its predictors are the features, and then what each stage's `Mapper` leaves.
-    """
-
-    key: Hashable
-    linear: tuple[bool, ...]
-    value: Entry
-    columns: list[Entry]
-    slopes: list[Entry]  # only their number matters
-    stages: tuple[Stage, ...] = ()
+class Chain(Graph):
+    """A staged model's outer graph, with the stages that fill the last of its predictors."""
 
     pointwise = False
+
+    def __init__(self, outer: Graph, stages: tuple[MappedGraph, ...]) -> None:
+        vars(self).update(vars(outer), key=("chain", outer.key), columns=outer.columns)
+        self.stages = stages
 
 
 def unstaged(block: Block) -> Block:
@@ -60,34 +49,17 @@ def unstaged(block: Block) -> Block:
     assert stages is not None
     if not stages.inner:
         return block.but(curve=stages.outer, data=block.data.but(x=stages.features))
-    chain = _chained(stages.outer, tuple(stage.graph for stage in stages.inner), curve.linear)
     lanes, k, rows = stages.features.shape
-    x = np.concatenate([stages.features, np.zeros((lanes, len(chain.slopes) - k, rows))], 1)
-    return block.but(curve=chain.but(stages=stages.inner), data=block.data.but(x=x))
-
-
-@lru_cache(16)
-def _chained(outer: Graph, inner: tuple[Graph, ...], linear: tuple[bool, ...]) -> Chain:
-    k = features = len(outer.slopes) - len(inner)
-    columns, values = list(outer.columns), {}
-    for i, graph in enumerate(inner, features):
-        values[i] = Node("x", k)
-        moving = [j for j, column in enumerate(graph.columns) if column != 0]
-        for place, j in enumerate(moving, k + 1):
-            columns[j] += outer.slopes[i] * Node("x", place)
-        k += 1 + len(moving)
-    own = [node for node in needed([outer.value, *outer.columns, *outer.slopes]) if node.op == "x"]
-    swaps = {node: values[node.args[0]] for node in own if node.args[0] in values}
-    value, *columns = shared([outer.value, *columns], swaps)
-    return Chain(tuple(graph.key for graph in (outer, *inner)), linear, value, columns, [0.0] * k)
+    x = np.concatenate([stages.features, np.zeros((lanes, stages.outer.k - k, rows))], 1)
+    return block.but(curve=Chain(stages.outer, stages.inner), data=block.data.but(x=x))
 
 
 class Mapper:
     """The compiled stage for one inner graph. It maps the value and the nonzero columns."""
 
     def __init__(self, graph: Graph) -> None:
-        wanted = [graph.value, *(column for column in graph.columns if column != 0)]
-        module, self.k, self.outputs = ir.Module(), len(graph.slopes), len(wanted)
+        wanted = stage_outputs(graph)
+        module, self.k, self.outputs = ir.Module(), graph.k, len(wanted)
         with module.function("map", POINTER, POINTER, *[INDEX] * len(Map._fields)) as arguments:
             theta, memory, stage = *arguments[:2], Map(*arguments[2:])
             self._evaluate(wanted, theta, memory, stage)

@@ -1,6 +1,6 @@
 """Elementary and special functions on vectors, each as accurate as its argument allows.
 
-A polynomial serves the usual arguments, and `_patched` gives the rare ones another way.
+A polynomial serves the usual arguments, and `_patch` gives the rare ones another way.
 """
 
 import ctypes
@@ -47,7 +47,7 @@ def from_scipy(name: str, arguments: int) -> str | None:
     return None
 
 
-def _patched(value: Value, rare: Value, otherwise: Callable[[], Value]) -> Value:
+def _patch(value: Value, rare: Value, otherwise: Callable[[], Value]) -> Value:
     result = ir.variables(value)
     with ir.when(rare.any(), is_rare=True):
         result[0] = where(rare, otherwise(), value)
@@ -55,7 +55,7 @@ def _patched(value: Value, rare: Value, otherwise: Callable[[], Value]) -> Value
 
 
 def _polynomial(z: Value, coefficients: Sequence[Operand]) -> Value:
-    """Lowest power first. Unlike Horner's, Estrin's scheme has terms that don't wait in turn."""
+    """Lowest power first. In Estrin's scheme (1960), unlike Horner's, terms don't wait in turn."""
     first, *terms = coefficients
     power = z
     while len(terms) > 1:
@@ -64,15 +64,18 @@ def _polynomial(z: Value, coefficients: Sequence[Operand]) -> Value:
     return first + terms[0] * z
 
 
-def _reduced(x: Value, period: Sequence[float]) -> tuple[Value, Value]:
-    """The nearest whole number of periods, with `_ROUNDER` added, and what is left of x."""
+def _reduce(x: Value, period: Sequence[float]) -> tuple[Value, Value]:
+    """The nearest whole number of periods, with `_ROUNDER` added, and what is left of x.
+
+    The period is subtracted in parts, so that the rest keeps its digits (Cody and Waite, 1980).
+    """
     rounded = x * (1 / period[0]) + _ROUNDER
     for part in period:
         x = intrinsic("fma", rounded - _ROUNDER, -part, x)
     return rounded, x
 
 
-def _scaled(x: Value, rounded: Value) -> Value:
+def _scale(x: Value, rounded: Value) -> Value:
     """x times a power of two, which may itself be beyond the range of floats."""
     if FEATURES.get("avx512f"):
         every_lane, usual_rounding = ir.typed(-1, "i8"), ir.typed(4, "i32")
@@ -90,18 +93,18 @@ def _bits(number: float) -> int:
 
 def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
     """exp(x) is (1 + rest * series) * 2**rounded."""
-    rounded, rest = _reduced(ir.greatest(-750.0, ir.least(710.0, x)), _LOG_2)
+    rounded, rest = _reduce(ir.greatest(-750.0, ir.least(710.0, x)), _LOG_2)
     return rounded, rest, _polynomial(rest, [1 / math.factorial(k) for k in range(1, 14)])
 
 
 def exp(x: Value) -> Value:
-    rounded, rest = _reduced(ir.greatest(-750.0, ir.least(710.0, x)), _LOG_2)
-    return _scaled(_polynomial(rest, [1 / math.factorial(k) for k in range(13)]), rounded)
+    rounded, rest = _reduce(ir.greatest(-750.0, ir.least(710.0, x)), _LOG_2)
+    return _scale(_polynomial(rest, [1 / math.factorial(k) for k in range(13)]), rounded)
 
 
 def expm1(x: Value) -> Value:
     rounded, rest, series = _exp_parts(x)
-    return where(rounded.equals(_ROUNDER), rest * series, _scaled(1 + rest * series, rounded) - 1)
+    return where(rounded.equals(_ROUNDER), rest * series, _scale(1 + rest * series, rounded) - 1)
 
 
 def cosh(x: Value) -> Value:
@@ -119,7 +122,10 @@ def tanh(x: Value) -> Value:
 
 
 def _log(x: Value, lost: Operand | None = None) -> Value:
-    """Of a positive normal number, plus the little that it `lost` to rounding."""
+    """Of a positive normal number, plus the little that it `lost` to rounding.
+
+    log(2^e m) = e log 2 + 2 atanh(s), with s = (m - 1) / (m + 1) and m near 1.
+    """
     bits = x.cast("bitcast", BITS)
     exponent = (bits - _bits(math.sqrt(0.5))) >> 52
     offset = (bits - (exponent << 52)).cast("bitcast", FLOATS) - 1
@@ -141,14 +147,12 @@ def _log_of_abnormal(x: Value) -> Value:
 
 @once
 def log(x: Value) -> Value:
-    return _patched(_log(x), ~_is_normal(x), lambda: _log_of_abnormal(x))
+    return _patch(_log(x), ~_is_normal(x), lambda: _log_of_abnormal(x))
 
 
 def log1p(x: Value) -> Value:
     whole = 1 + x
-    return _patched(
-        _log(whole, x - (whole - 1)), ~_is_normal(whole), lambda: _log_of_abnormal(whole)
-    )
+    return _patch(_log(whole, x - (whole - 1)), ~_is_normal(whole), lambda: _log_of_abnormal(whole))
 
 
 def power(x: Operand, y: Operand, log_x: Value | None = None) -> Value:
@@ -163,17 +167,17 @@ def power(x: Operand, y: Operand, log_x: Value | None = None) -> Value:
         signed = where(whole & ~even, intrinsic("copysign", size, x), size)
         return where((x < 0) & (x > -math.inf) & ~whole, math.nan, signed)
 
-    return _patched(exp(y * (log_x or _log(x))), ~(_is_normal(x) & (abs(y) < math.inf)), by_cases)
+    return _patch(exp(y * (log_x or _log(x))), ~(_is_normal(x) & (abs(y) < math.inf)), by_cases)
 
 
 def _sine(x: Value, quarter_turns: int, name: str) -> Value:
-    rounded, rest = _reduced(x, _HALF_PI)
+    rounded, rest = _reduce(x, _HALF_PI)
     series = [[(-1) ** k / math.factorial(2 * k + odd) for k in range(9)] for odd in (0, 1)]
     cosine, sine = (_polynomial(rest * rest, coefficients) for coefficients in series)
     quadrant = rounded.cast("bitcast", BITS) + quarter_turns
     size = where((quadrant & 1).equals(0), rest * sine, cosine)
     signed = (size.cast("bitcast", BITS) ^ ((quadrant & 2) << 62)).cast("bitcast", FLOATS)
-    return _patched(signed, abs(x) > 2.0**40, lambda: by_lane(name, x))
+    return _patch(signed, abs(x) > 2.0**40, lambda: by_lane(name, x))
 
 
 @once
@@ -242,7 +246,7 @@ _POLE = math.sqrt(_TERMS / math.sqrt(2))
 
 @cache
 def _faddeeva_series() -> list[float]:
-    """Weideman's: the cosine series of (pole^2 + t^2) exp(-t^2), where t = pole tan(angle / 2)."""
+    """The cosine series of (pole^2 + t^2) exp(-t^2), where t = pole tan(angle / 2)."""
     angles = np.pi * (np.arange(4 * _TERMS) + 0.5) / (4 * _TERMS)
     t = _POLE * np.tan(angles / 2)
     cosines = np.cos(np.arange(1, _TERMS + 1)[:, None] * angles)
@@ -255,7 +259,10 @@ def _times(a: Sequence[Operand], b: Sequence[Operand]) -> tuple[Value, Value]:
 
 @once
 def faddeeva(x: Value, y: Value) -> tuple[Value, Value]:
-    """The real and imaginary parts of w(x + iy)."""
+    """The real and imaginary parts of w(z) at z = x + iy, by Weideman's series (1994).
+
+    w = 1 / (sqrt(pi) d) + 2 P((L + iz) / d) / d^2, where L is the pole and d = L - iz.
+    """
     depth = _POLE + abs(y)
     scale = 1 / (depth * depth + x * x)
     inverse = (depth * scale, x * scale)  # 1 / (pole - iz)
@@ -276,8 +283,8 @@ def faddeeva(x: Value, y: Value) -> tuple[Value, Value]:
         return math.sqrt(math.pi) * profile
 
     far = scale < 1e-300
-    real = _patched(real, (abs(y) < 1e-3) | far, exact_real)
-    imaginary = _patched(
+    real = _patch(real, (abs(y) < 1e-3) | far, exact_real)
+    imaginary = _patch(
         imaginary,
         far,
         lambda: where(abs(x) + abs(y) < math.inf, 1 / (math.sqrt(math.pi) * (x + y * (y / x))), 0),
@@ -288,6 +295,6 @@ def faddeeva(x: Value, y: Value) -> tuple[Value, Value]:
         return where(size.equals(0), 0, size * wave(-2 * x * y))
 
     return (
-        _patched(real, y < 0, lambda: reflected(cos) - real),
-        _patched(imaginary, y < 0, lambda: reflected(sin) + imaginary),
+        _patch(real, y < 0, lambda: reflected(cos) - real),
+        _patch(imaginary, y < 0, lambda: reflected(sin) + imaginary),
     )
