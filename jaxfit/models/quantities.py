@@ -153,6 +153,5 @@ class Quantity:
             start = solved[0] if len(solved) else np.full(lanes.shape[1], np.nan)
             everywhere = Region(start, np.full_like(start, -np.inf), np.full_like(start, np.inf))
             self._checked = find_curve(self._subject, self._key, self.x, everywhere)
-        while not self._checked.matches(self.x[None], lanes):
-            self._checked = self._checked.fallback(self.x)
+        self._checked = self._checked.verify(self.x, lanes)
         return self._checked.curve

@@ -104,14 +104,12 @@ class TracedModel:
             plain=definition.is_plain and self.parameters.is_plain,
         )
         found = find_curve(subject, (self._checked.key, term.title), x, self._checked.region)
-        while not found.matches(x[None], theta[None]):
-            found = found.fallback(x)
         peak = term.part.peak
         if peak is not None:
             peak = {
                 measure: Formula(text).substituted(term.names) for measure, text in peak.items()
             }
-        return Component(found.curve, names, peak)
+        return Component(found.verify(x, theta[None]).curve, names, peak)
 
 
 def of_leaves(

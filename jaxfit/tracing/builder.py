@@ -97,19 +97,15 @@ class Builder:
         if not _is_scalar_operation(value):
             return None
         operands = [self.entry(arg, _broadcast(arg, value, places)) for arg in args]
-        return (
-            apply_scalar(name, *operands)
-            if name == "surrogate"
-            else apply_equation(value.eqn, operands)
-        )
+        if name == "surrogate":
+            return apply_scalar(name, *operands)
+        return apply_equation(value.eqn, operands)
 
     def _rearrange(self, value: Variable, places: Places) -> Scalar | None:
         arrays = value.args[:1] if value.name in INDEXINGS else value.args
         starts = np.cumsum([0, *(array.size for array in arrays)])
         if value not in self._sources:
-            numbered = [
-                _number_entries(array) + s for array, s in zip(arrays, starts, strict=False)
-            ]
+            numbered = [_places_in(a) + start for a, start in zip(arrays, starts, strict=False)]
             indices = [self._integers(arg) for arg in value.args[len(arrays) :]]
             if any(index is None for index in indices):
                 return None
@@ -176,7 +172,7 @@ def index_terms(value: Variable, places: Places) -> list[np.ndarray]:
     def grouped(arg: Variable, batch: Sequence[int], summed: Sequence[int]) -> np.ndarray:
         free = [axis for axis in range(len(arg.shape)) if axis not in (*batch, *summed)]
         sizes = [int(np.prod([arg.shape[a] for a in axes])) for axes in (batch, free, summed)]
-        return _number_entries(arg).transpose(*batch, *free, *summed).reshape(sizes)
+        return _places_in(arg).transpose(*batch, *free, *summed).reshape(sizes)
 
     if value.name != "dot_general":
         return [grouped(value.args[0], (), value.eqn.params["axes"])[0, places]]
@@ -249,7 +245,7 @@ def _constant(numbers: np.ndarray) -> Scalar | None:
     return number if isinstance(number, bool) else float(number)
 
 
-def _number_entries(value: Variable) -> np.ndarray:
+def _places_in(value: Variable) -> np.ndarray:
     return np.arange(value.size).reshape(value.shape)
 
 
@@ -258,7 +254,7 @@ def _broadcast(operand: Variable, result: Variable, places: Places) -> Places:
         return places
     if operand.size == 1:
         return np.zeros_like(places)
-    return np.broadcast_to(_number_entries(operand), result.shape).flat[places]
+    return np.broadcast_to(_places_in(operand), result.shape).flat[places]
 
 
 def _on_one_row(param: Any) -> object:

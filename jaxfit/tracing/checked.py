@@ -18,9 +18,8 @@ from jaxfit.tracing.calls import Shape, Subject, quiet
 from jaxfit.tracing.capture import is_library_frame
 from jaxfit.tracing.copying import Copy, frozen
 from jaxfit.tracing.curve import Curve
-from jaxfit.tracing.differences import along, difference
 from jaxfit.tracing.forms import Outputs, Region
-from jaxfit.tracing.host import HostCurve
+from jaxfit.tracing.host import HostCurve, along, difference
 from jaxfit.tracing.trace import trace
 from jaxfit.tracing.translate import Translation
 
@@ -109,6 +108,10 @@ class Checked(Record):
         _shelf(self.key).clear()
         return False
 
+    def verify(self, x: np.ndarray, theta: np.ndarray) -> "Checked":
+        """This, or the first of its fallbacks that matches at one x and these lanes' theta."""
+        return self if self.matches(x[None], theta) else self.fallback(x).verify(x, theta)
+
     def fallback(self, x: np.ndarray) -> "Checked":
         """The next thing to try, after a mismatch."""
         _shelf(self.key).clear()
@@ -119,9 +122,7 @@ class Checked(Record):
                 "The model gives different values each time that it is called with the same "
                 "arguments. Take out its random numbers, or whatever else it changes as it runs."
             )
-        return self.on_host(x, Origin.HOST if self.origin is Origin.NEW else Origin.LIVE)
-
-    def on_host(self, x: np.ndarray, origin: Origin) -> "Checked":
+        origin = Origin.HOST if self.origin is Origin.NEW else Origin.LIVE
         curve = _host_curve(self.subject, x, self.region, origin)
         return self.but(x=x, curve=curve, origin=origin, obstacle=self.obstacle or _DIFFERS)
 

@@ -16,7 +16,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from jaxfit.runtime.compile import tracing
 from jaxfit.tracing.builder import apply_equation
-from jaxfit.tracing.jaxprs import Marked, walk
+from jaxfit.tracing.jaxprs import walk
 from jaxfit.tracing.nodes import Entry, Node, in_jax, make, needed, on_x, rewrite, shared, where
 from jaxfit.tracing.operations import Trait, has
 
@@ -37,9 +37,8 @@ def gradient(value: Entry, by: str, count: int, finite: Sequence[Entry]) -> list
     bare = dict(zip(every, shared(every, bare=True), strict=True))
     results = zip(closed.jaxpr.outvars[count:], varying, strict=True)
     reader = _Reader({id(variable): bare[node] for variable, node in results})
-    inputs = [Marked(entry, 0) for entry in (_Cotangent(), *map(bare.get, operands))]
-    outputs = walk(closed, inputs, reader.read)[:count]
-    derivatives = [_multiply_out(output.value) for output in outputs]
+    outputs = walk(closed, [_Cotangent(), *map(bare.get, operands)], reader.read)
+    derivatives = [_multiply_out(output) for output in outputs[:count]]
     if by == "x":  # A vertical tangent would only make a row's weight NaN.
         derivatives = [_guard(entry, infinity=True) for entry in derivatives]
     return _place_guards(derivatives, [bare[entry] for entry in finite])
@@ -144,8 +143,8 @@ class _Reader:
         self.values = values  # of the forward pass, by the ids of its variables
         self.powers = [v for v in values.values() if isinstance(v, Node) and v.op == "pow"]
 
-    def read(self, eqn: JaxprEqn, marked: list[Marked]) -> list[_Cotangent | Entry]:
-        args = [a if isinstance(a, _Cotangent) else _multiply_out(a) for a, _ in marked]
+    def read(self, eqn: JaxprEqn, operands: list) -> list[_Cotangent | Entry]:
+        args = [a if isinstance(a, _Cotangent) else _multiply_out(a) for a in operands]
         if id(eqn.outvars[0]) in self.values:
             return [self.values[id(eqn.outvars[0])]]
         match eqn.primitive.name, args:

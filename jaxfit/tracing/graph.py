@@ -13,8 +13,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.tracing.gradient import gradient
-from jaxfit.tracing.jaxprs import Linearity
-from jaxfit.tracing.nodes import Entry, Node, evaluate, in_jax, in_numpy, needed, shared
+from jaxfit.tracing.jaxprs import find_linear
+from jaxfit.tracing.nodes import Entry, Node, evaluate, hoist, in_jax, in_numpy, needed, shared
 
 _IN_CACHE = 1 << 14  # values of each node that NumPy works on at once
 
@@ -101,10 +101,7 @@ class Graph:
 
 def linear_set(nodes: Sequence[Node], p: int) -> tuple[bool, ...]:
     """The parameters in which these nodes are jointly linear."""
-    linearity = Linearity(p)
-    for node in nodes:
-        linearity.note(node.op, [getattr(arg, "parameters", 0) for arg in node.args])
-    return linearity.largest_linear_set()
+    return find_linear(((n.op, [getattr(a, "parameters", 0) for a in n.args]) for n in nodes), p)
 
 
 def _halves(result: np.ndarray, *inputs: np.ndarray) -> Iterator[list[np.ndarray]]:
@@ -140,21 +137,13 @@ class DeviceGraph:
         return value, lambda r: jnp.stack([(column * r).sum(0) for column in columns])
 
     def _with_derivatives(self, derivatives: list[Entry], theta: Array) -> Callable:
-        outputs = [self.graph.value, *derivatives]
-        nodes, number = needed(outputs), theta.dtype.type
-        apply = partial(in_jax, number=number)
-        # What doesn't depend on x is computed here, outside the loop over rows.
+        outputs, number = [self.graph.value, *derivatives], theta.dtype.type
         by_parameter = [lax.slice_in_dim(theta, j, j + 1) for j in range(len(theta))]
-        fixed = evaluate([node for node in nodes if not node.on_x], (), by_parameter, apply, {})
+        on_rows = hoist(outputs, by_parameter, partial(in_jax, number=number))
 
         def at(x: Array) -> tuple[Array | np.ndarray, list]:
-            by_predictor = [lax.index_in_dim(x, i, keepdims=False) for i in range(len(x))]
-            known = evaluate(
-                [node for node in nodes if node.on_x], by_predictor, (), apply, {**fixed}
-            )
-            value, *rest = (
-                known[out] if out in known else np.full((1, 1), number(out)) for out in outputs
-            )
+            found = on_rows([lax.index_in_dim(x, i, keepdims=False) for i in range(len(x))])
+            value, *rest = (np.full((1, 1), number(a)) if type(a) is float else a for a in found)
             return value, rest
 
         return at

@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import accumulate
 from operator import or_
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
@@ -17,18 +17,14 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var, jaxprs_i
 from jaxfit.tracing.operations import LINEAR_IN, PRODUCTS, ROW_BY_ROW, SUMS
 from jaxfit.tracing.special import ON_HOST, PREFIX, STAND_INS
 
+Rule = Callable[[JaxprEqn, list], Sequence]
+
 _CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call", "remat2"}
+_KEPT_WHOLE = {*STAND_INS, "jax.searchsorted"}
 
 
 class NotAGraphError(Exception):
     """The program needs more than scalar operations."""
-
-
-class Marked(NamedTuple):
-    """What `walk` carries for each variable."""
-
-    value: Any
-    marks: int  # a bit for each marked input that it depends on
 
 
 def name_of(eqn: JaxprEqn) -> str:
@@ -38,9 +34,8 @@ def name_of(eqn: JaxprEqn) -> str:
         return called.removeprefix(PREFIX)
     if "call_jaxpr" in eqn.params and _source_of(eqn).startswith("exp_neg_sq "):
         return "exp_neg_sq"  # in JAX's slope of erf, where it works on a float's bits
-    if f"jax.{called}" in (*STAND_INS, "jax.searchsorted"):
-        if jax.__path__[0] + os.sep in _source_of(eqn):  # and not a namesake
-            return f"jax.{called}"
+    if f"jax.{called}" in _KEPT_WHOLE and jax.__path__[0] + os.sep in _source_of(eqn):
+        return f"jax.{called}"  # and not a namesake
     return eqn.primitive.name
 
 
@@ -54,29 +49,24 @@ def kind_of(var: Var | Literal) -> str:
 
 
 def walk(
-    closed: ClosedJaxpr | Jaxpr,
-    inputs: Sequence[Marked],
-    apply: Callable[[JaxprEqn, list[Marked]], Sequence[Any]],
-    inlined: Collection[str] = _CALLS,
-) -> list[Marked]:
+    closed: ClosedJaxpr | Jaxpr, inputs: Sequence, apply: Rule, inlined: Collection[str] = _CALLS
+) -> list:
     """Interpret a jaxpr with `apply`, which gives an equation's outputs. Calls are inlined."""
     jaxpr: Any = getattr(closed, "jaxpr", closed)
-    constants = [Marked(value, 0) for value in getattr(closed, "consts", ())]
-    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*constants, *inputs], strict=True))
+    given = [*getattr(closed, "consts", ()), *inputs]
+    known = dict(zip([*jaxpr.constvars, *jaxpr.invars], given, strict=True))
 
-    def read(var: Var | Literal) -> Marked:
-        return Marked(var.val, 0) if isinstance(var, Literal) else known[var]
+    def read(variables: Sequence[Var | Literal]) -> list:
+        return [var.val if isinstance(var, Literal) else known[var] for var in variables]
 
     for eqn in jaxpr.eqns:
-        args = [read(var) for var in eqn.invars]
         if name_of(eqn) in inlined:
             called = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
-            outputs = walk(called, args, apply, inlined)
+            outputs = walk(called, read(eqn.invars), apply, inlined)
         else:
-            marks = reduce(or_, (arg.marks for arg in args), 0)
-            outputs = [Marked(value, marks) for value in apply(eqn, args)]
+            outputs = apply(eqn, read(eqn.invars))
         known.update(zip(eqn.outvars, outputs, strict=True))
-    return [read(var) for var in jaxpr.outvars]
+    return read(jaxpr.outvars)
 
 
 def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Array]:
@@ -134,8 +124,8 @@ def inline_calls(
     def held(value: Variable) -> Variable:
         return Variable.made("surrogate", value, [value, Variable.of(0.0)])
 
-    def apply(eqn: JaxprEqn, marked: list[Marked]) -> list[Variable]:
-        name, args = name_of(eqn), [Variable.of(arg.value) for arg in marked]
+    def apply(eqn: JaxprEqn, operands: list) -> list[Variable]:
+        name, args = name_of(eqn), list(map(Variable.of, operands))
         if name == "stop_gradient" and rules:
             return [held(args[0])]
         if name in STAND_INS:
@@ -160,8 +150,7 @@ def inline_calls(
         return [Variable.made("surrogate", v, [v, t]) if v.kind in "fc" else v for v, t in pairs]
 
     inlined = _CALLS - {"custom_jvp_call", "custom_vjp_call"} if rules else _CALLS
-    outputs = walk(closed, [Marked(value, 0) for value in inputs], apply, inlined)
-    return [Variable.of(output.value) for output in outputs]
+    return list(map(Variable.of, walk(closed, inputs, apply, inlined)))
 
 
 @dataclass(frozen=True)
@@ -208,39 +197,35 @@ def _tangents(eqn: JaxprEqn, moving: Sequence[int]) -> ClosedJaxpr:
     return jax.make_jaxpr(jvp)(avals, [avals[i] for i in moving])
 
 
-class Linearity:
-    """Which parameters can't enter linearly together. Bit j of a mask stands for parameter j."""
+def find_linear(steps: Iterable[tuple[str, Sequence[int]]], count: int) -> tuple[bool, ...]:
+    """For each parameter, whether it is in a large set of them that enter linearly together.
 
-    def __init__(self, n_parameters: int) -> None:
-        self.conflicts = [0] * n_parameters
+    A step is an operation, and a mask for each operand, whose bit j says that parameter j moves it.
+    """
+    conflicts = [0] * count
 
-    def note(self, operation: str, masks: Sequence[int]) -> None:
-        """Take in one operation, given the parameters that each of its operands depends on."""
-        if operation in PRODUCTS:
-            self._oppose(masks[0], masks[1])
-            self._oppose(masks[1], masks[0])
-        elif operation not in SUMS:
-            passed = (
-                range(1, len(masks)) if operation == "select_n" else LINEAR_IN.get(operation, ())
-            )
+    def oppose(these: int, those: int) -> None:
+        for j in range(count):
+            conflicts[j] |= (those if these >> j & 1 else 0) | (these if those >> j & 1 else 0)
+
+    for op, masks in steps:
+        if op in PRODUCTS:
+            oppose(masks[0], masks[1])
+        elif op not in SUMS:
+            passed = range(1, len(masks)) if op == "select_n" else LINEAR_IN.get(op, ())
             curved = reduce(or_, (mask for i, mask in enumerate(masks) if i not in passed), 0)
-            for i in passed:
-                self.note("mul", (masks[i], curved))
-            for j in range(len(self.conflicts)):
-                self.conflicts[j] |= curved & 1 << j
+            oppose(curved, reduce(or_, masks, 0))
+    chosen = 0
+    for j in sorted(range(count), key=lambda j: conflicts[j].bit_count()):
+        if not conflicts[j] & (chosen | 1 << j):
+            chosen |= 1 << j
+    return tuple(bool(chosen >> j & 1) for j in range(count))
 
-    def _oppose(self, these: int, those: int) -> None:
-        for j in range(len(self.conflicts)):
-            if these >> j & 1:
-                self.conflicts[j] |= those
 
-    def largest_linear_set(self) -> tuple[bool, ...]:
-        """For each parameter, whether it is in the set."""
-        chosen = 0
-        for j in sorted(range(len(self.conflicts)), key=lambda j: self.conflicts[j].bit_count()):
-            if not self.conflicts[j] & (chosen | 1 << j):
-                chosen |= 1 << j
-        return tuple(bool(chosen >> j & 1) for j in range(len(self.conflicts)))
+def linear_name(eqn: JaxprEqn) -> str:
+    """An equation's name for `find_linear`, to which a change of precision is a copy."""
+    is_copy = name_of(eqn) == "convert_element_type" and kind_of(eqn.outvars[0]) in "fc"
+    return "copy" if is_copy else name_of(eqn)
 
 
 def is_pointwise(jaxpr: ClosedJaxpr | Jaxpr) -> bool:

@@ -171,6 +171,18 @@ def evaluate(nodes: Iterable[Node], x: Any, theta: Any, apply: Callable, known: 
     return known
 
 
+def hoist(outputs: Sequence[Entry], theta: Any, apply: Callable) -> Callable[[Any], list]:
+    """Evaluate now what all rows share. The result gives the outputs from a row's x."""
+    nodes = needed(outputs)
+    fixed = evaluate([node for node in nodes if not node.on_x], (), theta, apply, {})
+
+    def on_row(x: Any) -> list:
+        known = evaluate([node for node in nodes if node.on_x], x, (), apply, dict(fixed))
+        return [known.get(output, output) for output in outputs]
+
+    return on_row
+
+
 def in_numpy(node: Node, *args: np.ndarray | float) -> np.ndarray:
     """A node's value, from those of its arguments."""
     return ELEMENTWISE[node.op](*args)

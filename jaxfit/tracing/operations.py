@@ -23,6 +23,7 @@ class Operation(NamedTuple):
     in_numpy: Callable
     traits: int = 0
     in_jax: Callable | None = None  # unless it is `lax`'s function of the same name
+    scipy_name: str = ""  # in `scipy.special`, where that differs
 
 
 def _select(which: Array, if_false: Array, if_true: Array) -> Array:
@@ -41,8 +42,8 @@ def _integer_power(base: np.ndarray, exponent: float) -> np.ndarray:
 _TAME, _STRICT, _FLAT, _CHEAP = Trait
 _ARITHMETIC, _TEST = _TAME | _STRICT | _CHEAP, _FLAT | _CHEAP
 _PLAIN = "cbrt exp exp2 expm1 tan asin acos atan2 sinh cosh asinh acosh atanh pow"
-SCIPY_NAMES = {"erf_inv": "erfinv", "lgamma": "gammaln", "digamma": "psi", "polygamma": "polygamma"}
-SCIPY_NAMES |= {"bessel_i0e": "i0e", "bessel_i1e": "i1e"}
+_SCIPY = {"erf_inv": "erfinv", "lgamma": "gammaln", "digamma": "psi", "polygamma": "polygamma"}
+_SCIPY |= {"bessel_i0e": "i0e", "bessel_i1e": "i1e"}
 
 SCALAR: dict[str, Operation] = {
     **{op: Operation(getattr(operator, op), _ARITHMETIC) for op in ("add", "sub", "mul", "neg")},
@@ -67,7 +68,7 @@ SCALAR: dict[str, Operation] = {
     "rsqrt": Operation(lambda a: 1 / np.sqrt(a)),
     "logistic": Operation(lambda a: 1 / (1 + np.exp(-a)), _TAME),
     **{op: Operation(in_scipy(op), _TAME) for op in ("erf", "erfc")},
-    **{op: Operation(in_scipy(name)) for op, name in SCIPY_NAMES.items()},
+    **{op: Operation(in_scipy(name), scipy_name=name) for op, name in _SCIPY.items()},
     **{op: Operation(function, 0, IN_JAX[op]) for op, function in ON_HOST.items()},
 }
 ELEMENTWISE = {op: operation.in_numpy for op, operation in SCALAR.items()}
@@ -94,14 +95,16 @@ def _slice(
     return array[tuple(map(slice, start_indices, limit_indices, strides or [1] * array.ndim))]
 
 
+def _reshape(a: np.ndarray, new_sizes: tuple, dimensions: tuple | None, **_: object) -> np.ndarray:
+    return (a.transpose(dimensions) if dimensions else a).reshape(new_sizes)
+
+
 # Each takes a primitive's operands and parameters.
 REARRANGEMENTS: dict[str, Callable] = {
     "broadcast_in_dim": _broadcast,
     "slice": _slice,
     "squeeze": lambda a, dimensions: a.squeeze(dimensions),
-    "reshape": lambda a, new_sizes, dimensions, **_: a.transpose(
-        dimensions or range(a.ndim)
-    ).reshape(new_sizes),
+    "reshape": _reshape,
     "transpose": lambda a, permutation: a.transpose(permutation),
     "tile": lambda a, reps: np.tile(a, reps),
     "rev": lambda a, dimensions: np.flip(a, dimensions),

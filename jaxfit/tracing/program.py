@@ -3,7 +3,8 @@
 import hashlib
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache, partial, reduce
+from operator import or_
 from typing import Any
 
 import jax
@@ -17,7 +18,7 @@ from jaxfit.runtime.compile import KERNELS_KEPT, call, primitives, tracing
 from jaxfit.runtime.devices import host_device
 from jaxfit.tolerances import WIDE
 from jaxfit.tracing.curve import with_lanes
-from jaxfit.tracing.jaxprs import Linearity, Marked, Signature, name_of, walk
+from jaxfit.tracing.jaxprs import Signature, find_linear, linear_name, walk
 
 _STEP = 1e-7  # relative, of the difference quotient that stands in for a lost derivative
 _FEWEST_ROWS = 256  # that a host's kernel is compiled for, so that one serves most calls
@@ -57,12 +58,13 @@ class Program:
         return self._on_host(DeviceProgram.values, x, theta)
 
     def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        every, end = self._on_host(DeviceProgram.with_gradients, x, theta), 1 + self.signature.size
-        return every[..., 1:end, :], every[..., end:, :]
+        columns = self.linearised(x, theta)[..., 1:, :]
+        if not self.pointwise:  # a row has no slope of its own
+            return columns, np.full((*columns.shape[:-2], *x.shape[-2:]), np.nan)
+        return columns, self._on_host(DeviceProgram.by_x, x, theta)
 
     def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        every = self._on_host(DeviceProgram.with_gradients, x, theta)
-        return every[..., : 1 + self.signature.size, :]
+        return self._on_host(DeviceProgram.by_theta, x, theta)
 
     def _on_host(self, method: Callable, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """Run a method of the device's program, in few enough shapes that it is seldom compiled."""
@@ -102,10 +104,13 @@ class DeviceProgram:
         """(rows, lanes)."""
         return self._on_lanes(self._one_lane, x, theta)
 
-    def with_gradients(self, x: Array, theta: Array) -> Array:
-        """The values, and their derivatives by theta and by x: (1 + p + k, rows, lanes)."""
+    def by_theta(self, x: Array, theta: Array) -> Array:
+        """The values, and under them their derivatives: (1 + p, rows, lanes)."""
         values, columns = self._with_columns(x, theta)
-        return jnp.concatenate([values[None], columns, self.slopes(x, theta)[1]])
+        return jnp.concatenate([values[None], columns])
+
+    def by_x(self, x: Array, theta: Array) -> Array:
+        return self.slopes(x, theta)[1]
 
     def linearised(
         self, theta: Array, lower: Array, upper: Array
@@ -205,16 +210,16 @@ def _structure(part: object, with_constants: bool = True) -> Hashable:
     return _structure((avals, steps, named(jaxpr.outvars), constants))
 
 
+class _Mask(int):
+    """A bit for each parameter that an array depends on."""
+
+
 def _linear_entries(closed: ClosedJaxpr, signature: Signature) -> tuple[bool, ...]:
-    linearity = Linearity(len(signature.shapes))
+    steps, count = [], len(signature.shapes)
 
-    def note(eqn: JaxprEqn, args: list[Marked]) -> Sequence[None]:
-        name = name_of(eqn)
-        if name == "convert_element_type" and eqn.params["new_dtype"].kind in "fc":
-            name = "copy"
-        linearity.note(name, [arg.marks for arg in args])
-        return [None] * len(eqn.outvars)
+    def note(eqn: JaxprEqn, args: list) -> list[_Mask]:
+        steps.append((linear_name(eqn), masks := [a if type(a) is _Mask else 0 for a in args]))
+        return [_Mask(reduce(or_, masks, 0))] * len(eqn.outvars)
 
-    inputs = [Marked(None, 1 << j) for j in range(len(signature.shapes))]
-    walk(closed, [Marked(None, 0), *inputs], note)
-    return tuple(np.repeat(linearity.largest_linear_set(), np.diff(signature.starts)).tolist())
+    walk(closed, [0, *(_Mask(1 << j) for j in range(count))], note)
+    return tuple(np.repeat(find_linear(steps, count), np.diff(signature.starts)).tolist())

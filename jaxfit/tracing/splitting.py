@@ -15,7 +15,7 @@ from jaxfit.runtime.compile import call
 from jaxfit.runtime.devices import host_device
 from jaxfit.tracing.builder import Builder, Places, Scalar, apply_scalar, index_terms
 from jaxfit.tracing.complexes import Complex
-from jaxfit.tracing.jaxprs import Linearity, NotAGraphError, Variable, bind
+from jaxfit.tracing.jaxprs import NotAGraphError, Variable, bind, find_linear, linear_name
 from jaxfit.tracing.nodes import Entry, Node, make
 
 if TYPE_CHECKING:
@@ -73,14 +73,11 @@ class Splitter(Builder):
     def choice(self, which: np.ndarray, option: Callable[[int], Scalar]) -> Scalar:
         """On each row, the option with that row's number."""
         first, *others = np.unique(which).tolist()
-        chosen, number = (
-            option(first),
-            self.leaf(Feature(Variable.of(which), np.arange(len(which)))),
-        )
+        chosen = option(first)
+        number = self.leaf(Feature(Variable.of(which), np.arange(len(which))))
         for other in others:
-            chosen = apply_scalar(
-                "select_n", make("eq", number, float(other)), chosen, option(other)
-            )
+            is_other = make("eq", number, float(other))
+            chosen = apply_scalar("select_n", is_other, chosen, option(other))
         return chosen
 
     def beyond(self, value: Variable, places: Places) -> Scalar:
@@ -151,12 +148,9 @@ def _join(parts: list[Entry]) -> Scalar:
 
 
 def _is_linear(value: Variable) -> bool:
-    if not value.args or value.kind not in ("f", "c"):
+    if not value.eqn or value.kind not in ("f", "c"):
         return False
-    name = "copy" if value.name == "convert_element_type" else value.name
-    linearity = Linearity(1)
-    linearity.note(name, [arg.on_theta for arg in value.args])
-    return linearity.largest_linear_set()[0]
+    return find_linear([(linear_name(value.eqn), [arg.on_theta for arg in value.args])], 1)[0]
 
 
 def _sparse(parts: tuple, shape: tuple[int, int] | None = None) -> "csr_array":

@@ -22,7 +22,7 @@ from jaxfit.tracing.curve import with_lanes
 from jaxfit.tracing.graph import Graph, linear_set
 from jaxfit.tracing.jaxprs import NotAGraphError, Signature, Variable
 from jaxfit.tracing.nodes import Entry, Node, needed, shared
-from jaxfit.tracing.program import Program
+from jaxfit.tracing.program import DeviceProgram, Program
 from jaxfit.tracing.splitting import MOST_WEIGHTS, Feature, Mapped, Splitter, compute_feature
 
 if TYPE_CHECKING:
@@ -118,28 +118,14 @@ class Staged(Program):
             self._latest = x, stages
         return stages
 
-    def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        values = self._in_numpy(x, theta, columns=False)
-        return super().values(x, theta) if values is None else values
-
-    def gradients(self, x: np.ndarray, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        if self.pointwise:  # the stages have no slopes by x
-            return super().gradients(x, theta)
-        columns = self.linearised(x, theta)[..., 1:, :]
-        return columns, np.full((*columns.shape[:-2], *x.shape[-2:]), np.nan)
-
-    def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        both = self._in_numpy(x, theta, columns=True)
-        return super().linearised(x, theta) if both is None else both
-
-    def _in_numpy(self, x: np.ndarray, theta: np.ndarray, columns: bool) -> np.ndarray | None:
-        lead, x, theta = with_lanes(x, theta)
-        if (stages := self.stages(x)) is None:
-            return None
+    def _on_host(self, method: Callable, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        lead, by_lane, flat = with_lanes(x, theta)
+        if method is DeviceProgram.by_x or (stages := self.stages(by_lane)) is None:
+            return super()._on_host(method, x, theta)
         longest = max([x.shape[-1], *(stage.nodes.shape[-1] for stage in stages.inner)])
-        step = max(_AT_ONCE // longest, 1)
-        runs = (slice(first, first + step) for first in range(0, len(theta) or 1, step))
-        result = np.concatenate([stages.evaluate(theta, run, columns) for run in runs])
+        step, columns = max(_AT_ONCE // longest, 1), method is DeviceProgram.by_theta
+        runs = (slice(first, first + step) for first in range(0, len(flat) or 1, step))
+        result = np.concatenate([stages.evaluate(flat, run, columns) for run in runs])
         return result.reshape(lead + result.shape[1:])
 
     def _lay_out(self, rows: int) -> "_Layout | None":

@@ -18,15 +18,7 @@ from jaxfit.tracing.complexes import Complex
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form, Outputs
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.jaxprs import (
-    Marked,
-    NotAGraphError,
-    Signature,
-    Variable,
-    bind,
-    is_pointwise,
-    walk,
-)
+from jaxfit.tracing.jaxprs import NotAGraphError, Signature, Variable, bind, is_pointwise, walk
 from jaxfit.tracing.nodes import Entry, Node, make, where
 from jaxfit.tracing.program import Program
 from jaxfit.tracing.staged import Staged
@@ -88,8 +80,8 @@ def _if_pointwise(function: Callable, signature: Signature) -> ClosedJaxpr | Non
 def _with_quick_convolutions(function: Callable, signature: Signature, rows: int) -> Callable:
     """The same function, with any long convolution done by FFT. XLA's own is slow on a CPU."""
 
-    def apply(eqn: JaxprEqn, marked: list[Marked]) -> list[Array]:
-        args, params = [arg.value for arg in marked], eqn.params
+    def apply(eqn: JaxprEqn, args: list[Array]) -> list[Array]:
+        params = eqn.params
         if eqn.primitive.name == "conv_general_dilated" and args[0].ndim == 3:
             (signal, kernel), ((before, after),) = map(jnp.ravel, args), params["padding"]
             steps = (*params["window_strides"], *params["lhs_dilation"], *params["rhs_dilation"])
@@ -101,7 +93,7 @@ def _with_quick_convolutions(function: Callable, signature: Signature, rows: int
 
     def rewritten(*args: Array) -> Array:
         closed = jax.make_jaxpr(function)(*args)
-        return walk(closed, [Marked(arg, 0) for arg in args], apply, {"jit"})[0].value
+        return walk(closed, args, apply, {"jit"})[0]
 
     convolves = "conv_general_dilated" in primitives(signature.traced(function, rows))
     return rewritten if convolves else function

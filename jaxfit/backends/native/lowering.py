@@ -13,22 +13,14 @@ from typing import Any
 import jax
 import numpy as np
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 
 from jaxfit.backends.native import ir, vector_math
 from jaxfit.backends.native.ir import Operand, Value, where
 from jaxfit.runtime.compile import tracing
-from jaxfit.tracing.jaxprs import Marked, walk
+from jaxfit.tracing.jaxprs import kind_of, walk
 from jaxfit.tracing.nodes import Node
-from jaxfit.tracing.operations import (
-    ELEMENTWISE,
-    IDENTITIES,
-    REARRANGEMENTS,
-    REDUCTIONS,
-    SCIPY_NAMES,
-    Trait,
-    has,
-)
+from jaxfit.tracing.operations import IDENTITIES, REARRANGEMENTS, REDUCTIONS, SCALAR, Trait, has
 
 
 def _extreme(pick: Callable[[Operand, Operand], Value], a: Operand, b: Operand) -> Value:
@@ -88,14 +80,14 @@ def operation(name: str, arguments: int) -> Callable | None:
     """What writes a graph's operation, if anything does."""
     if name in OPERATIONS:
         return OPERATIONS[name]
-    symbol = vector_math.from_scipy(SCIPY_NAMES.get(name, name), arguments)
+    symbol = vector_math.from_scipy(SCALAR[name].scipy_name or name, arguments)
     return partial(vector_math.by_lane, symbol) if symbol else None
 
 
 def apply(name: str, *args: Operand) -> Operand:
     if not any(isinstance(arg, Value) for arg in args):
         with np.errstate(all="ignore"):
-            return np.asarray(ELEMENTWISE[name](*args)).item()
+            return np.asarray(SCALAR[name].in_numpy(*args)).item()
     writer = operation(name, len(args))
     assert writer is not None, name
     return writer(*args)
@@ -131,12 +123,12 @@ def can_lower(function: Callable[[jax.Array], Any]) -> bool:
     """Whether a user's function of floats keeps to the operations on floats that are known here."""
     known, seen = {*OPERATIONS, *IDENTITIES, *REARRANGEMENTS, "add_any"}, list[bool]()
 
-    def note(eqn: Any, _: list[Marked]) -> list[None]:
-        seen.extend(eqn.primitive.name in known and v.aval.dtype.kind in "fb" for v in eqn.outvars)
+    def note(eqn: JaxprEqn, _: list) -> list[None]:
+        seen.extend(eqn.primitive.name in known and kind_of(v) in "fb" for v in eqn.outvars)
         return [None] * len(eqn.outvars)
 
     with tracing():
-        walk(jax.make_jaxpr(function)(np.ones((1, 1))), [Marked(None, 0)], note)
+        walk(jax.make_jaxpr(function)(np.ones((1, 1))), [None], note)
     return all(seen)
 
 
@@ -155,22 +147,21 @@ def directly(writer: Callable[..., Sequence[Operand]], size: int, *args: Any) ->
     return _direct.bind(*args, writer=len(_writers.get()) - 1, size=size)
 
 
-def _written(closed: Any, args: Sequence[np.ndarray]) -> list[np.ndarray]:
-    outputs = walk(closed, [Marked(arg, 0) for arg in args], _equation)
-    return [_objects(output.value) for output in outputs]
+def _written(closed: ClosedJaxpr, args: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return [_objects(output) for output in walk(closed, args, _equation)]
 
 
-def _objects(value: Any) -> np.ndarray:
+def _objects(value: object) -> np.ndarray:
     return np.asarray(value).astype(object)
 
 
-def _each(function: Callable, *arrays: Any) -> np.ndarray:
+def _each(function: Callable, *arrays: object) -> np.ndarray:
     return np.frompyfunc(function, len(arrays), 1)(*arrays)
 
 
-def _equation(eqn: Any, marked: list[Marked]) -> Sequence[Any]:
+def _equation(eqn: JaxprEqn, operands: list) -> Sequence[np.ndarray]:
     name, params = eqn.primitive.name, eqn.params
-    args = [_objects(arg.value) for arg in marked]
+    args = [_objects(operand) for operand in operands]
     if name in ("while", "scan"):
         return _loop(eqn, args)
     if name in REARRANGEMENTS:
@@ -180,7 +171,7 @@ def _equation(eqn: Any, marked: list[Marked]) -> Sequence[Any]:
         return [lane_array(_writers.get()[params["writer"]](*(a.ravel().tolist() for a in args)))]
     if name == "iota":
         return [np.indices(params["shape"])[params["dimension"]]]
-    kinds = eqn.invars[0].aval.dtype.kind + eqn.outvars[0].aval.dtype.kind
+    kinds = kind_of(eqn.invars[0]) + kind_of(eqn.outvars[0])
     if name == "convert_element_type" and kinds in ("bf", "bi", "fb"):
         return [_each(lambda a: where(a, 1.0, 0.0) if kinds != "fb" else apply("ne", a, 0), *args)]
     if name == "convert_element_type" and kinds == "fi":  # A lane's own integer stays a float.
@@ -189,7 +180,7 @@ def _equation(eqn: Any, marked: list[Marked]) -> Sequence[Any]:
         return args
     if combine := REDUCTIONS.get(name):
         moved = np.moveaxis(args[0], params["axes"], range(len(params["axes"])))
-        parts = moved.reshape(-1, *eqn.outvars[0].aval.shape)
+        parts = moved.reshape(-1, *moved.shape[len(params["axes"]) :])
         return [reduce(partial(_each, partial(apply, combine)), parts)]
     if name == "select_n" and kinds == "bb":
         return [_each(lambda c, a, b: where(c, *(ir.typed(v, ir.MASK) for v in (b, a))), *args)]
@@ -197,17 +188,17 @@ def _equation(eqn: Any, marked: list[Marked]) -> Sequence[Any]:
     return [_each(partial(apply, name.removesuffix("_any")), *args, *exponent)]
 
 
-def _loop(eqn: Any, args: list[np.ndarray]) -> list[np.ndarray]:
+def _loop(eqn: JaxprEqn, args: list[np.ndarray]) -> list[np.ndarray]:
     """All lanes go round as long as any has to, so the body must leave a finished one as it is."""
     constants, start = args[: -len(eqn.outvars)], args[-len(eqn.outvars) :]
-    kinds = [{"f": ir.FLOATS, "b": ir.MASK}.get(v.aval.dtype.kind, ir.INDEX) for v in eqn.outvars]
+    kinds = [{"f": ir.FLOATS, "b": ir.MASK}.get(kind_of(v), ir.INDEX) for v in eqn.outvars]
     carried = [ir.variables(*a.flat, kind=kind) for a, kind in zip(start, kinds, strict=True)]
 
     def read() -> list[np.ndarray]:
         pairs = zip(carried, start, strict=True)
         return [np.reshape([memory[i] for i in range(a.size)], a.shape) for memory, a in pairs]
 
-    def advance(body: Any, constants: list[np.ndarray]) -> None:
+    def advance(body: ClosedJaxpr, constants: list[np.ndarray]) -> None:
         for memory, array in zip(carried, _written(body, constants + read()), strict=True):
             for i, value in enumerate(array.flat):
                 memory[i] = value

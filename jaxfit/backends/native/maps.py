@@ -13,7 +13,7 @@ from jaxfit.backends.native.lowering import written
 from jaxfit.backends.native.machine import Library
 from jaxfit.problem.problem import Block
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.nodes import Entry, evaluate, needed
+from jaxfit.tracing.nodes import Entry, hoist
 from jaxfit.tracing.staged import MappedGraph, Staged, stage_outputs
 
 
@@ -68,13 +68,11 @@ class Mapper:
         self.address = self._library.address("map")
 
     def _evaluate(self, wanted: list[Entry], theta: ir.Array, memory: ir.Array, stage: Map) -> None:
-        every = needed(wanted)
-        fixed = evaluate([node for node in every if not node.on_x], (), theta, written, {})
+        on_row = hoist(wanted, theta, written)
         for i in ir.loop(stage.count):
             x = [memory[stage.nodes + k * stage.count + i] for k in range(self.k)]
-            known = evaluate([node for node in every if node.on_x], x, (), written, dict(fixed))
-            for j, output in enumerate(wanted):
-                memory.at(stage.scratch + i * self.outputs)[j] = known.get(output, output)
+            for j, output in enumerate(on_row(x)):
+                memory.at(stage.scratch + i * self.outputs)[j] = output
 
     def _multiply(self, memory: ir.Array, stage: Map) -> None:
         for i in ir.loop(stage.rows):

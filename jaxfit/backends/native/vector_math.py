@@ -91,20 +91,20 @@ def _bits(number: float) -> int:
     return int(np.float64(number).view(np.int64))
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
-    """exp(x) is (1 + rest * series) * 2**rounded."""
-    rounded, rest = _reduce(ir.greatest(-750.0, ir.least(710.0, x)), _LOG_2)
-    return rounded, rest, _polynomial(rest, [1 / math.factorial(k) for k in range(1, 14)])
+def _reduce_exponent(x: Value) -> tuple[Value, Value]:
+    """exp(x) is exp(rest) * 2**rounded."""
+    return _reduce(ir.greatest(-750.0, ir.least(710.0, x)), _LOG_2)
 
 
 def exp(x: Value) -> Value:
-    rounded, rest = _reduce(ir.greatest(-750.0, ir.least(710.0, x)), _LOG_2)
+    rounded, rest = _reduce_exponent(x)
     return _scale(_polynomial(rest, [1 / math.factorial(k) for k in range(13)]), rounded)
 
 
 def expm1(x: Value) -> Value:
-    rounded, rest, series = _exp_parts(x)
-    return where(rounded.equals(_ROUNDER), rest * series, _scale(1 + rest * series, rounded) - 1)
+    rounded, rest = _reduce_exponent(x)
+    rise = rest * _polynomial(rest, [1 / math.factorial(k) for k in range(1, 14)])
+    return where(rounded.equals(_ROUNDER), rise, _scale(1 + rise, rounded) - 1)
 
 
 def cosh(x: Value) -> Value:
