@@ -208,7 +208,10 @@ def assert_alike(ours, theirs):
     assert_allclose(ours.theta, theirs.theta, rtol=1e-7, atol=1e-10)
     for name in ("variance", "cost", "rss", "total", "used", "dispersion", "rounding", "inflation"):
         assert_allclose(getattr(ours, name), getattr(theirs, name), rtol=1e-6, err_msg=name)
-    assert_allclose(ours.autocorrelation, theirs.autocorrelation, atol=1e-4)
+    for name in ("autocorrelation", "serial", "trends", "pearson", "pearson_dof"):
+        if getattr(theirs, name) is not None:
+            close = 1e-4 if name == "autocorrelation" else 0.02  # Slabs lose a pair of neighbours.
+            assert_allclose(getattr(ours, name), getattr(theirs, name), atol=close, err_msg=name)
     assert (ours.distance < 1e-6).all()
     ours, theirs = (each.factor.mT @ each.factor for each in (ours, theirs))
     sizes = np.sqrt(np.diagonal(theirs, 0, 1, 2))

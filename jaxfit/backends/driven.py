@@ -10,6 +10,7 @@ import numpy as np
 from jaxfit.backends.backend import Run
 from jaxfit.backends.native.backend import NATIVE
 from jaxfit.backends.native.call import Call
+from jaxfit.backends.native.rows import Features
 from jaxfit.backends.xla.backend import FEW
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import Likelihood
@@ -70,7 +71,7 @@ def _table_reader(linear: tuple[bool, ...]) -> Graph:
 def _drive(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
     data, is_whitened = problem.data, problem.data.whiten is not None
     table = np.zeros((len(starts), starts.shape[1] + 1, data.y.shape[-1]))
-    read = data.but(x=table, whiten=None)
+    read = Features(**vars(data.but(x=table, whiten=None)), predictors=data.x)
     if is_whitened:
         weight = None if data.weight is None else 1.0 * (data.weight != 0)
         read = read.but(y=weighted(data, data.y[:, None])[:, 0], weight=weight)

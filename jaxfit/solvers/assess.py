@@ -9,9 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxfit.problem.likelihoods import namespace
 from jaxfit.records import A, Lanes
+from jaxfit.solvers.diagnostics import score_serial, score_trends
 from jaxfit.solvers.objective import Linearisation, Moments, Space, Sums
 from jaxfit.tolerances import FAINT, NUMERICAL_RANK_NOISE, RANK_NOISE, UNRESOLVED
+
+_FEWEST_DOF = 4  # with fewer, the model shapes the residuals more than the noise does
 
 
 class Stop(IntEnum):
@@ -44,6 +48,11 @@ class Outcome(Lanes, Generic[A]):
     autocorrelation: A  # the correlation of adjacent residuals
     steps: A
     stop: A
+    # The scores of `diagnostics`. A fit that was saved without them has none.
+    serial: A | None = None
+    trends: A | None = None  # (keys,), for any noise but counts
+    pearson: A | None = None  # for counts
+    pearson_dof: A | None = None
     factor: A | None = None  # on the host, the upper triangle R of [J r] = QR
     history: A | None = None  # the cost at each step; entries past `steps` mean nothing
     path: A | None = None  # theta at each step, where there are two parameters
@@ -79,7 +88,7 @@ def assess(
     distance = jnp.where(gain <= UNRESOLVED * rounding, 0, jnp.sqrt(gain * dof / norms[-1]))
     inflation = jnp.where(variance > 0, variance * norms[:-1], np.inf)
     faint = (theta != 0) & ~space.linear & (theta * theta * norms[:-1] < FAINT * rounding)
-    return Outcome(
+    outcome = Outcome(
         theta=theta,
         variance=variance,
         cost=here.cost,
@@ -95,6 +104,27 @@ def assess(
         stop=stop,
         factor=here.factor,
     )
+    return add_scores(outcome, here.sums, moments, norms[-1], dof)
+
+
+def add_scores(outcome: Outcome[A], sums: Sums, moments: Moments, square: A, dof: A) -> Outcome[A]:
+    """Test the residuals, whose squares add up to `square`. Round-off passes every test."""
+    if sums.pairs is None:
+        return outcome
+    xp, rows = namespace(square), moments.used
+    is_readable = (outcome.rss > FAINT * outcome.rounding) & (dof >= _FEWEST_DOF)
+
+    def readable(score: A) -> A:
+        return xp.where(is_readable & xp.isfinite(score), score, 0)
+
+    pairs, is_sorted = sums.pairs / square / square, len(moments.powers) == 1
+    serial = readable(score_serial(outcome.autocorrelation, pairs, rows, dof, is_sorted))
+    if sums.pearson is not None:
+        chi_square, count = sums.pearson
+        return outcome.but(serial=serial, pearson=chi_square, pearson_dof=count * dof / rows)
+    assert sums.scatter is not None
+    trends = score_trends(sums.scatter, moments.powers, rows, dof, outcome.autocorrelation)
+    return outcome.but(serial=serial, trends=readable(xp.stack(xp.broadcast_arrays(*trends))))
 
 
 def dispersion_of(sums: Sums, used: Array, dof: Array) -> Array:

@@ -3,12 +3,14 @@
 from collections.abc import Iterable, Sequence
 from itertools import chain
 
+import jax
 import numpy as np
 
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block, Independent
 from jaxfit.records import take
-from jaxfit.solvers.objective import Moments
+from jaxfit.solvers.diagnostics import MOST_PREDICTORS, sum_powers, sum_scatter
+from jaxfit.solvers.objective import Moments, Sums
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.host import HostCurve
 from jaxfit.tracing.program import Program
@@ -40,6 +42,7 @@ class Design:
     def __init__(self, problem: Independent) -> None:
         self._problem, data, p = problem, problem.data, problem.lower.shape[1]
         self.priors = [Rows(block, problem) for block in problem.blocks[1:]]
+        self.first_row = data.map_rows(lambda array: _finite(np.asarray(array[..., :1], float)))
         self._spans = [slice(0, None)]
         if problem.curve.pointwise and data.whiten is None:
             size = 1 << max(_SLAB // p, 8 * p).bit_length()
@@ -56,6 +59,10 @@ class Design:
     def every(self) -> Iterable[Rows]:
         """The measured rows, and then the priors'."""
         return chain(self.measured(), self.priors)
+
+
+def _finite(array: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(array), array, 0)
 
 
 def origin_of(problem: Independent) -> np.ndarray:
@@ -114,11 +121,51 @@ def misfit(columns: np.ndarray, coefficients: np.ndarray, aim: np.ndarray) -> np
     return squares
 
 
+def sum_residuals(design: Design, change: np.ndarray) -> tuple[Sums, tuple]:
+    """The kernels' sums over the measured rows, and the powers of their predictors."""
+
+    def end_to_end(*parts: np.ndarray) -> np.ndarray:
+        is_shared = sum(map(len, parts)) < len(change)
+        return parts[0] if is_shared else np.concatenate(parts)
+
+    slabs = []
+    for rows in design.measured():
+        step = max(_CACHED // rows.aim.shape[1], 2)
+        parts = (slice(first, first + step) for first in range(0, len(change), step))
+        sums = [_sum_lanes(rows, design.first_row, lanes, change[lanes]) for lanes in parts]
+        slabs.append(sums[0] if len(sums) == 1 else jax.tree.map(end_to_end, *sums))
+    return slabs[0] if len(slabs) == 1 else jax.tree.map(lambda *parts: sum(parts), *slabs)
+
+
+def _sum_lanes(rows: Rows, first: Data, lanes: slice, change: np.ndarray) -> tuple[Sums, tuple]:
+    """Here the lanes are last, as in a kernel: NumPy is slow to sum along a short axis."""
+    data, first = rows.block.data.take(lanes), first.take(lanes)
+    residuals = times(take(rows.columns, lanes).mT, change) - take(rows.aim, lanes)
+    residuals = np.ascontiguousarray(residuals.T)
+    fitted = data.y.T + (residuals if data.weight is None else residuals / data.weight.T)
+    level = abs(fitted) - abs(first.y.T)
+    offsets = (data.x - first.x)[:, -MOST_PREDICTORS:].transpose(1, 2, 0)
+    if not (live := data.live().T).all():
+        level, offsets = np.where(live, level, 0), np.where(live, offsets, 0)
+    products = residuals[1:] * residuals[:-1]
+    scatter = sum_scatter(np.sqrt(abs(residuals)), level, offsets, _total)
+    sums = Sums(_total(residuals, residuals), _total(products), pairs=_total(products, products))
+    return sums._replace(scatter=scatter), sum_powers(offsets, _total)
+
+
+def _total(a: np.ndarray, b: np.ndarray | None = None) -> np.ndarray:
+    if b is None:
+        return np.add.reduce(a)
+    return b[:, 0] @ a if b.shape[1] == 1 else np.einsum("rl,rl->l", a, b)
+
+
 def pooled(parts: Sequence[Moments]) -> Moments:
     """The moments of all these slabs' rows together."""
     if len(parts) == 1:
         return parts[0]
-    used, weights, means, totals = np.stack([np.broadcast_arrays(*part) for part in parts], 1)
-    weight = weights.sum(0)
-    mean = (weights * means).sum(0) / np.where(weight > 0, weight, 1)
-    return Moments(used.sum(0), weight, mean, (totals + weights * (means - mean) ** 2).sum(0))
+    whole = jax.tree.map(lambda *entries: sum(entries), *parts)
+    first = parts[0].mean  # Sums about it keep their digits when y has a large offset.
+    gaps = sum(part.weight * (part.mean - first) for part in parts)
+    mean = first + gaps / np.where(whole.weight > 0, whole.weight, 1)
+    between = sum(part.weight * (part.mean - mean) ** 2 for part in parts)
+    return whole._replace(mean=mean, total=whole.total + between)

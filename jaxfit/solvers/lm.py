@@ -12,7 +12,15 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.solvers.assess import Outcome, Stop, assess, degrees_of_freedom, rounding_error
-from jaxfit.solvers.objective import Linearisation, Moments, Objective, Space, Sums, select
+from jaxfit.solvers.objective import (
+    Linearisation,
+    Moments,
+    Objective,
+    Space,
+    Sums,
+    SumsLayout,
+    select,
+)
 from jaxfit.solvers.solver import Limits
 from jaxfit.tolerances import EXACT
 
@@ -92,6 +100,12 @@ def init(space: Space, theta: Array, robust: bool) -> State:
     is_linear = (no | ~space.free | space.linear).all(0)
     memory = Memory(still, zero + _FIRST_DAMPING, is_linear, here.cost, zero, zero)
     return State(theta, here, Proposal(theta, zero, no, still, no[0]), memory, zero)
+
+
+def begin(space: Space, theta: Array, layout: SumsLayout) -> State:
+    """`init`, with room for all the sums of a block."""
+    state = init(space, theta, layout.is_robust)
+    return state._replace(here=state.here._replace(sums=layout.sums(state.here.sums.rss)))
 
 
 def step(
@@ -241,10 +255,7 @@ def minimise(objective: Objective, theta: Array, limits: Limits, record: int) ->
     def unfinished(carry: tuple[State, Log]) -> Array:
         return (carry[0].stop == Stop.RUNNING).any()
 
-    start = (
-        init(objective.space, theta, objective.measured.likelihood.loss is not None),
-        empty_log(theta, record),
-    )
+    start = begin(objective.space, theta, objective.measured.layout), empty_log(theta, record)
     state, (history, path) = lax.while_loop(unfinished, iterate, start)
     outcome = assess(
         objective.space, state.theta, state.here, moments, state.memory.steps, state.stop

@@ -7,8 +7,16 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.problem.problem import Independent
-from jaxfit.solvers.assess import Outcome, Stop, assess, rank_noise
-from jaxfit.solvers.design import Design, misfit, moments_of, origin_of, pooled, times
+from jaxfit.solvers.assess import Outcome, Stop, add_scores, assess, rank_noise
+from jaxfit.solvers.design import (
+    Design,
+    misfit,
+    moments_of,
+    origin_of,
+    pooled,
+    sum_residuals,
+    times,
+)
 from jaxfit.solvers.linalg import HOUSEHOLDER
 from jaxfit.solvers.objective import Linearisation, Moments, Objective, select
 from jaxfit.solvers.solver import Limits
@@ -64,7 +72,8 @@ def _closed_form(problem: Independent, detail: bool) -> Outcome[np.ndarray]:
     if detail and rough.any():
         change = np.where(rough[:, None], _refined(design, root, change), change)
 
-    rss = sum(misfit(rows.columns, change, rows.aim) for rows in design.measured())
+    sums, powers = sum_residuals(design, change)
+    rss = sums.rss
     cost = sum((misfit(rows.columns, change, rows.aim) for rows in design.priors), rss)
     dof = np.maximum(moments.used - free.sum(1), 1)
     finite, size = np.isfinite(cost), moments.size
@@ -79,10 +88,12 @@ def _closed_form(problem: Independent, detail: bool) -> Outcome[np.ndarray]:
         distance=np.where(finite, 0, np.inf),
         rounding=_ROUNDING * (size + times(squared_norms[:, None], change**2)[:, 0]),
         inflation=inflation,
-        autocorrelation=np.zeros(1),
+        autocorrelation=sums.neighbours / cost,
         steps=np.ones(1),
         stop=np.where(finite, float(Stop.TOLERANCE), float(Stop.NOT_FINITE)),
     )
+    outcome = add_scores(outcome, sums, moments._replace(powers=powers), cost, dof)
+    outcome = outcome.but(trends=outcome.trends.T)
     # Mostly the model's own arithmetic can't differ from the above by enough to matter.
     blurred = (outcome.rounding + _ROUNDING * inflation * size) * dof > REFITTED**2 * cost
     if blurred.any():

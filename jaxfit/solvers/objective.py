@@ -6,6 +6,7 @@ the solvers see plain least squares.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -16,10 +17,19 @@ from jax import Array, lax
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import Likelihood, Terms
 from jaxfit.records import Record
+from jaxfit.solvers.diagnostics import (
+    MOST_PREDICTORS,
+    Pearson,
+    Scatter,
+    pearson_terms,
+    sum_powers,
+    sum_scatter,
+)
 from jaxfit.solvers.linalg import Factorisation, Partial
 from jaxfit.tracing.curve import Columns, KernelCurve
 
 Carry = TypeVar("Carry")
+_OUTLYING = 2  # scales of a robust loss; a residual counts as at most this toward a trend
 _PROJECTION_STEPS = 12  # for errors in x; each at least halves the way to the nearest point
 
 
@@ -46,13 +56,39 @@ class Space(Record):
 
 
 class Sums(NamedTuple):
-    """Over the measured rows. Only a robust loss has the last three."""
+    """Over the measured rows."""
 
     rss: Array
     neighbours: Array  # of the products of adjacent residuals
-    weight: Array | None = None
+    weight: Array | None = None  # of a robust loss, as are the next two
     influence: Array | None = None  # of the squared slopes of the loss
     curvature: Array | None = None
+    pairs: Array | None = None  # of the squared products of adjacent residuals
+    scatter: Scatter | None = None  # for any noise but counts
+    pearson: Pearson | None = None  # for counts
+
+
+class SumsLayout(NamedTuple):
+    """Which sums a block has."""
+
+    is_robust: bool
+    is_discrete: bool
+    predictors: int  # that are tested for a trend
+
+    @classmethod
+    def of(cls, likelihood: Likelihood, predictors: int) -> "SumsLayout":
+        tested = min(predictors, MOST_PREDICTORS)
+        return cls(likelihood.loss is not None, likelihood.is_discrete, tested)
+
+    def sums(self, fill: Array) -> Sums:
+        sums = Sums(*[fill] * (5 if self.is_robust else 2), pairs=fill)
+        if self.is_discrete:
+            return sums._replace(pearson=Pearson(fill, fill))
+        by_predictor = ((fill, fill),) * self.predictors
+        return sums._replace(scatter=Scatter(fill, fill, fill, (fill, fill, fill), by_predictor))
+
+    def moments(self, fill: Array) -> "Moments":
+        return Moments(fill, fill, fill, fill, ((fill,) * 4,) * self.predictors)
 
 
 class Linearisation(NamedTuple):
@@ -75,6 +111,7 @@ class Moments(NamedTuple):
     weight: Array  # the sum of the squared weights
     mean: Array  # of y
     total: Array  # the weighted sum of squares about that mean
+    powers: tuple[tuple[Array, ...], ...] = ()  # the sums of each tested predictor's first four
 
     @property
     def size(self) -> Array:
@@ -112,6 +149,22 @@ class KernelBlock(Record):
         runs = lax.div(count.max() + stride - 1, np.int32(stride))
         return lax.fori_loop(np.int32(0), runs, visit, start)
 
+    @property
+    def layout(self) -> SumsLayout:
+        return SumsLayout.of(self.likelihood, len(self.predictors(self.data)))
+
+    def predictors(self, rows: Data[Array]) -> Array:
+        """x as the user gave it."""
+        return rows.x
+
+    def first_row(self) -> tuple[Array, Array]:
+        """Its y and its predictors."""
+        return self.data.y[0], self.data.x[:, 0]
+
+    def preceding(self, last: Array, residual: Array) -> Array:
+        """The residual before each of these, which follow the `last`."""
+        return jnp.concatenate([last[None], residual[:-1]])
+
     def tallied(self, space: Space, theta: Array, start: Tally) -> Tally:
         derivatives = self.curve.linearised(theta, space.lower, space.upper)
 
@@ -125,19 +178,12 @@ class KernelBlock(Record):
                 columns = _whitened(rows, stacked, live)
             residual = jnp.where(live, terms.residual, 0)
             columns = _rescaled(columns, terms.gain, live, space.free)
-            before = jnp.concatenate([tally.last[None], residual[:-1]])
-            parts = Sums(terms.square, residual * before)
-            if terms.robust is not None:
-                slope_squared = terms.robust.weight**2 * terms.square
-                parts = Sums(*parts[:2], terms.robust.weight, slope_squared, terms.robust.curvature)
-
-            def summed(total: Array, part: Array) -> Array:
-                return total + jnp.where(live, part, 0).sum(0)
-
+            products = residual * self.preceding(tally.last, residual)
+            sums = self._sum_rows(rows, live, fitted, terms, products)
             return Tally(
                 space.algebra.add(tally.partial, columns, residual),
-                summed(tally.cost, terms.cost),
-                jax.tree.map(summed, tally.sums, parts),
+                tally.cost + jnp.where(live, terms.cost, 0).sum(0),
+                jax.tree.map(jnp.add, tally.sums, sums),
                 residual[-1],
             )
 
@@ -160,18 +206,51 @@ class KernelBlock(Record):
         first, weight = self.data.y[0], self.data.weight
         origin = jnp.where(jnp.isfinite(first) & (weight is None or weight[0] != 0), first, 0)
 
-        def add(sums: list[Array], rows: Data[Array], live: Array) -> list[Array]:
+        def add(sums: Moments, rows: Data[Array], live: Array) -> Moments:
             unit = jnp.ones_like(rows.y) if rows.weight is None else rows.weight
             unit = self.likelihood.level_weight(rows.y, unit)
             y = (rows.y - origin) * unit
             if rows.whiten is not None:
                 unit, y = _whitened(rows, unit, live), _whitened(rows, y, live)
             parts = (jnp.ones_like(y), unit * unit, unit * y, y * y)
-            return [s + jnp.where(live, p, 0).sum(0) for s, p in zip(sums, parts, strict=True)]
+            powers = sum_powers(self._offsets(rows, live), _total)
+            more = Moments(*(jnp.where(live, part, 0).sum(0) for part in parts), powers)
+            return jax.tree.map(jnp.add, sums, more)
 
-        used, units, first, second = self.fold(add, [jnp.zeros(lanes, origin.dtype)] * 4)
+        empty = self.layout.moments(jnp.zeros(lanes, origin.dtype))
+        used, units, first, second, powers = self.fold(add, empty)
         shift = jnp.where(units > 0, first / units, 0)
-        return Moments(used, units, origin + shift, jnp.maximum(second - first * shift, 0))
+        return Moments(used, units, origin + shift, jnp.maximum(second - first * shift, 0), powers)
+
+    def _sum_rows(
+        self, rows: Data[Array], live: Array, fitted: Array, terms: Terms, products: Array
+    ) -> Sums:
+        """`products` are those of each residual with the one before."""
+
+        def total(part: Array) -> Array:
+            return jnp.where(live, part, 0).sum(0)
+
+        sums = Sums(total(terms.square), _total(products), pairs=_total(products, products))
+        if self.likelihood.is_discrete:
+            weight = jnp.ones((1, 1), fitted.dtype) if rows.weight is None else rows.weight
+            pearson = pearson_terms(self.likelihood, fitted, rows.y, weight)
+            return sums._replace(pearson=jax.tree.map(total, pearson))
+        size = abs(terms.residual)
+        if (loss := terms.robust) is not None:
+            influence, curvature = total(loss.weight**2 * terms.square), total(loss.curvature)
+            sums = sums._replace(
+                weight=total(loss.weight), influence=influence, curvature=curvature
+            )
+            size = jnp.minimum(jnp.sqrt(terms.square), _OUTLYING * rows.scale)
+        root = jnp.where(live, jnp.sqrt(size), 0)
+        level = jnp.where(live, abs(fitted) - abs(_finite(self.first_row()[0])), 0)
+        return sums._replace(scatter=sum_scatter(root, level, self._offsets(rows, live), _total))
+
+    def _offsets(self, rows: Data[Array], live: Array) -> list[Array]:
+        """Each tested predictor, less its first value. The last may number the outputs."""
+        x, first = self.predictors(rows), self.first_row()[1]
+        tested = range(len(x) - self.layout.predictors, len(x))
+        return [jnp.where(live, x[j] - _finite(first[j]), 0) for j in tested]
 
     def _terms(self, fitted: Array, rows: Data[Array], weight: Array, live: Array) -> Terms:
         if rows.whiten is None:
@@ -229,11 +308,12 @@ class Objective(Record):
 
     def linearise(self, theta: Array) -> Linearisation:
         algebra, (p, lanes), zero = self.space.algebra, theta.shape, jnp.zeros_like(theta[0])
-        sums = Sums(*[zero] * (2 if self.measured.likelihood.loss is None else 5))
+        sums = self.measured.layout.sums(zero)
         empty = Tally(algebra.empty(p + 1, lanes, theta.dtype), zero, sums, zero)
         whole = measured = self.measured.tallied(self.space, theta, empty)
         if self.priors is not None:
-            whole = self.priors.tallied(self.space, theta, measured._replace(sums=Sums(zero, zero)))
+            so_far = measured._replace(sums=self.priors.layout.sums(zero))
+            whole = self.priors.tallied(self.space, theta, so_far)
         return Linearisation(algebra.finish(whole.partial), whole.cost, measured.sums)
 
     def cost_and_gradient(self, theta: Array) -> tuple[Array, Array]:
@@ -246,6 +326,15 @@ class Objective(Record):
 
     def moments(self, lanes: int) -> Moments:
         return self.measured.moments(lanes)
+
+
+def _total(*factors: Array) -> Array:
+    """Their product, summed over the rows."""
+    return reduce(jnp.multiply, factors).sum(0)
+
+
+def _finite(value: Array) -> Array:
+    return jnp.where(jnp.isfinite(value), value, 0)
 
 
 def _whitened(rows: Data[Array], values: Array, live: Array) -> Array:

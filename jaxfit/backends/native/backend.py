@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import lru_cache
 
+import jax
 import numpy as np
 
 from jaxfit.backends.backend import Run
@@ -10,12 +11,14 @@ from jaxfit.backends.native.call import ABREAST, Call
 from jaxfit.backends.native.lowering import can_lower, operation
 from jaxfit.backends.native.machine import WIDTH
 from jaxfit.backends.native.maps import unstaged
+from jaxfit.backends.native.rows import Features
 from jaxfit.problem.problem import Independent
 from jaxfit.runtime.devices import is_cpu
 from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome
-from jaxfit.solvers.objective import Linearisation, Moments, Sums
+from jaxfit.solvers.design import pooled
+from jaxfit.solvers.objective import Linearisation, Moments
 from jaxfit.tolerances import WIDE
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
@@ -45,7 +48,9 @@ class Native:
         """From `starts`, (lanes, p). A lane's outcome doesn't depend on the other lanes."""
         lanes, rows = len(starts), problem.data.y.shape[-1]
         if isinstance(problem.curve, Staged):
-            problem = problem.but(measured=unstaged(problem.measured))
+            block = unstaged(problem.measured)
+            features = Features(**vars(block.data), predictors=problem.data.x)
+            problem = problem.but(measured=block.but(data=features))
         if rows > ABREAST and problem.curve.pointwise and problem.data.count.min() <= ABREAST:
             return self._solve_padded(problem, starts, run)
         if rows > _SLAB:
@@ -79,7 +84,7 @@ _can_lower = lru_cache(16)(can_lower)
 def _can_write(curve: Curve) -> bool:
     if not isinstance(curve, Graph):
         return False
-    nodes = needed([curve.value, *curve.columns, *curve.slopes])
+    nodes = needed([curve.value, *curve.columns])
     return all(node.op in ("x", "theta") or operation(node.op, len(node.args)) for node in nodes)
 
 
@@ -128,19 +133,15 @@ def _solve_long(problem: Independent, start: np.ndarray, run: Run) -> Outcome[np
 
     def evaluate(theta: np.ndarray) -> tuple[Linearisation, Moments]:
         def measure(slab: Independent) -> tuple:
-            call = Call(slab, theta[None], run.but(max_steps=0, detail=True))
+            call = Call(slab, theta[None], run.but(max_steps=0, detail=True), whole=data)
             call.finish(range(1))
             outcome = call.outcome()
             assert outcome.factor is not None
             return outcome.factor[0], outcome.cost, *call.totals()
 
         factors, costs, moments, sums = zip(*in_threads(measure, slabs, cores()), strict=True)
-        summed = (None if s[0] is None else np.sum(s) for s in zip(*sums, strict=True))
-        used, weights, means, totals = np.hstack(moments)
+        summed = jax.tree.map(lambda *parts: sum(parts), *sums)
         with np.errstate(all="ignore"):
-            mean = means[0] + weights @ (means - means[0]) / (weights.sum() or 1)
-            total = totals.sum() + weights @ (means - mean) ** 2
-        there = Linearisation(np.vstack(factors), np.sum(costs), Sums._make(summed))
-        return there, Moments(used.sum(), weights.sum(), mean, total)
+            return Linearisation(np.vstack(factors), np.sum(costs), summed), pooled(moments)
 
     return minimise(evaluate, slab(0, 0), start, run)

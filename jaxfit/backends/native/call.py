@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import fields
 
+import jax
 import numpy as np
 
 from jaxfit.backends.backend import Run
@@ -11,6 +12,7 @@ from jaxfit.backends.native.machine import WIDTH, kept
 from jaxfit.backends.native.maps import Chain, Mapper
 from jaxfit.backends.native.plan import planned
 from jaxfit.backends.native.rows import COST, compiled_pass
+from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Independent
 from jaxfit.runtime.threads import stop_if_cancelled
 from jaxfit.solvers.assess import Outcome, Stop
@@ -18,8 +20,7 @@ from jaxfit.solvers.objective import Linearisation, Moments, Sums
 
 ABREAST = 256  # rows; a curve with more is worth dealing out to the lanes
 _HISTORY = 1 << 10  # steps
-_FIELDS = [field.name for field in fields(Outcome)]
-_BLANK = Outcome(*[np.empty(0)] * len(_FIELDS)).but(factor=None, history=None, path=None)
+_BLANK = Outcome(*[None] * len(fields(Outcome)))
 
 
 class Call:
@@ -27,6 +28,7 @@ class Call:
 
     Either `finish` it, or make it `stepwise` and `advance` it while it has `trials`. Its arrays of
     rows are then read afresh in each round. If `supplied`, each round needs a `supply` first.
+    If its rows are a slab of a curve, that curve is `whole`.
     """
 
     def __init__(
@@ -36,6 +38,7 @@ class Call:
         run: Run,
         stepwise: bool = False,
         supplied: bool = False,
+        whole: Data[np.ndarray] | None = None,
     ) -> None:
         measured, linear = problem.measured, problem.curve.linear
         if problem.priors is not None:
@@ -43,10 +46,10 @@ class Call:
         given = [starts, problem.lower, problem.upper, [(*linear, run.max_steps, run.tol)]]
         passes, rows = [], list[np.ndarray | None]()
         for block in problem.blocks:
-            visit, data = compiled_pass(block, block is measured), block.data
-            passes.append(visit)
-            given += (data.count, data.scale)
-            rows += (data.x, data.y, data.weight, data.x_sigma, visit.features(data.x))
+            passes.append(visit := compiled_pass(block, block is measured))
+            controls, by_row = visit.inputs(block.data, whole if block is measured else None)
+            given += controls
+            rows += by_row
         # Native code trusts their dtypes, and the shapes that the plan has checked.
         arrays = [a if a is None else np.ascontiguousarray(a, float) for a in given + rows]
         mappers = []
@@ -93,23 +96,24 @@ class Call:
 
     def supply(self, there: Linearisation, moments: Moments) -> None:
         """For a lone lane, the totals of more rows at its trial. Their factor is R."""
-        places, sums = self._driver.places, [s for s in there.sums if s is not None]
-        self._vectors[places.there :, 0][: COST + 1 + len(sums)] = *moments, there.cost, *sums
+        places, totals = self._driver.places, self._driver.totals
+        lane = self._vectors[places.there :, 0]
+        lane[COST] = there.cost
+        for place, part in (totals.of_sums, there.sums), (totals.of_moments, moments):
+            values = jax.tree.leaves(part)  # It may lack the last ones, which test the residuals.
+            lane[place.start :][: len(values)] = values
         self._vectors[places.rows :, 0][: self._driver.square] = there.factor.ravel()
 
     def outcome(self) -> Outcome[np.ndarray]:
         """Once all the lanes are solved."""
         driver, p, out = self._driver, self._driver.p, self._out[:, : self._plan.lanes]
-        found = driver.steps.read_outcome(out.T)
+        found = dict(zip(driver.steps.names, driver.steps.read_outcome(out.T), strict=True))
         if self._log.shape[1]:
-            factor = out[driver.root :].T.reshape(-1, p + 1, p + 1)
-            found += (factor, self._log[..., 0], self._log[..., 1:] if p == 2 else None)
-        return _BLANK.but(**dict(zip(_FIELDS, found, strict=False)))
+            found["factor"] = out[driver.root :].T.reshape(-1, p + 1, p + 1)
+            found["history"] = self._log[..., 0]
+            found["path"] = self._log[..., 1:] if p == 2 else None
+        return _BLANK.but(**found)
 
     def totals(self) -> tuple[Moments, Sums]:
-        """Where each lane stopped, if it was solved in detail."""
-        _, moments, sums = self._driver.steps.assessed.at
-        out = self._out[:, : self._plan.lanes]
-        return Moments(*(out[at.start] for at in moments)), Sums(
-            *(at and out[at.start] for at in sums)
-        )
+        """Where its one lane stopped, if it was solved in detail."""
+        return jax.tree.map(lambda at: self._out[at.start, 0], self._driver.steps.assessed.at[1:])

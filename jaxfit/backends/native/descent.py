@@ -22,7 +22,7 @@ from jaxfit.backends.native.backend import NATIVE
 from jaxfit.backends.native.ir import INDEX, POINTER, Value
 from jaxfit.backends.native.lowering import OPERATIONS, directly, lane_array, lowered
 from jaxfit.backends.native.machine import WIDTH, Library, kept
-from jaxfit.backends.native.rows import COST, TRIANGLE, compiled_pass
+from jaxfit.backends.native.rows import COST, MOST_TOTALS, compiled_pass
 from jaxfit.problem.problem import Block, Independent
 from jaxfit.records import take
 from jaxfit.runtime.compile import equations
@@ -78,11 +78,10 @@ class _PassInput:
     def __init__(self, block: Block, is_measured: bool) -> None:
         data, self.size = block.data, block.data.y.shape[-1]
         visit = self._visit = compiled_pass(block, is_measured)
-        controls = [data.count, np.ones(1) if data.scale is None else data.scale]
-        rows = [data.x, data.y, data.weight, data.x_sigma, visit.features(data.x)]
-        self.values = _concatenate(controls + [array for array in rows if array is not None])
+        controls, rows = visit.inputs(data)
+        self.values = _concatenate([array for array in controls + rows if array is not None])
         self.vectors = _allocate(self.values.shape[1])
-        firsts = np.arange(len(controls), len(self.vectors), self.size)
+        firsts = np.arange(visit.n_controls, len(self.vectors), self.size)
         self._table = self.vectors.ctypes.data + self.vectors.strides[0] * firsts
         self.job = visit.address, self.size, self.vectors.ctypes.data, self._table.ctypes.data
 
@@ -151,7 +150,7 @@ def _evaluate(
     theta: list[Value],
 ) -> list[Value]:
     """The cost and half its gradient. A stage asks once at each step, so this logs the point."""
-    p, totals = len(theta), ir.variables(*[0] * TRIANGLE)
+    p, totals = len(theta), ir.variables(*[0] * MOST_TOTALS)
     point, gradient = ir.variables(*theta), ir.variables(*[0] * p)
     for block in ir.loop(blocks):
         visit, size, controls, table = (jobs.viewed(INDEX).at(4 * block)[i] for i in range(4))

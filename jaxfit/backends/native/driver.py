@@ -11,14 +11,17 @@ from ctypes import CFUNCTYPE, c_char_p, c_int64, py_object
 from itertools import accumulate
 from typing import Any, NamedTuple, TypeVar
 
+import jax
+
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, SCALAR, Array, Operand, Value, spread, where
 from jaxfit.backends.native.machine import WIDTH, Library
 from jaxfit.backends.native.maps import Map
-from jaxfit.backends.native.rows import COST, LATEST, TRIANGLE, Visit, pool
+from jaxfit.backends.native.rows import COST, MOST_CONTROLS, Visit
 from jaxfit.backends.native.steps import Steps
 from jaxfit.backends.native.triangles import Routines, Triangles
 from jaxfit.solvers.assess import Stop
+from jaxfit.solvers.objective import SumsLayout
 
 RUN = 32  # vectors of rows at a time, so that their Jacobian stays in the nearest cache
 LOGGED = 3  # numbers for each step: the cost, and the first two parameters
@@ -82,12 +85,14 @@ class Driver:
     sets the workspace's first float, which lies before the first whole vector, if work is left.
     """
 
-    def __init__(self, p: int, robust: bool) -> None:
+    def __init__(self, p: int, layout: SumsLayout) -> None:
         module = ir.Module()
-        self.p, self.steps, self.square = p, Steps(module, p, robust), (p + 1) ** 2
+        self.p, self.steps, self.square = p, Steps(module, p, layout), (p + 1) ** 2
         self.root = self.steps.assessed.size + 2 * p + 1  # where R starts among the fields
-        state, totals, rows = self.steps.state.size, TRIANGLE + self.square, (RUN + 1) * (p + 1)
-        sizes = Workspace(1, 1, state, COST, self.square, totals, rows, self.steps.inputs)
+        self.totals = self.steps.totals
+        state, rows = self.steps.state.size, (RUN + 1) * (p + 1)
+        moments, totals = len(self.totals.of_moments), self.totals.triangle + self.square
+        sizes = Workspace(1, 1, state, moments, self.square, totals, rows, self.steps.inputs)
         *places, self.size = accumulate(sizes, initial=0)
         self.places = Workspace(*places)
         with (
@@ -120,6 +125,7 @@ class _Loop:
     def __init__(self, driver: Driver, words: Array, arrays: Array, *integers: Value) -> None:
         workspace, self.first, last, self.rounds = integers
         self.driver, self.p, self.at = driver, driver.p, driver.steps.state.at
+        self.totals = driver.totals
         words, self.arrays, self.curves = (
             words.viewed(INDEX),
             arrays.viewed(INDEX),
@@ -215,7 +221,9 @@ class _Loop:
         job, work, p = self.job, self.work, self.p
         fresh = running & self._state(self.at.here.cost).equals(math.inf)
         with ir.when(job.supplied > 0):
-            ir.call(self.routines.absorb, work.there.at(TRIANGLE), work.rows, job.supplied)
+            ir.call(
+                self.routines.absorb, work.there.at(self.totals.triangle), work.rows, job.supplied
+            )
         # Each parameter's value, and then whether it is fixed.
         point = ir.variables(*(work.state[i] for i in self.at.trial), size=2 * p)
         for j in ir.loop(p):
@@ -226,7 +234,8 @@ class _Loop:
             for lane in ir.lanes_where(running):
                 is_fresh = fresh.lane(lane).cast("zext", INDEX)
                 self._collect(self._measure_dealt(point, lane, is_fresh), lane, is_fresh)
-        _replace(work.moments, fresh, work.there, COST)
+        moments = self.totals.of_moments
+        _replace(work.moments, fresh, work.there.at(moments.start), len(moments))
 
     def _measure_abreast(self, point: Array, running: Value, fresh: Value) -> None:
         for i in ir.loop(self.job.maps):
@@ -237,23 +246,26 @@ class _Loop:
             controls = self.memory.at(block.controls)
             longest = ir.across(ir.greatest, where(running & (controls[0] > 0), controls[0], 0))
             count = ir.least(longest, spread(block.rows)).index(0)
+            left = ir.variables(size=MOST_CONTROLS)
+            ir.copy(left, controls, MOST_CONTROLS * WIDTH)
             for first in ir.loop(0, count, RUN):
                 for entry, source, _, start in self._each_array(block):
                     entry[0] = self.memory.at(source.place + start + first).address()
-                left = ir.variables(controls[0] - spread(first), controls[1])
+                left[0] = controls[0] - spread(first)
                 size = ir.least(count - first, RUN)
                 self._visit(block, point, left, self.work.there, size, fresh, 0)
 
     def _measure_dealt(self, points: Array, lane: Value, fresh: Value) -> Array:
         """The totals of one lane's curve, in a part for each lane."""
         point = ir.variables(size=2 * self.p)
-        parts = ir.variables(size=TRIANGLE + self.driver.square)
+        parts = ir.variables(size=self.totals.triangle + self.driver.square)
         for j in ir.loop(2 * self.p):
             point[j] = spread(points.lane(j, lane)[0])
-        ir.clear(parts, TRIANGLE + self.driver.square)
+        ir.clear(parts, self.totals.triangle + self.driver.square)
         for block in self._each_block():
             controls = self.memory.at(block.controls)
             count = ir.least(ir.greatest(controls[0], 0), spread(block.rows)).index(lane)
+            left = ir.variables(*(spread(controls.lane(i, lane)[0]) for i in range(MOST_CONTROLS)))
             for first in ir.loop(0, count, RUN * WIDTH):
                 size = ir.least(count - first, RUN * WIDTH)
                 for entry, source, part, start in self._each_array(block):
@@ -263,8 +275,7 @@ class _Loop:
                         spare = self.memory.at(source.place + part * RUN)
                         ir.copy(spare, values.at(start + first), size)
                         entry[0] = spare.address()
-                each = (spread(size) - ir.LANE_NUMBERS) * (1 / WIDTH)
-                left = ir.variables(each, spread(controls.lane(1, lane)[0]))
+                left[0] = (spread(size) - ir.LANE_NUMBERS) * (1 / WIDTH)
                 self._visit(block, point, left, parts, (size + WIDTH - 1) / WIDTH, fresh, 1)
         return parts
 
@@ -288,28 +299,38 @@ class _Loop:
             with ir.when(fixed.any()):
                 for i in ir.loop(j, visit.size * (p + 1), p + 1):
                     rows[i] = where(fixed, 0, rows[i])
-        ir.call(self.routines.absorb, totals.at(TRIANGLE), rows, visit.size)
+        ir.call(self.routines.absorb, totals.at(self.totals.triangle), rows, visit.size)
 
     def _collect(self, parts: Array, lane: Value, fresh: Value) -> None:
         """Add up all the lanes of `parts` in one lane of the totals."""
         there, is_lane = self.work.there, ir.LANE_NUMBERS.equals(spread(lane))
-        for i in range(COST, LATEST):
+        for i in (COST, *self.totals.of_sums):
             there[i] += where(is_lane, _total(parts[i]), 0)
-        ir.call(self.routines.collect, there.at(TRIANGLE), parts.at(TRIANGLE), lane)
+        ir.call(
+            self.routines.collect,
+            there.at(self.totals.triangle),
+            parts.at(self.totals.triangle),
+            lane,
+        )
         for part in ir.loop(fresh * WIDTH):
-            pool(there, [where(is_lane, spread(parts.lane(i, part)[0]), 0) for i in range(COST)])
+            entries = jax.tree.map(lambda i, j=part: parts.lane(i, j)[0], self.totals.moments)
+            self.totals.pool(there, jax.tree.map(lambda a: where(is_lane, spread(a), 0), entries))
 
     def _step(self) -> None:
-        work, there, solve = self.work, self.work.there.at(TRIANGLE), self.routines.solve
-        sums = [work.there[i] for i in range(COST, LATEST)]
-        measured = ir.variables(*sums, size=len(sums) + 2 * self.p + 1)
-        ir.call(self.routines.summarise, there, measured.at(len(sums)))
-        ir.call("step", work.inputs, work.state, work.moments, work.here, there, measured, solve)
+        work, there, solve = (
+            self.work,
+            self.work.there.at(self.totals.triangle),
+            self.routines.solve,
+        )
+        summary = ir.variables(size=2 * self.p + 1)
+        ir.call(self.routines.summarise, there, summary)
+        known = work.inputs, work.state, work.moments, work.here
+        ir.call("step", *known, there, work.there, summary, solve)
         which = self.at.here.factor[-1]
         accepted, work.state[which] = work.state[which].differs(0), 0
         for i in Triangles(self.p).upper():
             work.here[i], there[i] = where(accepted, there[i], work.here[i]), 0
-        for i in range(TRIANGLE):
+        for i in range(self.totals.triangle):
             work.there[i] = 0
 
     def _log(self, running: Value) -> None:

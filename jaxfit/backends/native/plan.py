@@ -8,7 +8,7 @@ from itertools import chain
 from jaxfit.backends.native.driver import RUN, Block, Driver, Job, Source
 from jaxfit.backends.native.machine import WIDTH, kept
 from jaxfit.backends.native.maps import Map, Mapper
-from jaxfit.backends.native.rows import Pass
+from jaxfit.backends.native.rows import MOST_CONTROLS, Pass
 from jaxfit.backends.native.triangles import compile_triangles
 
 _ROWS_PER_CALL = 1 << 21  # before Python gets its chance to see a Ctrl-C
@@ -30,8 +30,8 @@ class JobLayout:
         supplied: bool,
         log_length: int,
     ) -> None:
-        p, robust = passes[0].p, passes[0].robust
-        self.driver = driver = kept(("driver", p, robust), Driver, p, robust)
+        p, layout = passes[0].p, passes[0].layout
+        self.driver = driver = kept(("driver", p, layout), Driver, p, layout)
         self._triangles, routines = kept(("triangles", p, stable), compile_triangles, p, stable)
         self._shapes, self._next, self._dealt = shapes, 0, dealt
         self._sources: list[Source] = []
@@ -83,8 +83,10 @@ class JobLayout:
     def _add_controls(self, visit: Pass, p: int) -> int:
         if visit.p != p:
             raise ValueError(f"Expected a curve of {p} parameters, but got {visit.p}.")
-        place = self._add((), 2 - visit.has_scale)
-        self._add((), is_given=visit.has_scale)
+        place = self.size
+        for shape in visit.controls:
+            self._add(shape, is_given=0 not in shape)
+        self.size = place + MOST_CONTROLS
         return place
 
     def _add_rows(self, visit: Pass, controls: int) -> Block:

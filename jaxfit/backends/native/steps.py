@@ -12,11 +12,11 @@ from jax import Array, lax
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, Operand, Value, where
 from jaxfit.backends.native.lowering import directly, lane_array, lowered
-from jaxfit.backends.native.rows import COST
+from jaxfit.backends.native.rows import COST, Totals
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import assess
 from jaxfit.solvers.linalg import Factorisation, Step
-from jaxfit.solvers.objective import Linearisation, Moments, Space, Sums
+from jaxfit.solvers.objective import Linearisation, Moments, Space, SumsLayout
 from jaxfit.solvers.solver import Limits
 
 
@@ -87,24 +87,28 @@ class Steps:
     Those are the start, the bounds, which parameters are linear, and the limits.
     """
 
-    def __init__(self, module: ir.Module, p: int, robust: bool) -> None:
-        self.p, self.robust = p, robust
+    def __init__(self, module: ir.Module, p: int, layout: SumsLayout) -> None:
+        self.p, self.layout, self.totals = p, layout, Totals(layout)
         self.inputs = 4 * p + 2
         with module.function("init", POINTER, POINTER) as arguments:
             self.state = self._init(*arguments)
-        with module.function("step", *[POINTER] * 6, INDEX) as arguments:
+        with module.function("step", *[POINTER] * 7, INDEX) as arguments:
             self._step(*arguments)
         with module.function("assess", *[POINTER] * 5, INDEX) as arguments:
             self.assessed = self._assess(*arguments)
-        fields = len(jax.tree.leaves(self.assessed.at[0]))
-        places = zip(self.assessed.leaves[:fields], self.assessed.shapes, strict=False)
-        columns = (at.start if len(s) == 1 else slice(at.start, at.stop) for at, s in places)
-        self.read_outcome = itemgetter(*((..., column) for column in columns))
-        self.fields = self.assessed.leaves[fields].start
+        outcome = self.assessed.at[0]
+        places = {name: at for name, at in vars(outcome).items() if at is not None}
+        shapes = dict(zip(places, self.assessed.shapes, strict=False))
+        columns = (
+            at.start if len(shapes[n]) == 1 else slice(at.start, at.stop)
+            for n, at in places.items()
+        )
+        self.names, self.read_outcome = list(places), itemgetter(*((..., c) for c in columns))
+        self.fields = self.assessed.leaves[len(places)].start
 
     def _init(self, inputs: ir.Array, state: ir.Array) -> Stored:
         def init(space: Space, theta: Array) -> lm.State:
-            return lm.init(space, theta, self.robust)
+            return lm.begin(space, theta, self.layout)
 
         new = self._lowered(init, inputs, None, _read(inputs, self.p))
         stored = Stored(new)
@@ -119,22 +123,20 @@ class Steps:
         here: ir.Array,
         there: ir.Array,
         measured: ir.Array,
+        summary: ir.Array,
         solve: Value,
     ) -> None:
-        """`measured` is the trial's cost, its sums, and then its triangle's summary."""
-        n_sums = len(Sums._fields)
-        cost, *sums = _read(measured, 1 + (n_sums if self.robust else 2))
-        summary = np.concatenate(
-            [_read(measured.at(1 + n_sums), 2 * self.p + 1), lane_array([1.0])]
-        )
+        """`measured` is the trial's totals, and `summary` is its triangle's."""
+        sums = jax.tree.map(lambda place: lane_array(measured[place]), self.totals.sums)
+        factor = np.concatenate([_read(summary, 2 * self.p + 1), lane_array([1.0])])
         new = self._lowered(
             lm.step,
             inputs,
             lambda asked, out: ir.call(solve, here, there, asked, out, 0),
-            Moments(*_read(moments, COST)),
+            self._moments(moments),
             Limits(*_read(inputs.at(4 * self.p), 2)),
             self.state.read(state),
-            Linearisation(summary, cost, Sums(*sums)),
+            Linearisation(factor, lane_array(measured[COST]), sums),
         )
         self.state.write(state, new)
 
@@ -156,11 +158,15 @@ class Steps:
             inputs,
             lambda asked, out: ir.call(solve, here, here, asked, out, 1),
             self.state.read(state),
-            Moments(*_read(moments, COST)),
+            self._moments(moments),
         )
         stored = Stored(found)
         stored.write(outcome, found)
         return stored
+
+    def _moments(self, memory: ir.Array) -> Moments:
+        first = self.totals.of_moments.start
+        return jax.tree.map(lambda place: lane_array(memory[place - first]), self.totals.moments)
 
     def _lowered(self, function: Callable, inputs: ir.Array, solve: Any, *args: Any) -> Any:
         def in_space(lower: Array, upper: Array, linear: Array, *args: Any) -> Any:

@@ -67,6 +67,6 @@ def robust_variances(joint: Joint, whole: Fits, dof: float) -> tuple[float, floa
         gain = problem.likelihood.standardised(data.x[0], data.y, data.weight)[1]
         dispersion = fair.dispersion[0] * weight.mean() / np.mean((fair.weight / gain) ** 2)
         return dispersion, fair.curvature[0] * (1 if known else fair.dispersion[0])
-    sums = Sums._make([0, 0, weight.sum(), ((weight * residuals) ** 2).sum(), curvature.sum()])
+    sums = Sums(*[0, 0, weight.sum(), ((weight * residuals) ** 2).sum(), curvature.sum()])
     dispersion = float(dispersion_of(sums, *np.array([len(residuals), dof])))
     return dispersion, (1 if known else dispersion) * float(curvature.sum() / weight.sum())

@@ -107,7 +107,7 @@ class Joint(Nested):
             level = np.sqrt(np.maximum(here.size - here.total, 0))
             cost, rss, neighbours = np.array([here.cost, here.rss, here.neighbours])
             there = Linearisation(here.rows, cost, Sums(rss, neighbours))
-            return there, Moments._make([here.spare, 1.0, level, here.total])
+            return there, Moments(*np.array([here.spare, 1.0, level, here.total]))
 
         linear = np.array(self.curve.linear)
         outcome = streamed.minimise(evaluate, self.lower[0], self.upper[0], linear, values, run)
