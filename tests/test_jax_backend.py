@@ -57,7 +57,7 @@ def test_one_fit(kind):
     assert_same(*on_both(lambda backend: jf.fit(**given, backend=backend)))
 
 
-@pytest.mark.parametrize("shared", [None])
+@pytest.mark.parametrize("shared", [None, "k"])
 def test_batches_and_groups(shared):
     def batch(backend):
         return jf.fit_batch(DECAY, X, Y, p0=START, shared=shared, backend=backend).to_frame()
@@ -72,7 +72,7 @@ def test_batches_and_groups(shared):
             assert alone[name].to_numpy() == approx(native[name].to_numpy(), rel=2e-4)
 
 
-@pytest.mark.parametrize("shared", [None])
+@pytest.mark.parametrize("shared", [None, "k"])
 @pytest.mark.parametrize("method", ["profile", "bootstrap"])
 def test_intervals(method, shared):
     def interval(backend):

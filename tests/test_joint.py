@@ -179,8 +179,8 @@ def test_a_prior_on_a_shared_parameter_counts_once():
     known = shared_rate(priors=priors, sigma=0.1, absolute_sigma=True)
     assert_agrees(known, big_fit(residuals, variance=1))
     result = shared_rate(priors=priors)
-    sd = np.sqrt(result.total_rss / result._joint.dof)
-    assert 111 < result._joint.dof < 112.5
+    sd = np.sqrt(result.total_rss / result._joint.covariance.dof)
+    assert 111 < result._joint.covariance.dof < 112.5
     assert_agrees(result, big_fit(lambda v: residuals(v, sd), variance=1))
 
 

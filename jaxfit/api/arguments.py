@@ -7,15 +7,10 @@ import jax
 from jax import Array
 from numpy.typing import ArrayLike, DTypeLike
 
+from jaxfit.data.columns import Table
 from jaxfit.models.model import Model
 from jaxfit.pipeline.optimizers import Optax
 from jaxfit.pipeline.options import LossName, NoiseName
-
-
-class Table(Protocol):
-    """A pandas, Polars or Arrow table, a dict of columns, or a structured array."""
-
-    def __getitem__(self, name: Any, /) -> Any: ...
 
 
 class Transformation(Protocol):

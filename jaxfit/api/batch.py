@@ -1,8 +1,10 @@
 """`fit_batch`: many curves of one length."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Never
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxfit.api.arguments import (
@@ -25,12 +27,11 @@ from jaxfit.api.arguments import (
 )
 from jaxfit.data.xarrays import from_xarray, is_xarray
 from jaxfit.errors import InputError
-from jaxfit.pipeline.joint.fit import fit_jointly, shared_names
-from jaxfit.pipeline.lazy import lazy_estimates
+from jaxfit.pipeline.lazy import fit_lazily
 from jaxfit.pipeline.many import fit_all
-from jaxfit.pipeline.request import Request
-from jaxfit.pipeline.sections import Section
-from jaxfit.pipeline.sources import batch_from
+from jaxfit.pipeline.plan import Request
+from jaxfit.pipeline.shared.fit import fit_sections, read_shared_names
+from jaxfit.pipeline.sources import Section, plan_batch
 from jaxfit.results.batch import BatchResult
 
 
@@ -87,15 +88,16 @@ def fit_batch(
     arguments, template = {**locals(), "y": Y}, None
     if is_xarray(Y):
         template, arguments = from_xarray(arguments)
-    plan, batch = batch_from(Request.of(model, arguments), arguments["mask"])
-    names, joint = shared_names(shared), None
+    plan, batch = plan_batch(Request.of(model, arguments), arguments["mask"])
+    names, joint = read_shared_names(shared), None
     if batch.is_lazy and names:
         raise InputError("shared= needs all the curves in memory at once. Pass Y.compute().")
     if batch.is_lazy:
         plan = plan.but(traced=plan.traced.frozen())
-        return BatchResult(plan, batch, lazy_estimates(plan, batch), template)
+        return BatchResult(plan, batch, fit_lazily(plan, batch), template)
     if names:
-        [(plan, estimates)], joint = fit_jointly([Section.whole(plan, batch)], names)
+        section = Section(plan, batch, np.arange(math.prod(batch.shape)))
+        [(plan, estimates)], joint = fit_sections([section], names)
     else:
         plan, estimates = fit_all(plan, batch, progress)
     result = BatchResult(plan, batch, estimates, template, joint)

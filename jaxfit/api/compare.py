@@ -30,8 +30,8 @@ from jaxfit.data.columns import Given
 from jaxfit.errors import FitWarning, InputError, ModelError, require_count, unknown
 from jaxfit.inference import comparison
 from jaxfit.models import as_model
-from jaxfit.pipeline.request import Request
-from jaxfit.pipeline.single import fit_one, prepare_one, read_table_of
+from jaxfit.pipeline.plan import Request
+from jaxfit.pipeline.single import fit_one, plan_one, read_rows
 from jaxfit.results.comparison import ModelComparison
 from jaxfit.results.fit import FitResult
 from jaxfit.runtime.threads import cores, in_threads
@@ -107,7 +107,7 @@ def compare_models(
         if len(requests) == 1
         else Request.of(None, arguments | {"noise": "constant"})
     )
-    curves, table = read_table_of(plain)
+    curves, table = read_rows(plain)
     if models is None:
         models = comparison.suitable_models(table.but(y=plain.options.likelihood.decode(table.y)))
     entrants = _entrants(labelled(models, _label), requests, _choices(shared), curves.layout.form)
@@ -179,8 +179,8 @@ def _with_notes(label: str, notes: Sequence[str]) -> str:
 
 
 def _one_curve(entrant: _Entrant, folds: int) -> tuple[FitResult, dict[str, Any]]:
-    plan, slab, rows = prepare_one(entrant.request)
-    result = FitResult(fit_one(plan, slab, rows), rows)
+    task, rows = plan_one(entrant.request)
+    result = FitResult(fit_one(task, rows), rows)
     row = {
         name: getattr(result, name) for name in ("aicc", "bic", "rmse", "r2", "success", "message")
     }

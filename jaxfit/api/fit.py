@@ -29,8 +29,8 @@ from jaxfit.data.curves import Measurements
 from jaxfit.errors import FitWarning
 from jaxfit.inference.wording import deserves_warning
 from jaxfit.pipeline.options import Options
-from jaxfit.pipeline.request import Request
-from jaxfit.pipeline.single import fit_one, only_task, prepare_one
+from jaxfit.pipeline.plan import Request
+from jaxfit.pipeline.single import fit_one, make_ready, plan_one
 from jaxfit.results.fit import FitResult
 from jaxfit.search.search import guess as guess_start
 
@@ -99,8 +99,8 @@ def fit(
         >>> round(result.params["b"], 1)
         2.0
     """
-    plan, slab, rows = prepare_one(Request.of(model, locals()))
-    result = FitResult(fit_one(plan, slab, rows), rows)
+    task, rows = plan_one(Request.of(model, locals()))
+    result = FitResult(fit_one(task, rows), rows)
     if deserves_warning(result._fit):
         warnings.warn(result.message, FitWarning, stacklevel=2)
     return result
@@ -122,10 +122,9 @@ def guess(
 ) -> dict[str, Any]:
     """Starting values read from the data, by name, with no iteration. The arguments are `fit`'s."""
     given = Measurements(x, y, data, sigma, x_sigma)
-    plan, slab, _ = prepare_one(Request(model, given, Options(), p0, bounds, fixed, tied))
-    task = only_task(plan, slab)
+    task = make_ready(plan_one(Request(model, given, Options(), p0, bounds, fixed, tied))[0])
     theta = np.where(np.isnan(task.start), guess_start(task.problem, task.start, seed), task.start)
-    return plan.parameters.named(plan.parameters.expanded(theta[0]))
+    return task.plan.parameters.named(task.plan.parameters.expanded(theta[0]))
 
 
 def load(
@@ -147,4 +146,4 @@ def load(
     from jaxfit.files.saved import Code, read
 
     saved = read(path, Code(model, tied, loss, p0))
-    return FitResult(saved.fit, saved.rows, saved.spread)
+    return FitResult(saved.fit, saved.rows, saved.covariance)

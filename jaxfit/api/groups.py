@@ -21,13 +21,13 @@ from jaxfit.api.arguments import (
     Ties,
     Values,
 )
-from jaxfit.pipeline.joint.fit import fit_jointly, shared_names
+from jaxfit.pipeline.groups import Groups, plan_groups
 from jaxfit.pipeline.many import Estimates, fit_all
-from jaxfit.pipeline.request import Plan, Request
-from jaxfit.pipeline.sections import Section, sections_from
-from jaxfit.pipeline.sources import Groups, groups_from
+from jaxfit.pipeline.plan import Plan, Request
+from jaxfit.pipeline.shared.fit import fit_sections, read_shared_names
+from jaxfit.pipeline.sources import Section
+from jaxfit.results.by_model import GroupsByModel
 from jaxfit.results.groups import GroupResult
-from jaxfit.results.mixed import MixedResult
 from jaxfit.tolerances import REFITTED
 
 
@@ -82,17 +82,13 @@ def fit_groups(
 
 def grouped(request: Request, by: Columns, shared: str | Sequence[str]) -> GroupResult:
     """With no warning."""
-    names, is_mixed = shared_names(shared), isinstance(request.model, Mapping)
-    if is_mixed:
-        groups, sections = sections_from(request, by)
-    else:
-        sections = [Section.whole(*groups_from(request, by))]
-    fitted, joint = fit_jointly(sections, names) if names else (map(_apart, sections), None)
+    names, (groups, sections) = read_shared_names(shared), plan_groups(request, by)
+    fitted, joint = fit_sections(sections, names) if names else (map(_apart, sections), None)
     members = [
         GroupResult(plan, cast(Groups, section.source), estimates, joint, section.numbers)
         for section, (plan, estimates) in zip(sections, fitted, strict=True)
     ]
-    return MixedResult(groups, members) if is_mixed else members[0]
+    return GroupsByModel(groups, members) if isinstance(request.model, Mapping) else members[0]
 
 
 def _apart(section: Section) -> tuple[Plan, Estimates]:

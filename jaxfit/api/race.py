@@ -26,9 +26,9 @@ from jaxfit.api.arguments import (
 )
 from jaxfit.api.compare import labelled
 from jaxfit.data.columns import Given
+from jaxfit.data.constraints import Constraints
 from jaxfit.errors import InputError, ModelError, require_count, unknown
 from jaxfit.inference.race import Entry, Track, entry, honest_starts
-from jaxfit.pipeline.checked import Fit
 from jaxfit.pipeline.optimizers import (
     Optax,
     Precondition,
@@ -38,8 +38,9 @@ from jaxfit.pipeline.optimizers import (
     require_precondition,
 )
 from jaxfit.pipeline.options import SOLVERS
-from jaxfit.pipeline.request import Request
-from jaxfit.pipeline.single import fit_one, prepare_one
+from jaxfit.pipeline.plan import Request
+from jaxfit.pipeline.single import fit_one, plan_one
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.results.race import PerformanceProfile, SolverComparison
 from jaxfit.runtime.threads import cores, in_threads
 from jaxfit.solvers.descent import Descent
@@ -106,8 +107,8 @@ def compare_solvers(
         raise InputError(f"target is a relative gap in cost, above 0, not {target!r}.")
 
     unlimited = request.but(options=request.options.but(max_steps=None, tol=None))
-    plan, slab, rows = prepare_one(unlimited)
-    optimum = fit_one(plan, slab, rows)
+    task, rows = plan_one(unlimited)
+    plan, optimum = task.plan, fit_one(task, rows)
     track = Track(optimum, rows, _starts(starts, optimum, seed), float(target), request.options)
     closed = plan.options.solver_for(optimum.task.problem)
     if solvers is None:
@@ -119,7 +120,9 @@ def compare_solvers(
         solver = descent_of(
             given if isinstance(given, Optax) else Optax(given), precondition, "diagonal"
         )
-        return on_parameters(solver, plan.parameters, slab.beliefs.limits)
+        return on_parameters(
+            solver, plan.parameters, Constraints(task.start, task.problem.lower, task.problem.upper)
+        )
 
     def attempt(solver: str | Descent) -> Entry | Exception:
         try:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import lru_cache, partial
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -14,13 +13,13 @@ from jaxfit.data.columns import Given, is_pandas
 from jaxfit.data.curves import Measurements
 from jaxfit.errors import FitWarning, InputError, ModelError
 from jaxfit.inference.wording import message, values_of
-from jaxfit.pipeline.checked import Fit
-from jaxfit.pipeline.covariance import unit_spread
+from jaxfit.pipeline.covariance import unscaled_covariance
 from jaxfit.pipeline.fits import Flag
 from jaxfit.pipeline.options import Options, checked_options
-from jaxfit.pipeline.request import Request
-from jaxfit.pipeline.single import fit_one, prepare_one
-from jaxfit.runtime.compile import float64
+from jaxfit.pipeline.plan import Request
+from jaxfit.pipeline.single import fit_one, plan_one
+from jaxfit.pipeline.tasks import Fit
+from jaxfit.problem.losses import shape_of
 
 # These tune SciPy's own solvers, and have nothing to act on here.
 _IGNORED = {"ftol", "xtol", "gtol", "epsfcn", "factor", "diag", "col_deriv", "Dfun", "x_scale"}
@@ -93,10 +92,11 @@ def curve_fit(
 def _fit(request: Request) -> Fit:
     """A sound optimum that p0 leads to is kept, as SciPy keeps it."""
     try:
-        plan, slab, rows = prepare_one(request)
-        fit = best = fit_one(plan, slab, rows)
+        task, rows = plan_one(request)
+        fit = best = fit_one(task, rows)
         if best.fits.flags[0] & Flag.LEFT_OPTIMUM.value:
-            fit = fit_one(plan.but(options=plan.options.but(search=False)), slab, rows)
+            local = task.plan.but(options=task.plan.options.but(search=False))
+            fit = fit_one(task.with_plan(local), rows)
             warnings.warn(
                 f"p0 led to a local optimum ({values_of(fit, fit.fits.theta)}), and another fits "
                 f"better ({values_of(best, best.fits.theta)}). To get that one, leave out p0.",
@@ -242,26 +242,18 @@ def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray:
     if likelihood.loss is not None:
         return _by_curvature(fit) * scale
     if problem.is_bounded or fits.factor is None:
-        return unit_spread(fit).covariance[0] * scale
+        return unscaled_covariance(fit).matrix[0] * scale
     root = np.linalg.inv(fits.factor[0, :p, :p])
     return root @ root.T * scale
 
 
 def _by_curvature(fit: Fit) -> np.ndarray:
     """Under a robust loss, SciPy weights each row of the Jacobian by the loss's curvature there."""
-    problem, theta, data, loss = (
-        fit.problem,
-        fit.fits.theta,
-        fit.problem.data,
-        fit.problem.likelihood.loss,
-    )
-    assert loss is not None
-    with float64():
-        shape = loss.shape(jnp.asarray(problem.residuals(theta)), jnp.asarray(data.scale))
-    jacobian = problem.curve.gradients(data.x[0], theta[0])[0]
-    jacobian = jacobian if data.weight is None else jacobian * data.weight
-    jacobian = jacobian if data.whiten is None else jacobian @ data.whiten[0].T
-    jacobian = jacobian * np.sqrt(np.maximum(np.asarray(shape.curvature), np.finfo(float).eps))
+    problem, theta = fit.problem, fit.fits.theta
+    loss, scale = problem.likelihood.loss, problem.data.scale
+    assert loss is not None and scale is not None
+    curvature = shape_of(loss, problem.residuals(theta) / scale).curvature
+    jacobian = problem.measured.jacobian(theta)[0] * np.sqrt(curvature.clip(np.finfo(float).eps))
     norms = np.linalg.norm(jacobian, axis=1, keepdims=True)
     root = np.linalg.pinv((jacobian / norms).T) / norms
     return root @ root.T

@@ -27,14 +27,6 @@ class Run(Record):
     stable: bool = False  # by QR in float64, and not by the normal equations
 
 
-class Nested(Independent):
-    """A problem whose cost is itself a minimum, over parameters that it keeps to itself."""
-
-    def minimised(self, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
-        """As a backend's `solve`."""
-        raise NotImplementedError
-
-
 class Backend(Protocol):
     def supports(self, problem: Independent, run: Run) -> bool: ...
 

@@ -9,9 +9,9 @@ from importlib.util import find_spec
 import jax
 import numpy as np
 
-from jaxfit.backends.backend import Backend, Nested, Run
+from jaxfit.backends.backend import Backend, Run
 from jaxfit.backends.xla.backend import FEW, XLA, next_power_of_two, solve_tiles, stage_spec
-from jaxfit.problem.problem import Independent
+from jaxfit.problem.problem import Independent, Nested, Problem
 from jaxfit.runtime.devices import Devices, default_device, is_accelerated
 from jaxfit.runtime.threads import cores
 from jaxfit.solvers import lm, lstsq
@@ -51,10 +51,11 @@ def _load_native_backends() -> tuple[Backend, ...]:
     return NATIVE, DRIVEN
 
 
-def solve(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
+def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
     """Minimise from each row of `starts`, as quickly as gives the right answer."""
     if isinstance(problem, Nested):
-        return problem.minimised(starts, run)
+        return problem.minimise(starts, run)
+    assert isinstance(problem, Independent)
     if run.solver is lstsq.solve:
         return _solve_linear(problem, starts, run)
     placed = _place(problem, len(starts))

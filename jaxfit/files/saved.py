@@ -19,13 +19,12 @@ from jaxfit.files import schema
 from jaxfit.files.output import write_atomically
 from jaxfit.files.schema import FORMAT, VERSION, Document
 from jaxfit.models import Model, as_model
-from jaxfit.pipeline.checked import Fit
 from jaxfit.pipeline.covariance import Covariance
-from jaxfit.pipeline.fits import Fits, Flag, flag_names
+from jaxfit.pipeline.fits import Fits, Flag, flag_names, pack_noise
 from jaxfit.pipeline.options import SOLVERS, Options, likelihood_of, solver_name
-from jaxfit.pipeline.request import Plan
-from jaxfit.pipeline.single import Rows, require_unchanged
-from jaxfit.pipeline.tasks import Task
+from jaxfit.pipeline.plan import Plan
+from jaxfit.pipeline.single import RowSelection, require_unchanged
+from jaxfit.pipeline.tasks import Fit, Task
 from jaxfit.problem.data import Data
 from jaxfit.problem.losses import ROBUST, Loss
 from jaxfit.problem.problem import Block, Independent, unbounded
@@ -39,8 +38,8 @@ _PROBED_ROWS = 64
 @dataclass(frozen=True)
 class Saved:
     fit: Fit
-    rows: Rows
-    spread: Covariance | None
+    rows: RowSelection
+    covariance: Covariance | None
 
 
 @dataclass(frozen=True)
@@ -141,8 +140,9 @@ def encode(saved: Saved) -> Document:
                 "omitted": [] if kept is None else np.flatnonzero(~kept),
             },
             "outcome": _section(fits, schema.OUTCOME),
-            "spread": saved.spread
-            and {**_section(saved.spread, schema.SPREAD), "kind": saved.spread.kind},
+            "noise": {name: values[0] for name, values in fits.noise_by_name.items()},
+            "spread": saved.covariance
+            and {**_section(saved.covariance, schema.SPREAD), "kind": saved.covariance.kind},
         }
     )
 
@@ -197,16 +197,17 @@ def restored(document: Document, plan: Plan) -> Saved:
     problem = Independent(measured, *_bounds(document), priors)
     fits = Fits(
         **_lanes(document["outcome"], schema.OUTCOME),
+        noise=pack_noise({name: np.array([v], float) for name, v in document["noise"].items()}),
         stop=np.array([Stop[document["stop"].upper()]]),
         flags=np.array([sum(Flag[name.upper()].value for name in document["flags"])]),
     )
-    rows, spread = document["rows"], None
+    rows, covariance = document["rows"], None
     kept = ~np.isin(np.arange(rows["count"]), rows["omitted"]) if rows["omitted"] else None
     if stored := document["spread"]:
         parts = _lanes(stored, schema.SPREAD)
-        spread = Covariance(**(parts | {"lost": parts["lost"] > 0}), kind=stored["kind"])
+        covariance = Covariance(**(parts | {"lost": parts["lost"] > 0}), kind=stored["kind"])
     task = Task(plan, problem, np.array([document["start"]], float))
-    return Saved(Fit(task, fits), Rows(kept), spread)
+    return Saved(Fit(task, fits), RowSelection(kept), covariance)
 
 
 def _section(record: object, keys: Mapping[str, str]) -> Document:

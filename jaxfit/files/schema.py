@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 Document: TypeAlias = dict[str, Any]  # of JSON's types, with "nan", "inf" and "-inf" as text
 
-FORMAT, VERSION = "jaxfit result", 2
+FORMAT, VERSION = "jaxfit result", 3
 
 # For each section, the key in a file and the attribute that it is read from and into.
 DATA = {
@@ -35,9 +35,6 @@ OUTCOME = {
     "history": "history",
     "path": "path",
     "rival": "rival",
-    "robust_scale": "scale",
-    "noise_power": "power",
-    "noise_variance": "noise_variance",
 }
 SPREAD = {"root": "root", "null": "null", "lost": "lost", "dof": "dof"}
 AXIS = {"label": "label", "origin": "origin", "seconds": "seconds", "zone": "zone"}
@@ -53,7 +50,17 @@ STOPS = ("running", "tolerance", "stalled", "max_steps", "not_finite", "diverged
 
 def upgraded(document: Document) -> Document:
     """A document of any released version, as one of this version."""
-    return _from_version_1(document) if document["format_version"] == 1 else document
+    for upgrade in (_from_version_1, _from_version_2)[document["format_version"] - 1 :]:
+        document = upgrade(document)
+    return document
+
+
+def _from_version_2(old: Document) -> Document:
+    keys = {"power": "noise_power", "scale": "robust_scale", "variance": "noise_variance"}
+    noise = {name: old["outcome"].get(key) for name, key in keys.items()}
+    if old["options"]["noise"] != "power":  # It had a power of 1 for robust, relative noise.
+        noise["power"] = None
+    return {**old, "noise": {name: value for name, value in noise.items() if value is not None}}
 
 
 def _from_version_1(old: Document) -> Document:

@@ -1,4 +1,8 @@
-"""The studentised bootstrap, which unlike the percentile one holds its level on small data."""
+"""The studentised bootstrap, which unlike the percentile one holds its level on small data.
+
+The limits are estimate - error * t, at the quantiles of t = (refit - estimate) / the refit's error
+(Efron and Tibshirani, An Introduction to the Bootstrap, 1993, chapter 12).
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,14 +11,13 @@ import numpy as np
 
 from jaxfit.backends.choice import slab_size
 from jaxfit.inference import sandwich
-from jaxfit.inference.sandwich import tamed
-from jaxfit.pipeline.checked import Fit
-from jaxfit.pipeline.covariance import reported, standard_errors, usual_errors
+from jaxfit.inference.sandwich import apply_loss_weights
+from jaxfit.pipeline.corrections import find_correction
+from jaxfit.pipeline.covariance import add_ties, standard_errors, uncorrected_errors
 from jaxfit.pipeline.fits import FAILURES, Flag
 from jaxfit.pipeline.lanes import fit_lanes
-from jaxfit.pipeline.nuisance import Nuisance
-from jaxfit.pipeline.support import fair_weights
-from jaxfit.problem.counts import Counts
+from jaxfit.pipeline.noise import hold_noise
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.problem.problem import Independent
 from jaxfit.runtime.threads import cores, in_threads
 
@@ -26,9 +29,9 @@ _WORTH_THREADS = 200_000  # values in all the resamples
 class Resampler:
     """Makes data like one lane's. Noise that is known is drawn afresh.
 
-    Otherwise it is a wild bootstrap, which holds where the noise is uneven: each row's noise is its
-    own size times a random multiplier. The size is that of the residuals around the row, as one
-    residual that is small by chance would hide how much rests on it.
+    Otherwise it is a wild bootstrap (Wu, 1986), which holds where the noise is uneven: each row's
+    noise is its own size times a random multiplier. The size is that of the residuals around the
+    row, as one residual that is small by chance would hide how much rests on it.
     """
 
     fit: Fit
@@ -51,12 +54,12 @@ class Resampler:
 
     @cached_property
     def _rows(self) -> sandwich.Influence:
-        return sandwich.influence(self.fit)
+        return sandwich.measure_influence(self.fit)
 
     @property
     def _residuals(self) -> np.ndarray:
         """As large as the noise that they stand for."""
-        return self._rows.residuals / np.sqrt(self._rows.spare)
+        return self._rows.residuals / np.sqrt(self._rows.one_less_leverage)
 
     @cached_property
     def _sizes_and_multipliers(self) -> tuple[np.ndarray, np.ndarray]:
@@ -64,7 +67,10 @@ class Resampler:
         from scipy.ndimage import gaussian_filter1d
 
         data, layout, residuals = self._problem.data, self.fit.plan.layout, self._residuals
-        squares, sizes = tamed(self._problem, residuals) ** 2, np.zeros(residuals.shape)
+        squares, sizes = (
+            apply_loss_weights(self._problem, residuals) ** 2,
+            np.zeros(residuals.shape),
+        )
         along = data.x[:, 0] if len(layout.x) == 1 else self._fitted
         runs = data.x[:, -1] * (layout.outputs.count > 1)
         live, along, runs, _ = np.broadcast_arrays(data.live(), along, runs, sizes)
@@ -82,39 +88,33 @@ class Resampler:
     @cached_property
     def _shares(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's part in each parameter's variance, as HC3 counts it, and the priors' part."""
-        root = reported(self.fit, self._rows.unit).root[0]
+        root = add_ties(self.fit, self._rows.unit).root[0]
         shares = (root @ self._rows.basis[0]) ** 2 / (root**2).sum(-1, keepdims=True)
-        return shares / self._rows.spare**2, (1 - shares.sum(-1)).clip(0)
+        return shares / self._rows.one_less_leverage**2, (1 - shares.sum(-1)).clip(0)
 
     @np.errstate(all="ignore")
-    def drawn(self, count: int, random: np.random.Generator) -> Independent:
-        """`count` lanes, to be fitted afresh. Only a robust loss's scale is held."""
+    def draw(self, count: int, random: np.random.Generator) -> Independent:
+        """`count` lanes, to be fitted afresh. Of the noise, only the priors' weight is free."""
         problem, fits = self._problem, self.fit.fits
         data, likelihood = problem.data, problem.likelihood
         fitted, shape = self._fitted, (count, data.y.shape[-1])
-        weight = np.ones(1) if data.weight is None else data.weight
         size = 1 if likelihood.known_variance else np.sqrt(fits.dispersion[0])
-        if isinstance(likelihood, Counts):
-            y = likelihood.drawn(np.broadcast_to(fitted, shape), weight, random)
+        if self.is_wild:
+            sizes, multipliers = self._sizes_and_multipliers
+            errors = sizes * random.choice(multipliers, shape)
         else:
-            if self.is_wild:
-                sizes, multipliers = self._sizes_and_multipliers
-                noise = sizes * random.choice(multipliers, shape)
-            else:
-                noise = size * random.standard_normal(shape)
-            if data.whiten is not None:
-                live = data.live()[0]
-                noise[:, live] = np.linalg.solve(data.whiten[0][live][:, live], noise[:, live].T).T
-            y = likelihood.perturbed(fitted, weight, noise)
+            errors = size * random.standard_normal(shape)
+        y = likelihood.simulate(data, fitted, errors, random)
         x = data.x
         if data.x_sigma is not None:
             x = self._x + size * data.x_sigma * random.standard_normal((count, *x.shape[1:]))
         fresh = self.fit.task.problem.on_host().but(dtype="float64")
-        fresh = fresh.with_data(x=x, y=y, scale=data.scale)
+        held = {name: a for name, a in fits.noise_by_name.items() if name != "variance"}
+        fresh = hold_noise(fresh, fits.theta, held).with_data(x=x, y=y)
         if (priors := fresh.priors) is None:
             return fresh
         centres = priors.curve.values(priors.data.x, fits.theta)
-        means = centres + random.standard_normal((count, centres.shape[-1])) / priors.data.weight
+        means = centres + random.standard_normal((count, centres.shape[-1])) / priors.data.weights
         return fresh.but(priors=priors.but(data=priors.data.but(y=means)))
 
     @np.errstate(all="ignore")
@@ -126,10 +126,10 @@ class Resampler:
         """
         if not self.is_wild:
             return standard_errors(fit)
-        pulls = tamed(fit.problem, fit.problem.residuals(fit.fits.theta))
-        (shares, of_priors), squares = self._shares, pulls * pulls
+        scores = apply_loss_weights(fit.problem, fit.problem.residuals(fit.fits.theta))
+        (shares, of_priors), squares = self._shares, scores * scores
         uneven = squares @ shares.T * (self._rows.unit.dof / squares.sum(-1))[:, None]
-        return usual_errors(fit) * np.sqrt(uneven + of_priors)
+        return uncorrected_errors(fit) * np.sqrt(uneven + of_priors)
 
 
 @np.errstate(all="ignore")
@@ -143,14 +143,14 @@ def bootstrap(
     options = plan.options.but(solver=solver, search=False, max_steps=None, tol=None)
     size = slab_size(rows, theta.size, None)
 
+    @np.errstate(all="ignore")
     def resample(first: int) -> tuple[np.ndarray, np.ndarray]:
         count = min(size, samples - first)
-        problem = resampler.drawn(count, np.random.default_rng([seed, first]))
-        problem = Nuisance(power=fit.fits.power).applied(problem, theta)  # It is slow to settle.
+        problem = resampler.draw(count, np.random.default_rng([seed, first]))
         start = np.repeat(theta, count, 0)
         again = Fit(fit.task.but(problem=problem, start=start), fit_lanes(problem, start, options))
-        with np.errstate(all="ignore"):
-            pivots = (plan.parameters.expanded(again.fits.theta) - values) / resampler.errors(again)
+        moves = plan.parameters.expanded(again.fits.theta) - values
+        pivots = moves / resampler.errors(again)
         sound = ~again.fits.has(FAILURES)
         return np.nan_to_num(pivots[sound]), again.fits.has(Flag.AT_BOUND)[sound]
 
@@ -160,16 +160,29 @@ def bootstrap(
     failed = 1 - len(pivots) / samples
     if not len(pivots):
         return np.full(wald.shape, np.nan), failed
-    limits = studentised(values[0], resampler.errors(fit)[0], pivots, level)
-    # Resamples that a bound has stopped say nothing of how far the truth may lie on the other side.
-    # Nor can they hold an outlier that a robust fit has bent to, as it does at the end of a curve.
-    is_robust = fit.problem.likelihood.loss is not None
-    if is_robust or at_bound.mean() > (1 - level) / 2 or fair_weights(fit) is not None:
-        limits = np.stack([np.fmin(limits[0], wald[0]), np.fmax(limits[1], wald[1])])
-    return np.where((wald[0] < wald[1]) & np.isfinite(wald).all(0), limits, wald), failed
+    limits = studentise(values[0], resampler.errors(fit)[0], pivots, level)
+    # Resamples can't hold an outlier that a robust fit has bent to, as at the end of a curve.
+    is_rough = fit.problem.likelihood.loss is not None or find_correction(fit) is not None
+    return widen_to_wald(limits, wald, level, at_bound.mean(), is_rough), failed
 
 
-def studentised(
+def widen_to_wald(
+    limits: np.ndarray, wald: np.ndarray, level: float, at_bound: float, is_rough: np.ndarray | bool
+) -> np.ndarray:
+    """Where the resamples are `is_rough`, or too large a share of them ended `at_bound`.
+
+    Those that a bound has stopped say nothing of how far the truth may lie on the other side.
+    """
+    limits = np.where(is_rough | (at_bound > (1 - level) / 2), span(limits, wald), limits)
+    return np.where((wald[0] < wald[1]) & np.isfinite(wald).all(0), limits, wald)
+
+
+def span(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """The limits that hold both pairs."""
+    return np.array([np.fmin(one[0], other[0]), np.fmax(one[1], other[1])])
+
+
+def studentise(
     values: np.ndarray, errors: np.ndarray, pivots: np.ndarray, level: float
 ) -> np.ndarray:
     """The limits, from each resample's (estimate - value) / its own error."""

@@ -6,9 +6,9 @@ import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.models import BUILT_IN, SUITS, Model
-from jaxfit.pipeline.checked import Fit
 from jaxfit.pipeline.lanes import fit_lanes
 from jaxfit.pipeline.options import Options
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import LEAST_SQUARES
 from jaxfit.search.survey import Survey
@@ -29,6 +29,7 @@ class FTest(NamedTuple):
 def f_test(
     simple_cost: float, simple_dof: float, cost: float, dof: float, known_variance: bool
 ) -> FTest:
+    """F = (the fall in cost per extra parameter) / (the larger model's cost / its dof)."""
     from scipy.special import chdtrc, fdtrc
 
     extra = simple_dof - dof
@@ -53,7 +54,7 @@ def cross_validated_rmse(fit: Fit, folds: int) -> float:
     """The error on held-out points, weighted like `rmse`. Each refit starts from the full fit."""
     problem, outputs = fit.task.problem.on_host(), fit.plan.layout.outputs
     data, live = problem.data, problem.data.live()
-    if data.whiten is not None:
+    if problem.measured.is_correlated:
         return np.nan  # Correlated rows can't be held out from each other.
     options = fit.plan.options.but(search=False, max_steps=100, tol=1e-4)
     options = options if options.solver in ("auto", "lstsq") else options.but(solver="lm")

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxfit.errors import InputError, ModelError
-from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.records import take
 from jaxfit.tracing.curve import Curve
 

@@ -9,9 +9,9 @@ import numpy as np
 from jaxfit.errors import FitWarning, require_count, unknown
 from jaxfit.inference.bootstrap import bootstrap
 from jaxfit.inference.profile import cost_variance, profile
-from jaxfit.pipeline.checked import Fit
-from jaxfit.pipeline.covariance import Covariance, reported, require_level
+from jaxfit.pipeline.covariance import Covariance, add_ties, require_level
 from jaxfit.pipeline.fits import FAILURES
+from jaxfit.pipeline.tasks import Fit
 
 Method = Literal["wald", "profile", "bootstrap"]
 _MOST_FAILED = 0.05  # of the resamples, without a warning
@@ -34,15 +34,15 @@ class Intervals:
         require_count("seed", self.seed, 0)
 
 
-def limits(fit: Fit, spread: Covariance, wanted: Intervals) -> np.ndarray:
+def limits(fit: Fit, covariance: Covariance, wanted: Intervals) -> np.ndarray:
     """(2, lanes, parameters). A lane that failed has only Wald's, and otherwise NaN."""
-    usual = wald(fit, spread, wanted.level)
+    usual = wald(fit, covariance, wanted.level)
     if wanted.method == "wald":
         return usual
     failed = fit.fits.has(FAILURES)
     found = np.where(failed[:, None], np.nan, usual)
     if wanted.method == "profile":
-        return profile(fit, spread, wanted.level, found, cost_variance(fit))
+        return profile(fit, covariance, wanted.level, found, cost_variance(fit))
     lost = 0.0
     for lane in np.flatnonzero(~failed):
         found[:, lane], share = bootstrap(
@@ -59,10 +59,10 @@ def warn_of_failures(share: float) -> None:
         warnings.warn(message, FitWarning, stacklevel=4)
 
 
-def wald(fit: Fit, spread: Covariance, level: float) -> np.ndarray:
+def wald(fit: Fit, covariance: Covariance, level: float) -> np.ndarray:
     """(2, lanes, parameters)."""
-    values, errors = fit.plan.parameters.expanded(fit.fits.theta), reported(fit, spread).stderr
-    half = np.where(errors > 0, spread.multiplier(level), 0) * errors
+    values, errors = fit.plan.parameters.expanded(fit.fits.theta), add_ties(fit, covariance).stderr
+    half = np.where(errors > 0, covariance.multiplier(level), 0) * errors
     return within_bounds(fit, np.array([values - half, values + half]))
 
 

@@ -23,7 +23,7 @@ class Inverse:
     """Of one of the model's outputs."""
 
     placer: Placer
-    spread: Covariance
+    covariance: Covariance
     wanted: Band
     output: int = 0
 
@@ -32,7 +32,7 @@ class Inverse:
         """The interval runs to where the band leaves y."""
         root, (low, high) = self._root(y, within), self._range
         error = self._band(np.array([root])).stderr[0] / abs(self._slope(root))
-        reach = error * self.spread.multiplier(self.wanted.level).item()
+        reach = error * self.covariance.multiplier(self.wanted.level).item()
         unit = reach if 0 < reach < np.inf else high - low
         lower, upper = (self._edge(y, root, side * unit) if reach else root for side in (-1, 1))
         return Estimate(root, float(error), lower, upper, not low <= root <= high)
@@ -51,7 +51,7 @@ class Inverse:
         return self._own_output(self.placer.at(x[None]).values(fit.problem.curve, fit.fits.theta))
 
     def _band(self, x: np.ndarray) -> Estimate:
-        found = band(self.placer.fit, self.spread, self.placer.at(x[None]), self.wanted)
+        found = band(self.placer.fit, self.covariance, self.placer.at(x[None]), self.wanted)
         return Estimate(*map(self._own_output, found[:4]))
 
     def _slope(self, x: float) -> float:

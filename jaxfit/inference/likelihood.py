@@ -11,7 +11,7 @@ from jax import Array
 from jaxfit.errors import ModelError
 from jaxfit.inference.profile import cost_variance
 from jaxfit.inference.statistics import criteria, rank_of, squares_of
-from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.problem.likelihoods import Likelihood, Terms
 from jaxfit.runtime.compile import tracing
 from jaxfit.runtime.forks import claim_xla
@@ -51,7 +51,7 @@ def log_likelihood(fit: Fit) -> Function:
     if likelihood.loss is None and not likelihood.known_variance:
         variance = float(squares_of(fit, rank_of(fit))[0] / fit.fits.used[0])
     if likelihood.loss is None and fit.task.problem.likelihood.noise in ("relative", "power"):
-        power = 1.0 if fit.fits.power is None else float(fit.fits.power[0])
+        power = float(fit.fits.noise_by_name.get("power", [1.0])[0])
         likelihood = _Following(power=power, variance=variance)
         problem = fit.task.problem.on_host()
     data = problem.data.map(lambda array: np.moveaxis(np.asarray(array, float), 0, -1))

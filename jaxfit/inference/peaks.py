@@ -28,7 +28,7 @@ _ZOOMS, _FINER = 7, 65  # each narrows the top 32 times
 
 @np.errstate(all="ignore")
 def peaks(
-    placer: Placer, spread: Covariance, components: Mapping[str, Component]
+    placer: Placer, covariance: Covariance, components: Mapping[str, Component]
 ) -> dict[str, np.ndarray]:
     """For each part that is a peak, the values and the errors of `MEASURES`, as (4, 2)."""
     fit, found = placer.fit, {}
@@ -48,7 +48,7 @@ def peaks(
         for measure, formula in (part.peak or {}).items():
             quantity = parameters.quantity(formula, theta)
             measures[MEASURES.index(measure)] = quantity.values(theta), *quantity.jacobian(theta)
-        errors = spread.of(measures[None, :, 1:]).stderr[0]
+        errors = covariance.propagate(measures[None, :, 1:]).stderr[0]
         found[title] = np.stack([measures[:, 0], errors + 0 * measures[:, 0]], 1)
     return dict(sorted(found.items(), key=lambda item: item[1][0, 0]))
 

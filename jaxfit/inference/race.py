@@ -10,14 +10,12 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import Tiles, solve
 from jaxfit.errors import InputError
 from jaxfit.inference.reference import cost_ratio
-from jaxfit.pipeline.checked import Fit
-from jaxfit.pipeline.nuisance import Nuisance
 from jaxfit.pipeline.optimizers import driven
 from jaxfit.pipeline.options import Options, require_suitable
-from jaxfit.pipeline.single import Rows
+from jaxfit.pipeline.single import RowSelection
 from jaxfit.pipeline.stages import MEASURE, column_norms, feature_scales
-from jaxfit.pipeline.tasks import Task
-from jaxfit.pipeline.verdict import judged
+from jaxfit.pipeline.tasks import Fit, Task
+from jaxfit.pipeline.verdict import diagnose
 from jaxfit.runtime.compile import compile_time
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.descent import Descent
@@ -35,7 +33,7 @@ class Track:
     """What all the solvers have in common."""
 
     optimum: Fit
-    rows: Rows
+    rows: RowSelection
     starts: np.ndarray  # (starts, p)
     target: float
     options: Options
@@ -66,10 +64,10 @@ class Entry:
     def first_fit(self, track: Track) -> Fit:
         """Its run from the first start."""
         optimum, start = track.optimum, track.starts[:1]
-        fits = judged(optimum.problem, self.runs[0], start, probe=False)
+        fits = diagnose(optimum.problem, self.runs[0], start, probe=False)
         plan = optimum.plan.but(options=track.options.but(solver=self.solver))
         task = Task(plan, optimum.task.problem, start)
-        return Fit(task, fits.but(**vars(Nuisance.of(optimum.fits))))
+        return Fit(task, fits.but(noise=optimum.fits.noise))
 
     def seconds_per_step(self) -> float:
         """Of one run among others. A compiled loop has no clock, so all steps count the same."""

@@ -6,8 +6,8 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.pipeline.checked import Fit
 from jaxfit.pipeline.options import SOLVERS, Options
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.lstsq import gauss_newton
 from jaxfit.tolerances import EXACT, REFITTED

@@ -4,9 +4,9 @@ import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.inference.comparison import FTest, f_test
-from jaxfit.inference.sandwich import influence, tamed
+from jaxfit.inference.sandwich import apply_loss_weights, measure_influence
 from jaxfit.inference.statistics import deviance, rank_of
-from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.search.survey import Survey
 from jaxfit.tolerances import FAINT
 
@@ -45,8 +45,10 @@ def unevenness(fit: Fit) -> float | None:
     if problem.likelihood.is_discrete or len(rows) < _FEWEST_ROWS or not _are_readable(fit):
         return None
     rows = np.random.default_rng(0).permutation(rows)[:_MOST_RANKED]  # which breaks ties too
-    seen, x = influence(fit), np.asarray(problem.data.x[0], float)
-    sizes = abs(tamed(problem, seen.residuals / np.sqrt(seen.spare)))[0, rows]
+    seen, x = measure_influence(fit), np.asarray(problem.data.x[0], float)
+    sizes = abs(apply_loss_weights(problem, seen.residuals / np.sqrt(seen.one_less_leverage)))[
+        0, rows
+    ]
     keys = [abs(problem.curve.values(x, theta[0]))[rows], *x[:, rows]]
     if fit.plan.layout.outputs.count > 1:
         runs = keys[-1].astype(int)
@@ -92,7 +94,7 @@ def lack_of_fit(fit: Fit) -> FTest:
     excess, gain = problem.likelihood.standardised(
         problem.curve.values(data.x, theta), data.y, weight
     )
-    excess = tamed(problem, excess)  # An outlier would pass for pure error.
+    excess = apply_loss_weights(problem, excess)  # An outlier would pass for pure error.
     excess, gain = (array[0, live] for array in np.broadcast_arrays(excess, gain))
     places = np.unique(data.x[0][:, live], axis=1, return_inverse=True)[1].ravel()
     count, rank = places.max() + 1, float(rank_of(fit)[0])

@@ -1,13 +1,19 @@
-"""Errors that hold when the noise is uneven, or correlated within clusters."""
+"""Errors that hold when the noise is uneven, or correlated within clusters.
+
+The covariance is inv(J'J) (sum of s s') inv(J'J), over the scores s = J'r of the rows or clusters
+(White, 1980). HC2 and HC3 divide each residual by a power of one less its leverage (MacKinnon and
+White, 1985).
+"""
 
 from dataclasses import dataclass
 
 import numpy as np
 
 from jaxfit.errors import InputError, unknown
-from jaxfit.pipeline.checked import Fit
-from jaxfit.pipeline.covariance import Covariance, spread_of, unit_spread
-from jaxfit.pipeline.support import fair_weights, shape_of
+from jaxfit.pipeline.corrections import find_correction
+from jaxfit.pipeline.covariance import Covariance, estimate_covariance, unscaled_covariance
+from jaxfit.pipeline.tasks import Fit
+from jaxfit.problem.losses import shape_of
 from jaxfit.problem.problem import Independent
 
 _LEVERAGE_POWERS = {"hc0": 0, "hc1": 0, "hc2": 0.5, "hc3": 1}
@@ -21,19 +27,18 @@ class Influence:
 
     unit: Covariance
     residuals: np.ndarray  # (lanes, rows): y less the curve, in standard deviations
-    pulls: np.ndarray  # the same, as a robust loss feels them
+    scores: np.ndarray  # the same, as a robust loss feels them
     basis: np.ndarray  # (lanes, p, rows): the weighted Jacobian, made orthonormal by `unit.root`
 
     @property
-    def spare(self) -> np.ndarray:
-        """One less each row's leverage."""
+    def one_less_leverage(self) -> np.ndarray:
         return np.maximum(1 - np.einsum("lpr,lpr->lr", self.basis, self.basis), _LEAST_SPARE)
 
 
 @np.errstate(all="ignore")
-def influence(fit: Fit) -> Influence:
-    problem, unit = fit.problem.on_host(), unit_spread(fit)
-    residuals, columns = linearised(problem, fit.fits.theta)
+def measure_influence(fit: Fit) -> Influence:
+    problem, unit = fit.problem.on_host(), unscaled_covariance(fit)
+    residuals, columns = linearise(problem, fit.fits.theta)
     basis = unit.root.mT @ columns
     if problem.likelihood.loss is None:
         return Influence(unit, residuals, residuals, basis)
@@ -42,7 +47,7 @@ def influence(fit: Fit) -> Influence:
     return Influence(unit, residuals, residuals * root / stiffness[:, None], basis * root[:, None])
 
 
-def tamed(problem: Independent, residuals: np.ndarray) -> np.ndarray:
+def apply_loss_weights(problem: Independent, residuals: np.ndarray) -> np.ndarray:
     """As the loss feels them, so that under a robust one an outlier counts for little."""
     if problem.likelihood.loss is None:
         return residuals
@@ -58,21 +63,17 @@ def robust_weights(problem: Independent, residuals: np.ndarray) -> tuple[np.ndar
 
 
 @np.errstate(all="ignore")
-def linearised(problem: Independent, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def linearise(problem: Independent, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The residuals and the Jacobian, (lanes, p, rows), in standard deviations."""
-    data, live = problem.data, problem.data.live()
-    weight = np.ones(1) if data.weight is None else data.weight
-    x, fitted = data.x, problem.curve.values(data.x, theta)
-    if data.x_sigma is not None:
-        x, fitted, weight = nearest_points(problem, theta)
-    excess, gain = problem.likelihood.standardised(fitted, data.y, weight)
-    residuals, columns = -excess, problem.curve.gradients(x, theta)[0] * gain[..., None, :]
-    if not (live.all() and problem.free.all()):
-        residuals = np.where(live, residuals, 0)
-        columns = np.where(live[:, None] & problem.free[..., None], columns, 0)
-    if data.whiten is None:
-        return residuals, columns
-    return residuals @ data.whiten[0].T, columns @ data.whiten[0].T
+    block = problem.measured
+    if block.data.x_sigma is not None:  # The orthogonal distance is that from the tangent.
+        x, tangent, weight = nearest_points(problem, theta)
+        y, weight = (
+            block.data.y - tangent + block.curve.values(x, theta),
+            weight * block.data.live(),
+        )
+        block = block.but(data=block.data.but(x=x, y=y, weight=weight))
+    return block.residuals(theta), np.where(problem.free[..., None], block.jacobian(theta), 0)
 
 
 @np.errstate(all="ignore")
@@ -90,12 +91,16 @@ def nearest_points(problem: Independent, theta: np.ndarray) -> tuple[np.ndarray,
     return x, tangent, variance**-0.5
 
 
-def _scores(fit: Fit, rows: Influence, kind: str) -> np.ndarray:
+def _weigh_scores(fit: Fit, rows: Influence, kind: str) -> np.ndarray:
     """(lanes, p, rows), whose squares add up to the covariance in the coordinates of the basis."""
-    pulls = rows.pulls / rows.spare**power if (power := _LEVERAGE_POWERS[kind]) else rows.pulls
+    scores = (
+        rows.scores / rows.one_less_leverage**power
+        if (power := _LEVERAGE_POWERS[kind])
+        else rows.scores
+    )
     if kind == "hc1":
-        pulls = pulls * np.sqrt(fit.fits.used / rows.unit.dof)[:, None]
-    return rows.basis * pulls[:, None]
+        scores = scores * np.sqrt(fit.fits.used / rows.unit.dof)[:, None]
+    return rows.basis * scores[:, None]
 
 
 def _with_priors(fit: Fit, unit: Covariance, measured: np.ndarray) -> np.ndarray:
@@ -103,28 +108,26 @@ def _with_priors(fit: Fit, unit: Covariance, measured: np.ndarray) -> np.ndarray
     priors, fits = fit.problem.priors, fit.fits
     if priors is None:
         return measured
-    assert priors.data.weight is not None
-    columns = priors.curve.gradients(priors.data.x, fits.theta)[0] * priors.data.weight[:, None]
-    size = 1 if fits.noise_variance is None else np.sqrt(fits.noise_variance)[:, None, None]
-    return np.concatenate([measured, unit.root.mT @ columns * size], -1)
+    size = np.sqrt(fits.noise_by_name.get("variance", np.ones(1)))[:, None, None]
+    return np.concatenate([measured, unit.root.mT @ priors.jacobian(fits.theta) * size], -1)
 
 
-def sandwich_spread(fit: Fit, kind: str | None, clusters: np.ndarray | None) -> Covariance:
+def sandwich_covariance(fit: Fit, kind: str | None, clusters: np.ndarray | None) -> Covariance:
     """Of one lane. `clusters` numbers each row's, from zero."""
     kind = kind or ("hc3" if clusters is None else "hc1")
     if kind not in _LEVERAGE_POWERS:
         raise unknown("kind", kind, _LEVERAGE_POWERS)
-    rows, usual = influence(fit), spread_of(fit)
+    rows, usual = measure_influence(fit), estimate_covariance(fit)
     unit = rows.unit
     if unit.dof[0] <= 0:
         return usual
     if clusters is None:
-        measured = _scores(fit, rows, kind)
+        measured = _weigh_scores(fit, rows, kind)
     else:
         measured = _by_cluster(fit, rows, kind, clusters)
         unit, kind = unit.but(dof=np.array([measured.shape[-1] - 1])), f"clustered ({kind})"
     root = unit.root @ _with_priors(fit, unit, measured)
-    if fair_weights(fit) is not None:  # Residuals that are all but zero show none of that doubt.
+    if find_correction(fit) is not None:  # Residuals that are all but zero show none of that doubt.
         variance = 1 if fit.problem.likelihood.known_variance else fit.fits.dispersion[:, None]
         lacking = (usual.root**2).sum(-1) - variance * (unit.root**2).sum(-1)
         root = np.concatenate([root, np.diag(np.sqrt(lacking[0].clip(0)))[None]], -1)
@@ -133,8 +136,8 @@ def sandwich_spread(fit: Fit, kind: str | None, clusters: np.ndarray | None) -> 
 
 
 def _by_cluster(fit: Fit, rows: Influence, kind: str, clusters: np.ndarray) -> np.ndarray:
-    """A score for each cluster. A cluster's leverage is a matrix, as Bell and McCaffrey have it."""
-    if fit.problem.data.whiten is not None:
+    """A score for each cluster. A cluster's leverage is a matrix (Bell and McCaffrey, 2002)."""
+    if fit.problem.measured.is_correlated:
         raise InputError("The covariance matrix already ties the rows together. Leave out cluster.")
     used = np.flatnonzero(fit.problem.data.live()[0])
     used = used[np.argsort(clusters[used], kind="stable")]
@@ -142,7 +145,7 @@ def _by_cluster(fit: Fit, rows: Influence, kind: str, clusters: np.ndarray) -> n
     if (count := len(firsts)) < 2:
         raise InputError("Clustered errors need at least two clusters.")
     basis = rows.basis[0][:, used].T
-    sums = np.add.reduceat(basis * rows.pulls[0, used, None], firsts)
+    sums = np.add.reduceat(basis * rows.scores[0, used, None], firsts)
     if kind == "hc1":
         sums *= np.sqrt(count / (count - 1) * (len(used) - 1) / rows.unit.dof[0])
     if power := _LEVERAGE_POWERS[kind]:

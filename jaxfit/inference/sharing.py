@@ -1,4 +1,4 @@
-"""Evidence on curves taken together: their joint likelihood, and the test of what they share."""
+"""Evidence on curves taken together: their likelihood, and the test of what they share."""
 
 from collections.abc import Iterable
 
@@ -8,14 +8,12 @@ from jaxfit.backends.choice import solve
 from jaxfit.errors import InputError
 from jaxfit.inference.comparison import FTest, f_test
 from jaxfit.inference.statistics import Criteria, criteria, rank_of, squares_of
-from jaxfit.pipeline.checked import Fit
-from jaxfit.pipeline.edges import MEASURE
 from jaxfit.pipeline.fits import FAILURES
-from jaxfit.pipeline.joint.fit import JointFit
-from jaxfit.pipeline.joint.parts import REFIT, Part
-from jaxfit.pipeline.joint.search import searched
-from jaxfit.pipeline.nuisance import prior_share
-from jaxfit.pipeline.precision import precision
+from jaxfit.pipeline.probes import MEASURE
+from jaxfit.pipeline.rank import invert_jacobian, prior_share
+from jaxfit.pipeline.shared.curves import REFIT, CurveSet
+from jaxfit.pipeline.shared.fit import SharedFit, fit_shared
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.search.evidence import no_signal
 from jaxfit.search.search import search
 from jaxfit.tolerances import EXACT
@@ -26,7 +24,7 @@ _UNEVEN = 0.1  # the log of mean over typical variance: two curves' noise is the
 
 
 @np.errstate(all="ignore")
-def whole_criteria(fits: Iterable[Fit], joint: JointFit | None) -> Criteria:
+def whole_criteria(fits: Iterable[Fit], joint: SharedFit | None) -> Criteria:
     """Of all the curves as one lane, with one variance whether or not they share anything else."""
     sums, curves = np.zeros(4), 0
     for fit in fits:
@@ -40,45 +38,45 @@ def whole_criteria(fits: Iterable[Fit], joint: JointFit | None) -> Criteria:
         return Criteria(*np.full((3, 1), np.nan))
     log_likelihood, squares, rank, used = sums[:, None]
     if joint:
-        rank, curves = used - joint.dof, 1
+        rank, curves = used - joint.covariance.dof, 1
         if likelihood.loss is not None and not likelihood.known_variance:
-            squares = joint.whole.dispersion * joint.dof
+            squares = joint.whole.dispersion * joint.covariance.dof
     if not likelihood.known_variance:
         log_likelihood = log_likelihood - used * np.log(squares / used) / 2
-    noise = (not likelihood.known_variance) + curves * likelihood.n_noise_parameters
+    noise = (not likelihood.known_variance) + curves * len(likelihood.parameter_names)
     return Criteria(log_likelihood, rank + noise, used)
 
 
 @np.errstate(all="ignore")
-def sharing_test(fit: JointFit) -> FTest:
+def sharing_test(fit: SharedFit) -> FTest:
     """Against separate fits, under the same weights."""
-    joint, likelihood = fit.joint, fit.joint.likelihood
+    joint, likelihood = fit.problem, fit.problem.likelihood
     if likelihood.loss is not None or any(fits.has(FAILURES).any() for fits in fit.fits):
-        raise InputError("The test needs a successful joint fit, and a loss that isn't robust.")
+        raise InputError("The test needs a successful shared fit, and a loss that isn't robust.")
     cost, dof = map(float, np.sum([_apart(part) for part in joint.parts], 0))
-    if fit.dof - dof < 0.5 or (dof < 0.5 and not likelihood.known_variance):
+    if fit.covariance.dof - dof < 0.5 or (dof < 0.5 and not likelihood.known_variance):
         raise InputError("There are no degrees of freedom to test the sharing with.")
     floor = EXACT * fit.whole.rounding[0]  # Exact fits differ only by rounding.
 
     def against(shared_cost: float) -> FTest:
-        return f_test(shared_cost, fit.dof, max(cost, floor), dof, likelihood.known_variance)
+        return f_test(
+            shared_cost, fit.covariance.dof, max(cost, floor), dof, likelihood.known_variance
+        )
 
     if not (test := against(fit.whole.cost[0])).p_value < SIGNIFICANT:
         return test
-    # The curves mustn't be blamed for a joint fit that was kept from its optimum.
+    # The curves mustn't be blamed for a shared fit that was kept from its optimum.
     options = joint.parts[0].plan.options.but(search=True, max_steps=None, solver="lm")
-    best = searched(joint.with_parts(part.but(start=part.theta) for part in joint.parts), options)[
-        0
-    ]
-    return against(np.fmin(fit.whole.cost[0], best.refitted(best.values)[1].cost))
+    best = fit_shared(joint.with_parts(part.but(start=part.theta) for part in joint.parts), options)
+    return against(np.fmin(fit.whole.cost[0], best.whole.cost[0]))
 
 
 @np.errstate(all="ignore")
-def differ_in_noise(fit: JointFit) -> bool:
+def differ_in_noise(fit: SharedFit) -> bool:
     """Whether some curves are plainly noisier than others, by Bartlett's test."""
     from scipy.special import chdtrc
 
-    likelihood, pairs = fit.joint.likelihood, zip(fit.joint.parts, fit.fits, strict=True)
+    likelihood, pairs = fit.problem.likelihood, zip(fit.problem.parts, fit.fits, strict=True)
     if likelihood.known_variance:
         return False
     each = [np.broadcast_arrays(fits.cost, fits.used - part.own.sum(1)) for part, fits in pairs]
@@ -90,7 +88,7 @@ def differ_in_noise(fit: JointFit) -> bool:
     return bool(statistic - spare > _UNEVEN * dof.sum() and chdtrc(spare, statistic) < _PLAIN)
 
 
-def _apart(part: Part) -> tuple[float, float]:
+def _apart(part: CurveSet) -> tuple[float, float]:
     """The cost and the degrees of freedom of separate fits."""
     problem = part.problem
     best = solve(problem, part.theta, REFIT)
@@ -102,5 +100,6 @@ def _apart(part: Part) -> tuple[float, float]:
         better = (other.cost < best.cost) & ~no_signal(problem, other)
         best = best.but(theta=np.where(better[:, None], other.theta, best.theta))
     best = solve(problem, best.theta, MEASURE.but(stable=True))
-    dof = best.used - precision(best, problem).rank
-    return best.cost.sum(), (dof + (prior_share(problem, best) if problem.priors else 0)).sum()
+    inverse = invert_jacobian(problem, best)
+    dof = best.used - inverse.rank + prior_share(problem, best.theta, inverse.root)
+    return best.cost.sum(), dof.sum()

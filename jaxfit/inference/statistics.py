@@ -4,16 +4,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxfit.pipeline.checked import Fit
-from jaxfit.pipeline.covariance import unit_spread
+from jaxfit.pipeline.covariance import unscaled_covariance
 from jaxfit.pipeline.fits import Flag
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.records import Lanes
 from jaxfit.tolerances import UNRESOLVED
 
 
 @dataclass(frozen=True)
 class Criteria(Lanes):
-    """From the likelihood of y itself. What was estimated of the noise counts as a parameter."""
+    """From the likelihood of y itself. What was estimated of the noise counts as a parameter.
+
+    AIC is 2 k - 2 log L (Akaike, 1974), AICc adds 2 k (k + 1) / (n - k - 1) (Hurvich and Tsai,
+    1989), and BIC is k log n - 2 log L (Schwarz, 1978).
+    """
 
     log_likelihood: np.ndarray
     n_parameters: np.ndarray
@@ -37,7 +41,7 @@ class Criteria(Lanes):
 def rank_of(fit: Fit) -> np.ndarray:
     """How many parameters the data determine, in each lane."""
     if fit.fits.has(Flag.UNIDENTIFIABLE).any() or fit.problem.priors is not None:
-        return fit.fits.used - unit_spread(fit).dof
+        return fit.fits.used - unscaled_covariance(fit).dof
     return np.broadcast_to(fit.problem.n_free, fit.fits.used.shape)
 
 
@@ -51,23 +55,12 @@ def squares_of(fit: Fit, rank: np.ndarray) -> np.ndarray:
 @np.errstate(all="ignore")
 def criteria(fit: Fit) -> Criteria:
     problem, fits, rank = fit.problem.on_host(), fit.fits, rank_of(fit)
-    data, likelihood, live = problem.data, problem.likelihood, problem.data.live()
-    extra = (not likelihood.known_variance) + fit.task.problem.likelihood.n_noise_parameters
-    weight = np.ones((1, 1)) if data.weight is None else data.weight
-    if data.whiten is not None:
-        weight = np.diagonal(data.whiten, 0, 1, 2)
-    # Only the spread of the noise depends on the curve here. The residuals' part is in the rss.
-    fitted = (
-        np.zeros((1, 1)) if likelihood.starts_anywhere else problem.curve.values(data.x, fits.theta)
-    )
-    if likelihood.is_discrete:
-        densities = likelihood.log_density(fitted.clip(0), data.y, weight, np.ones(1))
-        return Criteria(np.where(live, densities, 0).sum(-1), rank + extra, fits.used)
-    constant = np.where(live, likelihood.log_precision(fitted, data.y, weight), 0).sum(-1)
-    rss = squares_of(fit, rank)
-    variance = 1 if likelihood.known_variance else rss / fits.used
-    log_likelihood = constant - (fits.used * np.log(2 * np.pi * variance) + rss / variance) / 2
-    return Criteria(log_likelihood, rank + extra, fits.used)
+    likelihood = problem.likelihood
+    n_noise = (not likelihood.known_variance) + len(fit.task.problem.likelihood.parameter_names)
+    # Where the noise doesn't depend on the curve, the rss says all that the curve would.
+    fitted = np.zeros((1, 1)) if likelihood.starts_anywhere else problem.measured.values(fits.theta)
+    value = likelihood.log_likelihood(problem.data, fitted, squares_of(fit, rank), fits.used)
+    return Criteria(value, rank + n_noise, fits.used)
 
 
 def deviance(fit: Fit) -> np.ndarray:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from jaxfit.pipeline.checked import Fit
 from jaxfit.pipeline.fits import FAILURES, WARNED, Flag
-from jaxfit.pipeline.verdict import draws_same_curve, is_far_from_origin, running_away
+from jaxfit.pipeline.tasks import Fit
+from jaxfit.pipeline.verdict import draws_same_curve, is_far_from_origin
 from jaxfit.solvers.assess import Stop
 
 _MOST_NAMED = 12  # parameters in a message
@@ -63,7 +63,7 @@ def _verdict(fit: Fit, flags: Flag, is_closed: bool) -> str:
             "parameters where it settled, so the standard errors don't apply."
         )
     if Flag.NO_FINITE_OPTIMUM in flags:
-        names = _names(fit, running_away(fit.problem, fits)) or "a parameter"
+        names = _names(fit(fit.problem, fits)) or "a parameter"
         return (
             f"No finite optimum: the fit is no worse with {names} ever larger. "
             "Try a simpler model, or bound or fix a parameter."

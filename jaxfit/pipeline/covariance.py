@@ -1,19 +1,20 @@
-"""The parameters' uncertainty, for each lane."""
+"""The parameters' covariance, for each lane."""
 
 from dataclasses import dataclass
 from numbers import Real
+from typing import Self
 
 import numpy as np
 
 from jaxfit.backends.choice import solve
 from jaxfit.errors import InputError
-from jaxfit.pipeline.checked import Fit
-from jaxfit.pipeline.edges import MEASURE
-from jaxfit.pipeline.fits import Flag
-from jaxfit.pipeline.nuisance import prior_share
-from jaxfit.pipeline.precision import Precision, precision
-from jaxfit.pipeline.support import supported
-from jaxfit.records import Record
+from jaxfit.pipeline.corrections import correct
+from jaxfit.pipeline.fits import Fits, Flag
+from jaxfit.pipeline.probes import MEASURE
+from jaxfit.pipeline.rank import PseudoInverse, invert_jacobian, prior_share
+from jaxfit.pipeline.tasks import Fit
+from jaxfit.problem.problem import Problem
+from jaxfit.records import LaneIndex, Lanes
 from jaxfit.tolerances import RIDGE, SINGULAR
 
 _UNRESISTED = 1e-6  # of a quantity's change along a null direction; less is rounding
@@ -21,8 +22,8 @@ _TOO_WIDE_FOR_SVD = 200  # parameters
 
 
 @dataclass(frozen=True)
-class Covariance(Record):
-    """As a square root, it keeps digits that a covariance loses. The lanes are the first axis."""
+class Covariance(Lanes):
+    """As a square root, it keeps digits that the matrix loses. The lanes are the first axis."""
 
     root: np.ndarray  # root @ root.mT is the covariance
     null: np.ndarray  # its columns are moves that the data don't resist
@@ -35,17 +36,30 @@ class Covariance(Record):
         return np.where(self.lost, np.inf, np.sqrt((self.root**2).sum(-1)))
 
     @property
-    def covariance(self) -> np.ndarray:
+    def matrix(self) -> np.ndarray:
         return np.where(self.lost[:, None] | self.lost[..., None], np.inf, self.root @ self.root.mT)
 
     @np.errstate(all="ignore")
-    def of(self, jacobian: np.ndarray) -> "Covariance":
-        """That of quantities with these derivatives, (lanes, quantities, p): the delta method."""
+    def propagate(self, jacobian: np.ndarray) -> "Covariance":
+        """G C G', for quantities with the derivatives G, (lanes, any, p): the delta method."""
         matters = (self.root != 0).any(-1) | self.lost
         jacobian = np.where(matters[:, None], jacobian, 0)
         null = jacobian @ self.null
         lost = (abs(null) > _UNRESISTED * (abs(jacobian) @ abs(self.null))).any(-1)
         return self.but(root=jacobian @ self.root, null=null * lost[..., None], lost=lost)
+
+    def take(self, lanes: LaneIndex) -> Self:
+        return self.but(kind=None).map(lambda array: array[lanes]).but(kind=self.kind)
+
+    def select(self, entries: np.ndarray) -> "Covariance":
+        """Of some of the parameters."""
+        arrays = {name: getattr(self, name)[:, entries] for name in ("root", "null", "lost")}
+        return self.but(**arrays)
+
+    def plus(self, other: "Covariance") -> "Covariance":
+        """With another, independent source of error."""
+        root, null = (np.concatenate([vars(self)[k], vars(other)[k]], -1) for k in ("root", "null"))
+        return self.but(root=root, null=null, lost=self.lost | other.lost)
 
     def multiplier(self, level: float) -> np.ndarray:
         """The half-width of an interval, in standard errors, as (lanes, 1)."""
@@ -68,66 +82,80 @@ def with_factor(fit: Fit) -> Fit:
     return Fit(fit.task, fit.fits.but(factor=solve(fit.problem, fit.fits.theta, MEASURE).factor))
 
 
-def unit_spread(fit: Fit) -> Covariance:
-    """For residuals of variance 1. Its `dof` is that of the residuals."""
+def estimate_covariance(fit: Fit) -> Covariance:
+    """Of theta: s**2 inv(J'J), as in Bates and Watts, Nonlinear Regression Analysis (1988)."""
+    fit = correct(with_factor(fit))
+    unscaled = unscaled_covariance(fit)
+    has_no_dof = (unscaled.dof <= 0) | fit.fits.has(Flag.NO_DOF)
+    return scale_covariance(fit.problem, unscaled, fit.fits.dispersion, has_no_dof)
+
+
+def scale_covariance(
+    problem: Problem, unscaled: Covariance, dispersion: np.ndarray, has_no_dof: np.ndarray
+) -> Covariance:
+    """By the estimated variance, unless that is known, or there is nothing to estimate it from."""
+    if problem.likelihood.known_variance:
+        return unscaled.but(dof=np.full(len(unscaled.dof), np.inf))
+    unknowable = np.broadcast_to(has_no_dof[:, None] & problem.free, unscaled.lost.shape)
+    if unknowable.any():
+        null = np.concatenate(
+            [unscaled.null, np.eye(unknowable.shape[1]) * unknowable[:, None]], -1
+        )
+        unscaled = unscaled.but(null=null, lost=unscaled.lost | unknowable)
+    with np.errstate(all="ignore"):
+        return unscaled.but(root=unscaled.root * np.sqrt(dispersion)[:, None, None])
+
+
+def unscaled_covariance(fit: Fit) -> Covariance:
+    """inv(J'J), for residuals of variance 1. Its `dof` is that of the residuals."""
     fit = with_factor(fit)
     problem, fits = fit.problem, fit.fits
     p, lost = fits.theta.shape[1], np.isinf(fits.variance)
     regular = (fits.inflation < (RIDGE if p < _TOO_WIDE_FOR_SVD else SINGULAR)) & ~lost.any(1)
-    # A member of a joint fit has the inflation of its own parameters, and may lack a shared one.
+    # A member of a shared fit has the inflation of its own parameters, and may lack a shared one.
     assert fits.factor is not None
     regular &= ((fits.factor.diagonal(0, 1, 2)[:, :-1] != 0) | ~problem.free).all(1)
-    seen = _by_inverse(fit, regular)
+    inverse = _invert_triangle(problem, fits.factor, regular)
     if len(lanes := np.flatnonzero(~regular)):
-        part, some = problem.take(lanes), fits.take(lanes)
-        faint = lost[lanes] & ~precision(some, part).lost
-        singular = precision(some, part, faint)
-        seen = seen.but(null=np.zeros_like(seen.root)).put(lanes, singular)
-    dof = fits.used - seen.rank + (0 if problem.priors is None else prior_share(problem, fits))
-    return Covariance(seen.root, seen.null * lost[..., None], lost, dof)
+        singular = invert_as_judged(problem.take(lanes), fits.take(lanes))
+        inverse = inverse.but(null=np.zeros_like(inverse.root)).put(lanes, singular)
+    dof = fits.used - inverse.rank + prior_share(problem, fits.theta, inverse.root)
+    return Covariance(inverse.root, inverse.null * lost[..., None], lost, dof)
 
 
-def _by_inverse(fit: Fit, regular: np.ndarray) -> Precision:
+def invert_as_judged(problem: Problem, fits: Fits) -> PseudoInverse:
+    """Without the parameters that the verdict found to be faint, though their columns are not."""
+    inverse = invert_jacobian(problem, fits)
+    faint = np.isinf(fits.variance) & ~inverse.lost
+    return invert_jacobian(problem, fits, faint) if faint.any() else inverse
+
+
+def _invert_triangle(problem: Problem, factor: np.ndarray, regular: np.ndarray) -> PseudoInverse:
     """Right in the `regular` lanes, and far quicker than singular values."""
-    factor = fit.fits.factor
-    assert factor is not None
     triangle = factor[:, :-1, :-1]
-    free = np.broadcast_to(fit.problem.free, triangle.shape[:2])
+    free = np.broadcast_to(problem.free, triangle.shape[:2])
     if not free.all():  # A held parameter's column is zero, but its row need not be.
         held = np.eye(free.shape[1]) * ~free[:, None]
         triangle = np.linalg.qr(np.concatenate([factor[..., :-1] * free[:, None], held], 1), "r")
     root = np.linalg.inv(np.where(regular[:, None, None], triangle, np.eye(free.shape[1])))
-    return Precision(
-        root * free[..., None] * free[:, None], root[..., :0], ~free & False, free.sum(1)
+    root = root * free[..., None] * free[:, None]
+    return PseudoInverse(root, root[..., :0], np.zeros(free.shape, bool), free.sum(1))
+
+
+def add_ties(fit: Fit, covariance: Covariance) -> Covariance:
+    """Of the parameters as the user sees them, with those that are tied."""
+    parameters = fit.plan.parameters
+    return (
+        covariance.propagate(parameters.jacobian(fit.fits.theta)) if parameters.tied else covariance
     )
 
 
-def spread_of(fit: Fit) -> Covariance:
-    """Of theta."""
-    fit = supported(with_factor(fit))
-    unit = unit_spread(fit)
-    if fit.problem.likelihood.known_variance:
-        return unit.but(dof=np.full(len(unit.dof), np.inf))
-    unknowable = ((unit.dof <= 0) | fit.fits.has(Flag.NO_DOF))[:, None] & fit.problem.free
-    if unknowable.any():
-        every = np.eye(unknowable.shape[1]) * unknowable[:, None]
-        unit = unit.but(null=np.concatenate([unit.null, every], -1), lost=unit.lost | unknowable)
-    with np.errstate(all="ignore"):
-        return unit.but(root=unit.root * np.sqrt(fit.fits.dispersion)[:, None, None])
-
-
-def reported(fit: Fit, spread: Covariance) -> Covariance:
-    """Of the parameters as the user sees them, with those that are tied."""
-    parameters = fit.plan.parameters
-    return spread.of(parameters.jacobian(fit.fits.theta)) if parameters.tied else spread
-
-
 def standard_errors(fit: Fit) -> np.ndarray:
-    """The same as `reported(...).stderr`, but with no covariance unless a tie needs one."""
-    return usual_errors(supported(fit))
+    """The same as `add_ties(...).stderr`, but with no covariance unless a tie needs one."""
+    return uncorrected_errors(correct(fit))
 
 
-def usual_errors(fit: Fit) -> np.ndarray:
+def uncorrected_errors(fit: Fit) -> np.ndarray:
     """From the cost's curvature, whether or not the data support it."""
     errors = fit.fits.stderr(fit.task.problem.likelihood.known_variance)
     if not fit.plan.parameters.tied:
@@ -135,7 +163,7 @@ def usual_errors(fit: Fit) -> np.ndarray:
     jacobian = fit.plan.parameters.jacobian(fit.fits.theta)
     depends = (jacobian != 0).any(0)
     if (depends.sum(-1) > 1).any():
-        return spread_of(fit).of(jacobian).stderr
+        return estimate_covariance(fit).propagate(jacobian).stderr
     source = depends.argmax(-1)
     slopes = abs(jacobian[:, np.arange(len(source)), source])
     return np.where(slopes == 0, 0, slopes * np.where(slopes == 0, 0, errors[:, source]))

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from jaxfit.problem.likelihoods import Noise
 from jaxfit.solvers.assess import Outcome
 
 
@@ -37,6 +38,7 @@ class Flag(IntFlag):
 UNFITTED = int(Flag.DIVERGED) - 1
 FAILURES = int(Flag.UNIDENTIFIABLE) - 1
 UNSURE = FAILURES | int(Flag.UNIDENTIFIABLE)
+DOUBTS = int(Flag.CORRELATED_RESIDUALS | Flag.UNEVEN_NOISE | Flag.OVERDISPERSED)
 WARNED = (UNSURE | int(Flag.NO_DOF | Flag.LEFT_OPTIMUM)) & ~int(Flag.SKIPPED)
 
 
@@ -57,10 +59,7 @@ def status_of(flags: int) -> str:
 class Fits(Outcome[np.ndarray]):
     flags: np.ndarray
     rival: np.ndarray | None = None  # the optimum that is as good, or that was left; else NaN
-    # What `pipeline.nuisance` has estimated.
-    scale: np.ndarray | None = None
-    power: np.ndarray | None = None
-    noise_variance: np.ndarray | None = None
+    noise: np.ndarray | None = None  # what `pipeline.noise` has estimated, as named fields
 
     @classmethod
     def of(cls, outcome: Outcome[np.ndarray], flags: np.ndarray) -> Self:
@@ -73,6 +72,10 @@ class Fits(Outcome[np.ndarray]):
             return super().put(lanes, part)
         whole, part = (fits.but(rival=fits.rivals()) for fits in (self, part))
         return whole.put(lanes, part)
+
+    @property
+    def noise_by_name(self) -> Noise:
+        return unpack_noise(self.noise)
 
     def rivals(self) -> np.ndarray:
         return np.full(self.theta.shape, np.nan) if self.rival is None else self.rival
@@ -93,4 +96,15 @@ class Fits(Outcome[np.ndarray]):
         return np.where(unknowable | (self.variance == np.inf), np.inf, errors)
 
 
-_BLANKS = dict.fromkeys(("rival", "scale", "power", "noise_variance"))
+_BLANKS = dict.fromkeys(("rival", "noise"))
+
+
+def pack_noise(noise: Noise) -> np.ndarray | None:
+    """As one array with a field for each name, whose lanes can be taken and put like any other."""
+    if not noise:
+        return None
+    return np.asarray(np.rec.fromarrays(list(noise.values()), [(name, float) for name in noise]))
+
+
+def unpack_noise(packed: np.ndarray | None) -> dict[str, np.ndarray]:
+    return {} if packed is None else {name: packed[name] for name in packed.dtype.names or ()}

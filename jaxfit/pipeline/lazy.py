@@ -10,12 +10,12 @@ import numpy as np
 
 from jaxfit.data.columns import Given
 from jaxfit.pipeline.many import Estimates, fit_all
-from jaxfit.pipeline.request import Plan
+from jaxfit.pipeline.plan import Plan
 from jaxfit.pipeline.sources import Batch
 from jaxfit.runtime.devices import default_device, is_cpu
 
 
-def lazy_estimates(plan: Plan, batch: Batch) -> Estimates:
+def fit_lazily(plan: Plan, batch: Batch) -> Estimates:
     """With a Dask array in each field. The setup's function must be frozen."""
     import dask.array as da
 
@@ -59,13 +59,13 @@ def lazy_estimates(plan: Plan, batch: Batch) -> Estimates:
 
 
 def _arrays_of(batch: Batch) -> dict[str, Given]:
-    curves, beliefs = batch.curves, batch.beliefs
+    curves, settings = batch.curves, batch.settings
     return {
         "curves": {
             name: getattr(curves, name) for name in ("y", "x", "sigma", "x_sigma", "trials")
         },
-        "limits": vars(beliefs.limits),
-        "priors": beliefs.priors and {"y": beliefs.priors.y, "weight": beliefs.priors.weight},
+        "limits": vars(settings.limits),
+        "priors": settings.priors and {"y": settings.priors.y, "weight": settings.priors.weight},
         "mask": batch.mask,
     }
 
@@ -84,12 +84,12 @@ def _are_own(batch: Batch, arrays: list[Given]) -> list[bool]:
 
 
 def _with_arrays(batch: Batch, arrays: dict[str, Given]) -> Batch:
-    beliefs, priors = batch.beliefs, batch.beliefs.priors
-    beliefs = beliefs.but(
-        limits=beliefs.limits.but(**arrays["limits"]),
+    settings, priors = batch.settings, batch.settings.priors
+    settings = settings.but(
+        limits=settings.limits.but(**arrays["limits"]),
         priors=priors and priors.but(**arrays["priors"]),
     )
-    return Batch(batch.curves.but(**arrays["curves"]), beliefs, arrays["mask"])
+    return Batch(batch.curves.but(**arrays["curves"]), settings, arrays["mask"])
 
 
 def _fit_chunk(plan: Plan, outline: Batch, tree: Given, *arrays: np.ndarray) -> Estimates:

@@ -13,17 +13,24 @@ import numpy as np
 from jaxfit.backends.choice import solve
 from jaxfit.data.predictors import Shape
 from jaxfit.errors import InputError
-from jaxfit.pipeline.checked import Fit, fit_task, require_match, until_it_matches
 from jaxfit.pipeline.covariance import standard_errors
-from jaxfit.pipeline.edges import MEASURE, is_clean, on_folds
-from jaxfit.pipeline.fits import FAILURES, UNFITTED, Fits, Flag
+from jaxfit.pipeline.fits import FAILURES, UNFITTED, Fits, Flag, unpack_noise
 from jaxfit.pipeline.lanes import fit_plain_lanes
-from jaxfit.pipeline.nuisance import Nuisance
-from jaxfit.pipeline.request import Plan
+from jaxfit.pipeline.noise import hold_noise
+from jaxfit.pipeline.plan import Plan
+from jaxfit.pipeline.probes import MEASURE, is_clean, verify_folds
 from jaxfit.pipeline.sources import Index, Source
 from jaxfit.pipeline.stragglers import Pool, Stragglers
-from jaxfit.pipeline.tasks import Task, tasks, too_few_points
-from jaxfit.pipeline.verdict import judged
+from jaxfit.pipeline.tasks import (
+    Fit,
+    Task,
+    fit_task,
+    flag_too_few_points,
+    require_match,
+    retry_until_matched,
+    split,
+)
+from jaxfit.pipeline.verdict import diagnose
 from jaxfit.records import LaneIndex, Lanes
 from jaxfit.runtime.threads import cores, in_threads, one_blas_thread, progress_bar
 from jaxfit.tolerances import EXACT
@@ -45,33 +52,25 @@ class Estimates(Lanes):
     total: np.ndarray
     steps: np.ndarray
     flags: np.ndarray
-    scale: np.ndarray | None = None
-    power: np.ndarray | None = None
-    noise_variance: np.ndarray | None = None
+    noise: np.ndarray | None = None
 
     @classmethod
     def empty(cls, plan: Plan, shape: Shape) -> "Estimates":
-        m, likelihood = len(plan.parameters.labels), plan.options.likelihood
+        m = len(plan.parameters.labels)
         _require_memory(math.prod(shape), 8 * (2 * m + 3))
         # Each parameter's values lie together, as they are read.
         values, stderr = (np.moveaxis(np.empty((m, *shape)), 0, -1) for _ in range(2))
-        rss, total, scale, power, variance = (np.empty(shape) for _ in range(5))
+        rss, total, steps, flags = (np.empty(shape, t) for t in (float, float, np.int32, np.int32))
+        fields = [(name, float) for name in plan.noise_names]
         return cls(
-            *(values, stderr, rss, total, np.empty(shape, np.int32), np.empty(shape, np.int32)),
-            scale if likelihood.loss and plan.options.f_scale is None else None,
-            power if hasattr(likelihood, "power") else None,
-            variance if plan.prior_keys and not likelihood.known_variance else None,
+            values, stderr, rss, total, steps, flags, np.empty(shape, fields) if fields else None
         )
 
     @classmethod
     def of(cls, fit: Fit, stderr: np.ndarray | None = None) -> "Estimates":
-        fits = fit.fits
-        return cls(
-            fit.plan.parameters.expanded(fits.theta),
-            standard_errors(fit) if stderr is None else stderr,
-            *(fits.rss, fits.total, fits.steps, fits.flags),
-            *vars(Nuisance.of(fits)).values(),
-        )
+        fits, errors = fit.fits, standard_errors(fit) if stderr is None else stderr
+        values = fit.plan.parameters.expanded(fits.theta)
+        return cls(values, errors, fits.rss, fits.total, fits.steps, fits.flags, fits.noise)
 
     def at(self, index: Index) -> "Estimates":
         """For a slab, as lanes."""
@@ -83,15 +82,15 @@ class Estimates(Lanes):
             if array is not None:
                 array[index] = np.reshape(vars(part)[name], np.shape(array[index]))
 
-    def blanked(self) -> "Estimates":
+    def blank_unfitted(self) -> "Estimates":
         """With no numbers for the curves that have no fit."""
         if not (unfitted := self.flags & UNFITTED != 0).any():
             return self
-        blanked = self.map(np.array)
-        for name, array in vars(blanked).items():
+        copy = self.map(np.array)
+        for name, array in vars(copy).items():
             if array is not None and name != "flags":
                 array[unfitted] = 0 if name == "steps" else np.nan
-        return blanked
+        return copy
 
 
 def fit_all(
@@ -103,13 +102,13 @@ def fit_all(
     def work(plan: Plan) -> Plan:
         fitter = _Fitter(plan, source, estimates)
         with progress_bar(math.prod(source.shape), progress) as advance, one_blas_thread:
-            for count in over_slabs(fitter.fit_slab, plan, source, workers):
+            for count in map_slabs(fitter.fit_slab, plan, source, workers):
                 advance(count)
             for some in fitter.pool.rest():
                 fitter.finish(some)
         return plan
 
-    return until_it_matches(plan, work), estimates
+    return retry_until_matched(plan, work), estimates
 
 
 class _Fitter:
@@ -121,9 +120,9 @@ class _Fitter:
 
     def fit_slab(self, index: Index) -> int:
         """All but its stragglers, which may wait for those of other slabs."""
-        slab = self.source.slab(index, self.plan)
-        flags, part, left = too_few_points(slab), None, []
-        for lanes, task in tasks(self.plan, slab.but(flags=flags)):
+        slab, flags = self.source.read(index, self.plan)
+        flags, part, left = flag_too_few_points(slab.problem, flags), None, []
+        for lanes, task in split(slab, flags):
             found, doubtful = self._first_pass(task)
             if len(doubtful):
                 places = self._places(index, np.arange(len(flags))[lanes][doubtful])
@@ -133,14 +132,14 @@ class _Fitter:
             else:
                 part = part or _unfitted(self.plan, flags)
                 part.store(lanes, found)
-        self.estimates.store(index, (part or _unfitted(self.plan, flags)).blanked())
+        self.estimates.store(index, (part or _unfitted(self.plan, flags)).blank_unfitted())
         for some in left:
             for due in self.pool.add(some, len(flags)):
                 self.finish(due)
         return len(flags)
 
     def finish(self, some: Stragglers) -> None:
-        self.estimates.store(tuple(some.places), Estimates.of(fit_task(some.task)).blanked())
+        self.estimates.store(tuple(some.places), Estimates.of(fit_task(some.task)).blank_unfitted())
 
     def _first_pass(self, task: Task) -> tuple[Estimates, np.ndarray]:
         plain = fit_plain_lanes(task.problem, task.start, task.plan.options)
@@ -172,7 +171,7 @@ def _unfitted(plan: Plan, flags: np.ndarray) -> Estimates:
     return Estimates.empty(plan, flags.shape).but(flags=flags.copy())
 
 
-def over_slabs(
+def map_slabs(
     function: Callable[[Index], Result], plan: Plan, source: Source, workers: int | None = None
 ) -> Iterator[Result]:
     """On an accelerator, the threads overlap one slab's transfers with another's work."""
@@ -186,30 +185,30 @@ def over_slabs(
                 source.release()
 
 
-def fits_at(
+def restore_fits(
     plan: Plan, source: Source, estimates: Estimates, index: Index
 ) -> Iterator[tuple[LaneIndex, Fit]]:
     """A slab's fits in full, from their estimates and their data, which are read again."""
     kept = estimates.at(index)
-    slab = source.slab(index, plan).but(flags=kept.flags & UNFITTED)
-    entries = plan.parameters.entries
-    for lanes, task in tasks(plan, slab):
+    for lanes, task in split(source.read(index, plan)[0], kept.flags & UNFITTED):
         own = kept.take(lanes)
-        theta, nuisance = own.values[:, entries], Nuisance(own.scale, own.power, own.noise_variance)
+        theta, noise = own.values[:, plan.parameters.entries], unpack_noise(own.noise)
         with np.errstate(all="ignore"):
-            problem = nuisance.applied(task.problem.but(dtype="float64"), theta)
+            problem = hold_noise(task.problem.but(dtype="float64"), theta, noise)
             measured = solve(problem, theta, MEASURE)
-            fits = judged(problem, measured, theta, probe=False)
+            fits = diagnose(problem, measured, theta, probe=False)
             on_edge = (own.flags & (FAILURES | Flag.AT_BOUND)) == Flag.AT_BOUND
             if len(some := np.flatnonzero(on_edge & ~is_clean(fits))):  # Their errors took a probe.
-                found, _ = on_folds(problem.take(some), measured.take(some), theta[some] + np.inf)
-                again = judged(problem.take(some), found, theta[some], probe=False)
+                part = problem.take(some)
+                found = verify_folds(part, measured.take(some), theta[some] + np.inf)[0]
+                again = diagnose(part, found, theta[some], probe=False)
                 fits = fits.put(some, again.but(theta=theta[some]))
         _require_same(fits, own)
-        fits = fits.but(flags=own.flags, steps=own.steps, history=None, path=None, **vars(nuisance))
-        if own.noise_variance is not None:
-            fits = fits.but(dispersion=own.noise_variance)
-        yield lanes, Fit(task.but(start=theta), fits)
+        fits = fits.but(flags=own.flags, steps=own.steps, history=None, path=None, noise=own.noise)
+        yield (
+            lanes,
+            Fit(task.but(start=theta), fits.but(dispersion=noise.get("variance", fits.dispersion))),
+        )
 
 
 def _require_same(fits: Fits, kept: Estimates) -> None:

@@ -11,7 +11,7 @@ from jaxfit.data.constraints import Constraints
 from jaxfit.errors import InputError, require_count, unknown
 from jaxfit.models.parameters import ParameterMap
 from jaxfit.models.structures import Tensor, Tree
-from jaxfit.pipeline.edges import is_clean
+from jaxfit.pipeline.probes import is_clean
 from jaxfit.pipeline.stages import Course, descend
 from jaxfit.problem.problem import Independent
 from jaxfit.search.evidence import leaves_signal
@@ -155,7 +155,7 @@ def _rate_by_rate(problem: Independent, starts: np.ndarray, course: Course) -> O
     return Outcome.joined(parts)
 
 
-def optimized(problem: Independent, starts: np.ndarray, course: Course) -> Outcome[np.ndarray]:
+def optimize(problem: Independent, starts: np.ndarray, course: Course) -> Outcome[np.ndarray]:
     """A fit's descent. Where we choose the rate, it is no worse than the plain optimizer."""
     solver = course.solver
     is_ours = solver.takes_rate or isinstance(solver.key, str)

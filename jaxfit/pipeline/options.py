@@ -4,7 +4,7 @@ import pickle
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Real
-from typing import Literal, TypeAlias, get_args
+from typing import Literal, TypeAlias
 
 import jax
 import numpy as np
@@ -24,12 +24,12 @@ from jaxfit.problem.likelihoods import (
     RobustRelative,
 )
 from jaxfit.problem.losses import ROBUST, own_loss
-from jaxfit.problem.problem import Independent
+from jaxfit.problem.problem import Independent, Problem
 from jaxfit.records import Record
 from jaxfit.runtime.devices import Devices, chosen_devices
 from jaxfit.solvers import lm, lstsq
 from jaxfit.solvers.descent import Descent
-from jaxfit.tolerances import POLISHED, STATIONARY
+from jaxfit.tolerances import POLISHED
 
 LossName: TypeAlias = Literal[
     "squared", "huber", "soft_l1", "cauchy", "arctan", "poisson", "binomial"
@@ -55,12 +55,13 @@ class Options(Record):
     seed: int = 0
     devices: Devices | None = None
     backend: str = "auto"
-    lane_tol: float = STATIONARY  # where one of many fits stops, if it is in no doubt
 
-    def solver_for(self, problem: Independent) -> str | Descent:
+    def solver_for(self, problem: Problem) -> str | Descent:
         """What "auto" means for this problem."""
         if self.solver != "auto":
             return self.solver
+        if not isinstance(problem, Independent):
+            return "lm"
         curved = not all(problem.curve.linear) and problem.curved.any()
         return "lm" if curved or problem.curve.numerical or _beyond_lstsq(problem) else "lstsq"
 
@@ -147,14 +148,16 @@ def checked_options(
 def likelihood_of(loss: Given, noise: Given, known_variance: bool) -> Likelihood:
     _require_among("noise", noise, tuple(NOISES))
     if not callable(loss):
-        _require_among("loss", loss, get_args(LossName))
+        _require_among("loss", loss, ("squared", *ROBUST, *COUNTS))
     robust = own_loss(loss) if callable(loss) else ROBUST.get(loss)
     if isinstance(loss, str) and loss in COUNTS:
         if noise != "constant":
             raise InputError(f"The {loss} loss sets its own variances. Leave out noise=.")
         return COUNTS[loss]()
-    if noise == "power" and known_variance:
-        raise InputError('noise="power" estimates the size of the noise. Leave out absolute_sigma.')
+    if known_variance and NOISES[noise].parameter_names:
+        raise InputError(
+            f'noise="{noise}" estimates the size of the noise. Leave out absolute_sigma.'
+        )
     kind = RobustRelative if noise == "relative" and robust else NOISES[noise]
     return kind(robust, known_variance)
 
@@ -176,7 +179,7 @@ def require_suitable(problem: Independent, solver: str | Descent, labels: list[s
     data, curve = problem.data, problem.curve
     if data.x_sigma is not None and not (curve.pointwise or curve.numerical):
         raise ModelError("x_sigma needs a model whose value in each row depends on that row alone.")
-    if getattr(solver, "batch_size", None) and not (curve.pointwise and data.whiten is None):
+    if getattr(solver, "batch_size", None) and not problem.is_rowwise:
         raise InputError("batch_size needs a traced, row-by-row model and no covariance matrix.")
     if solver != "lstsq":
         return
@@ -191,11 +194,8 @@ def require_suitable(problem: Independent, solver: str | Descent, labels: list[s
 
 
 def _beyond_lstsq(problem: Independent) -> str | None:
-    likelihood = problem.likelihood
-    if likelihood.noise != "constant":
-        return f"{likelihood.noise} noise"
-    if not likelihood.is_least_squares:
-        return f"the {likelihood.loss_name} loss"
+    if not problem.likelihood.is_least_squares:
+        return f"the {problem.likelihood.description}"
     if problem.data.x_sigma is not None:
         return "x_sigma"
     if problem.priors is not None and problem.curved.any():

@@ -4,17 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.data.columns import COPY_LIMIT, Given
 from jaxfit.data.curves import Curves, curves_from
 from jaxfit.data.reading import read
 from jaxfit.errors import InputError, ModelError
-from jaxfit.pipeline.checked import Fit, fit_task, until_it_matches
 from jaxfit.pipeline.fits import Flag
-from jaxfit.pipeline.request import Plan, Request, prepared
-from jaxfit.pipeline.tasks import Slab, Task, tasks
-from jaxfit.problem.counts import Counts
+from jaxfit.pipeline.plan import Plan, Request, make_plan
+from jaxfit.pipeline.probes import EVALUATE
+from jaxfit.pipeline.tasks import Fit, Task, fit_task, retry_until_matched, split
 from jaxfit.problem.data import Data
 from jaxfit.tolerances import EXACT
 
@@ -23,7 +21,7 @@ _LEAST_TOTAL = 1e-270  # below this sum of squares, that of the residuals would 
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowSelection:
     """How one fit's rows stand to those that were given."""
 
     kept: np.ndarray | None = None  # which were used, if not all; an entry for each residual
@@ -34,7 +32,7 @@ class Rows:
         return 0 if self.kept is None else int((~self.kept).sum())
 
 
-def read_table_of(request: Request) -> tuple[Curves, Data[np.ndarray]]:
+def read_rows(request: Request) -> tuple[Curves, Data[np.ndarray]]:
     """All the rows of a call as one lane, with an error for any bad value."""
     curves, options = curves_from(request.measurements), request.options
     data, faults = read(curves, (), options.likelihood, options.omit_nan)
@@ -49,39 +47,41 @@ def read_table_of(request: Request) -> tuple[Curves, Data[np.ndarray]]:
     return curves, data
 
 
-def prepare_one(request: Request) -> tuple[Plan, Slab, Rows]:
-    curves, data = read_table_of(request)
-    plan, beliefs = prepared(request, curves, data)
-    return plan, Slab(data, beliefs, _NO_FLAGS), rows_of(data, curves.row_labels)
+def plan_one(request: Request) -> tuple[Task, RowSelection]:
+    curves, data = read_rows(request)
+    plan, settings = make_plan(request, curves, data)
+    return Task.of(plan, data, settings), select_rows(data, curves.row_labels)
 
 
-def rows_of(data: Data[np.ndarray], labels: Given = None) -> Rows:
+def select_rows(data: Data[np.ndarray], labels: Given = None) -> RowSelection:
     if data.weight is None or (kept := data.live()[0, : data.count[0]]).all():
-        return Rows(None, labels)
-    return Rows(kept, labels)
+        return RowSelection(None, labels)
+    return RowSelection(kept, labels)
 
 
-def only_task(plan: Plan, slab: Slab) -> Task:
-    return next(tasks(plan, slab))[1]
+def make_ready(task: Task) -> Task:
+    """One lane, as `split` would leave it."""
+    return next(split(task, _NO_FLAGS))[1]
 
 
-def fit_one(plan: Plan, slab: Slab, rows: Rows) -> Fit:
+def fit_one(task: Task, rows: RowSelection) -> Fit:
     def work(plan: Plan) -> Fit:
-        task = only_task(plan, slab)
-        _require_enough_points(task, rows)
-        return fit_task(task, detail=True)
+        ready = make_ready(task if plan is task.plan else task.with_plan(plan))
+        _require_enough_points(ready, rows)
+        return fit_task(ready, detail=True)
 
-    fit = until_it_matches(plan, work)
+    fit = retry_until_matched(task.plan, work)
     if fit.fits.flags[0] & Flag.NOT_FINITE.value:
         raise _not_finite(fit)
-    if fit.fits.total[0] < _LEAST_TOTAL and np.ptp(slab.data.y[slab.data.live()]) > 0:
+    data = task.problem.data
+    if fit.fits.total[0] < _LEAST_TOTAL and np.ptp(data.y[data.live()]) > 0:
         raise InputError(
             "The squares of y, over sigma, are too small for float64. Rescale the data."
         )
     return fit
 
 
-def _require_enough_points(task: Task, rows: Rows) -> None:
+def _require_enough_points(task: Task, rows: RowSelection) -> None:
     problem = task.problem
     used = problem.data.y.shape[-1] if rows.kept is None else rows.kept.sum()
     if used < task.start.size and used + problem.n_priors < problem.n_free and problem.curved.any():
@@ -97,13 +97,13 @@ def require_unchanged(fit: Fit) -> None:
     if problem.data.y.size <= COPY_LIMIT and not problem.curve.numerical:
         return
     if (
-        problem.curve.numerical
+        problem.is_numerical
+        and problem.likelihood.is_least_squares
         and problem.data.x_sigma is None
-        and not problem.likelihood.is_discrete
     ):
         rss = (problem.residuals(fits.theta) ** 2).sum(-1)
     else:
-        rss = solve(problem, fits.theta, Run(0, 0, rough=True)).rss
+        rss = solve(problem, fits.theta, EVALUATE).rss
     if not np.allclose(rss, fits.rss, 1e-6, EXACT * fits.rounding, equal_nan=True):
         changed = (
             "The model gives other values than"
@@ -118,13 +118,8 @@ def _not_finite(fit: Fit) -> ModelError:
     x, live, likelihood = problem.data.x[0], problem.data.live()[0], problem.likelihood
     values = problem.curve.values(x, theta)
     what, wrong = "is NaN or infinite", ~np.isfinite(values) & live
-    if not wrong.any() and not likelihood.starts_anywhere:
-        room = likelihood.room(values) if isinstance(likelihood, Counts) else values
-        room = abs(room) if likelihood.noise in ("relative", "power") else room
-        what, wrong = (
-            "is not between 0 and 1" if likelihood.family == "binomial" else "is not positive",
-            (room <= 0) & live,
-        )
+    if not wrong.any():
+        what, wrong = f"is not {likelihood.range_name}", (likelihood.room(values) <= 0) & live
     if not wrong.any():
         derivatives = problem.curve.gradients(x, theta)[0][problem.free[0]]
         what, wrong = (

@@ -37,16 +37,16 @@ class Pool:
             alike.append(some)
             is_due = sum(len(each.task.start) for each in alike) >= _WORTH_A_LOOK * slab
             # Lanes can't differ in how they are whitened.
-            if not is_due and problem.data.whiten is None:
+            if not is_due and not problem.measured.is_correlated:
                 return []
             del self._waiting[kind]
-        return [_joined(alike)]
+        return [_join(alike)]
 
     def rest(self) -> list[Stragglers]:
-        return list(map(_joined, self._waiting.values()))
+        return list(map(_join, self._waiting.values()))
 
 
-def _joined(alike: Sequence[Stragglers]) -> Stragglers:
+def _join(alike: Sequence[Stragglers]) -> Stragglers:
     if len(alike) == 1:
         return alike[0]
     problems, starts = [s.task.problem for s in alike], [s.task.start for s in alike]

@@ -1,85 +1,113 @@
-"""From curves that have been read to the problems that fit them."""
+"""From curves that have been read to their fits, checked against the user's own function."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Self, TypeVar
 
 import numpy as np
 
 from jaxfit.data.reading import whitening
 from jaxfit.errors import InputError
-from jaxfit.pipeline.fits import Flag, where
+from jaxfit.pipeline.fits import Fits, Flag, where
+from jaxfit.pipeline.lanes import as_solved, fit_lanes
 from jaxfit.pipeline.options import require_suitable
-from jaxfit.pipeline.request import Beliefs, Plan
+from jaxfit.pipeline.plan import ParameterSettings, Plan
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block, Independent
 from jaxfit.records import LaneIndex, Record, alike, take
 
-
-@dataclass(frozen=True)
-class Slab(Record):
-    """Some curves that have been read."""
-
-    data: Data[np.ndarray]
-    beliefs: Beliefs
-    flags: np.ndarray  # of those that aren't to be fitted, and otherwise zero
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class Task(Record):
-    """Some lanes, ready to fit."""
+    """Some curves that have been read, with their plan."""
 
     plan: Plan
     problem: Independent
     start: np.ndarray  # (lanes, p), and NaN where none is given
 
-    def take(self, lanes: np.ndarray) -> "Task":
-        return Task(self.plan, self.problem.take(lanes), self.start[lanes])
+    @classmethod
+    def of(cls, plan: Plan, data: Data[np.ndarray], settings: ParameterSettings) -> "Task":
+        """Of all the lanes of the data. It is `split` before it is solved."""
+        options, limits, priors = plan.options, settings.limits, settings.priors
+        if options.f_scale is not None and options.likelihood.loss is not None:
+            data = data.but(scale=np.array([float(options.f_scale)]))
+        problem = Independent(
+            Block(plan.traced.curve, data, options.likelihood),
+            limits.lower,
+            limits.upper,
+            None
+            if priors is None
+            else Block(plan.parameters.prior_curve(plan.prior_keys)[0], priors),
+            options.dtype,
+            options.devices,
+            options.backend,
+        )
+        start = limits.start
+        if len(start) != len(data.y):
+            start = np.broadcast_to(start, (len(data.y), start.shape[1]))
+        return cls(plan, problem, start)
+
+    def take(self, lanes: np.ndarray) -> Self:
+        return self.but(problem=self.problem.take(lanes), start=self.start[lanes])
+
+    def with_plan(self, plan: Plan) -> Self:
+        """And with that plan's trace."""
+        measured = self.problem.measured.but(curve=plan.traced.curve)
+        return self.but(plan=plan, problem=self.problem.but(measured=measured))
 
 
-def too_few_points(slab: Slab, fewest: int = 2) -> np.ndarray:
-    """The slab's flags, with this one added where there is no other."""
-    data, limits, priors = slab.data, slab.beliefs.limits, slab.beliefs.priors
+@dataclass(frozen=True)
+class Fit:
+    """All that is known of some lanes: often one."""
+
+    task: Task
+    fits: Fits
+
+    @property
+    def plan(self) -> Plan:
+        return self.task.plan
+
+    @cached_property
+    def problem(self) -> Independent:
+        """As the solver saw it. For a fresh fit, use the task's."""
+        with np.errstate(all="ignore"):
+            return as_solved(self.task.problem, self.fits)
+
+    def take(self, lanes: np.ndarray) -> "Fit":
+        """Some of its lanes."""
+        return Fit(self.task.take(lanes), self.fits.take(lanes))
+
+    def alone(self, lane: int) -> "Fit":
+        """One lane, without the padding that longer ones gave it."""
+        fit = self.take(np.array([lane]))
+        problem = fit.task.problem
+        data = problem.data.map_rows(lambda array: array[..., : problem.data.count[0]])
+        return Fit(fit.task.but(problem=problem.with_data(**vars(data))), fit.fits)
+
+
+def flag_too_few_points(problem: Independent, flags: np.ndarray, fewest: int = 2) -> np.ndarray:
+    """With this flag added where there is no other."""
+    data = problem.data
     used = data.count if data.weight is None else data.live().sum(-1)
-    needed = (limits.lower < limits.upper).sum(-1) - (priors.y.shape[-1] if priors else 0)
-    return slab.flags | where(
-        (used < np.maximum(needed, fewest)) & (slab.flags == 0), Flag.TOO_FEW_POINTS
-    )
+    needed = np.maximum(problem.n_free - problem.n_priors, fewest)
+    return flags | where((used < needed) & (flags == 0), Flag.TOO_FEW_POINTS)
 
 
-def tasks(plan: Plan, slab: Slab) -> Iterator[tuple[LaneIndex, Task]]:
-    """The lanes that have no flag, in as few problems as they allow."""
-    options, limits, data = plan.options, slab.beliefs.limits, slab.data
-    if options.f_scale is not None and options.likelihood.loss is not None:
-        data = data.but(scale=np.array([float(options.f_scale)]))
-    measured = Block(plan.traced.curve, data, options.likelihood)
-    problem = Independent(
-        measured,
-        limits.lower,
-        limits.upper,
-        plan.prior_block(slab.beliefs.priors),
-        options.dtype,
-        options.devices,
-        options.backend,
-    )
-    start, count = limits.start, len(slab.flags)
-    task = Task(
-        plan,
-        problem,
-        start if len(start) == count else np.broadcast_to(start, (count, start.shape[1])),
-    )
-    usable = np.flatnonzero(slab.flags == 0) if np.count_nonzero(slab.flags) else None
-    if usable is not None and not len(usable):
-        return
-    if data.weight is None and plan.covariance is None and usable is None:
-        yield slice(None), _traced_for_its_rows(task)
-        return
-    usable = np.arange(count) if usable is None else usable
-    for lanes in _with_the_same_rows(task, usable):
-        part = task if len(lanes) == count else task.take(lanes)
-        yield lanes, _traced_for_its_rows(_without_gaps(part))
+def split(task: Task, flags: np.ndarray) -> Iterator[tuple[LaneIndex, Task]]:
+    """The lanes that have no flag, ready to solve, in as few problems as they allow."""
+    is_whole = task.problem.data.weight is None and task.plan.covariance is None
+    if is_whole and not np.count_nonzero(flags):
+        yield slice(None), _trace_for_its_rows(task)
+    elif len(usable := np.flatnonzero(flags == 0)):
+        for lanes in _group_by_rows(task, usable):
+            part = task if len(lanes) == len(flags) else task.take(lanes)
+            yield lanes, _trace_for_its_rows(_close_gaps(part))
 
 
-def _with_the_same_rows(task: Task, lanes: np.ndarray) -> list[np.ndarray]:
+def _group_by_rows(task: Task, lanes: np.ndarray) -> list[np.ndarray]:
     """Split the lanes, where the rows that they lack need a trace or a whitening of their own."""
     data = task.problem.data
     if task.plan.covariance is not None:
@@ -91,7 +119,7 @@ def _with_the_same_rows(task: Task, lanes: np.ndarray) -> list[np.ndarray]:
     return [lanes] if len(pattern) == 1 else [lanes[some] for some in alike(pattern)]
 
 
-def _without_gaps(task: Task) -> Task:
+def _close_gaps(task: Task) -> Task:
     """With a covariance factored, and with no x that is missing."""
     problem, data = task.problem, task.problem.data
     if task.plan.covariance is not None:
@@ -101,13 +129,13 @@ def _without_gaps(task: Task) -> Task:
         stand_in = np.take_along_axis(data.x, known.argmax(-1, keepdims=True), -1)
         data = data.but(x=np.where(known, data.x, stand_in))
     elif not known.all():
-        data = _with_only(task, data, known[0, 0])
+        data = _drop_rows(task, data, known[0, 0])
     return task.but(problem=problem.with_data(**vars(data)))
 
 
-def _with_only(task: Task, data: Data[np.ndarray], known: np.ndarray) -> Data[np.ndarray]:
+def _drop_rows(task: Task, data: Data[np.ndarray], known: np.ndarray) -> Data[np.ndarray]:
     """The model can't be shown rows with no x. So it must not need them, unless they come last."""
-    count = np.cumsum(np.append(0, known))[data.count]
+    count = np.cumsum(np.r_[0, known])[data.count]
     whiten = None if data.whiten is None else data.whiten[:, known][..., known]
     data = data.map_rows(lambda array: np.asarray(array)[..., known]).but(
         count=count, whiten=whiten
@@ -120,18 +148,51 @@ def _with_only(task: Task, data: Data[np.ndarray], known: np.ndarray) -> Data[np
         x, probe
     ):
         raise InputError(
-            f"x is missing in row {points.argmin()}, and the model's rows depend on each other. "
+            f"x is missing in row {np.argmin(points)}, and the model's rows depend on each other. "
             "Fill in x there, and leave only y missing."
         )
     return data
 
 
-def _traced_for_its_rows(task: Task) -> Task:
+def _trace_for_its_rows(task: Task) -> Task:
     plan, problem = task.plan, task.problem
     if not problem.curve.pointwise:
         traced = plan.traced.on(problem.data.x[0, :, : problem.data.count[0]])
-        measured = problem.measured.but(curve=traced.curve)
-        task = Task(plan.but(traced=traced), problem.but(measured=measured), task.start)
+        task = task.with_plan(plan.but(traced=traced))
     if plan.options.solver != "auto" or problem.data.x_sigma is not None:
         require_suitable(task.problem, plan.options.solver, plan.parameters.free_labels)
     return task
+
+
+class TraceMismatchError(Exception):
+    """A trace differs from the user's function at a solution."""
+
+    def __init__(self, plan: Plan, x: np.ndarray) -> None:
+        self.plan, self.x = plan, x
+
+
+def fit_task(task: Task, detail: bool = False) -> Fit:
+    fits = fit_lanes(task.problem, task.start, task.plan.options, detail)
+    require_match(task, fits.theta)
+    return Fit(task, fits)
+
+
+def require_match(task: Task, theta: np.ndarray) -> None:
+    """On a sample of the lanes and their rows."""
+    data, traced = task.problem.data, task.plan.traced
+    if traced.curve.numerical and len(data.count) > 1:  # The function mustn't see the padding.
+        data, theta = data.take(slice(1)), theta[:1]
+    rows = data.count.max()
+    x = data.x if rows == data.x.shape[-1] else data.x[..., :rows]
+    live = None if data.weight is None and len(data.count) == 1 else data.live()[:, :rows]
+    if not traced.matches(x, theta, live):
+        raise TraceMismatchError(task.plan, x[0])
+
+
+def retry_until_matched(plan: Plan, work: Callable[[Plan], Result]) -> Result:
+    """Do the work and, if it finds that the trace is wrong, again with a safer one."""
+    while True:
+        try:
+            return work(plan)
+        except TraceMismatchError as mismatch:
+            plan = plan.but(traced=mismatch.plan.traced.fallback(mismatch.x))

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba
 
 from jaxfit.errors import InputError, unknown
-from jaxfit.inference.profile import surface
+from jaxfit.inference.profile import profile_surface
 from jaxfit.pipeline.covariance import require_level
 from jaxfit.plots.drawing import INK, axes_for, label
 from jaxfit.plots.legends import Entries, legend
@@ -28,7 +28,7 @@ def contour(
         require_level(level)
     places = _places(result, names)
     # The root of twice the quantile of F(2, dof), or of chi-square if the variance is known.
-    dof, tails = result._spread.dof[0], -2 * np.log1p(-np.array(levels))
+    dof, tails = result._covariance.dof[0], -2 * np.log1p(-np.array(levels))
     heights = np.sqrt(tails if np.isinf(dof) else dof * np.expm1(tails / dof))
     mesh, rise = _region(result, places, heights[-1])
 
@@ -59,8 +59,8 @@ def _view(mesh: np.ndarray, inside: np.ndarray) -> np.ndarray:
 
 def _places(result: "FitResult", names: tuple[str, str]) -> list[int]:
     """In theta."""
-    parameters, errors = result._fit.plan.parameters, result._spread.stderr[0]
-    if result._spread.kind != "standard" or not result.success:
+    parameters, errors = result._fit.plan.parameters, result._covariance.stderr[0]
+    if result._covariance.kind != "standard" or not result.success:
         raise InputError(
             "plot_contour needs a successful fit of one curve, with no shared parameters and with "
             "its standard errors."
@@ -79,17 +79,17 @@ def _places(result: "FitResult", names: tuple[str, str]) -> list[int]:
 
 def _region(result: "FitResult", places: list[int], height: float) -> tuple[np.ndarray, np.ndarray]:
     """A mesh that covers the region below this height, and the root of the cost's rise on it."""
-    fit, spread = result._fit, result._spread
+    fit, covariance = result._fit, result._covariance
     lower, upper = fit.problem.lower[0, places], fit.problem.upper[0, places]
     # The mesh is sheared along Wald's ellipse, so that it resolves a narrow ridge.
-    axes = np.linalg.qr(spread.root[0, places].T, "r")
+    axes = np.linalg.qr(covariance.root[0, places].T, "r")
 
     def measured(sides: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
         low, high = np.arcsinh(sides / height)
         lines = height * np.sinh(np.linspace(low, high, size))  # finest inside
         steps = np.stack(np.meshgrid(*lines.T, indexing="ij"), -1)
         mesh = np.clip(fit.fits.theta[0, places] + steps @ axes, lower, upper)
-        rise = np.sqrt(surface(fit, spread, places, mesh))
+        rise = np.sqrt(profile_surface(fit, covariance, places, mesh))
         return mesh, np.fmin(rise, 10 * height)
 
     sides = 1.25 * height * np.array([[-1.0, -1], [1, 1]])

@@ -66,15 +66,8 @@ def scaled_residuals(result: "FitResult", sample: Sample) -> tuple[np.ndarray, s
     """Those that the fit takes to be alike, in the shape of `sample.y`, and their name."""
     fit, given = result._fit, result._fit.task.problem
     rows = fit.problem.residuals(fit.fits.theta)[0, : sample.y.size].reshape(sample.y.shape)
-    name = {
-        "constant": "Residual",
-        "lognormal": "Log residual",
-        "relative": "Residual / fit",
-        "power": f"Residual / fit^{result.noise_power:.2g}",
-    }[given.likelihood.noise]
-    if given.likelihood.is_discrete:
-        name = "Pearson residual"
-    elif has_sigma(given.data):
+    name = given.likelihood.residual_name.format(power=result.noise_power)
+    if has_sigma(given.data) and given.likelihood.weights_from == "sigma":
         name += " / sigma"
     return np.where(np.isfinite(sample.y), rows, np.nan), name
 

@@ -50,7 +50,7 @@ class GroupPanels:
         self.axes = _axes(where, len(keys), (3.0, 2.3)) * (len(keys) if self.is_overlaid else 1)
 
     def sample(self, number: int) -> Sample:
-        plan, data = self.result._plan, self.result._source.gathered(np.array([number]))
+        plan, data = self.result._plan, self.result._source.gather(np.array([number]))
         return Sample.read(data, plan.options.likelihood, plan.layout)
 
     def finished(self, entries: Entries) -> Figure:

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 
 from jaxfit.data.predictors import Layout
 from jaxfit.errors import unknown
-from jaxfit.pipeline.checked import Fit
 from jaxfit.pipeline.single import require_unchanged
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.plots.drawing import keep_zero, label, points
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import Likelihood
@@ -50,10 +50,14 @@ class Sample:
             y = runs(likelihood.decode(np.asarray(data.y[0], float)))
             if data.whiten is not None:
                 sigma = runs(np.linalg.norm(np.linalg.pinv(data.whiten[0]), axis=1))
-            elif has_sigma(data) and likelihood.noise == "constant" and not likelihood.is_discrete:
+            elif (
+                has_sigma(data)
+                and likelihood.weights_from == "sigma"
+                and likelihood.mean_power == 0
+            ):
                 sigma = runs(1 / np.asarray(data.weight)[0])
         x_sigma = None if data.x_sigma is None else per_point(data.x_sigma)
-        name = f"{layout.y} / trials" if likelihood.family == "binomial" else layout.y
+        name = likelihood.y_name.format(layout.y)
         return cls(layout, per_point(data.x), y, sigma, x_sigma, name)
 
     @property

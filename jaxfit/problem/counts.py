@@ -1,8 +1,10 @@
-"""Likelihoods of counts. The cost is the deviance, and the weights are those of Fisher scoring."""
+"""Likelihoods of counts. The cost is the deviance, and the weights are those of Fisher scoring.
 
+Both are as in McCullagh and Nelder, Generalized Linear Models (1989), chapter 2.
+"""
+
+import math
 from dataclasses import dataclass
-from importlib import import_module
-from types import ModuleType
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +12,11 @@ from jax import Array
 
 from jaxfit.errors import InputError
 from jaxfit.problem.data import Data
-from jaxfit.problem.likelihoods import Encoded, Likelihood, Rules, Terms, namespace
+from jaxfit.problem.likelihoods import Encoded, Likelihood, Noise, Observed, Rules, Terms, namespace
 from jaxfit.records import A
 
 # A row with no counts would get a weight of 1 / mean, and hold the fit fast as its mean nears zero.
-LEAST_VARIANCE = 1e-4
+_LEAST_VARIANCE = 1e-4
 _ROUND_OFF = 1e-12  # a mean that is negative by less than this is zero
 
 
@@ -23,59 +25,59 @@ class Counts(Likelihood):
     """The mean has an edge, which a row with no counts may press it against.
 
     With `barrier`, the weights are Newton's. A small count in each empty row then keeps the mean
-    inside, as in an interior-point method.
+    inside, as in an interior-point method. A subclass gives `terms` and `standardised` for the
+    solver, and the first four methods here.
     """
 
     known_variance: bool = True
     barrier: bool = False
 
+    residual_name = "Pearson residual"
+    mean_range, range_name = (0, math.inf), "positive"
+    weights_from = None
     is_discrete = True
+
+    def log_mass(self, fitted: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """The log-probability of each count."""
+        raise NotImplementedError
+
+    def quantile(self, fitted: np.ndarray, observed: Observed, share: float) -> np.ndarray:
+        """Of an encoded y."""
+        raise NotImplementedError
 
     def softened(self, data: Data[np.ndarray], count: float) -> Data[np.ndarray]:
         """With at least this count in each row."""
+        return data.but(y=np.maximum(data.y, count, dtype=float))
+
+    def variance(self, fitted: np.ndarray, noise: Noise) -> np.ndarray:
+        """Of one trial with this mean."""
         raise NotImplementedError
 
-    def room(self, fitted: np.ndarray) -> np.ndarray:
-        """How far each mean is inside the edge."""
-        raise NotImplementedError
+    def deviation(self, fitted: np.ndarray, weight: np.ndarray, noise: Noise) -> np.ndarray:
+        return np.sqrt(self.variance(fitted, noise).clip(0)) / weight
 
-    def drawn(
-        self, fitted: np.ndarray, weight: np.ndarray, random: np.random.Generator
+    def log_likelihood(
+        self, data: Data[np.ndarray], fitted: np.ndarray, rss: np.ndarray, used: np.ndarray
     ) -> np.ndarray:
-        """New, encoded data."""
-        raise NotImplementedError
+        masses = self.log_mass(fitted.clip(*self.mean_range), data.y, data.weights)
+        return np.where(data.live(), masses, 0).sum(-1)
 
-    def quantile(self, fitted: np.ndarray, weight: np.ndarray, level: float) -> np.ndarray:
-        """Of an encoded y."""
-        raise NotImplementedError
+    def band(self, fitted: np.ndarray, half: np.ndarray, observed: Observed | None) -> np.ndarray:
+        """The noise has its own quantiles. What the curve's error adds to it moves the mean."""
+        shift = half if observed is None else half - observed.half
+        means = np.clip([fitted - shift, fitted + shift], *self.mean_range)
+        if observed is None:
+            return means
+        tails = (1 - observed.level) / 2, (1 + observed.level) / 2
+        counts = [self.quantile(m, observed, tail) for m, tail in zip(means, tails, strict=True)]
+        return np.where(np.isinf(means), means, counts)
 
 
 @dataclass(frozen=True)
 class Poisson(Counts):
+    """The variance is f, and the deviance 2 (y log(y/f) - y + f)."""
+
     family = "poisson"
-
-    def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
-        if self.barrier:
-            fitted = fitted + 2 * _ROUND_OFF
-            gain = jnp.sqrt(y) / fitted
-            residual = (fitted - y) / jnp.sqrt(y)
-        else:
-            residual, gain = self._scored(fitted, y)
-        return Terms(residual, gain, _deviance(fitted, y), (fitted - y) ** 2)
-
-    def _scored(self, fitted: A, y: A) -> tuple[A, A]:
-        xp = namespace(fitted)
-        mean = xp.where(y > 0, fitted, xp.maximum(fitted, LEAST_VARIANCE))
-        gain = 1 / xp.sqrt(mean)
-        return (mean - y) * gain, gain
-
-    def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
-        gain = self._scored(fitted, y)[1]
-        return (fitted - y) * gain, gain
-
-    def log_density(self, fitted: A, y: A, weight: A, variance: A) -> A:
-        special = _special(fitted)
-        return special.xlogy(y, fitted) - fitted - special.gammaln(y + 1)
 
     def rules(self, y: np.ndarray, trials: np.ndarray | None) -> Rules:
         yield y < 0, "a count, zero or more, for the Poisson loss"
@@ -83,49 +85,59 @@ class Poisson(Counts):
     def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
         return data.but(y=data.y + 0.5).reweighted(1 / np.sqrt(np.fmax(data.y, 0) + 1.0))
 
-    def softened(self, data: Data[np.ndarray], count: float) -> Data[np.ndarray]:
-        return data.but(y=np.maximum(data.y, count, dtype=float))
+    def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
+        if self.barrier:
+            fitted = fitted + 2 * _ROUND_OFF
+            gain = jnp.sqrt(y) / fitted
+            residual = (fitted - y) / jnp.sqrt(y)
+        else:
+            residual, gain = self._score(fitted, y)
+        return Terms(residual, gain, _deviance(fitted, y), (fitted - y) ** 2)
 
-    def room(self, fitted: np.ndarray) -> np.ndarray:
+    def _score(self, fitted: A, y: A) -> tuple[A, A]:
+        xp = namespace(fitted)
+        mean = xp.where(y > 0, fitted, xp.maximum(fitted, _LEAST_VARIANCE))
+        gain = 1 / xp.sqrt(mean)
+        return (mean - y) * gain, gain
+
+    def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
+        gain = self._score(fitted, y)[1]
+        return (fitted - y) * gain, gain
+
+    def variance(self, fitted: np.ndarray, noise: Noise) -> np.ndarray:
         return fitted
 
-    def drawn(
-        self, fitted: np.ndarray, weight: np.ndarray, random: np.random.Generator
-    ) -> np.ndarray:
-        return random.poisson(np.fmax(fitted, 0)).astype(float)
+    def log_mass(self, fitted: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        from scipy.special import gammaln, xlogy
 
-    def quantile(self, fitted: np.ndarray, weight: np.ndarray, level: float) -> np.ndarray:
-        return import_module("scipy.stats").poisson.ppf(level, np.maximum(fitted, 0))
+        return xlogy(y, fitted) - fitted - gammaln(y + 1)
+
+    def quantile(self, fitted: np.ndarray, observed: Observed, share: float) -> np.ndarray:
+        from scipy.stats import poisson
+
+        return poisson.ppf(share, fitted)
+
+    def simulate(
+        self,
+        data: Data[np.ndarray],
+        fitted: np.ndarray,
+        errors: np.ndarray,
+        random: np.random.Generator,
+    ) -> np.ndarray:
+        return random.poisson(np.fmax(fitted, 0), errors.shape).astype(float)
 
 
 @dataclass(frozen=True)
 class Binomial(Counts):
-    """y is held as the share of successes, and its weight is the square root of the trials."""
+    """y is held as the share of successes, with the variance f (1 - f) / trials.
+
+    Its weight is the square root of the trials.
+    """
 
     family = "binomial"
-
-    def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
-        shift = 2 * _ROUND_OFF * self.barrier
-        success, failure = fitted + shift, 1 - fitted + shift
-        deviance = (_deviance(success, y) + _deviance(failure, 1 - y)) * weight**2
-        slope = jnp.where(y < 1, (1 - y) / failure, 0) - jnp.where(y > 0, y / success, 0)
-        gain = self.standardised(fitted, y, weight)[1]
-        if self.barrier:
-            gain = weight * jnp.sqrt(y / success**2 + (1 - y) / failure**2)
-        return Terms(slope * weight**2 / gain, gain, deviance, ((fitted - y) * weight) ** 2)
-
-    def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
-        xp, least = namespace(fitted), LEAST_VARIANCE / weight**2
-        success = xp.where(y > 0, fitted, xp.maximum(fitted, least))
-        failure = xp.where(y < 1, 1 - fitted, xp.maximum(1 - fitted, least))
-        gain = weight / xp.sqrt(success * failure)
-        return (fitted - y) * gain, gain
-
-    def log_density(self, fitted: A, y: A, weight: A, variance: A) -> A:
-        special, trials = _special(fitted), weight**2
-        wins, losses = y * trials, (1 - y) * trials
-        ways = special.gammaln(trials + 1) - special.gammaln(wins + 1) - special.gammaln(losses + 1)
-        return ways + special.xlogy(wins, fitted) + special.xlog1py(losses, -fitted)
+    y_name = "{} / trials"
+    mean_range, range_name = (0, 1), "between 0 and 1"
+    weights_from = "trials"
 
     def rules(self, y: np.ndarray, trials: np.ndarray | None) -> Rules:
         if trials is None:
@@ -139,33 +151,60 @@ class Binomial(Counts):
         return np.divide(y, trials, dtype=float), np.sqrt(trials, dtype=float)
 
     def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
-        trials = np.square(data.weight)
+        trials = data.weights**2
         share = (data.y * trials + 0.5) / (trials + 1)
         return data.reweighted(1 / np.sqrt(share * (1 - share)))
 
     def softened(self, data: Data[np.ndarray], count: float) -> Data[np.ndarray]:
-        share = count / np.maximum(np.square(data.weight), 1)
+        share = count / np.maximum(data.weights**2, 1)
         return data.but(y=np.clip(data.y, share, 1 - share))
 
-    def room(self, fitted: np.ndarray) -> np.ndarray:
-        return np.minimum(fitted, 1 - fitted)
+    def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
+        shift = 2 * _ROUND_OFF * self.barrier
+        success, failure = fitted + shift, 1 - fitted + shift
+        deviance = (_deviance(success, y) + _deviance(failure, 1 - y)) * weight**2
+        slope = jnp.where(y < 1, (1 - y) / failure, 0) - jnp.where(y > 0, y / success, 0)
+        gain = self.standardised(fitted, y, weight)[1]
+        if self.barrier:
+            gain = weight * jnp.sqrt(y / success**2 + (1 - y) / failure**2)
+        return Terms(slope * weight**2 / gain, gain, deviance, ((fitted - y) * weight) ** 2)
 
-    def drawn(
-        self, fitted: np.ndarray, weight: np.ndarray, random: np.random.Generator
+    def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
+        xp, least = namespace(fitted), _LEAST_VARIANCE / weight**2
+        success = xp.where(y > 0, fitted, xp.maximum(fitted, least))
+        failure = xp.where(y < 1, 1 - fitted, xp.maximum(1 - fitted, least))
+        gain = weight / xp.sqrt(success * failure)
+        return (fitted - y) * gain, gain
+
+    def variance(self, fitted: np.ndarray, noise: Noise) -> np.ndarray:
+        return fitted * (1 - fitted)
+
+    def log_mass(self, fitted: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        from scipy.special import gammaln, xlog1py, xlogy
+
+        trials = weight**2
+        wins, losses = y * trials, (1 - y) * trials
+        ways = gammaln(trials + 1) - gammaln(wins + 1) - gammaln(losses + 1)
+        return ways + xlogy(wins, fitted) + xlog1py(losses, -fitted)
+
+    def quantile(self, fitted: np.ndarray, observed: Observed, share: float) -> np.ndarray:
+        from scipy.stats import binom
+
+        trials = np.rint(observed.weight**2)
+        return binom.ppf(share, trials, fitted) / trials
+
+    def simulate(
+        self,
+        data: Data[np.ndarray],
+        fitted: np.ndarray,
+        errors: np.ndarray,
+        random: np.random.Generator,
     ) -> np.ndarray:
-        trials = np.maximum(np.rint(weight**2), 1).astype(int)
-        return random.binomial(trials, np.clip(np.nan_to_num(fitted), 0, 1)) / trials
-
-    def quantile(self, fitted: np.ndarray, weight: np.ndarray, level: float) -> np.ndarray:
-        trials = np.rint(weight**2)
-        return import_module("scipy.stats").binom.ppf(level, trials, np.clip(fitted, 0, 1)) / trials
+        trials = np.maximum(np.rint(data.weights**2), 1).astype(int)
+        return random.binomial(trials, np.clip(np.nan_to_num(fitted), 0, 1), errors.shape) / trials
 
 
 def _deviance(mean: Array, count: Array) -> Array:
     excess = (mean - count) / count
     deviance = 2 * jnp.where(count > 0, count * (excess - jnp.log1p(excess)), mean)
     return jnp.where(mean >= -_ROUND_OFF, deviance, np.nan)
-
-
-def _special(array: np.ndarray | Array) -> ModuleType:
-    return import_module("scipy.special" if namespace(array) is np else "jax.scipy.special")

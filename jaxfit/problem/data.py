@@ -10,6 +10,7 @@ import numpy as np
 from jaxfit.records import A, Lanes
 
 PER_ROW = ("x", "y", "weight", "x_sigma")
+_ONES = np.ones((1, 1))
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +34,11 @@ class Data(Lanes, Generic[A]):
         """Apply `function` to each array that has a value for every row."""
         arrays = ((name, getattr(self, name)) for name in PER_ROW)
         return self.but(**{name: function(a) for name, a in arrays if a is not None})
+
+    @property
+    def weights(self) -> np.ndarray:
+        """On the host: `weight`, or ones."""
+        return _ONES if self.weight is None else np.asarray(self.weight)
 
     def live(self) -> np.ndarray:
         """Which rows count, on the host."""

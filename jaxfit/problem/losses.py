@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,23 @@ import numpy as np
 from jax import Array
 
 from jaxfit.errors import InputError
-from jaxfit.runtime.compile import tracing
+from jaxfit.records import A
+from jaxfit.runtime.compile import call, tracing
+from jaxfit.runtime.devices import host_device
 from jaxfit.tracing.capture import fingerprint
 from jaxfit.tracing.copying import frozen
 
 _NEAR_ZERO = 1e-9  # scales; a residual that small is as good as none
+_LEAST_SIZE = 1 << 12  # of an array for a loss's kernel, so that few are compiled
 _PROBES = (-7.3, -1.1, 0.0, 0.3, 1.1, 7.3)  # residuals at which a user's loss is tried
 
 
-class Shape(NamedTuple):
+class Shape(NamedTuple, Generic[A]):
     """A loss at each residual r."""
 
-    cost: Array  # about r^2 where r is small
-    weight: Array  # the cost's slope is 2 * weight * r
-    curvature: Array  # half its second derivative
+    cost: A  # about r^2 where r is small
+    weight: A  # the cost's slope is 2 * weight * r
+    curvature: A  # half its second derivative
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,14 @@ ROBUST = {
         Loss("arctan", _arctan, 2.571),
     )
 }
+
+
+def shape_of(loss: Loss, scaled: np.ndarray) -> Shape[np.ndarray]:
+    """A loss at these scaled residuals, on the host."""
+    padded = np.zeros(max(1 << (scaled.size - 1).bit_length(), _LEAST_SIZE))
+    padded[: scaled.size] = scaled.ravel()
+    parts = call((loss, padded.size), lambda: loss.unit_shape, [padded], host_device())
+    return Shape(*(np.asarray(part)[: scaled.size].reshape(scaled.shape) for part in parts))
 
 
 def own_loss(cost: Callable[[Array], Array]) -> Loss:

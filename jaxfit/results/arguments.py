@@ -6,18 +6,17 @@ from jaxfit.data.columns import Given, as_numbers
 from jaxfit.data.labels import group_numbers
 from jaxfit.data.predictors import Layout, Shape, common_shape
 from jaxfit.errors import InputError, unknown
-from jaxfit.pipeline.checked import Fit
-from jaxfit.pipeline.request import Plan
-from jaxfit.pipeline.single import Rows
+from jaxfit.pipeline.plan import Plan
+from jaxfit.pipeline.single import RowSelection
+from jaxfit.pipeline.tasks import Fit
 
 
 def new_weights(plan: Plan, sigma: Given, trials: Given, shape: Shape) -> np.ndarray | None:
     """Of the rows of new points of this shape, as the likelihood encodes them."""
     likelihood, outputs = plan.options.likelihood, plan.layout.outputs
-    if trials is not None and likelihood.family != "binomial":
-        raise InputError('trials= goes with loss="binomial".')
-    if sigma is not None and likelihood.is_discrete:
-        raise InputError("A loss for counts sets its own variances. Leave out sigma.")
+    likelihood.require_compatible(
+        ["sigma"] * (sigma is not None) + ["trials"] * (trials is not None)
+    )
     name, given = ("sigma", sigma) if trials is None else ("trials", trials)
     if given is None:
         return None
@@ -45,7 +44,7 @@ def output_to_invert(layout: Layout, output: int | str | None) -> int:
     return int(output or 0)
 
 
-def cluster_numbers(fit: Fit, rows: Rows, labels: Given) -> np.ndarray:
+def cluster_numbers(fit: Fit, rows: RowSelection, labels: Given) -> np.ndarray:
     """The number of each row's cluster, from a label for each point that was given."""
     if isinstance(labels, str):
         raise InputError(f"cluster takes the labels themselves, as in cluster=df[{labels!r}].")

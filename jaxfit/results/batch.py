@@ -13,9 +13,9 @@ from jaxfit.errors import InputError
 from jaxfit.inference.intervals import Intervals, Method
 from jaxfit.inference.prediction import Estimate
 from jaxfit.pipeline.fits import FAILURES
-from jaxfit.pipeline.joint.fit import JointFit
 from jaxfit.pipeline.many import Estimates
-from jaxfit.pipeline.request import Plan
+from jaxfit.pipeline.plan import Plan
+from jaxfit.pipeline.shared.fit import SharedFit
 from jaxfit.pipeline.sources import Batch
 from jaxfit.results.fit import FitResult
 from jaxfit.results.many import Values
@@ -46,10 +46,10 @@ class BatchResult(Sharing[Batch]):
         batch: Batch,
         estimates: Estimates,
         template: Values,
-        joint: JointFit | None = None,
+        joint: SharedFit | None = None,
     ) -> None:
         super().__init__(plan, batch, estimates, joint)
-        vars(self)["_template"] = template
+        self.__dict__["_template"] = template
 
     def _shaped(self, array: np.ndarray) -> Values:
         if (like := self._template) is None:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from jaxfit.errors import InputError, printable, unknown
 from jaxfit.inference import comparison
-from jaxfit.results.common import Immutable, as_html
+from jaxfit.results.core import Immutable, as_html
 from jaxfit.results.fit import FitResult
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class Comparison(Immutable, Generic[Result]):
     def __init__(
         self, table: "pd.DataFrame", results: Mapping[str, Result], **extras: object
     ) -> None:
-        vars(self).update(_table=table, _results=results, **extras)
+        self.__dict__.update(_table=table, _results=results, **extras)
 
     @property
     def table(self) -> "pd.DataFrame":
@@ -102,7 +102,7 @@ class ModelComparison(Comparison[Any]):
             raise InputError("f_test is for one curve. Over groups, use AICc or sharing_test().")
         simple, larger = sorted((self[first], self[second]), key=lambda result: -result.dof)
         likelihood, other = (result._fit.task.problem.likelihood for result in (larger, simple))
-        if likelihood.loss or likelihood != other or likelihood.n_noise_parameters:
+        if likelihood.loss or likelihood != other or likelihood.parameter_names:
             raise InputError("The F-test needs one fixed noise model, and no robust loss.")
         if simple._fit.problem.priors or larger._fit.problem.priors:
             raise InputError("The F-test doesn't apply to fits with priors. Use AICc.")

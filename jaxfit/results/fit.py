@@ -21,14 +21,14 @@ from jaxfit.inference.likelihood import log_likelihood
 from jaxfit.inference.peaks import MEASURES, peaks
 from jaxfit.inference.prediction import Band, Estimate
 from jaxfit.inference.residuals import lack_of_fit
-from jaxfit.inference.sandwich import sandwich_spread
+from jaxfit.inference.sandwich import sandwich_covariance
 from jaxfit.models.traced import Component
-from jaxfit.pipeline.request import Plan
-from jaxfit.pipeline.single import Rows, require_unchanged
+from jaxfit.pipeline.plan import Plan
+from jaxfit.pipeline.single import RowSelection, require_unchanged
 from jaxfit.results import summary
 from jaxfit.results.arguments import cluster_numbers, new_weights, output_to_invert
-from jaxfit.results.common import as_html
-from jaxfit.results.facts import Facts
+from jaxfit.results.core import as_html
+from jaxfit.results.statistics import FitStatistics
 from jaxfit.runtime.compile import tracing
 from jaxfit.tracing.forms import ONE_OUTPUT
 
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-class FitResult(Facts):
+class FitResult(FitStatistics):
     """The estimates, their uncertainty and the verdict of one fit. Print it for a summary."""
 
     @cached_property
@@ -47,11 +47,11 @@ class FitResult(Facts):
 
     def _placed(self, x: Given) -> tuple[Placement, Shape]:
         require_unchanged(self._fit)
-        points, shape = new_points(self._fit.plan.layout, x)
+        points, shape = new_points(self._plan.layout, x)
         return self._placer.at(points), shape
 
     def _like_y(self, rows: np.ndarray, shape: Shape) -> np.ndarray:
-        outputs = self._fit.plan.layout.outputs
+        outputs = self._plan.layout.outputs
         return outputs.restored(rows[0]).reshape(shape + outputs.shape)
 
     def predict(self, x: Given) -> np.ndarray:
@@ -61,8 +61,8 @@ class FitResult(Facts):
 
     @cached_property
     def _components(self) -> dict[str, Component]:
-        x = self._fit.plan.layout.outputs.repeated(self._placer.own)
-        return self._fit.plan.traced.components(x, self._fit.fits.theta[0])
+        x = self._plan.layout.outputs.repeated(self._placer.own)
+        return self._plan.traced.components(x, self._fit.fits.theta[0])
 
     def components(self, x: Given) -> dict[str, np.ndarray]:
         """The curve of each part of a sum of models, by name. Any other model is one part."""
@@ -78,11 +78,11 @@ class FitResult(Facts):
         import pandas as pd
 
         require_unchanged(self._fit)
-        found = peaks(self._placer, self._spread, self._components)
+        found = peaks(self._placer, self._covariance, self._components)
         columns = [name + suffix for name in MEASURES for suffix in ("", "_stderr")]
         cells = np.reshape(list(found.values()), (-1, len(columns)))
         table = dict(zip(columns, cells.T, strict=True))
-        table["center"] = self._fit.plan.layout.x[0].restore(table["center"])
+        table["center"] = self._plan.layout.x[0].restore(table["center"])
         return pd.DataFrame(table, pd.Index(list(found), name="peak"))
 
     def band(
@@ -99,8 +99,8 @@ class FitResult(Facts):
         A "prediction" band needs the new points' `sigma` or `trials`, if those of the fit vary.
         """
         at, shape = self._placed(x)
-        wanted = Band(kind, level, new_weights(self._fit.plan, sigma, trials, shape))
-        found = prediction.band(self._fit, self._spread, at, wanted)
+        wanted = Band(kind, level, new_weights(self._plan, sigma, trials, shape))
+        found = prediction.band(self._fit, self._covariance, at, wanted)
         return self._like_y(found.lower, shape)[()], self._like_y(found.upper, shape)[()]
 
     def confint(
@@ -113,21 +113,21 @@ class FitResult(Facts):
     def _limits(self, wanted: Intervals) -> np.ndarray:
         """(2, parameters)."""
         if wanted.method != "wald":
-            if self._spread.kind != "standard" or not self.success:
+            if self._covariance.kind != "standard" or not self.success:
                 raise InputError(
                     f"A {wanted.method} interval needs a successful fit with its standard errors. "
                     "Use 'wald'."
                 )
             require_unchanged(self._fit)
-        return intervals.limits(self._fit, self._spread, wanted)[:, 0]
+        return intervals.limits(self._fit, self._covariance, wanted)[:, 0]
 
     def _wald(self, level: float) -> np.ndarray:
-        return intervals.wald(self._fit, self._spread, level)[:, 0]
+        return intervals.wald(self._fit, self._covariance, level)[:, 0]
 
     def _by_parameter(self, **columns: np.ndarray) -> "pd.DataFrame":
         import pandas as pd
 
-        return pd.DataFrame(columns, pd.Index(self._fit.plan.parameters.labels, name="parameter"))
+        return pd.DataFrame(columns, pd.Index(self._plan.parameters.labels, name="parameter"))
 
     def invert(
         self,
@@ -146,18 +146,18 @@ class FitResult(Facts):
         several outputs needs the number or name of one as `output`.
         """
         require_unchanged(self._fit)
-        layout, targets = self._fit.plan.layout, np.ma.filled(as_numbers(y, "y"), np.nan)
+        layout, targets = self._plan.layout, np.ma.filled(as_numbers(y, "y"), np.nan)
         run = output_to_invert(layout, output)
         if within is not None:
             within = np.sort(new_points(layout, within)[0][0])
             if len(within) != 2 or not np.isfinite(within).all():
                 raise InputError("within is a pair of finite values of x: (low, high).")
-        one_output = self._fit.plan.but(layout=replace(layout, outputs=ONE_OUTPUT))
+        one_output = self._plan.but(layout=replace(layout, outputs=ONE_OUTPUT))
         weights = new_weights(one_output, sigma, trials, targets.shape)
         parts = np.empty((5, targets.size))
         for i, target in enumerate(targets.flat):
             wanted = Band(kind, level, None if weights is None else weights[i])
-            parts[:, i] = Inverse(self._placer, self._spread, wanted, run).of(target, within)
+            parts[:, i] = Inverse(self._placer, self._covariance, wanted, run).of(target, within)
         value, error, lower, upper, outside = parts.reshape(5, *targets.shape)
         found = [value, error, lower, upper, outside > 0]
         value, error, lower, upper, outside = (a if a.ndim else a.item() for a in found)
@@ -170,8 +170,8 @@ class FitResult(Facts):
         If that gives an array, each field of the estimate is one.
         """
         theta = self._fit.fits.theta
-        wanted = self._fit.plan.parameters.quantity(quantity, theta[0])
-        found = prediction.derive(wanted, theta, self._spread, level)[:4]
+        wanted = self._plan.parameters.quantity(quantity, theta[0])
+        found = prediction.derive(wanted, theta, self._covariance, level)[:4]
         return Estimate(*(a.reshape(wanted.shape) if wanted.shape else a.item() for a in found))
 
     def with_robust_errors(self, kind: str | None = None, *, cluster: Given = None) -> "FitResult":
@@ -179,12 +179,12 @@ class FitResult(Facts):
 
         `cluster` has a label for each row. The default is "hc3", or with clusters "hc1".
         """
-        if self._spread.kind == "joint":
+        if self._covariance.kind == "joint":
             raise InputError("With shared parameters, use confint(method='bootstrap') for this.")
         require_unchanged(self._fit)
         numbers = None if cluster is None else cluster_numbers(self._fit, self._rows, cluster)
-        spread = sandwich_spread(self._fit, kind and str(kind).lower(), numbers)
-        return FitResult(self._fit, self._rows, spread)
+        covariance = sandwich_covariance(self._fit, kind and str(kind).lower(), numbers)
+        return FitResult(self._fit, self._rows, covariance)
 
     def lack_of_fit(self) -> FTest:
         """The F-test against the scatter of replicates. A small `p_value` blames the model."""
@@ -202,7 +202,7 @@ class FitResult(Facts):
         What was estimated of the noise is held. The work is done in float64, and traced values
         give a result in their own precision.
         """
-        parameters, function = self._fit.plan.parameters, self._log_likelihood
+        parameters, function = self._plan.parameters, self._log_likelihood
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(dict(params))):
             return function(parameters.packed(params))
         with tracing():
@@ -210,6 +210,8 @@ class FitResult(Facts):
 
     def check(self) -> reference.Check:
         """Compare with `lstsq` or, for a nonlinear model, with Gauss-Newton steps made of it."""
+        if self._covariance.kind == "joint":
+            raise InputError("This curve was fitted with others. Check it in their result.")
         require_unchanged(self._fit)
         return reference.check(self._fit)
 
@@ -290,7 +292,7 @@ class FitResult(Facts):
         """Write the fit and its data as JSON, for `jaxfit.load`."""
         from jaxfit.files.saved import Saved, save
 
-        save(Saved(self._fit, self._rows, self._given_spread), path)
+        save(Saved(self._fit, self._rows, self._given_covariance), path)
 
     def _notes(self) -> list[str]:
         return summary.notes(self)
@@ -304,16 +306,12 @@ class FitResult(Facts):
     def __reduce__(self) -> tuple:
         from jaxfit.files.saved import Saved, encode
 
-        document = encode(Saved(self._fit, self._rows, self._given_spread))
-        return _unpickled, (
-            document,
-            self._fit.plan.but(traced=self._fit.plan.traced.frozen()),
-            self._rows,
-        )
+        document = encode(Saved(self._fit, self._rows, self._given_covariance))
+        return _unpickled, (document, self._plan.but(traced=self._plan.traced.frozen()), self._rows)
 
 
-def _unpickled(document: dict[str, Any], plan: Plan, rows: Rows) -> FitResult:
+def _unpickled(document: dict[str, Any], plan: Plan, rows: RowSelection) -> FitResult:
     from jaxfit.files.saved import restored
 
     saved = restored(document, plan)
-    return FitResult(saved.fit, rows, saved.spread)
+    return FitResult(saved.fit, rows, saved.covariance)

@@ -9,10 +9,9 @@ from jaxfit.data.columns import Given
 from jaxfit.inference.intervals import Intervals, Method
 from jaxfit.inference.sharing import whole_criteria
 from jaxfit.inference.statistics import Criteria
-from jaxfit.pipeline.checked import Fit
-from jaxfit.pipeline.many import fits_at
-from jaxfit.pipeline.sections import number_of
-from jaxfit.pipeline.sources import Groups
+from jaxfit.pipeline.groups import Groups, find_group
+from jaxfit.pipeline.many import restore_fits
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.results.fit import FitResult
 from jaxfit.results.sharing import Sharing
 
@@ -45,17 +44,19 @@ class GroupResult(Sharing[Groups]):
 
     @property
     def _whole_criteria(self) -> Criteria:
-        return whole_criteria(self._joint.lanes() if self._joint else self._lanes(), self._joint)
+        return whole_criteria(self._joint.each if self._joint else self._each_fit(), self._joint)
 
-    def _lanes(self) -> Iterator[Fit]:
+    def _each_fit(self) -> Iterator[Fit]:
         for index in self._source.indexes(self._plan):
-            yield from (fit for _, fit in fits_at(self._plan, self._source, self._estimates, index))
+            yield from (
+                fit for _, fit in restore_fits(self._plan, self._source, self._estimates, index)
+            )
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(self.keys)
 
     def __getitem__(self, key: Hashable) -> FitResult:
-        return self._one(np.array([number_of(key, self.keys)]))
+        return self._one(np.array([find_group(key, self.keys)]))
 
     def to_frame(self) -> "pd.DataFrame":
         """A row for each group: its keys, parameters, errors and verdict."""

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -13,19 +13,18 @@ import numpy as np
 from jaxfit.data.columns import Given
 from jaxfit.data.predictors import Shape, new_points
 from jaxfit.errors import FitWarning, InputError, printable, unknown
-from jaxfit.inference import statistics
 from jaxfit.inference.curves import predicted
 from jaxfit.inference.intervals import Intervals, limits
 from jaxfit.inference.prediction import Estimate, derive
-from jaxfit.pipeline.checked import Fit
-from jaxfit.pipeline.covariance import Covariance, require_level, spread_of
+from jaxfit.pipeline.covariance import Covariance, estimate_covariance, require_level
 from jaxfit.pipeline.fits import FAILURES, UNFITTED, WARNED, Flag, flag_names, status_of
-from jaxfit.pipeline.many import Estimates, fits_at, over_slabs
-from jaxfit.pipeline.request import Plan
-from jaxfit.pipeline.single import rows_of
+from jaxfit.pipeline.many import Estimates, map_slabs, restore_fits
+from jaxfit.pipeline.plan import Plan
+from jaxfit.pipeline.single import select_rows
 from jaxfit.pipeline.sources import Index, Source
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.records import LaneIndex, take
-from jaxfit.results.common import Immutable, as_html, read_only
+from jaxfit.results.core import Result, as_html, name_statuses, r_squared, read_only
 from jaxfit.results.fit import FitResult
 
 if TYPE_CHECKING:
@@ -35,25 +34,23 @@ S = TypeVar("S", bound=Source)
 Values = Any  # a NumPy array or, as Y was, a Dask or xarray one
 
 
-@lru_cache
-def _statuses() -> np.ndarray:
-    return np.array([status_of(flags) for flags in range(FAILURES + 1)], object)
-
-
-class ManyResults(Immutable, Generic[S]):
-    _plan: Plan
+class ManyResults(Result[Values, Values, Values], Generic[S]):
     _source: S
     _estimates: Estimates
     _noun = "curves"
 
     def __init__(self, plan: Plan, source: S, estimates: Estimates) -> None:
-        vars(self).update(_plan=plan, _source=source, _estimates=estimates)
+        self.__dict__.update(_plan=plan, _source=source, _estimates=estimates)
         if not self._is_lazy:
             estimates.map(read_only)
 
     @property
     def _is_lazy(self) -> bool:
         return hasattr(self._estimates.flags, "dask")
+
+    @property
+    def _lanes(self) -> Estimates:
+        return self._estimates
 
     def _shaped(self, array: np.ndarray) -> Values:
         return array
@@ -85,77 +82,11 @@ class ManyResults(Immutable, Generic[S]):
         """Their standard errors."""
         return self._by_name(self._estimates.stderr)
 
-    @property
-    def noise_power(self) -> Values:
-        """The power of the curve that the noise follows: estimated, 1 or 0, as `noise` says."""
-        power, noise = self._estimates.power, self._plan.options.likelihood.noise
-        return self._shaped(
-            0 * self._estimates.rss + (noise != "constant") if power is None else power
-        )
-
-    @property
-    def success(self) -> Values:
-        """True only at a verified stationary point."""
-        return self._shaped(self._estimates.flags & FAILURES == 0)
-
-    @property
-    def status(self) -> Values:
-        """Each is "converged" or the name of a failure."""
-        codes: Values = self._estimates.flags & FAILURES
-        names = (
-            codes.map_blocks(_statuses().take, dtype=object)
-            if self._is_lazy
-            else _statuses()[codes]
-        )
-        return self._shaped(names)
-
     def flagged(self, flag: str) -> Values:
         """Which fits have a flag, such as "at_bound" or "no_signal"."""
         if flag.upper() not in Flag.__members__:
             raise unknown("flag", flag, flag_names(~Flag(0)))
         return self._shaped(self._estimates.flags & Flag[flag.upper()].value > 0)
-
-    @property
-    def rss(self) -> Values:
-        """The sum of the squared residuals, each over its sigma."""
-        return self._shaped(self._estimates.rss)
-
-    @property
-    def r2(self) -> Values:
-        """The share of a constant's `rss` that the model removes."""
-        return self._shaped(_r2(self._estimates))
-
-    @property
-    def n_steps(self) -> Values:
-        """The steps of the solver's last run."""
-        return self._shaped(self._estimates.steps)
-
-    @property
-    def deviance(self) -> Values:
-        """For counts, the deviance. In general, the cost that was minimised, without any priors."""
-        return self._shaped(self._gathered(statistics.deviance))
-
-    @cached_property
-    def _criteria(self) -> statistics.Criteria:
-        def columns(fit: Fit) -> np.ndarray:
-            return np.stack(np.broadcast_arrays(*vars(statistics.criteria(fit)).values()), -1)
-
-        return statistics.Criteria(*np.moveaxis(self._gathered(columns, (3,)), -1, 0))
-
-    @property
-    def aic(self) -> Values:
-        """Akaike's criterion, from the full likelihood of y."""
-        return self._shaped(self._criteria.aic)
-
-    @property
-    def aicc(self) -> Values:
-        """Akaike's criterion, corrected for a small sample."""
-        return self._shaped(self._criteria.aicc)
-
-    @property
-    def bic(self) -> Values:
-        """The Bayesian information criterion."""
-        return self._shaped(self._criteria.bic)
 
     def predict(self, x: Given) -> Values:
         """Each curve at new values of x: the result's shape, followed by that of x.
@@ -175,10 +106,10 @@ class ManyResults(Immutable, Generic[S]):
 
             def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
                 some = points[index].reshape(-1, *points.shape[-2:]) if is_own else points[None]
-                for lanes, fit in fits_at(self._plan, self._source, self._computed, index):
+                for lanes, fit in restore_fits(self._plan, self._source, self._computed, index):
                     yield lanes, predicted(fit, take(some, lanes))
 
-            rows = self._collected(work, (points.shape[-1] * layout.outputs.count,))
+            rows = self._collect(work, (points.shape[-1] * layout.outputs.count,))
         values = layout.outputs.restored(rows).reshape(lead + shape + layout.outputs.shape)
         return self._along_x(values, x, shape)
 
@@ -197,20 +128,20 @@ class ManyResults(Immutable, Generic[S]):
         wanted = parameters.quantity(quantity, theta[np.isfinite(theta).all(1).argmax()])
 
         def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
-            for lanes, fit, spread in self._fits(index):
-                yield lanes, np.stack(derive(wanted, fit.fits.theta, spread, level)[:4], -1)
+            for lanes, fit, covariance in self._fits(index):
+                yield lanes, np.stack(derive(wanted, fit.fits.theta, covariance, level)[:4], -1)
 
-        found = self._collected(work, (math.prod(wanted.shape), 4))
+        found = self._collect(work, (math.prod(wanted.shape), 4))
         return Estimate(*np.moveaxis(found, -1, 0).reshape(4, *self.shape, *wanted.shape))
 
     def _limits(self, wanted: Intervals) -> np.ndarray:
         """The result's shape, followed by (parameters, 2)."""
 
         def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
-            for lanes, fit, spread in self._fits(index):
-                yield lanes, np.moveaxis(limits(fit, spread, wanted), 0, -1)
+            for lanes, fit, covariance in self._fits(index):
+                yield lanes, np.moveaxis(limits(fit, covariance, wanted), 0, -1)
 
-        return self._collected(work, (len(self._plan.parameters.labels), 2))
+        return self._collect(work, (len(self._plan.parameters.labels), 2))
 
     @cached_property
     def _computed(self) -> Estimates:
@@ -222,17 +153,17 @@ class ManyResults(Immutable, Generic[S]):
 
     def _fits(self, index: Index) -> Iterator[tuple[LaneIndex, Fit, Covariance]]:
         """Those of a slab that were fitted, with their uncertainty."""
-        for lanes, fit in fits_at(self._plan, self._source, self._computed, index):
-            yield lanes, fit, spread_of(fit)
+        for lanes, fit in restore_fits(self._plan, self._source, self._computed, index):
+            yield lanes, fit, estimate_covariance(fit)
 
-    def _gathered(self, function: Callable[[Fit], np.ndarray], tail: Shape = ()) -> np.ndarray:
+    def _gather(self, function: Callable[[Fit], np.ndarray], tail: Shape = ()) -> np.ndarray:
         def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
-            for lanes, fit in fits_at(self._plan, self._source, self._computed, index):
+            for lanes, fit in restore_fits(self._plan, self._source, self._computed, index):
                 yield lanes, function(fit)
 
-        return self._collected(work, tail)
+        return self._collect(work, tail)
 
-    def _collected(
+    def _collect(
         self, work: Callable[[Index], Iterator[tuple[LaneIndex, np.ndarray]]], tail: Shape
     ) -> np.ndarray:
         """An array of shape `tail` for each fit, slab by slab. It is NaN where there is no fit."""
@@ -244,7 +175,7 @@ class ManyResults(Immutable, Generic[S]):
                 slab[lanes] = found
             whole[index] = slab.reshape(np.shape(flags[index]) + tail)
 
-        deque(over_slabs(fill, self._plan, self._source), 0)
+        deque(map_slabs(fill, self._plan, self._source), 0)
         return whole
 
     def __len__(self) -> int:
@@ -260,9 +191,9 @@ class ManyResults(Immutable, Generic[S]):
         flags = np.array([" ".join(flag_names(int(code))) for code in codes], object)
         pairs += [
             ("rss", estimates.rss),
-            ("r2", _r2(estimates)),
+            ("r2", r_squared(estimates)),
             ("success", (codes & FAILURES == 0)[which]),
-            ("status", _statuses()[codes & FAILURES][which]),
+            ("status", name_statuses(codes)[which]),
             ("flags", flags[which]),
         ]
         columns: dict[str, np.ndarray] = {}
@@ -288,8 +219,8 @@ class ManyResults(Immutable, Generic[S]):
             raise InputError(
                 f"This one was not fitted ({status_of(flags)}). Pass it to jaxfit.fit to see why."
             )
-        ((_, fit),) = fits_at(self._plan, self._source, self._estimates, index)
-        return FitResult(fit, rows_of(self._source.slab(index, self._plan).data))
+        ((_, fit),) = restore_fits(self._plan, self._source, self._estimates, index)
+        return FitResult(fit, select_rows(self._source.read(index, self._plan)[0].problem.data))
 
     def _verdict(self) -> str:
         if self._is_lazy:
@@ -324,7 +255,3 @@ class ManyResults(Immutable, Generic[S]):
 
     def _repr_html_(self) -> str:
         return as_html(self.equation, self._preview(), self._notes())
-
-
-def _r2(estimates: Estimates) -> np.ndarray:
-    return 1 - estimates.rss / np.where(estimates.total > 0, estimates.total, np.nan)

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxfit.errors import printable
 from jaxfit.inference.race import Entry, Track, median_steps
-from jaxfit.results.common import Immutable, as_html
 from jaxfit.results.comparison import Comparison
+from jaxfit.results.core import Immutable, as_html
 from jaxfit.results.fit import FitResult
 from jaxfit.solvers.assess import Stop
 
@@ -121,7 +121,7 @@ class SolverComparison(Comparison[FitResult]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         track = state["_track"] | {"optimum": state["_track"]["optimum"]._fit}
-        vars(self).update(state, _track=Track(**track))
+        self.__dict__.update(state, _track=Track(**track))
 
     def _notes(self) -> list[str]:
         track, messages = self._track, self._table["message"]
@@ -163,7 +163,7 @@ class PerformanceProfile(Immutable):
     _by: str
 
     def __init__(self, table: "pd.DataFrame", by: str) -> None:
-        vars(self).update(_table=table, _by=by)
+        self.__dict__.update(_table=table, _by=by)
 
     @property
     def table(self) -> "pd.DataFrame":

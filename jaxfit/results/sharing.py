@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxfit.errors import InputError
+from jaxfit.inference import reference
 from jaxfit.inference.comparison import FTest
 from jaxfit.inference.intervals import Intervals
-from jaxfit.inference.joint_intervals import bootstraps, member_profile, profiles
+from jaxfit.inference.shared_intervals import find_shared_limits, profile_member
 from jaxfit.inference.sharing import SIGNIFICANT, differ_in_noise, sharing_test
-from jaxfit.pipeline.checked import Fit
 from jaxfit.pipeline.covariance import Covariance
-from jaxfit.pipeline.joint.fit import JointFit
-from jaxfit.pipeline.many import Estimates, fits_at
-from jaxfit.pipeline.request import Plan
+from jaxfit.pipeline.many import Estimates, restore_fits
+from jaxfit.pipeline.plan import Plan
+from jaxfit.pipeline.shared.fit import SharedFit
 from jaxfit.pipeline.sources import Index
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.records import LaneIndex
 from jaxfit.results.fit import FitResult
 from jaxfit.results.many import ManyResults, S
@@ -29,7 +30,7 @@ _MOST_TESTED = 64  # curves; for more, a summary doesn't wait for their separate
 
 
 class Sharing(ManyResults[S]):
-    _joint: JointFit | None
+    _joint: SharedFit | None
     _numbers: np.ndarray  # of its curves among those of the call, which may have other models too
 
     def __init__(
@@ -37,13 +38,13 @@ class Sharing(ManyResults[S]):
         plan: Plan,
         source: S,
         estimates: Estimates,
-        joint: JointFit | None = None,
+        joint: SharedFit | None = None,
         numbers: np.ndarray | None = None,
     ) -> None:
         super().__init__(plan, source, estimates)
         if numbers is None and joint is not None:
             numbers = np.arange(estimates.flags.size)
-        vars(self).update(_joint=joint, _numbers=numbers)
+        self.__dict__.update(_joint=joint, _numbers=numbers)
 
     @property
     def shared(self) -> "pd.DataFrame":
@@ -51,9 +52,11 @@ class Sharing(ManyResults[S]):
         import pandas as pd
 
         joint = self._require_joint()
-        values, errors = joint.whole.theta[0], joint.common.stderr[0]
-        half = np.where(errors > 0, joint.common.multiplier(0.95)[0], 0) * errors
-        lower, upper = np.clip([values - half, values + half], joint.joint.lower, joint.joint.upper)
+        values, errors = joint.whole.theta[0], joint.covariance.common.stderr[0]
+        half = np.where(errors > 0, joint.covariance.common.multiplier(0.95)[0], 0) * errors
+        lower, upper = np.clip(
+            [values - half, values + half], joint.problem.lower, joint.problem.upper
+        )
         columns = {"value": values, "stderr": errors, "lower": lower, "upper": upper}
         return pd.DataFrame(columns, pd.Index(joint.labels, name="parameter"))
 
@@ -65,7 +68,7 @@ class Sharing(ManyResults[S]):
     def _sharing_test(self) -> FTest:
         return sharing_test(self._require_joint())
 
-    def _require_joint(self) -> JointFit:
+    def _require_joint(self) -> SharedFit:
         if self._joint is None:
             raise InputError(f"These {self._noun} share no parameter. Fit them with shared=[...].")
         return self._joint
@@ -75,22 +78,22 @@ class Sharing(ManyResults[S]):
             yield from super()._fits(index)
             return
         numbers = np.ravel(self._numbers.reshape(self.shape)[index])
-        for lanes, fit in fits_at(self._plan, self._source, self._estimates, index):
-            spread = joint.spread_at(numbers[lanes])
-            dispersion = joint.whole.dispersion.repeat(len(spread.dof))
-            variance = np.where(spread.lost, np.inf, np.nan_to_num(fit.fits.variance, posinf=0))
+        for lanes, fit in restore_fits(self._plan, self._source, self._estimates, index):
+            covariance = joint.covariance_of(numbers[lanes])
+            dispersion = joint.whole.dispersion.repeat(len(covariance.dof))
+            variance = np.where(covariance.lost, np.inf, np.nan_to_num(fit.fits.variance, posinf=0))
             yield (
                 lanes,
                 Fit(fit.task, fit.fits.but(dispersion=dispersion, variance=variance)),
-                spread,
+                covariance,
             )
 
     def _limits(self, wanted: Intervals) -> np.ndarray:
         if self._joint is None or wanted.method == "wald":
             return super()._limits(wanted)
-        found = _joint_limits(self._joint, wanted)
+        found = find_shared_limits(self._joint, wanted)
         limits = np.full((len(self._numbers), len(self._labels), 2), np.nan)
-        for part, each in zip(self._joint.joint.parts, found, strict=True):
+        for part, each in zip(self._joint.problem.parts, found, strict=True):
             if part.numbers[0] in self._numbers:
                 limits[np.searchsorted(self._numbers, part.numbers)] = np.moveaxis(each, 0, -1)
         return limits.reshape(*self.shape, -1, 2)
@@ -99,10 +102,10 @@ class Sharing(ManyResults[S]):
         one = super()._one(index)
         if self._joint is None:
             return one
-        ((_, fit, spread),) = self._fits(index)
-        member = _MemberResult(fit, one._rows, spread)
+        ((_, fit, covariance),) = self._fits(index)
+        member = _MemberResult(fit, one._rows, covariance)
         number = self._numbers.reshape(self.shape)[index].item()
-        vars(member).update(_joint=self._joint, _number=number)
+        member.__dict__.update(_joint=self._joint, _number=number)
         return member
 
     def _notes(self) -> list[str]:
@@ -111,7 +114,7 @@ class Sharing(ManyResults[S]):
             return notes
         for label, row in self.shared.head(_MOST_TESTED).iterrows():
             notes.append(f"Shared: {label} = {row.value:.6g} +/- {row.stderr:.3g}.")
-        if self._joint.joint.n_curves <= _MOST_TESTED:
+        if self._joint.problem.n_curves <= _MOST_TESTED:
             with suppress(InputError):  # where the test doesn't apply
                 p_value = self.sharing_test().p_value
                 differ = p_value < SIGNIFICANT
@@ -125,25 +128,22 @@ class Sharing(ManyResults[S]):
         return notes
 
 
-def _joint_limits(joint: JointFit, wanted: Intervals) -> list[np.ndarray]:
-    """For each part. They are kept, as every curve's come of the same refits."""
-    if wanted not in joint.limits:
-        is_profile = wanted.method == "profile"
-        found = profiles(joint, wanted.level) if is_profile else bootstraps(joint, wanted)
-        joint.limits[wanted] = found
-    return joint.limits[wanted]
-
-
 class _MemberResult(FitResult):
     """One curve of a joint fit."""
 
-    _joint: JointFit
+    _joint: SharedFit
     _number: int
+
+    def check(self) -> reference.Check:
+        """As for one fit, with the shared parameters held."""
+        part = self._joint.given.parts[self._joint.where[self._number, 0]]
+        held = self._fit.task.problem.holding(part.shared, self._fit.fits.theta)
+        return reference.check(Fit(self._fit.task.but(problem=held), self._fit.fits))
 
     def _limits(self, wanted: Intervals) -> np.ndarray:
         if wanted.method == "wald" or not self.success:
             return super()._limits(wanted)
         if wanted.method == "profile":
-            return member_profile(self._joint, self._number, wanted.level)
+            return profile_member(self._joint, self._number, wanted.level)
         part, lane = self._joint.where[self._number]
-        return _joint_limits(self._joint, wanted)[part][:, lane]
+        return find_shared_limits(self._joint, wanted)[part][:, lane]

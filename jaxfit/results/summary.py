@@ -7,25 +7,25 @@ import numpy as np
 from jaxfit.errors import printable
 from jaxfit.inference import intervals, residuals
 from jaxfit.inference.wording import aligned_rows, to_its_error
-from jaxfit.pipeline.checked import Fit
-from jaxfit.pipeline.support import fair_weights
-from jaxfit.results.facts import Facts
+from jaxfit.pipeline.corrections import find_correction
+from jaxfit.pipeline.tasks import Fit
+from jaxfit.results.statistics import FitStatistics
 
 _MOST_PRINTED = 40  # parameters
 _LONGEST_CALL = 100  # characters; past this, the table below names the parameters better
 _ENOUGH_FOR_A_POWER = 100  # points; with fewer, 95% intervals can cover under 92%
 
 
-def heading(result: Facts) -> str:
+def heading(result: FitStatistics) -> str:
     model = result.model
     name = f"{model.name}: " if model.formula and model.name != model.equation else ""
     is_long_call = not model.formula and len(model.equation) > _LONGEST_CALL
     return f"{name}{result._fit.plan.layout.y} = {model.name if is_long_call else model.equation}"
 
 
-def text(result: Facts, notes: list[str]) -> str:
+def text(result: FitStatistics, notes: list[str]) -> str:
     fit, rows = result._fit, [["", "value", "stderr", "95% lower", "95% upper"]]
-    labels, limits = fit.plan.parameters.labels, intervals.wald(fit, result._spread, 0.95)[:, 0]
+    labels, limits = fit.plan.parameters.labels, intervals.wald(fit, result._covariance, 0.95)[:, 0]
     free = np.append(fit.problem.free[0], True)[fit.plan.parameters.positions]
     columns = labels[:_MOST_PRINTED], result._values, result._errors, limits.T, free
     for label, value, error, ends, is_free in zip(*columns, strict=False):
@@ -37,15 +37,16 @@ def text(result: Facts, notes: list[str]) -> str:
     return "\n".join(map(printable, [*lines, "", *notes]))
 
 
-def notes(result: Facts) -> list[str]:
+def notes(result: FitStatistics) -> list[str]:
     fit = result._fit
     likelihood, ties = fit.task.problem.likelihood, fit.plan.parameters.tied
     omitted = f" ({result.n_omitted} omitted)" if result.n_omitted else ""
     course = f"{result.n_points} points{omitted}, {result.dof} degrees of freedom"
     course += f", solver {result.solver}"
-    course += "" if likelihood.loss_name == "squared" else f", {likelihood.loss_name} loss"
-    course += "" if likelihood.noise == "constant" else f", {likelihood.noise} noise"
-    course += f" (the curve to the power {result.noise_power:.3g})" * (likelihood.noise == "power")
+    course += f", {likelihood.description}" * bool(likelihood.description)
+    course += f" (the curve to the power {result.noise_power:.3g})" * (
+        likelihood.mean_power is None
+    )
     quality = f"RSS {result.rss:.6g}, RMSE {result.rmse:.4g}, R2 {result.r2:.6g}"
     quality = f"Deviance {result.deviance:.6g}" if likelihood.is_discrete else quality
     lines = [course, f"{quality}, AICc {result.aicc:.6g}"]
@@ -54,10 +55,10 @@ def notes(result: Facts) -> list[str]:
     if fit.plan.prior_keys:
         lines.append(f"Priors: {'; '.join(_priors(fit))}.")
     lines += [f"{axis.label} is in {axis.unit}." for axis in fit.plan.layout.x if axis.unit]
-    if result._spread.kind != "standard":
-        lines.append(f"The standard errors are {result._spread.kind}.")
+    if result._covariance.kind != "standard":
+        lines.append(f"The standard errors are {result._covariance.kind}.")
     if result.success:
-        lines += _doubts(fit, result._spread.kind == "standard")
+        lines += _doubts(fit, result._covariance.kind == "standard")
     return [*lines, result.message]
 
 
@@ -88,9 +89,9 @@ def _doubts(fit: Fit, trusts_noise: bool) -> Iterator[str]:
             f"The residuals' variance is {ratio:.3g} times the one assumed, so these errors may "
             "be too small. Check the model, or use with_robust_errors()."
         )
-    if fit.task.problem.likelihood.noise == "power" and fit.fits.used[0] < _ENOUGH_FOR_A_POWER:
+    if fit.task.problem.likelihood.mean_power is None and fit.fits.used[0] < _ENOUGH_FOR_A_POWER:
         yield "The noise's power is estimated from few points, so these errors may be too small."
-    if fair_weights(fit) is None:
+    if find_correction(fit) is None:
         return
     if fit.problem.likelihood.is_discrete:
         yield "Some means are at their limit, so these errors are rough. Prefer profile intervals."

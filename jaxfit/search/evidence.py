@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.problem.problem import Independent
+from jaxfit.problem.problem import Independent, Problem
 from jaxfit.search.rows import shared
 from jaxfit.search.structure import (
     OFFSET,
@@ -42,7 +42,7 @@ _OUTLYING = 3  # median residuals, or 2 standard deviations; a robust fit counts
 _TREND = Run(30, STATIONARY, rough=True)
 
 
-def leaves_signal(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndarray:
+def leaves_signal(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
     """Whether each lane's fit leaves so much unexplained that a better one may exist."""
     # For one fit, Python's numbers are far quicker than arrays.
     read: Callable = np.ndarray.item if len(outcome.rss) == 1 else np.asarray
@@ -52,10 +52,10 @@ def leaves_signal(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndar
     doubtful |= (autocorrelation > _PATTERN) & (
         autocorrelation * autocorrelation * used > _PATTERN_ERRORS**2
     )
-    if problem.data.weight is not None or problem.likelihood.known_variance:
+    if problem.members[0].data.weight is not None or problem.likelihood.known_variance:
         doubtful |= _is_excessive(read(outcome.cost), used)
     # One of several peaks or waves may have missed its own, and leave no pattern that shows it.
-    for j, size in _signal_of(problem.curve).features:
+    for j, size in _signal_of(problem.curve).features if isinstance(problem, Independent) else ():
         square, variance = read(outcome.theta[:, j]) ** 2, read(outcome.variance[:, j])
         doubtful |= square < _WEAK * size * variance * read(outcome.dispersion)
     return np.array(doubtful & (rss > EXACT * read(outcome.rounding)), ndmin=1)

@@ -1,17 +1,17 @@
-"""A joint fit's curves, and what is left of their problem once their own parameters are solved."""
+"""A shared fit's curves, and what is left of their problem once their own parameters are solved."""
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.pipeline.edges import MEASURE
-from jaxfit.pipeline.joint.basis import Mixtures, Reduced, has_one_basis
-from jaxfit.pipeline.request import Plan
+from jaxfit.pipeline.probes import MEASURE
+from jaxfit.pipeline.shared.basis import Mixtures, Reduced, has_one_basis
+from jaxfit.pipeline.tasks import Task
 from jaxfit.problem.problem import Independent
-from jaxfit.records import Record
 from jaxfit.search.hunt import allowed
 from jaxfit.search.rows import stand_in
 from jaxfit.solvers.assess import rank_noise
@@ -24,14 +24,11 @@ _BRIEF = Run(
 
 
 @dataclass(frozen=True)
-class Part(Record):
-    """Curves that are the lanes of one problem."""
+class CurveSet(Task):
+    """Those of the curves that are the lanes of one problem."""
 
-    plan: Plan
-    problem: Independent
     numbers: np.ndarray  # of the curves, among all those of the call
     places: np.ndarray  # (p,): each parameter's among the shared ones, or -1
-    start: np.ndarray  # (lanes, p), as the user gave it
     theta: np.ndarray  # where they are now
     reduced: Reduced | None = None  # there, if they have just been refitted
 
@@ -54,33 +51,34 @@ class Part(Record):
             return None
         return Mixtures(self.problem, self.own[0], self.shared)
 
-    def but(self, **changes: object) -> "Part":
+    def but(self, **changes: object) -> Self:
         """Without what was worked out from the fields that change."""
         copy = super().but(**{"reduced": None} | changes)
         if "problem" in changes:
             vars(copy).pop("mixtures", None)
         return copy
 
-    def take(self, lanes: np.ndarray) -> "Part":
+    def take(self, lanes: np.ndarray) -> Self:
         arrays = {name: getattr(self, name)[lanes] for name in ("numbers", "start", "theta")}
         return self.but(problem=self.problem.take(lanes), **arrays)
 
-    def at(self, values: np.ndarray) -> "Part":
+    def at(self, values: np.ndarray) -> Self:
         """With these shared values."""
+        if (self.theta[0] == values[self.places])[self.shared].all() and self.reduced:
+            return self
         return self.but(theta=np.where(self.shared, values[self.places], self.theta))
 
-    def refitted(self, values: np.ndarray, rough: bool) -> "Part":
+    def refit(self, values: np.ndarray, rough: bool) -> Self:
         """With each curve's own parameters at their best for these shared values, and reduced."""
         is_there = self.reduced and (self.theta[0] == values[self.places])[self.shared].all()
         if is_there and (rough or self.mixtures):
             return self
         mixtures, part = self.mixtures, self.at(values)
-        theta, reduced = (mixtures and mixtures.solved(part.theta[0])) or part._solved(
-            _BRIEF if rough else REFIT
-        )
+        found = None if mixtures is None else mixtures.solve(part.theta[0])
+        theta, reduced = found or part._solve(_BRIEF if rough else REFIT)
         return part.but(theta=theta, reduced=reduced)
 
-    def _solved(self, run: Run) -> tuple[np.ndarray, Reduced]:
+    def _solve(self, run: Run) -> tuple[np.ndarray, Reduced]:
         problem, own = self.problem, self.own
         held, run = self.held, run if own.any() else run.but(max_steps=0)
         refit = solve(held, self.theta, run)

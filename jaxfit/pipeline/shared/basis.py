@@ -27,8 +27,9 @@ def has_one_basis(problem: Independent, own: np.ndarray) -> bool:
     """Whether least squares on the same rows and columns gives every curve's `own` parameters."""
     data = problem.data
     alike = all(a is None or len(a) == 1 for a in (data.x, data.count, data.weight, own))
-    plain = problem.likelihood.is_least_squares and data.x_sigma is data.whiten is None
-    if not (alike and plain and own.any()) or problem.priors or problem.curve.numerical:
+    plain = problem.likelihood.is_least_squares and data.x_sigma is None
+    plain &= not (problem.measured.is_correlated or problem.priors or problem.is_numerical)
+    if not (alike and plain and own.any()):
         return False
     unlimited = np.isinf(problem.lower) & np.isinf(problem.upper)
     return bool((unlimited & problem.curve.linear)[own].all())
@@ -51,7 +52,7 @@ class Mixtures:
         values = self.problem.curve.values(self.problem.data.x[0], np.where(self.own, 0, theta))
         return values[self.live] * self.weight
 
-    def solved(self, theta: np.ndarray) -> tuple[np.ndarray, Reduced] | None:
+    def solve(self, theta: np.ndarray) -> tuple[np.ndarray, Reduced] | None:
         """Every curve's theta, at the shared values of this one. None if a column is lost."""
         problem, own = self.problem, self.own
         origin = np.where(own, 0, theta)

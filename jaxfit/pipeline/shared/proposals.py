@@ -1,15 +1,14 @@
-"""Where a joint fit might start: shared values that a sample of its curves proposes and judges."""
+"""Where a shared fit might start: shared values that a sample of its curves proposes and judges."""
 
 from itertools import combinations
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.pipeline.edges import is_clean
-from jaxfit.pipeline.joint.parts import Part
-from jaxfit.pipeline.joint.problem import Joint
+from jaxfit.pipeline.probes import is_clean
+from jaxfit.pipeline.shared.curves import CurveSet
 from jaxfit.pipeline.verdict import are_distinct
 from jaxfit.search.candidates import candidates
 from jaxfit.search.evidence import leaves_signal
@@ -20,8 +19,11 @@ from jaxfit.search.symmetry import symmetries
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tolerances import EXACT, STATIONARY
 
+if TYPE_CHECKING:
+    from jaxfit.pipeline.shared.problem import Shared
+
 FINAL = Run(60, STATIONARY / 10, rough=True)
-_HEAT = Run(25, 1e-2, rough=True)
+_TRIAL = Run(25, 1e-2, rough=True)
 _SAMPLE_ROWS = 2048  # of a long curve
 _SINGULAR_VECTORS = 3  # later ones are mostly noise
 _FEW_ROWS = 25  # spare ones in a curve; with fewer, a wrong optimum shows no pattern
@@ -33,7 +35,7 @@ CLEAR = 25  # a sample that prefers one optimum by this much speaks for all the 
 
 
 class Optimum(NamedTuple):
-    joint: Joint
+    problem: "Shared"
     outcome: Outcome[np.ndarray]
 
     @property
@@ -43,7 +45,7 @@ class Optimum(NamedTuple):
     @property
     def variance(self) -> float:
         outcome = self.outcome
-        spare = np.maximum(outcome.used - self.joint.n_free, 1)
+        spare = np.maximum(outcome.used - self.problem.n_free, 1)
         return float(np.nan_to_num(outcome.cost / spare + EXACT * outcome.rounding / TIE)[0])
 
     @property
@@ -52,13 +54,15 @@ class Optimum(NamedTuple):
 
     @property
     def is_in_doubt(self) -> bool:
-        return not self.is_sound or bool(leaves_signal(self.joint, self.outcome)[0])
+        return not self.is_sound or bool(leaves_signal(self.problem, self.outcome)[0])
 
     @property
     def may_hide_more(self) -> bool:
         """Whether a wrong optimum might fit so well, or on so few rows, that it raises no doubt."""
-        has_mirrors = any(len(with_mirrors(part, part.theta[:1])) > 1 for part in self.joint.parts)
-        return has_mirrors or bool(self.outcome.used[0] < _FEW_ROWS * self.joint.n_curves)
+        has_mirrors = any(
+            len(_add_mirrors(part, part.theta[:1])) > 1 for part in self.problem.parts
+        )
+        return has_mirrors or bool(self.outcome.used[0] < _FEW_ROWS * self.problem.n_curves)
 
     def differs_from(self, other: "Optimum") -> bool:
         return bool(are_distinct(self.outcome, other.outcome.theta)[0])
@@ -88,10 +92,10 @@ def median_of(thetas: np.ndarray) -> np.ndarray:
     return np.sort(thetas, 0)[middle, np.arange(thetas.shape[1])]
 
 
-def sample_of(joint: Joint, size: int) -> Joint:
+def sample_curves(problem: "Shared", size: int) -> "Shared":
     """The curves that vary most, and as many from among the rest. Each model has a share."""
-    models: dict[int, list[Part]] = {}
-    for part in joint.parts:
+    models: dict[int, list[CurveSet]] = {}
+    for part in problem.parts:
         models.setdefault(id(part.places), []).append(part)
     sample = []
     for parts in models.values():
@@ -102,11 +106,11 @@ def sample_of(joint: Joint, size: int) -> Joint:
         chosen = np.isin(np.arange(len(order)), order[[*range(count // 2), *others]])
         for part, mine in zip(parts, np.split(chosen, np.cumsum(lengths)[:-1]), strict=True):
             if mine.any():
-                sample.append(_singular_vectors(part) or _shortened(part.take(mine.nonzero()[0])))
-    return joint.with_parts(sample)
+                sample.append(_singular_vectors(part) or _shorten(part.take(mine.nonzero()[0])))
+    return problem.with_parts(sample)
 
 
-def _variation(part: Part) -> np.ndarray:
+def _variation(part: CurveSet) -> np.ndarray:
     data, live = part.problem.data, part.problem.data.live()
     y = np.where(live, data.y, 0)
     y = (y - y.sum(-1, keepdims=True) / live.sum(-1, keepdims=True)) * live
@@ -114,13 +118,13 @@ def _variation(part: Part) -> np.ndarray:
     return np.broadcast_to(np.vecdot(y, y), len(part.numbers))
 
 
-def _shortened(part: Part) -> Part:
+def _shorten(part: CurveSet) -> CurveSet:
     if part.problem.data.count.max() <= _SAMPLE_ROWS:
         return part
     return part.but(problem=binned(stand_in(part.problem), _SAMPLE_ROWS))
 
 
-def _singular_vectors(part: Part) -> Part | None:
+def _singular_vectors(part: CurveSet) -> CurveSet | None:
     """Where any mixture of the curves is a curve of the model too, those with the most signal."""
     own, mixtures = part.own[0], part.mixtures
     if mixtures is None or len(part.numbers) <= own.sum() + 1:
@@ -136,14 +140,14 @@ def _singular_vectors(part: Part) -> Part | None:
     )
 
 
-def proposed(
-    sample: Joint, known: list[Optimum], drawn: int, descents: int, random: np.random.Generator
+def propose(
+    sample: "Shared", known: list[Optimum], drawn: int, descents: int, random: np.random.Generator
 ) -> list[Optimum]:
     """Optima of the sample that aren't `known`, and that are about as good as its best."""
     seed = int(random.integers(1 << 30))
-    fits = [lone_fits(part, seed, from_start=not known) for part in sample.parts]
+    fits = [_fit_alone(part, seed, from_start=not known) for part in sample.parts]
     values = _candidates(sample, fits, best_of(known) if known else None, drawn, random)
-    each = [scored(part, own, values) for part, own in zip(sample.parts, fits, strict=True)]
+    each = [_score(part, own, values) for part, own in zip(sample.parts, fits, strict=True)]
     costs, found = np.sum([cost for cost, _ in each], 0), dict[int, Optimum]()
     for i in np.argsort(costs, kind="stable"):
         if any(optimum.drains(values[i], costs[i]) for optimum in (*known, *found.values())):
@@ -155,7 +159,7 @@ def proposed(
             if is_settled or len(found) == descents:
                 break
         parts = (p.but(theta=theta[i]) for p, (_, theta) in zip(sample.parts, each, strict=True))
-        found[i] = Optimum(*sample.with_parts(parts).descended(values[i], FINAL))
+        found[i] = Optimum(*sample.with_parts(parts).descend(values[i], FINAL))
     best, seen = best_of([*known, *found.values()]), list(known)
     for _, new in sorted(found.items()):  # Lone fits come first, with the branch that they prefer.
         if new.cost <= best.cost + CLEAR * best.variance and all(map(new.adds_to, seen)):
@@ -164,14 +168,14 @@ def proposed(
 
 
 def _candidates(
-    sample: Joint,
+    sample: "Shared",
     fits: list[np.ndarray],
     best: Optimum | None,
     drawn: int,
     random: np.random.Generator,
 ) -> np.ndarray:
     """Rows of shared values: those of the curves' lone fits, and some drawn from the data."""
-    usual = best.joint.values if best else sample.gathered(median_of(each[0]) for each in fits)
+    usual = best.problem.values if best else sample.gather(median_of(each[0]) for each in fits)
     proposals = []
     for part, each in zip(sample.parts, fits, strict=True):
         first = stand_in(part.problem.take(slice(1)))
@@ -187,14 +191,14 @@ def _candidates(
     return values[~np.isnan(values).any(1)]
 
 
-def lone_fits(part: Part, seed: int, from_start: bool = False) -> np.ndarray:
+def _fit_alone(part: CurveSet, seed: int, from_start: bool = False) -> np.ndarray:
     """(variants, lanes, p): each curve's own best fit, then its mirror images and its rival."""
     is_known = from_start & ~np.isnan(part.start).any(0)
     found = search(part.problem, np.where(is_known, part.start, np.nan), seed)
-    return np.concatenate([with_mirrors(part, found.theta), found.rival[None]])
+    return np.concatenate([_add_mirrors(part, found.theta), found.rival[None]])
 
 
-def with_mirrors(part: Part, theta: np.ndarray) -> np.ndarray:
+def _add_mirrors(part: CurveSet, theta: np.ndarray) -> np.ndarray:
     """(variants, lanes, p): theta, and its images that only the sharing tells from it."""
     found, variants = symmetries(part.problem, theta[0]), [theta]
     shared, own_curved = part.shared, part.own.any(0) & part.problem.curved
@@ -212,7 +216,7 @@ def with_mirrors(part: Part, theta: np.ndarray) -> np.ndarray:
     return np.array(variants)
 
 
-def scored(part: Part, fits: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _score(part: CurveSet, fits: np.ndarray, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The cost of each row of shared values, and the thetas, (rows, lanes, p), that give it."""
     # A curve that is too faint or short for a fit of its own may do better from the others'.
     others = [part.theta, np.broadcast_to(median_of(fits[0]), part.theta.shape)]
@@ -224,7 +228,7 @@ def scored(part: Part, fits: np.ndarray, values: np.ndarray) -> tuple[np.ndarray
     usable[:, 0] = True
     problem = part.problem.take(usable.nonzero()[2])
     clipped = np.clip(starts[usable], problem.lower, problem.upper)
-    outcome = solve(problem.holding(part.shared, clipped), clipped, _HEAT)
+    outcome = solve(problem.holding(part.shared, clipped), clipped, _TRIAL)
     costs = np.full(usable.shape, np.inf)
     costs[usable], starts[usable] = np.nan_to_num(outcome.cost, nan=np.inf), outcome.theta
     best = costs.argmin(1)[:, None, :, None]

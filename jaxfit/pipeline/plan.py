@@ -1,4 +1,4 @@
-"""A call's arguments, and what all of its curves have in common once those are checked."""
+"""From a call's arguments to its plan: all that its model, options and shapes fix."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
@@ -21,7 +21,6 @@ from jaxfit.models.traced import TracedModel
 from jaxfit.pipeline.optimizers import on_parameters
 from jaxfit.pipeline.options import Options, checked_options
 from jaxfit.problem.data import Data
-from jaxfit.problem.problem import Block
 from jaxfit.records import Record
 from jaxfit.solvers.descent import Descent
 from jaxfit.tracing.curve import Curve
@@ -110,18 +109,23 @@ class Plan(Record):
     def parameters(self) -> ParameterMap:
         return self.traced.parameters
 
-    def prior_block(self, data: Data[np.ndarray] | None) -> Block | None:
-        return Block(self.parameters.prior_curve(self.prior_keys)[0], data) if data else None
+    @property
+    def noise_names(self) -> list[str]:
+        """What `pipeline.noise` estimates in its fits, in order."""
+        likelihood = self.options.likelihood
+        has_scale = likelihood.loss is not None and self.options.f_scale is None
+        has_variance = bool(self.prior_keys) and not likelihood.known_variance
+        return [*likelihood.parameter_names, *["scale"] * has_scale, *["variance"] * has_variance]
 
 
 @dataclass(frozen=True)
-class Beliefs(Record):
+class ParameterSettings(Record):
     """What the user has said of each curve's parameters."""
 
     limits: Constraints
     priors: Data[np.ndarray] | None = None
 
-    def at(self, index: tuple[int | slice, ...] | np.ndarray) -> "Beliefs":
+    def at(self, index: tuple[int | slice, ...] | np.ndarray) -> "ParameterSettings":
         """For a slab, as lanes."""
         priors = self.priors
         if priors is not None:
@@ -130,16 +134,16 @@ class Beliefs(Record):
             priors = priors.but(
                 **{k: a[index].reshape(-1, n) for k, a in own.items() if a.shape != (1, n)}
             )
-        return Beliefs(self.limits.at(index), priors)
+        return ParameterSettings(self.limits.at(index), priors)
 
 
-def prepared(
+def make_plan(
     request: Request,
     curves: Curves,
     first: Data[np.ndarray],
     lead: Shape = (),
     labels: Given = None,
-) -> tuple[Plan, Beliefs]:
+) -> tuple[Plan, ParameterSettings]:
     """Trace the model on the `first` curve. `lead` and `labels` are the batch's or groups'."""
     options, layout = request.options, curves.layout
     _require_sensible(request, curves)
@@ -157,9 +161,9 @@ def prepared(
     if layout.outputs.is_complex and traced.curve not in _KNOWN_COMPLEX:
         _require_complex(traced, _known_rows(first), limits.region)
     if priors is None or not len(priors):
-        return Plan(traced, layout, options, curves.covariance), Beliefs(limits)
-    beliefs = Beliefs(limits, prior_data(parameters, priors, lead))
-    return Plan(traced, layout, options, curves.covariance, tuple(priors.keys())), beliefs
+        return Plan(traced, layout, options, curves.covariance), ParameterSettings(limits)
+    settings = ParameterSettings(limits, prior_data(parameters, priors, lead))
+    return Plan(traced, layout, options, curves.covariance, tuple(priors.keys())), settings
 
 
 def _require_complex(traced: TracedModel, x: np.ndarray, region: Region) -> None:
@@ -182,33 +186,24 @@ def _known_rows(data: Data[np.ndarray]) -> np.ndarray:
 
 
 def _require_sensible(request: Request, curves: Curves) -> None:
-    given, likelihood = request.measurements, request.options.likelihood
-    if given.trials is not None and likelihood.family != "binomial":
-        raise InputError('trials= goes with loss="binomial".')
-    if curves.layout.outputs.is_complex and (
-        likelihood.is_discrete or likelihood.noise != "constant"
-    ):
-        raise InputError(
-            "Complex y takes only constant noise and no loss for counts. For noise that grows with "
-            "the modulus, pass sigma=abs(y)."
-        )
-    if likelihood.is_discrete:
-        if given.sigma is not None or given.x_sigma is not None:
-            raise InputError(
-                f"The {likelihood.family.title()} loss sets its own variances. "
-                "Leave out sigma and x_sigma."
-            )
-    elif likelihood.known_variance and given.sigma is None:
+    given, likelihood, outputs = (
+        request.measurements,
+        request.options.likelihood,
+        curves.layout.outputs,
+    )
+    in_use = {
+        "sigma": given.sigma is not None,
+        "trials": given.trials is not None,
+        "x_sigma": given.x_sigma is not None,
+        "a covariance matrix": curves.covariance is not None,
+        "complex y": outputs.is_complex,
+    }
+    likelihood.require_compatible([name for name, is_used in in_use.items() if is_used])
+    if likelihood.known_variance and likelihood.weights_from == "sigma" and not in_use["sigma"]:
         raise InputError("absolute_sigma=True needs sigma, the standard deviations of y.")
-    if given.x_sigma is not None and (given.sigma is None or curves.covariance is not None):
+    if in_use["x_sigma"] and (not in_use["sigma"] or in_use["a covariance matrix"]):
         raise InputError(
             "x_sigma needs sigma too, as one standard deviation of y or one for each row."
         )
-    if given.x_sigma is not None and curves.layout.outputs.count > 1:
+    if in_use["x_sigma"] and outputs.count > 1:
         raise InputError("x_sigma needs one real output, as each would move the point its own way.")
-    if likelihood.noise != "constant" and (
-        given.x_sigma is not None or curves.covariance is not None
-    ):
-        raise InputError(
-            f"{likelihood.noise.title()} noise can't go with x_sigma or a covariance matrix."
-        )

@@ -1,20 +1,21 @@
 """The result for groups that have different models."""
 
 from collections.abc import Callable, Iterator
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from numpy.lib.recfunctions import repack_fields
 
 from jaxfit.data.columns import Given
+from jaxfit.data.predictors import Shape
 from jaxfit.errors import InputError
 from jaxfit.inference.intervals import Method
-from jaxfit.inference.statistics import Criteria
 from jaxfit.models.quantities import expression
-from jaxfit.pipeline.checked import Fit
+from jaxfit.pipeline.groups import Groups
 from jaxfit.pipeline.many import Estimates
-from jaxfit.pipeline.sources import Groups, Index
+from jaxfit.pipeline.sources import Index
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.results.fit import FitResult
 from jaxfit.results.groups import GroupResult
 from jaxfit.results.many import Values
@@ -23,21 +24,24 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-class MixedResult(GroupResult):
+class GroupsByModel(GroupResult):
     """It has a `GroupResult` for each model. Where a group lacks a parameter, that is NaN."""
 
     _members: list[GroupResult]
 
     def __init__(self, groups: Groups, members: list[GroupResult]) -> None:
-        vars(self).update(_members=members, _source=groups)
+        self.__dict__.update(_members=members, _source=groups)
         columns = {label: j for j, label in enumerate(self._labels)}
+
+        names = list(members[0]._plan.options.likelihood.parameter_names)  # which all of them have
 
         def widened(member: GroupResult) -> dict[str, Any]:
             """With a column for each model's parameters."""
             own, places = member._estimates, [columns[label] for label in member._labels]
             values, stderr = np.full((2, len(member), len(columns)), np.nan)
             values[:, places], stderr[:, places] = own.values, own.stderr
-            return vars(own.but(values=values, stderr=stderr, noise_variance=None))
+            noise = None if own.noise is None or not names else repack_fields(own.noise[names])
+            return vars(own.but(values=values, stderr=stderr, noise=noise))
 
         estimates = Estimates(**self._merged(widened))
         super().__init__(members[0]._plan, groups, estimates, members[0]._joint)
@@ -87,14 +91,8 @@ class MixedResult(GroupResult):
         """Their standard errors."""
         return self._merged(lambda member: member.stderr)
 
-    @property
-    def deviance(self) -> Values:
-        """For counts, the deviance. In general, the cost that was minimised, without any priors."""
-        return self._merged(lambda member: {"": member.deviance})[""]
-
-    @cached_property
-    def _criteria(self) -> Criteria:
-        return Criteria(**self._merged(lambda member: vars(member._criteria)))
+    def _gather(self, function: Callable[[Fit], np.ndarray], tail: Shape = ()) -> np.ndarray:
+        return self._merged(lambda member: {"": member._gather(function, tail)})[""]
 
     def predict(self, x: Given) -> Values:
         """Each group's curve at new values of x, which may have a row for each group."""
@@ -123,8 +121,8 @@ class MixedResult(GroupResult):
         able = [m for m in self._members if needed <= set(m.params)] or self._members
         return self._stacked([member.derive(quantity, level) for member in able], able)
 
-    def _lanes(self) -> Iterator[Fit]:
-        return (fit for member in self._members for fit in member._lanes())
+    def _each_fit(self) -> Iterator[Fit]:
+        return (fit for member in self._members for fit in member._each_fit())
 
     def _one(self, index: Index) -> FitResult:
         (number,) = np.ravel(index)
