@@ -78,7 +78,7 @@ def test_intervals(method, shared):
     def interval(backend):
         found = jf.fit_batch(DECAY, X, Y[:2], p0=START, shared=shared, backend=backend)
         options = {"n_samples": 30} if method == "bootstrap" else {}
-        return np.array((found if shared else found[1]).confint(method=method, **options), float)
+        return np.array(found[1].confint(method=method, **options), float)
 
     native, alone = on_both(interval)
     assert alone == approx(native, rel=1e-3)

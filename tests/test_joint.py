@@ -375,7 +375,8 @@ def test_the_summary_says_when_one_variance_cannot_serve_all_curves(curves):
     clean, noise = 3 * np.exp(-x / 2), np.random.default_rng(0).normal(size=(curves, 30))
 
     def is_said(y, **options):
-        return "scatter far more" in str(jf.fit_batch("a*exp(-k*x)", x, y, shared="k", **options))
+        batch = jf.fit_batch("a*exp(-k*x)", x, y, shared="k", **options)
+        return f"{curves} flagged uneven_noise" in str(batch)
 
     assert is_said(clean + sizes * noise)
     assert not is_said(clean + sizes * noise, sigma=sizes + 0 * x)

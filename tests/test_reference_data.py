@@ -98,7 +98,7 @@ def test_ergun_with_clustered_errors(crf):
     result = jf.fit(formula, ["v", "L", "p", "d"], "loss", data=crf)
     assert values(result.params) == approx([325.813453572, 3.442409028])
     assert values(result.stderr) == approx([7.573837606, 0.227899713])
-    assert "Durbin-Watson 0.26" in str(result)
+    assert "correlated_residuals" in result.flags
     clustered = result.with_robust_errors(cluster=crf[["d", "depth"]])
     assert values(clustered.stderr) == approx([22.16, 0.746], rel=5e-4)
 

@@ -29,7 +29,9 @@ from jaxfit.api.groups import grouped
 from jaxfit.data.columns import Given
 from jaxfit.errors import FitWarning, InputError, ModelError, require_count, unknown
 from jaxfit.inference import comparison
+from jaxfit.inference.wording import tally_doubts
 from jaxfit.models import as_model
+from jaxfit.pipeline.fits import Flag, flag_names
 from jaxfit.pipeline.plan import Request
 from jaxfit.pipeline.single import fit_one, plan_one, read_rows
 from jaxfit.results.comparison import ModelComparison
@@ -41,7 +43,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _COLUMNS = ["aicc", "delta_aicc", "weight", "bic", "rmse", "r2", "cv_rmse", "n_params"]
-_COLUMNS += ["success", "message"]
+_COLUMNS += ["success", "flags", "message"]
 
 
 def compare_models(
@@ -95,7 +97,7 @@ def compare_models(
     """
     arguments = dict(locals())
     require_count("folds", folds, 2)
-    noises = [noise] if isinstance(noise, str) else list(noise)
+    noises: list[str] = [noise] if isinstance(noise, str) else list(noise)
     requests = {kind: Request.of(None, arguments | {"noise": kind}) for kind in noises}
     if not requests:
         raise InputError("noise= is empty. Name at least one noise model.")
@@ -118,7 +120,7 @@ def compare_models(
                 raise entrant.error
             return _one_curve(entrant, folds) if by is None else _over_groups(entrant, by)
         except (InputError, ModelError) as error:
-            return None, {"success": False, "message": str(error)}
+            return None, {"success": False, "flags": "", "message": str(error)}
 
     results, rows = zip(*in_threads(attempt, entrants.values(), cores()), strict=True)
     ranking = _ranked(dict(zip(entrants, rows, strict=True)))
@@ -146,7 +148,7 @@ def _choices(shared: Given) -> list[tuple[str, ...]]:
 
 def _entrants(
     models: dict[str, Given],
-    requests: Mapping[Noise, Request],
+    requests: Mapping[str, Request],
     choices: list[tuple[str, ...]],
     form: Form,
 ) -> dict[str, _Entrant]:
@@ -184,6 +186,7 @@ def _one_curve(entrant: _Entrant, folds: int) -> tuple[FitResult, dict[str, Any]
     row = {
         name: getattr(result, name) for name in ("aicc", "bic", "rmse", "r2", "success", "message")
     }
+    row["flags"] = " ".join(flag_names(int(result._lanes.flags[0])))
     row["n_params"] = result.n_points - result.dof
     if result.success:
         row["cv_rmse"] = comparison.cross_validated_rmse(result._fit, folds)
@@ -201,8 +204,15 @@ def _over_groups(entrant: _Entrant, by: Given) -> tuple[Any, dict[str, Any]]:
         "r2": 1 - result.total_rss / np.nansum(result._estimates.total),
         "n_params": round(whole.n_parameters[0]) - estimated,
         "success": sound,  # Otherwise the models would be ranked on different rows.
-        "message": result._verdict(),
+        "flags": " ".join(flag_names(_common_flags(result._lanes.flags))),
+        "message": " ".join([result._verdict(), *tally_doubts(result._lanes.flags)]),
     }
+
+
+def _common_flags(flags: np.ndarray) -> int:
+    """Those that too many groups have to be chance, which gives a doubt to about 1 in 100."""
+    by_chance = 0.01 * flags.size + 3 * (0.01 * flags.size) ** 0.5
+    return sum(flag.value for flag in Flag if np.count_nonzero(flags & flag.value) > by_chance)
 
 
 def _ranked(rows: dict[str, dict[str, Any]]) -> "pd.DataFrame":

@@ -1,10 +1,12 @@
-"""Evidence for choosing between models: cross-validation, nesting and the F-test."""
+"""Evidence for choosing between models: cross-validation, nesting and F-tests."""
 
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxfit.errors import InputError
+from jaxfit.inference.sandwich import apply_loss_weights
+from jaxfit.inference.statistics import rank_of
 from jaxfit.models import BUILT_IN, SUITS, Model
 from jaxfit.pipeline.lanes import fit_lanes
 from jaxfit.pipeline.options import Options
@@ -39,6 +41,33 @@ def f_test(
             return FTest(float(gain / extra), float(chdtrc(extra, gain)), (extra, np.inf))
         statistic = gain / extra / (np.float64(cost) / dof)
     return FTest(float(statistic), float(fdtrc(extra, dof, statistic)), (extra, dof))
+
+
+@np.errstate(all="ignore")
+def lack_of_fit(fit: Fit) -> FTest:
+    """The residuals' means at each x, against their scatter about those (Fisher, 1922)."""
+    problem, theta = fit.problem.on_host(), fit.fits.theta
+    data, live = problem.data, problem.data.live()[0]
+    if problem.measured.is_correlated or data.x_sigma is not None:
+        raise InputError(
+            "lack_of_fit needs independent replicates at exact x: no x_sigma or covariance matrix."
+        )
+    fitted = problem.measured.values(theta)
+    excess, gain = problem.likelihood.standardised(fitted, data.y, data.weights)
+    excess = apply_loss_weights(problem, excess)  # An outlier would pass for pure error.
+    excess, gain = (array[0, live] for array in np.broadcast_arrays(excess, gain))
+    places = np.unique(data.x[0][:, live], axis=1, return_inverse=True)[1].ravel()
+    count, rank = places.max() + 1, float(rank_of(fit)[0])
+    if count == len(places):
+        raise InputError("lack_of_fit needs replicates, and no value of x is repeated.")
+    if count <= rank:
+        raise InputError(
+            f"lack_of_fit needs more distinct values of x ({count}) than parameters ({rank:g})."
+        )
+    means = np.bincount(places, gain * excess) / np.bincount(places, gain**2)
+    pure = ((excess - gain * means[places]) ** 2).sum()
+    dof = float(len(places) - count)
+    return f_test(excess @ excess, len(places) - rank, pure, dof, known_variance=False)
 
 
 def is_nested(simple: Fit, larger: Fit) -> bool:

@@ -19,8 +19,6 @@ from jaxfit.search.search import search
 from jaxfit.tolerances import EXACT
 
 SIGNIFICANT = 0.05
-_PLAIN = 1e-3  # the chance that like curves are said to differ in their noise
-_UNEVEN = 0.1  # the log of mean over typical variance: two curves' noise is then 1.6 to 1
 
 
 @np.errstate(all="ignore")
@@ -69,23 +67,6 @@ def sharing_test(fit: SharedFit) -> FTest:
     options = joint.parts[0].plan.options.but(search=True, max_steps=None, solver="lm")
     best = fit_shared(joint.with_parts(part.but(start=part.theta) for part in joint.parts), options)
     return against(np.fmin(fit.whole.cost[0], best.whole.cost[0]))
-
-
-@np.errstate(all="ignore")
-def differ_in_noise(fit: SharedFit) -> bool:
-    """Whether some curves are plainly noisier than others, by Bartlett's test."""
-    from scipy.special import chdtrc
-
-    likelihood, pairs = fit.problem.likelihood, zip(fit.problem.parts, fit.fits, strict=True)
-    if likelihood.known_variance:
-        return False
-    each = [np.broadcast_arrays(fits.cost, fits.used - part.own.sum(1)) for part, fits in pairs]
-    cost, dof = np.concatenate(each, 1)
-    usable = (dof > 0) & (cost > EXACT * fit.whole.rounding[0]) & (cost < np.inf)
-    cost, dof, spare = cost[usable], dof[usable], usable.sum() - 1
-    correction = 1 + ((1 / dof).sum() - 1 / dof.sum()) / (3 * spare)
-    statistic = dof @ np.log(cost.sum() / dof.sum() * dof / cost) / correction
-    return bool(statistic - spare > _UNEVEN * dof.sum() and chdtrc(spare, statistic) < _PLAIN)
 
 
 def _apart(part: CurveSet) -> tuple[float, float]:

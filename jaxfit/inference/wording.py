@@ -1,13 +1,23 @@
 """A fit in words: its verdict, its equation and its summary."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
-from jaxfit.pipeline.fits import FAILURES, WARNED, Flag
+from jaxfit.pipeline.doubts import describe_doubts
+from jaxfit.pipeline.fits import DOUBTS, FAILURES, WARNED, Flag, flag_names
+from jaxfit.pipeline.probes import find_runaways
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.pipeline.verdict import draws_same_curve, is_far_from_origin
 from jaxfit.solvers.assess import Stop
 
 _MOST_NAMED = 12  # parameters in a message
+_MEANINGS = {
+    Flag.NO_SIGNAL: "they show no signal, as the model would fit pure noise about as well",
+    Flag.CORRELATED_RESIDUALS: "the model may be missing something, or the noise be correlated",
+    Flag.UNEVEN_NOISE: "their scatter is uneven, which sigma= or noise= would model",
+    Flag.OVERDISPERSED: "they scatter more than their counts, or their sigma, allow",
+}
 
 
 def deserves_warning(fit: Fit) -> bool:
@@ -43,12 +53,21 @@ def message(fit: Fit) -> str:
         )
     if Flag.NO_SIGNAL in flags:
         parts.append("No signal: the model would fit pure noise about as well.")
+    if flags & DOUBTS:
+        parts += describe_doubts(fit.problem, fits, flags)
     if Flag.AT_BOUND in flags:
         parts.append(_at_bound(fit))
     if Flag.NUMERICAL_DERIVATIVES in flags:
         reason = fit.plan.traced.obstacle.rstrip(".")
         parts.append(f"The derivatives were numerical, as JAX can't trace the model: {reason}.")
     return " ".join(parts)
+
+
+def tally_doubts(flags: np.ndarray) -> Iterator[str]:
+    """A sentence for each flag on the residuals that any of many fits has."""
+    for flag, meaning in _MEANINGS.items():
+        if count := np.count_nonzero(flags & flag.value):
+            yield f"{count} flagged {flag_names(flag)[0]}: {meaning}."
 
 
 def _verdict(fit: Fit, flags: Flag, is_closed: bool) -> str:
@@ -63,7 +82,7 @@ def _verdict(fit: Fit, flags: Flag, is_closed: bool) -> str:
             "parameters where it settled, so the standard errors don't apply."
         )
     if Flag.NO_FINITE_OPTIMUM in flags:
-        names = _names(fit(fit.problem, fits)) or "a parameter"
+        names = _names(fit, find_runaways(fit.problem, fits)) or "a parameter"
         return (
             f"No finite optimum: the fit is no worse with {names} ever larger. "
             "Try a simpler model, or bound or fix a parameter."

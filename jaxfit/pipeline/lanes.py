@@ -7,6 +7,7 @@ from jax.errors import JaxRuntimeError
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
+from jaxfit.pipeline.doubts import doubt_flags
 from jaxfit.pipeline.fits import FAILURES, UNSURE, Fits, Flag, pack_noise, where
 from jaxfit.pipeline.noise import estimate_noise, hold_noise, needs_noise
 from jaxfit.pipeline.optimizers import optimize
@@ -16,12 +17,12 @@ from jaxfit.pipeline.verdict import are_distinct, diagnose, flag_clean, flag_riv
 from jaxfit.problem.problem import Independent, Nested, Problem, SomeProblem
 from jaxfit.records import alike
 from jaxfit.search import search
-from jaxfit.search.breakpoints import breakpoint_moves, past_breakpoints, switches
+from jaxfit.search.breakpoints import Moves, breakpoint_moves, past_breakpoints, switches
 from jaxfit.search.evidence import leaves_signal, no_signal
 from jaxfit.search.rows import sampled
 from jaxfit.search.symmetry import with_signs_of_start
 from jaxfit.solvers.descent import Descent
-from jaxfit.tolerances import RIDGE, STATIONARY, UNRESOLVED
+from jaxfit.tolerances import LONG, RIDGE, STATIONARY, UNRESOLVED
 
 _QUICK_STEPS = 60  # for many lanes; one that needs more is solved as if alone
 _SCORING_STEPS = 40  # counts that need more are crawling along an edge, where a barrier is quicker
@@ -77,9 +78,23 @@ def fit_plain_lanes(
 
 def flag_residuals(problem: Independent, fits: Fits) -> Fits:
     """With what each curve's residuals say of its signal and of its noise."""
-    if not np.count_nonzero(empty := no_signal(problem, fits)):
+    if problem.is_long:
+        fits = _correlate_along_x(problem, fits)
+    doubts, empty = doubt_flags(problem, fits), no_signal(problem, fits)
+    if not np.count_nonzero(doubts) and not np.count_nonzero(empty):
         return fits
-    return fits.but(flags=fits.flags | where(empty & np.isfinite(fits.cost), Flag.NO_SIGNAL))
+    flags = doubts * ~fits.has(FAILURES) | where(empty, Flag.NO_SIGNAL)
+    return fits.but(flags=fits.flags | flags * np.isfinite(fits.cost))
+
+
+def _correlate_along_x(problem: Independent, fits: Fits) -> Fits:
+    """Long data aren't sorted, so their first rows stand for them all if they are out of order."""
+    rows = problem.data.map_rows(lambda array: array[..., :LONG])
+    head = problem.with_data(**vars(rows.but(count=np.minimum(rows.count, LONG))))
+    if (ordered := head.in_order()) is head:
+        return fits
+    measured = solve(ordered, fits.theta, EVALUATE)
+    return fits.but(autocorrelation=measured.autocorrelation, serial=measured.serial)
 
 
 def as_solved(problem: SomeProblem, fits: Fits) -> SomeProblem:
@@ -152,8 +167,13 @@ def _minimise(problem: Problem, theta: np.ndarray, options: Options, detail: boo
             outcome = outcome.put(lanes, solve(part, theta[lanes], careful))
     if not _has_breakpoints(problem, options):
         return outcome
-    moves = type(problem).breakpoint_moves if isinstance(problem, Nested) else breakpoint_moves
-    return past_breakpoints(problem, outcome, careful, moves)
+    return past_breakpoints(problem, outcome, careful, _breakpoint_moves)
+
+
+def _breakpoint_moves(problem: Problem, outcome: Solved) -> Moves:
+    if isinstance(problem, Nested):
+        return problem.breakpoint_moves(outcome)
+    return breakpoint_moves(problem.members[0], outcome)
 
 
 def _minimise_long(

@@ -194,7 +194,7 @@ def restore_fits(
         own = kept.take(lanes)
         theta, noise = own.values[:, plan.parameters.entries], unpack_noise(own.noise)
         with np.errstate(all="ignore"):
-            problem = hold_noise(task.problem.but(dtype="float64"), theta, noise)
+            problem = hold_noise(task.problem.but(dtype="float64").in_order(), theta, noise)
             measured = solve(problem, theta, MEASURE)
             fits = diagnose(problem, measured, theta, probe=False)
             on_edge = (own.flags & (FAILURES | Flag.AT_BOUND)) == Flag.AT_BOUND

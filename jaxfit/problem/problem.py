@@ -32,14 +32,8 @@ class Problem(Protocol):
     of thing as a batch. `backends.choice.solve` evaluates and minimises any problem.
     """
 
-    if TYPE_CHECKING:  # At run time, a property would stand in the way of a dataclass's field.
-
-        @property
-        def lower(self) -> np.ndarray:
-            """(lanes, p). Equal bounds fix a parameter."""
-
-        @property
-        def upper(self) -> np.ndarray: ...
+    lower: np.ndarray  # (lanes, p); equal bounds fix a parameter
+    upper: np.ndarray
 
     @abstractmethod
     def but(self, **changes: object) -> Self: ...

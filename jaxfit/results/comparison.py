@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from jaxfit.errors import InputError, printable, unknown
 from jaxfit.inference import comparison
+from jaxfit.pipeline.fits import DOUBTS, flag_names
 from jaxfit.results.core import Immutable, as_html
 from jaxfit.results.fit import FitResult
 
@@ -126,6 +127,12 @@ class ModelComparison(Comparison[Any]):
                 f"Best: {leaders[0]}, with an Akaike weight of {table['weight'].iloc[0]:.2f}."
                 if leaders
                 else "No model gave a sound fit."
+            )
+        doubts = [name for name in flag_names(DOUBTS) if name in table["flags"].iloc[0].split()]
+        if leaders and doubts:
+            verdict += (
+                f" But even the best leaves residuals that are flagged {' and '.join(doubts)}:"
+                " its form, or the declared noise, may be wrong."
             )
         return [verdict, *super()._notes()]
 

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
 
 from jaxfit.data.columns import Given, as_numbers
 from jaxfit.data.predictors import Shape, new_points
 from jaxfit.errors import InputError
 from jaxfit.inference import intervals, prediction, reference
-from jaxfit.inference.comparison import FTest
+from jaxfit.inference.comparison import FTest, lack_of_fit
 from jaxfit.inference.curves import Placement, Placer
 from jaxfit.inference.intervals import Intervals, Method
 from jaxfit.inference.inverse import Inverse
 from jaxfit.inference.likelihood import log_likelihood
 from jaxfit.inference.peaks import MEASURES, peaks
 from jaxfit.inference.prediction import Band, Estimate
-from jaxfit.inference.residuals import lack_of_fit
 from jaxfit.inference.sandwich import sandwich_covariance
 from jaxfit.models.traced import Component
 from jaxfit.pipeline.plan import Plan
@@ -203,7 +203,7 @@ class FitResult(FitStatistics):
         give a result in their own precision.
         """
         parameters, function = self._plan.parameters, self._log_likelihood
-        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(dict(params))):
+        if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(dict(params))):
             return function(parameters.packed(params))
         with tracing():
             return float(function(parameters.packed(params)))

@@ -16,6 +16,7 @@ from jaxfit.errors import FitWarning, InputError, printable, unknown
 from jaxfit.inference.curves import predicted
 from jaxfit.inference.intervals import Intervals, limits
 from jaxfit.inference.prediction import Estimate, derive
+from jaxfit.inference.wording import tally_doubts
 from jaxfit.pipeline.covariance import Covariance, estimate_covariance, require_level
 from jaxfit.pipeline.fits import FAILURES, UNFITTED, WARNED, Flag, flag_names, status_of
 from jaxfit.pipeline.many import Estimates, map_slabs, restore_fits
@@ -125,7 +126,7 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
         require_level(level)
         parameters = self._plan.parameters
         theta = self._computed.values[..., parameters.entries].reshape(-1, parameters.size)
-        wanted = parameters.quantity(quantity, theta[np.isfinite(theta).all(1).argmax()])
+        wanted = parameters.quantity(quantity, theta[np.argmax(np.isfinite(theta).all(1))])
 
         def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
             for lanes, fit, covariance in self._fits(index):
@@ -238,10 +239,7 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
             warnings.warn(f"{self._verdict()} See success and status.", FitWarning, stacklevel=3)
 
     def _notes(self) -> list[str]:
-        notes = [self._verdict()]
-        if not self._is_lazy and (empty := np.count_nonzero(self.flagged("no_signal"))):
-            notes.append(f"{empty} show no signal: the model would fit pure noise about as well.")
-        return notes
+        return [self._verdict(), *(() if self._is_lazy else tally_doubts(self._estimates.flags))]
 
     def _preview(self) -> "pd.DataFrame":
         return self.to_frame()

@@ -12,7 +12,7 @@ from jaxfit.inference import reference
 from jaxfit.inference.comparison import FTest
 from jaxfit.inference.intervals import Intervals
 from jaxfit.inference.shared_intervals import find_shared_limits, profile_member
-from jaxfit.inference.sharing import SIGNIFICANT, differ_in_noise, sharing_test
+from jaxfit.inference.sharing import SIGNIFICANT, sharing_test
 from jaxfit.pipeline.covariance import Covariance
 from jaxfit.pipeline.many import Estimates, restore_fits
 from jaxfit.pipeline.plan import Plan
@@ -120,11 +120,6 @@ class Sharing(ManyResults[S]):
                 differ = p_value < SIGNIFICANT
                 finding = f"The {self._noun} differ" if differ else "No evidence against sharing"
                 notes.append(f"{finding} (p = {p_value:.2g} against separate fits).")
-        if differ_in_noise(self._joint):
-            notes.append(
-                f"Some {self._noun} scatter far more than others, so errors from their pooled "
-                "variance may be wrong. Fit with sigma= or noise=."
-            )
         return notes
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from jaxfit.errors import printable
-from jaxfit.inference import intervals, residuals
+from jaxfit.inference import intervals
 from jaxfit.inference.wording import aligned_rows, to_its_error
 from jaxfit.pipeline.corrections import find_correction
 from jaxfit.pipeline.tasks import Fit
@@ -58,7 +58,7 @@ def notes(result: FitStatistics) -> list[str]:
     if result._covariance.kind != "standard":
         lines.append(f"The standard errors are {result._covariance.kind}.")
     if result.success:
-        lines += _doubts(fit, result._covariance.kind == "standard")
+        lines += _caveats(fit)
     return [*lines, result.message]
 
 
@@ -72,23 +72,8 @@ def _priors(fit: Fit) -> Iterator[str]:
         yield f"{key} = {mean} +/- {sd}"
 
 
-def _doubts(fit: Fit, trusts_noise: bool) -> Iterator[str]:
-    """The reasons why its intervals may not hold their level."""
-    if (pattern := residuals.pattern(fit)) is not None:
-        yield (
-            f"The residuals are strongly patterned (Durbin-Watson {pattern:.2g}): the model "
-            "may be missing something, and the errors may be too small."
-        )
-    if trusts_noise and (ratio := residuals.unevenness(fit)) is not None:
-        yield (
-            f"The noise is uneven, by a factor of about {ratio:.2g}, so these errors may be "
-            "wrong. Fit with sigma= or noise=, or use with_robust_errors() or the bootstrap."
-        )
-    if trusts_noise and (ratio := residuals.overdispersion(fit)) is not None:
-        yield (
-            f"The residuals' variance is {ratio:.3g} times the one assumed, so these errors may "
-            "be too small. Check the model, or use with_robust_errors()."
-        )
+def _caveats(fit: Fit) -> Iterator[str]:
+    """The reasons, beside its flags, why its intervals may not hold their level."""
     if fit.task.problem.likelihood.mean_power is None and fit.fits.used[0] < _ENOUGH_FOR_A_POWER:
         yield "The noise's power is estimated from few points, so these errors may be too small."
     if find_correction(fit) is None:

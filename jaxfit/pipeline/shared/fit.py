@@ -11,7 +11,8 @@ import numpy as np
 from jaxfit.backends.choice import solve
 from jaxfit.errors import InputError, unknown
 from jaxfit.pipeline.covariance import Covariance, add_ties
-from jaxfit.pipeline.fits import DOUBTS, UNFITTED, Fits, Flag, where
+from jaxfit.pipeline.doubts import pooled_doubt_flags
+from jaxfit.pipeline.fits import DOUBTS, FAILURES, UNFITTED, Fits, Flag, where
 from jaxfit.pipeline.lanes import as_solved, fit_lanes, flag_residuals
 from jaxfit.pipeline.many import Estimates
 from jaxfit.pipeline.options import Options
@@ -111,6 +112,8 @@ def _conclude(given: Shared, problem: Shared, whole: Fits, own: list[Fits]) -> S
     covariance = estimate_shared_covariance(problem, whole, own)
     flags = whole.flags & ~int(Flag.NO_DOF | Flag.NUMERICAL_DERIVATIVES)
     flags |= where(covariance.dof < NO_DOF, Flag.NO_DOF)
+    if not whole.has(FAILURES)[0]:
+        flags |= pooled_doubt_flags(zip((part.held for part in problem.parts), own, strict=True))
     whole = whole.but(flags=flags, dispersion=np.array([covariance.dispersion]))
 
     def judge(part: CurveSet, fits: Fits) -> Fits:
