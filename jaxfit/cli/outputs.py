@@ -17,7 +17,7 @@ from jaxfit.errors import InputError, printable
 from jaxfit.files.output import write_atomically, write_table
 
 if TYPE_CHECKING:
-    from jaxfit.cli.estimates import Fitted
+    from jaxfit.cli.findings import Fitted
     from jaxfit.results.comparison import Comparison
 
 _SUFFIXES = {"--plot": (".png", ".svg", ".pdf"), "--out": (".csv", ".tsv", ".xlsx")}

@@ -14,8 +14,7 @@ import numpy as np
 import pandas as pd
 
 from jaxfit import __version__
-from jaxfit.cli.estimates import Fitted
-from jaxfit.cli.findings import BY_GROUP, Findings, is_doubtful
+from jaxfit.cli.findings import BY_GROUP, Findings, Fitted, is_doubtful
 from jaxfit.results.comparison import Comparison
 from jaxfit.results.fit import FitResult
 

@@ -11,8 +11,7 @@ from jaxfit.data.labels import along
 from jaxfit.data.predictors import Shape
 from jaxfit.data.reading import SlabIndex
 from jaxfit.errors import InputError, unknown
-from jaxfit.models.layout import is_by_name
-from jaxfit.models.parameters import ParameterMap
+from jaxfit.models.parameters import ParameterMap, is_by_name
 from jaxfit.models.structures import is_tensor
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import unbounded

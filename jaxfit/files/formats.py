@@ -7,7 +7,7 @@ import io
 import lzma
 import re
 import zipfile
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import contextmanager
 from typing import Any
 
@@ -28,11 +28,7 @@ DECODING: dict[str, Any] = {
 }
 MAX_UNPACKED = 2**30
 ZIP, OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
-COMPRESSED: dict[bytes, Callable[[io.BytesIO], io.BufferedIOBase]] = {
-    b"\x1f\x8b": lambda file: gzip.GzipFile(fileobj=file),
-    b"BZh": bz2.BZ2File,
-    b"\xfd7zXZ": lzma.LZMAFile,
-}
+COMPRESSED = {b"\x1f\x8b": gzip.open, b"BZh": bz2.open, b"\xfd7zXZ": lzma.open}
 UNREAD = {
     "HDF5": rb"\x89HDF",
     "NetCDF": rb"CDF[\x01-\x05]",

@@ -10,8 +10,7 @@ import numpy as np
 from jaxfit.errors import InputError, ModelError, unknown
 from jaxfit.models.definitions import Coded, Written, numbered
 from jaxfit.models.formula import Formula
-from jaxfit.models.layout import packed_start, parameter_map, with_variadic
-from jaxfit.models.parameters import ParameterMap
+from jaxfit.models.parameters import ParameterMap, packed_start, parameter_map, with_variadic
 from jaxfit.models.pickling import Sealed
 from jaxfit.models.structures import is_tensor
 from jaxfit.models.sums import Combination, ModelPart, document_of, part_from

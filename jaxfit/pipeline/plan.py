@@ -14,8 +14,7 @@ from jaxfit.data.curves import Curves, Measurements
 from jaxfit.data.predictors import Layout, Shape
 from jaxfit.errors import InputError, unknown
 from jaxfit.models import Model, as_model
-from jaxfit.models.layout import ordered_ties
-from jaxfit.models.parameters import ParameterMap
+from jaxfit.models.parameters import ParameterMap, ordered_ties
 from jaxfit.models.quantities import expression
 from jaxfit.models.traced import TracedModel
 from jaxfit.pipeline.optimizers import on_parameters
