@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.problem.problem import Independent
+from jaxfit.problem.problem import Independent, Problem
 from jaxfit.search.structure import graph_of
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tolerances import STATIONARY
@@ -20,6 +20,7 @@ from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import Entry, Node, make
 
+Solved = Outcome[np.ndarray]
 Moves = Iterator[tuple[np.ndarray, np.ndarray]]  # some lanes, each once, and a start for each
 
 # Places in each gap between rows, from the nearest gap outwards. A root that has just taken in a
@@ -55,7 +56,7 @@ def _switch_of(node: Node) -> Entry | None:
     return node.args[0] if node.op in ("abs", "sign") else None
 
 
-def breakpoint_moves(problem: Independent, outcome: Outcome[np.ndarray]) -> Moves:
+def breakpoint_moves(problem: Independent, outcome: Solved) -> Moves:
     """Starts at which the zero of a switch s lies between other rows than it does in `outcome`.
 
     To lower s by d, theta moves by `-d V g / (g'V g)`. That is the shortest step in standard
@@ -82,11 +83,8 @@ def breakpoint_moves(problem: Independent, outcome: Outcome[np.ndarray]) -> Move
 
 
 def past_breakpoints(
-    problem: Independent,
-    outcome: Outcome[np.ndarray],
-    run: Run,
-    moves: Callable[[Independent, Outcome[np.ndarray]], Moves] = breakpoint_moves,
-) -> Outcome[np.ndarray]:
+    problem: Problem, outcome: Solved, run: Run, moves: Callable[[Problem, Solved], Moves]
+) -> Solved:
     """Take each lane's best move, and solve from there by `run`, until no move helps."""
     lanes = np.flatnonzero(np.isfinite(outcome.cost))
     for _ in range(_MOST_HOPS if len(lanes) else 0):

@@ -43,8 +43,7 @@ def despike(problem: Independent) -> Independent:
     padded = np.pad(np.where(data.live(), data.y, np.nan), [(0, 0), (2, 2)], constant_values=np.nan)
     around = np.lib.stride_tricks.sliding_window_view(padded, 5, -1).reshape(-1, 5)
     usual = median(around, ~np.isnan(around)).reshape(len(padded), -1)
-    distance = abs(data.y - usual) * (1 if data.weight is None else data.weight)
-    spikes = distance > _SPIKE * _estimate_noise(data)[:, None]
+    spikes = abs(data.y - usual) * data.weights > _SPIKE * _estimate_noise(data)[:, None]
     return problem.with_data(y=np.where(spikes, usual, data.y))
 
 
@@ -76,7 +75,7 @@ def binned(problem: Independent, rows: int) -> Independent:
         return sums / np.where(total > 0, total, np.nan), total
 
     x = np.stack([mean(each, placed * 1.0)[0] for each in data.x.swapaxes(0, 1)], 1)
-    y, mass = mean(data.y, np.where(data.live(), 1.0 if data.weight is None else data.weight**2, 0))
+    y, mass = mean(data.y, np.where(data.live(), data.weights**2, 0))
     count = np.where(cells < rows, cells, 0).max(-1) + 1
     return problem.with_data(x=x, y=y, weight=np.sqrt(mass), count=count, x_sigma=None)
 

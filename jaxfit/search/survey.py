@@ -61,7 +61,7 @@ class Survey(Coverage):
 
     def __init__(self, data: Data[np.ndarray], signal: np.ndarray) -> None:
         live = data.live()
-        mass = np.where(live, 1.0 if data.weight is None else data.weight**2, 0)
+        mass = np.where(live, data.weights**2, 0)
         order = np.lexsort(np.where(is_placed(data), data.x.swapaxes(0, 1), np.inf))
         self._mass = np.take_along_axis(mass, order, -1)
         self.signal = np.take_along_axis(np.where(live, signal, 0), order, -1)
@@ -69,7 +69,6 @@ class Survey(Coverage):
         super().__init__(data, abs(self.signal).max(-1, keepdims=True))
         x = np.take_along_axis(data.x, order[:, None], -1)
         self._x = np.where(np.arange(x.shape[-1]) < self._n[:, None], x, x[..., :1])
-        self._powers: dict[int, np.ndarray] = {}
 
     def probes(self, random: Generator, count: int) -> np.ndarray:
         """Most are at a run of rows whose mean stands out: at its middle, and at its start."""
@@ -85,9 +84,7 @@ class Survey(Coverage):
 
     def cycles(self, random: Generator, count: int, along: int = 0) -> np.ndarray:
         """Most are at a peak of the periodogram, along that predictor."""
-        if along not in self._powers:
-            self._powers[along] = self._power(along)
-        peaks = _draw(random, self._powers[along] ** (_SHARPNESS / 2), count)
+        peaks = _draw(random, self._power(along) ** (_SHARPNESS / 2), count)
         aimed = (peaks + random.uniform(-0.5, 0.5, count)) / _PER_CYCLE
         return np.where(random.random(count) < _AIMED, aimed, super().cycles(random, count))
 
