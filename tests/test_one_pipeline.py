@@ -120,6 +120,6 @@ def test_doubtful_curves_of_many_slabs_are_pooled(seed, monkeypatch):
     with quietly():
         whole = jf.fit_batch(model, x, y.reshape(6, 8, -1), **options | {"p0": starts})
         monkeypatch.setattr("jaxfit.pipeline.sources.slab_size", lambda *_: 4)
-        monkeypatch.setattr("jaxfit.pipeline.stragglers._WORTH_A_LOOK", 2)
+        monkeypatch.setattr("jaxfit.pipeline.many._WORTH_A_LOOK", 2)
         pooled = jf.fit_batch(model, x, y.reshape(6, 8, -1), **options | {"p0": starts})
     assert pooled.to_frame().equals(whole.to_frame())

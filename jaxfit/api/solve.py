@@ -17,7 +17,7 @@ from jaxfit.data.predictors import split_predictors
 from jaxfit.errors import InputError, ModelError, require_count
 from jaxfit.models import as_model
 from jaxfit.models.parameters import ParameterMap
-from jaxfit.runtime.forks import claim_xla
+from jaxfit.runtime.compile import claim_xla
 
 _NO_CLOSURE = "The model has a traced value in its closure. Pass that value as a predictor."
 

@@ -13,8 +13,7 @@ from jaxfit.inference.profile import cost_variance
 from jaxfit.inference.statistics import criteria, rank_of, squares_of
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.problem.likelihoods import Likelihood, Terms
-from jaxfit.runtime.compile import tracing
-from jaxfit.runtime.forks import claim_xla
+from jaxfit.runtime.compile import claim_xla, tracing
 from jaxfit.solvers.assess import rank_noise
 from jaxfit.solvers.linalg import stable_factorisation
 from jaxfit.solvers.objective import KernelBlock, Space

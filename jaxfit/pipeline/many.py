@@ -2,12 +2,14 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import jax
 import numpy as np
 
 from jaxfit.backends.choice import solve
@@ -20,7 +22,6 @@ from jaxfit.pipeline.noise import hold_noise
 from jaxfit.pipeline.plan import Plan
 from jaxfit.pipeline.probes import MEASURE, is_clean, verify_folds
 from jaxfit.pipeline.sources import Index, Source
-from jaxfit.pipeline.stragglers import Pool, Stragglers
 from jaxfit.pipeline.tasks import (
     Fit,
     Task,
@@ -39,6 +40,7 @@ from jaxfit.tracing.curve import Curve
 Result = TypeVar("Result")
 _SLABS_MAPPED = 16  # at once; releasing a memory map's pages takes time in its whole size
 _MOST_WORKERS = 32
+_WORTH_A_LOOK = 1 / 32  # of a slab: so many lanes in doubt wait for no more
 _MEMORY_SHARE = 0.8  # that results may take
 
 
@@ -104,42 +106,62 @@ def fit_all(
         with progress_bar(math.prod(source.shape), progress) as advance, one_blas_thread:
             for count in map_slabs(fitter.fit_slab, plan, source, workers):
                 advance(count)
-            for some in fitter.pool.rest():
+            for some in fitter.waiting.values():
                 fitter.finish(some)
         return plan
 
     return retry_until_matched(plan, work), estimates
 
 
+class _Stragglers(NamedTuple):
+    """Lanes that a quick pass has left in doubt."""
+
+    task: Task
+    places: np.ndarray  # (axes, lanes): where in the batch they are
+
+
 class _Fitter:
     """Fills in the estimates, from any number of threads."""
 
     def __init__(self, plan: Plan, source: Source, estimates: Estimates) -> None:
-        self.plan, self.source, self.estimates, self.pool = plan, source, estimates, Pool()
+        self.plan, self.source, self.estimates = plan, source, estimates
+        self.waiting: dict[Hashable, list[_Stragglers]] = {}  # by their trace and shapes
         self._checked: dict[Curve, np.ndarray] = {}  # the largest theta and -theta, for each trace
+        self._lock = threading.Lock()
 
     def fit_slab(self, index: Index) -> int:
         """All but its stragglers, which may wait for those of other slabs."""
         slab, flags = self.source.read(index, self.plan)
-        flags, part, left = flag_too_few_points(slab.problem, flags), None, []
+        if (flags := flag_too_few_points(slab.problem, flags)).any():
+            blank = Estimates.empty(self.plan, flags.shape).but(flags=flags)
+            self.estimates.store(index, blank.blank_unfitted())
         for lanes, task in split(slab, flags):
             found, doubtful = self._first_pass(task)
+            lanes = np.arange(len(flags))[lanes]
+            where = index if len(lanes) == len(flags) else tuple(self._places(index, lanes))
+            self.estimates.store(where, found.blank_unfitted())
             if len(doubtful):
-                places = self._places(index, np.arange(len(flags))[lanes][doubtful])
-                left.append(Stragglers(task.take(doubtful), places))
-            if len(found.flags) == len(flags):
-                part = found
-            else:
-                part = part or _unfitted(self.plan, flags)
-                part.store(lanes, found)
-        self.estimates.store(index, (part or _unfitted(self.plan, flags)).blank_unfitted())
-        for some in left:
-            for due in self.pool.add(some, len(flags)):
-                self.finish(due)
+                some = _Stragglers(task.take(doubtful), self._places(index, lanes[doubtful]))
+                self._pool(some, _WORTH_A_LOOK * len(flags))
         return len(flags)
 
-    def finish(self, some: Stragglers) -> None:
-        self.estimates.store(tuple(some.places), Estimates.of(fit_task(some.task)).blank_unfitted())
+    def _pool(self, some: _Stragglers, enough: float) -> None:
+        """A closer look costs milliseconds however few lanes it is for, as much as a whole slab."""
+        problem = some.task.problem
+        arrays = (a for block in problem.blocks for a in vars(block.data).values())
+        kind = (id(problem.curve), *(a if a is None else a.shape[1:] for a in arrays))
+        with self._lock:
+            alike = [*self.waiting.pop(kind, []), some]
+            # Lanes can't differ in how they are whitened.
+            if sum(len(each.task.start) for each in alike) < enough and problem.data.whiten is None:
+                self.waiting[kind] = alike
+                return
+        self.finish(alike)
+
+    def finish(self, alike: list[_Stragglers]) -> None:
+        tasks, places = zip(*alike, strict=True)
+        found = Estimates.of(fit_task(_join(tasks))).blank_unfitted()
+        self.estimates.store(tuple(np.hstack(places)), found)
 
     def _first_pass(self, task: Task) -> tuple[Estimates, np.ndarray]:
         plain = fit_plain_lanes(task.problem, task.start, task.plan.options)
@@ -167,8 +189,23 @@ class _Fitter:
         return corner + np.unravel_index(lanes, self.estimates.flags[index].shape)
 
 
-def _unfitted(plan: Plan, flags: np.ndarray) -> Estimates:
-    return Estimates.empty(plan, flags.shape).but(flags=flags.copy())
+def _join(tasks: Sequence[Task]) -> Task:
+    """All their lanes. An array stays shared if it is the same in each."""
+
+    def join(*arrays: np.ndarray) -> np.ndarray:
+        if all(len(a) == 1 and (a is arrays[0] or np.array_equal(a, arrays[0])) for a in arrays):
+            return arrays[0]
+        pairs = zip(arrays, tasks, strict=True)
+        return np.concatenate([np.broadcast_to(a, (len(t.start), *a.shape[1:])) for a, t in pairs])
+
+    problems, first = [task.problem for task in tasks], tasks[0].problem
+    each = ((p.lower, p.upper, p.data, p.priors and p.priors.data) for p in problems)
+    lower, upper, data, priors = jax.tree.map(join, *each)
+    problem = first.but(
+        lower=lower, upper=upper, priors=first.priors and first.priors.but(data=priors)
+    )
+    starts = np.concatenate([task.start for task in tasks])
+    return tasks[0].but(problem=problem.with_data(**vars(data)), start=starts)
 
 
 def map_slabs(

@@ -1,5 +1,6 @@
 """The one owner of precision and of XLA's compiled kernels."""
 
+import os
 import threading
 import time
 from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
@@ -10,10 +11,10 @@ from typing import Any, TypeVar
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxprs_in_params
 
-from jaxfit.runtime.forks import claim_xla
-
 Built = TypeVar("Built")
 KERNELS_KEPT = 96  # for each of XLA and the native backend
+_COMPILING = "/jax/core/compile/backend_compile_duration"
+_owner: list[int] = []  # the process that XLA's threads are in, once there is one
 
 
 class _Tally(threading.local):
@@ -78,6 +79,26 @@ def call(key: Hashable, build: Callable[[], Callable], args: Sequence, device: j
     kernel = kept((key, device), compile_kernel)
     with float64(), jax.disable_jit(False):
         return kernel(*args)
+
+
+def claim_xla() -> None:
+    """Call before XLA is used. A fork inherits it without its threads, and would hang."""
+    if not _owner:
+        _owner.append(os.getpid())
+    if _owner[0] != os.getpid():
+        raise RuntimeError(
+            "This needs XLA, which can't run in a process that was forked after XLA had started. "
+            'Start the workers with multiprocessing.get_context("spawn"), or use threads.'
+        )
+
+
+def _on_event(event: str, value: float, **_: str | int) -> None:
+    if event == _COMPILING:
+        claim_xla()
+
+
+# A user's function is called outside any kernel too, where JAX compiles its operations one by one.
+jax.monitoring.register_scalar_listener(_on_event)
 
 
 def equations(jaxpr: Jaxpr | ClosedJaxpr) -> Iterator[JaxprEqn]:
