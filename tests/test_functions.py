@@ -21,7 +21,7 @@ from scipy import integrate, interpolate, ndimage, optimize, signal, stats
 import jaxfit as jf
 from jaxfit.errors import ModelError
 from jaxfit.models import Model, as_model
-from jaxfit.tracing.copying import frozen
+from jaxfit.tracing.capture import frozen
 from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE, Outputs, Region
 from jaxfit.tracing.translate import translated
 

@@ -7,10 +7,9 @@ from functools import lru_cache
 from typing import Any
 
 from jaxfit.errors import InputError
-from jaxfit.models.definitions import Spline, Written
+from jaxfit.models.definitions import ModelPart, Spline, Written
 from jaxfit.models.formula import Formula
 from jaxfit.models.model import Model
-from jaxfit.models.sums import ModelPart
 
 BUILT_IN: dict[str, Model] = {}
 MAX_DEGREE = 60

@@ -8,17 +8,23 @@ import jax
 import numpy as np
 
 from jaxfit.errors import InputError, ModelError, unknown
-from jaxfit.models.definitions import Coded, Written, numbered
+from jaxfit.models.definitions import (
+    Coded,
+    Combination,
+    ModelPart,
+    Written,
+    document_of,
+    numbered,
+    part_from,
+)
 from jaxfit.models.formula import Formula
 from jaxfit.models.parameters import ParameterMap, packed_start, parameter_map, with_variadic
 from jaxfit.models.pickling import Sealed
 from jaxfit.models.structures import is_tensor
-from jaxfit.models.sums import Combination, ModelPart, document_of, part_from
 from jaxfit.models.traced import TracedModel, of_leaves
 from jaxfit.tracing.calls import Shape, Subject, call_model
-from jaxfit.tracing.capture import Key, key_of
+from jaxfit.tracing.capture import Key, frozen, key_of
 from jaxfit.tracing.checked import find_curve
-from jaxfit.tracing.copying import frozen
 from jaxfit.tracing.forms import ONE_OUTPUT, Form, Outputs, Region
 from jaxfit.tracing.translate import namespace, translated
 

@@ -16,8 +16,7 @@ from jaxfit.models.pickling import Sealed
 from jaxfit.models.quantities import Arguments, Expression, Quantity, expression, shape_of
 from jaxfit.models.structures import SCALAR, Structure, Tensor, is_tensor, structure_of
 from jaxfit.tracing.calls import Shape
-from jaxfit.tracing.capture import Key, key_of
-from jaxfit.tracing.copying import frozen
+from jaxfit.tracing.capture import Key, frozen, key_of
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form
 

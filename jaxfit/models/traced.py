@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from jaxfit.models.definitions import Combination, Term
 from jaxfit.models.formula import Formula
 from jaxfit.models.parameters import ParameterMap
 from jaxfit.models.quantities import Arguments
-from jaxfit.models.sums import Combination, Term
 from jaxfit.tracing.checked import Checked, Trace, find_curve, rows_are_independent
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form, Outputs

@@ -14,8 +14,7 @@ from jaxfit.errors import InputError
 from jaxfit.records import A
 from jaxfit.runtime.compile import call, tracing
 from jaxfit.runtime.devices import host_device
-from jaxfit.tracing.capture import fingerprint
-from jaxfit.tracing.copying import frozen
+from jaxfit.tracing.capture import fingerprint, frozen
 
 _NEAR_ZERO = 1e-9  # scales; a residual that small is as good as none
 _LEAST_SIZE = 1 << 12  # of an array for a loss's kernel, so that few are compiled

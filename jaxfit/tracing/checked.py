@@ -15,8 +15,7 @@ import numpy as np
 from jaxfit.errors import ModelError, printable
 from jaxfit.records import Record
 from jaxfit.tracing.calls import Shape, Subject, quiet
-from jaxfit.tracing.capture import is_library_frame
-from jaxfit.tracing.copying import Copy, frozen
+from jaxfit.tracing.capture import Copy, frozen, is_library_frame
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Outputs, Region
 from jaxfit.tracing.host import HostCurve, along, difference

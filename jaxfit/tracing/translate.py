@@ -16,8 +16,7 @@ import numpy as np
 from jax.core import Tracer
 
 from jaxfit.tracing import special
-from jaxfit.tracing.capture import ModuleCopy, package
-from jaxfit.tracing.copying import Copy
+from jaxfit.tracing.capture import Copy, ModuleCopy, package
 
 _TWIN_MODULES = {
     "numpy": "jax.numpy",
