@@ -66,7 +66,7 @@ def alike(keys: np.ndarray) -> list[np.ndarray]:
     if (keys == keys[0]).all():
         return [np.arange(len(keys))]
     kinds = np.unique(keys, axis=0, return_inverse=True)[1]
-    return [np.flatnonzero(kinds == kind) for kind in range(kinds.max() + 1)]
+    return [np.flatnonzero(kinds == kind) for kind in range(int(np.max(kinds)) + 1)]
 
 
 def take(array: np.ndarray, lanes: LaneIndex) -> np.ndarray:

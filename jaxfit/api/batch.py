@@ -1,40 +1,24 @@
 """`fit_batch`: many curves of one length."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any, Never
+from collections.abc import Sequence
+from typing import Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxfit.api.arguments import (
-    BackendName,
-    Bounds,
-    Column,
-    Columns,
-    Device,
-    Loss,
-    ModelLike,
-    NanPolicy,
-    Noise,
-    Precision,
-    Priors,
-    Search,
-    Solver,
-    Table,
-    Ties,
-    Values,
-)
+from jaxfit.api.arguments import Columns, FitArguments, ModelLike, spell_out
 from jaxfit.data.xarrays import from_xarray, is_xarray
 from jaxfit.errors import InputError
 from jaxfit.pipeline.lazy import fit_lazily
 from jaxfit.pipeline.many import fit_all
-from jaxfit.pipeline.plan import Request
+from jaxfit.pipeline.plan import DEFAULTS, Request
 from jaxfit.pipeline.shared.fit import fit_sections, read_shared_names
 from jaxfit.pipeline.sources import Section, plan_batch
 from jaxfit.results.batch import BatchResult
 
 
+@spell_out()
 def fit_batch(
     model: ModelLike,
     x: Columns | None,
@@ -44,29 +28,7 @@ def fit_batch(
     shared: str | Sequence[str] = (),
     dim: str | None = None,
     progress: bool | None = None,
-    data: Table | None = None,
-    p0: Values | None = None,
-    sigma: Columns | None = None,
-    absolute_sigma: bool = False,
-    bounds: Bounds | None = None,
-    fixed: Mapping[str, Any] | None = None,
-    tied: Ties | None = None,
-    priors: Priors | None = None,
-    loss: Loss = "squared",
-    noise: Noise = "constant",
-    trials: Column | None = None,
-    solver: Solver = "auto",
-    search: Search = "auto",
-    nan_policy: NanPolicy = "raise",
-    max_steps: int | None = None,
-    tol: float | None = None,
-    dtype: Precision = "float64",
-    seed: int = 0,
-    x_sigma: Columns | None = None,
-    f_scale: float | None = None,
-    device: Device | None = None,
-    backend: BackendName = "auto",
-    **others: Never,
+    **arguments: Unpack[FitArguments],
 ) -> BatchResult:
     """Fit each curve along the last axis of `Y`. The other arguments are those of `fit`.
 
@@ -85,10 +47,11 @@ def fit_batch(
         >>> batch.params["a"].round()
         array([2., 3.])
     """
-    arguments, template = {**locals(), "y": Y}, None
+    given, template = {**DEFAULTS, **arguments, "x": x, "y": Y, "mask": mask, "dim": dim}, None
     if is_xarray(Y):
-        template, arguments = from_xarray(arguments)
-    plan, batch = plan_batch(Request.of(model, arguments), arguments["mask"])
+        template, given = from_xarray(given)
+    request = Request.of(model, given["x"], given["y"], {name: given[name] for name in arguments})
+    plan, batch = plan_batch(request, given["mask"])
     names, joint = read_shared_names(shared), None
     if batch.is_lazy and names:
         raise InputError("shared= needs all the curves in memory at once. Pass Y.compute().")

@@ -3,30 +3,12 @@
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Never
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
-from jaxfit.api.arguments import (
-    BackendName,
-    Bounds,
-    Column,
-    Columns,
-    Device,
-    Loss,
-    ModelLike,
-    NanPolicy,
-    Noise,
-    Precision,
-    Priors,
-    Search,
-    Solver,
-    Table,
-    Ties,
-    Values,
-)
-from jaxfit.api.groups import grouped
-from jaxfit.data.columns import Given
+from jaxfit.api.arguments import Columns, FitArguments, ModelLike, spell_out
+from jaxfit.api.groups import fit_request
 from jaxfit.errors import FitWarning, InputError, ModelError, require_count, unknown
 from jaxfit.inference import comparison
 from jaxfit.inference.wording import tally_doubts
@@ -36,16 +18,19 @@ from jaxfit.pipeline.plan import Request
 from jaxfit.pipeline.single import fit_one, plan_one, read_rows
 from jaxfit.results.comparison import ModelComparison
 from jaxfit.results.fit import FitResult
+from jaxfit.results.groups import GroupResult
 from jaxfit.runtime.threads import cores, in_threads
 from jaxfit.tracing.forms import Form
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_Row = dict[str, object]
 _COLUMNS = ["aicc", "delta_aicc", "weight", "bic", "rmse", "r2", "cv_rmse", "n_params"]
 _COLUMNS += ["success", "flags", "message"]
 
 
+@spell_out()
 def compare_models(
     models: Iterable[ModelLike] | Mapping[str, ModelLike] | None,
     x: Columns,
@@ -54,29 +39,7 @@ def compare_models(
     by: Columns | None = None,
     shared: str | Sequence[str] | Sequence[Sequence[str]] = (),
     folds: int = 10,
-    data: Table | None = None,
-    p0: Values | None = None,
-    sigma: Columns | None = None,
-    absolute_sigma: bool = False,
-    bounds: Bounds | None = None,
-    fixed: Mapping[str, Any] | None = None,
-    tied: Ties | None = None,
-    priors: Priors | None = None,
-    loss: Loss = "squared",
-    noise: Noise | Sequence[Noise] = "constant",
-    trials: Column | None = None,
-    solver: Solver = "auto",
-    search: Search = "auto",
-    nan_policy: NanPolicy = "raise",
-    max_steps: int | None = None,
-    tol: float | None = None,
-    dtype: Precision = "float64",
-    seed: int = 0,
-    x_sigma: Columns | None = None,
-    f_scale: float | None = None,
-    device: Device | None = None,
-    backend: BackendName = "auto",
-    **others: Never,
+    **arguments: Unpack[FitArguments],
 ) -> ModelComparison:
     """Fit several models to the same rows, and rank them. The other arguments are those of `fit`.
 
@@ -95,10 +58,10 @@ def compare_models(
         >>> compare_models(["linear", "power_law"], x, [1.1, 3.9, 9.2, 16, 24.8, 36]).best_label
         'power_law'
     """
-    arguments = dict(locals())
+    noise = arguments.get("noise", "constant")
     require_count("folds", folds, 2)
     noises: list[str] = [noise] if isinstance(noise, str) else list(noise)
-    requests = {kind: Request.of(None, arguments | {"noise": kind}) for kind in noises}
+    requests = {kind: Request.of(None, x, y, arguments | {"noise": kind}) for kind in noises}
     if not requests:
         raise InputError("noise= is empty. Name at least one noise model.")
     if shared and by is None:
@@ -107,81 +70,83 @@ def compare_models(
     plain = (
         requests[noises[0]]
         if len(requests) == 1
-        else Request.of(None, arguments | {"noise": "constant"})
+        else Request.of(None, x, y, arguments | {"noise": "constant"})
     )
     curves, table = read_rows(plain)
     if models is None:
         models = comparison.suitable_models(table.but(y=plain.options.likelihood.decode(table.y)))
-    entrants = _entrants(labelled(models, _label), requests, _choices(shared), curves.layout.form)
+    candidates = _list_candidates(
+        label_each(models, _label), requests, _list_choices(shared), curves.layout.form
+    )
 
-    def attempt(entrant: _Entrant) -> tuple[Any, dict[str, Any]]:
+    def attempt(candidate: _Candidate) -> tuple[FitResult | GroupResult | None, _Row]:
         try:
-            if entrant.error:
-                raise entrant.error
-            return _one_curve(entrant, folds) if by is None else _over_groups(entrant, by)
+            if candidate.error:
+                raise candidate.error
+            return _score_curve(candidate, folds) if by is None else _score_groups(candidate, by)
         except (InputError, ModelError) as error:
             return None, {"success": False, "flags": "", "message": str(error)}
 
-    results, rows = zip(*in_threads(attempt, entrants.values(), cores()), strict=True)
-    ranking = _ranked(dict(zip(entrants, rows, strict=True)))
+    results, rows = zip(*in_threads(attempt, candidates.values(), cores()), strict=True)
+    ranking = _rank(dict(zip(candidates, rows, strict=True)))
     if not ranking["success"].any():
         warnings.warn(
             "No model gave a sound fit. See the table's messages.", FitWarning, stacklevel=2
         )
-    fitted = {label: r for label, r in zip(entrants, results, strict=True) if r is not None}
+    fitted = {label: r for label, r in zip(candidates, results, strict=True) if r is not None}
     return ModelComparison(ranking if by is None else ranking.drop(columns="cv_rmse"), fitted)
 
 
 @dataclass(frozen=True)
-class _Entrant:
+class _Candidate:
     request: Request
     shared: tuple[str, ...] = ()
     error: ModelError | None = None
 
 
-def _choices(shared: Given) -> list[tuple[str, ...]]:
+def _list_choices(shared: str | Sequence[str] | Sequence[Sequence[str]]) -> list[tuple[str, ...]]:
     shared = [shared] if isinstance(shared, str) else list(shared or ())
     if all(isinstance(name, str) for name in shared):
-        return [tuple(shared)]
+        return [tuple(map(str, shared))]
     return [(choice,) if isinstance(choice, str) else tuple(choice) for choice in shared]
 
 
-def _entrants(
-    models: dict[str, Given],
+def _list_candidates(
+    models: dict[str, ModelLike],
     requests: Mapping[str, Request],
     choices: list[tuple[str, ...]],
     form: Form,
-) -> dict[str, _Entrant]:
+) -> dict[str, _Candidate]:
     """Each model, under each noise model and each choice of shared parameters that it has."""
     if not models:
         raise InputError(
             "There are no models to compare. List some, or pass None for the built-ins."
         )
-    entrants, used = {}, set()
+    candidates, used = {}, set()
     for label, model in models.items():
         for kind, request in requests.items():
             notes = [kind] * (len(requests) > 1)
             try:
                 own, names = request.for_model(as_model(model), form)
             except ModelError as error:
-                entrants[_with_notes(label, notes)] = _Entrant(request, error=error)
+                candidates[_with_notes(label, notes)] = _Candidate(request, error=error)
                 continue
             used |= {*names, *own.mentioned}
             for choice in choices:
                 shared = tuple(name for name in choice if name in names)
                 sharing = [f"shared {', '.join(shared)}"] * bool(shared and len(choices) > 1)
-                entrants[_with_notes(label, notes + sharing)] = _Entrant(own, shared)
+                candidates[_with_notes(label, notes + sharing)] = _Candidate(own, shared)
     for name in {*request.mentioned, *(name for choice in choices for name in choice)} - used:
         raise unknown("parameter", name, sorted(used))
-    return entrants
+    return candidates
 
 
 def _with_notes(label: str, notes: Sequence[str]) -> str:
     return f"{label} ({'; '.join(notes)})" if notes else label
 
 
-def _one_curve(entrant: _Entrant, folds: int) -> tuple[FitResult, dict[str, Any]]:
-    task, rows = plan_one(entrant.request)
+def _score_curve(candidate: _Candidate, folds: int) -> tuple[FitResult, _Row]:
+    task, rows = plan_one(candidate.request)
     result = FitResult(fit_one(task, rows), rows)
     row = {
         name: getattr(result, name) for name in ("aicc", "bic", "rmse", "r2", "success", "message")
@@ -193,10 +158,12 @@ def _one_curve(entrant: _Entrant, folds: int) -> tuple[FitResult, dict[str, Any]
     return result, row
 
 
-def _over_groups(entrant: _Entrant, by: Given) -> tuple[Any, dict[str, Any]]:
-    result = grouped(entrant.request, by, entrant.shared)
+def _score_groups(
+    candidate: _Candidate, by: Columns
+) -> tuple[FitResult | GroupResult | None, _Row]:
+    result = fit_request(candidate.request, by, candidate.shared)
     whole, sound = result._whole_criteria, bool(result.success.all())
-    estimated = not entrant.request.options.likelihood.known_variance
+    estimated = not candidate.request.options.likelihood.known_variance
     return result, {
         "aicc": float(whole.aicc[0]),
         "bic": float(whole.bic[0]),
@@ -215,7 +182,7 @@ def _common_flags(flags: np.ndarray) -> int:
     return sum(flag.value for flag in Flag if np.count_nonzero(flags & flag.value) > by_chance)
 
 
-def _ranked(rows: dict[str, dict[str, Any]]) -> "pd.DataFrame":
+def _rank(rows: dict[str, _Row]) -> "pd.DataFrame":
     import pandas as pd
 
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="model"), _COLUMNS)
@@ -226,7 +193,7 @@ def _ranked(rows: dict[str, dict[str, Any]]) -> "pd.DataFrame":
     return table
 
 
-def labelled(items: Given, label_of: Callable[[Given], str]) -> dict[str, Given]:
+def label_each(items: Any, label_of: Callable[[Any], str]) -> dict[str, Any]:
     """A mapping as it is, or a list by label, with repeats numbered."""
     if isinstance(items, Mapping):
         return dict(items)
@@ -242,7 +209,7 @@ def labelled(items: Given, label_of: Callable[[Given], str]) -> dict[str, Given]
     return by_label
 
 
-def _label(model: Given) -> str:
+def _label(model: ModelLike) -> str:
     if isinstance(model, str):
         return model
     return str(

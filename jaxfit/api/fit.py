@@ -3,67 +3,21 @@
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Any, Never
+from typing import Any, Unpack
 
 import numpy as np
 
-from jaxfit.api.arguments import (
-    BackendName,
-    Bounds,
-    Column,
-    Columns,
-    Device,
-    Loss,
-    ModelLike,
-    NanPolicy,
-    Noise,
-    Precision,
-    Priors,
-    Search,
-    Solver,
-    Table,
-    Ties,
-    Values,
-)
-from jaxfit.data.curves import Measurements
+from jaxfit.api.arguments import Columns, FitArguments, Loss, ModelLike, Ties, spell_out
 from jaxfit.errors import FitWarning
 from jaxfit.inference.wording import deserves_warning
-from jaxfit.pipeline.options import Options
 from jaxfit.pipeline.plan import Request
 from jaxfit.pipeline.single import fit_one, make_ready, plan_one
 from jaxfit.results.fit import FitResult
 from jaxfit.search.search import guess as guess_start
 
 
-def fit(
-    model: ModelLike,
-    x: Columns,
-    y: Columns,
-    *,
-    data: Table | None = None,
-    p0: Values | None = None,
-    sigma: Columns | None = None,
-    absolute_sigma: bool = False,
-    bounds: Bounds | None = None,
-    fixed: Mapping[str, Any] | None = None,
-    tied: Ties | None = None,
-    priors: Priors | None = None,
-    loss: Loss = "squared",
-    noise: Noise = "constant",
-    trials: Column | None = None,
-    solver: Solver = "auto",
-    search: Search = "auto",
-    nan_policy: NanPolicy = "raise",
-    max_steps: int | None = None,
-    tol: float | None = None,
-    dtype: Precision = "float64",
-    seed: int = 0,
-    x_sigma: Columns | None = None,
-    f_scale: float | None = None,
-    device: Device | None = None,
-    backend: BackendName = "auto",
-    **others: Never,
-) -> FitResult:
+@spell_out()
+def fit(model: ModelLike, x: Columns, y: Columns, **arguments: Unpack[FitArguments]) -> FitResult:
     """Fit a model to one curve.
 
     Args:
@@ -99,31 +53,21 @@ def fit(
         >>> round(result.params["b"], 1)
         2.0
     """
-    task, rows = plan_one(Request.of(model, locals()))
+    task, rows = plan_one(Request.of(model, x, y, arguments))
     result = FitResult(fit_one(task, rows), rows)
     if deserves_warning(result._fit):
         warnings.warn(result.message, FitWarning, stacklevel=2)
     return result
 
 
+@spell_out("absolute_sigma", "priors", "solver", "search", "max_steps", "tol", "dtype")
 def guess(
-    model: ModelLike,
-    x: Columns,
-    y: Columns,
-    *,
-    data: Table | None = None,
-    p0: Values | None = None,
-    sigma: Columns | None = None,
-    x_sigma: Columns | None = None,
-    bounds: Bounds | None = None,
-    fixed: Mapping[str, Any] | None = None,
-    tied: Ties | None = None,
-    seed: int = 0,
+    model: ModelLike, x: Columns, y: Columns, **arguments: Unpack[FitArguments]
 ) -> dict[str, Any]:
     """Starting values read from the data, by name, with no iteration. The arguments are `fit`'s."""
-    given = Measurements(x, y, data, sigma, x_sigma)
-    task = make_ready(plan_one(Request(model, given, Options(), p0, bounds, fixed, tied))[0])
-    theta = np.where(np.isnan(task.start), guess_start(task.problem, task.start, seed), task.start)
+    task = make_ready(plan_one(Request.of(model, x, y, arguments))[0])
+    guessed = guess_start(task.problem, task.start, task.plan.options.seed)
+    theta = np.where(np.isnan(task.start), guessed, task.start)
     return task.plan.parameters.named(task.plan.parameters.expanded(theta[0]))
 
 
@@ -145,5 +89,4 @@ def load(
     """
     from jaxfit.files.saved import Code, read
 
-    saved = read(path, Code(model, tied, loss, p0))
-    return FitResult(saved.fit, saved.rows, saved.covariance)
+    return FitResult(*read(path, Code(model, tied, loss, p0)))

@@ -2,30 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any, Literal, Never
+from typing import Any, Literal, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxfit.api.arguments import (
-    BackendName,
-    Bounds,
-    Column,
-    Columns,
-    Device,
-    Loss,
-    ModelLike,
-    NanPolicy,
-    Noise,
-    Precision,
-    Priors,
-    Solver,
-    Table,
-    Ties,
-    Values,
-)
-from jaxfit.api.compare import labelled
-from jaxfit.data.columns import Given
+from jaxfit.api.arguments import Columns, FitArguments, ModelLike, Solver, spell_out
+from jaxfit.api.compare import label_each
 from jaxfit.data.constraints import Constraints
 from jaxfit.errors import InputError, ModelError, require_count, unknown
 from jaxfit.inference.race import Entry, Track, entry, honest_starts
@@ -48,6 +31,7 @@ from jaxfit.solvers.descent import Descent
 _STARTS = 20
 
 
+@spell_out("solver", "search")
 def compare_solvers(
     model: ModelLike,
     x: Columns,
@@ -58,27 +42,7 @@ def compare_solvers(
     starts: int | ArrayLike | Iterable[Mapping[str, Any]] | None = None,
     precondition: Precondition | None = None,
     target: float = 1e-6,
-    data: Table | None = None,
-    p0: Values | None = None,
-    sigma: Columns | None = None,
-    absolute_sigma: bool = False,
-    bounds: Bounds | None = None,
-    fixed: Mapping[str, Any] | None = None,
-    tied: Ties | None = None,
-    priors: Priors | None = None,
-    loss: Loss = "squared",
-    noise: Noise = "constant",
-    trials: Column | None = None,
-    nan_policy: NanPolicy = "raise",
-    max_steps: int | None = None,
-    tol: float | None = None,
-    dtype: Precision = "float64",
-    seed: int = 0,
-    x_sigma: Columns | None = None,
-    f_scale: float | None = None,
-    device: Device | None = None,
-    backend: BackendName = "auto",
-    **others: Never,
+    **arguments: Unpack[FitArguments],
 ) -> SolverComparison:
     """Race solvers from the same starts, with no restart. The other arguments are those of `fit`.
 
@@ -98,9 +62,9 @@ def compare_solvers(
         >>> compare_solvers("linear", x, y, solvers=["sgd", "lm"]).table["solved"].tolist()
         [1.0, 1.0]
     """
-    if "solver" in others:
-        raise InputError("List the solvers to compare as solvers=[...].")
-    request = Request.of(model, locals() | {"solver": "auto", "search": "auto"})
+    if "solver" in arguments or "search" in arguments:
+        raise InputError("A race has no search, and takes its solvers as solvers=[...].")
+    request = Request.of(model, x, y, arguments)
     rates = _checked_rates(learning_rates)
     require_precondition(precondition)
     if not (isinstance(target, Real) and 0 < target < np.inf):
@@ -109,12 +73,14 @@ def compare_solvers(
     unlimited = request.but(options=request.options.but(max_steps=None, tol=None))
     task, rows = plan_one(unlimited)
     plan, optimum = task.plan, fit_one(task, rows)
-    track = Track(optimum, rows, _starts(starts, optimum, seed), float(target), request.options)
+    track = Track(
+        optimum, rows, _starts(starts, optimum, plan.options.seed), float(target), request.options
+    )
     closed = plan.options.solver_for(optimum.task.problem)
     if solvers is None:
         solvers = dict.fromkeys(["sgd", "adam", "lbfgs", "lm", str(closed)]).keys()
 
-    def entrant(given: Given) -> str | Descent:
+    def entrant(given: Solver) -> str | Descent:
         if isinstance(given, str) and given in ("auto", *SOLVERS):
             return closed if given == "auto" else given
         solver = descent_of(
@@ -130,7 +96,7 @@ def compare_solvers(
         except (InputError, ModelError) as error:
             return error
 
-    entrants = {label: entrant(given) for label, given in labelled(solvers, label_of).items()}
+    entrants = {label: entrant(given) for label, given in label_each(solvers, label_of).items()}
     if not entrants:
         raise InputError("There are no solvers to compare. List some, or leave out solvers=.")
     workers = 1 if optimum.problem.curve.numerical else min(cores(), len(entrants))
@@ -138,7 +104,7 @@ def compare_solvers(
     return SolverComparison(track, dict(zip(entrants, entries, strict=True)))
 
 
-def _checked_rates(given: Given) -> np.ndarray | None:
+def _checked_rates(given: ArrayLike | None) -> np.ndarray | None:
     if given is None:
         return None
     rates = np.atleast_1d(given)
@@ -148,12 +114,12 @@ def _checked_rates(given: Given) -> np.ndarray | None:
     return np.unique(rates.astype(float))
 
 
-def _starts(given: Given, optimum: Fit, seed: int) -> np.ndarray:
+def _starts(given: Any, optimum: Fit, seed: int) -> np.ndarray:
     problem, known = optimum.problem, optimum.task.start[0]
     if given is None and not np.isnan(known[problem.free[0]]).any():
         return np.where(problem.free, known, problem.lower)
     if given is None or isinstance(given, Real | str):
-        count: Given = _STARTS if given is None else given
+        count: Any = _STARTS if given is None else given
         require_count("starts", count, 1)
         return honest_starts(optimum, known, int(count), seed)
     starts = np.where(problem.free, _listed_starts(given, optimum), problem.lower)
@@ -165,12 +131,12 @@ def _starts(given: Given, optimum: Fit, seed: int) -> np.ndarray:
     return starts
 
 
-def _listed_starts(given: Given, optimum: Fit) -> np.ndarray:
+def _listed_starts(given: Any, optimum: Fit) -> np.ndarray:
     """From rows, dicts or a table, with or without the fixed parameters."""
     parameters, free = optimum.plan.parameters, optimum.problem.free[0]
     labels = np.array(parameters.free_labels)
 
-    def row(start: Given) -> np.ndarray:
+    def row(start: Any) -> np.ndarray:
         theta = np.full(len(free), np.nan)
         if not isinstance(start, Mapping):
             theta[free | (np.size(start) == len(free))] = np.reshape(start, -1)

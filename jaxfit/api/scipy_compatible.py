@@ -3,19 +3,17 @@
 import inspect
 import warnings
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxfit.data.columns import Given, is_pandas
-from jaxfit.data.curves import Measurements
+from jaxfit.data.columns import is_pandas
 from jaxfit.errors import FitWarning, InputError, ModelError
 from jaxfit.inference.wording import message, values_of
 from jaxfit.pipeline.covariance import unscaled_covariance
 from jaxfit.pipeline.fits import Flag
-from jaxfit.pipeline.options import Options, checked_options
 from jaxfit.pipeline.plan import Request
 from jaxfit.pipeline.single import fit_one, plan_one
 from jaxfit.pipeline.tasks import Fit
@@ -75,8 +73,8 @@ def curve_fit(
         )
 
     model, x = _as_model(f, x, y, len(start))
-    given = Measurements(x, y.ravel(), sigma=sigma)
-    fit = _fit(Request(model, given, options, start, (lower, upper) if bounded else None))
+    options |= {"sigma": sigma, "p0": start, "bounds": (lower, upper) if bounded else None}
+    fit = _fit(Request.of(model, x, y.ravel(), options))
     popt, pcov = np.array(fit.fits.theta[0]), _covariance(fit, absolute_sigma)
     if not full_output:
         return popt, pcov
@@ -136,12 +134,12 @@ def _arrays(x: Any, y: Any, sigma: Any, check_finite: bool | None, nan_policy: s
         return (
             x[kept] if is_pandas(x) else x[..., kept],
             y[kept],
-            sigma[np.ix_(*[kept] * sigma.ndim)] if np.ndim(sigma) else sigma,
+            sigma[np.ix_(*[kept] * np.ndim(sigma))] if np.ndim(sigma) else sigma,
         )
     return x, y, sigma
 
 
-def _as_model(f: Callable, x: Given, y: np.ndarray, p: int) -> tuple[Callable, np.ndarray]:
+def _as_model(f: Callable, x: Any, y: np.ndarray, p: int) -> tuple[Callable, np.ndarray]:
     """The model and its predictors. `f` gets `xdata` as it was given, whatever that is."""
     if isinstance(x, np.ndarray) and y.ndim == 1 and x.ndim in (1, 2) and y.size in x.shape:
         return f if x.ndim == 1 and _takes_just(f, p) else partial(_positional, f), x
@@ -156,14 +154,16 @@ def _as_model(f: Callable, x: Given, y: np.ndarray, p: int) -> tuple[Callable, n
     return partial(_with_own_x, f, x), np.arange(y.size)
 
 
-def _with_series(f: Callable, kind: type, labels: Given, name: Given, x: Given, *p: Given) -> Given:
+def _with_series(
+    f: Callable, kind: type, labels: Any, name: object, x: object, *p: object
+) -> object:
     """Most functions take an array as well, which traces. The check of that trace gets a Series."""
     if isinstance(x, np.ndarray):
         x = kind(x, labels if labels is not None and len(labels) == len(x) else None, name=name)
     return f(x, *p)
 
 
-def _positional(f: Callable, x: Any, *p: Any) -> Any:
+def _positional(f: Callable, x: object, *p: object) -> object:
     return f(x, *p)
 
 
@@ -176,7 +176,7 @@ def _takes_just(f: Callable, p: int) -> bool:
     return code.co_argcount == p + 1 > 2 and not takes_more and not code.co_kwonlyargcount
 
 
-def _with_own_x(f: Callable, xdata: Any, rows: Any, *p: Any) -> Any:
+def _with_own_x(f: Callable, xdata: object, rows: object, *p: object) -> object:
     """SciPy hands `xdata` to the model whatever it is, so the rows are only counted."""
     values = f(xdata, *p)
     return values.ravel() if np.ndim(values) > 1 else values
@@ -191,8 +191,8 @@ def _count_parameters(f: Callable) -> int:
 
 
 def _options(
-    method: Any, bounded: bool, absolute_sigma: bool, nan_policy: Any, kwargs: dict
-) -> Options:
+    method: str | None, bounded: bool, absolute_sigma: bool, nan_policy: str | None, kwargs: dict
+) -> dict[str, object]:
     if method not in (None, "lm", "trf", "dogbox"):
         raise InputError("`method` must be 'trf', 'dogbox' or 'lm'.")
     if method == "lm" and bounded:
@@ -212,18 +212,13 @@ def _options(
         raise TypeError(f"curve_fit() got an unexpected keyword argument {name!r}")
     if callable(loss):
         raise InputError("curve_fit takes a loss by name. For one of your own, use jaxfit.fit.")
-    return _checked(loss, f_scale, bool(absolute_sigma), evaluations)
-
-
-@lru_cache
-def _checked(loss: str, f_scale: float, absolute_sigma: bool, evaluations: int | None) -> Options:
-    return checked_options(
-        loss="squared" if loss == "linear" else loss,
-        f_scale=None if loss == "linear" else f_scale,
-        absolute_sigma=absolute_sigma,
-        max_steps=None if evaluations is None else min(int(evaluations), 2**31) - 1,
-        solver="auto" if evaluations is None else "lm",
-    )
+    return {
+        "loss": "squared" if loss == "linear" else loss,
+        "f_scale": None if loss == "linear" else f_scale,
+        "absolute_sigma": bool(absolute_sigma),
+        "max_steps": None if evaluations is None else min(int(evaluations), 2**31) - 1,
+        "solver": "auto" if evaluations is None else "lm",
+    }
 
 
 def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray:

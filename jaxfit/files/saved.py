@@ -11,7 +11,6 @@ from typing import Any, NoReturn
 import numpy as np
 
 from jaxfit import __version__
-from jaxfit.data.columns import Given
 from jaxfit.data.predictors import Layout
 from jaxfit.data.times import Axis
 from jaxfit.errors import InputError, ModelError
@@ -36,31 +35,24 @@ _PROBED_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Saved:
-    fit: Fit
-    rows: RowSelection
-    covariance: Covariance | None
-
-
-@dataclass(frozen=True)
 class Code:
     """What a file can't hold, and so is handed back when it is read."""
 
-    model: Given = None
-    tied: Given = None
-    loss: Given = None
-    p0: Given = None
+    model: object = None
+    tied: Mapping[str, object] | None = None
+    loss: object = None
+    p0: Mapping[str, object] | None = None
 
 
-def save(saved: Saved, path: str | os.PathLike[str]) -> None:
-    if not all(isinstance(key, str) for key in saved.fit.plan.prior_keys):
+def save(fit: Fit, rows: RowSelection, path: str | os.PathLike[str]) -> None:
+    if not all(isinstance(key, str) for key in fit.plan.prior_keys):
         raise InputError("A prior on a function can't be saved. Write it as a formula.")
-    document = encode(saved)
+    document = encode(fit, rows)
     text = json.dumps({**document, "sha256": _checksum(document)}, allow_nan=False)
     write_atomically(path, f"{text}\n".encode())
 
 
-def read(path: str | os.PathLike[str], code: Code) -> Saved:
+def read(path: str | os.PathLike[str], code: Code) -> tuple[Fit, RowSelection]:
     try:
         document = json.loads(Path(path).expanduser().read_bytes())
     except OSError as error:
@@ -87,8 +79,8 @@ def read(path: str | os.PathLike[str], code: Code) -> Saved:
         raise damaged from error
 
 
-def encode(saved: Saved) -> Document:
-    fit, kept = saved.fit, saved.rows.kept
+def encode(fit: Fit, rows: RowSelection) -> Document:
+    kept = rows.kept
     require_unchanged(fit)
     plan, problem, fits = fit.plan, fit.task.problem, fit.fits
     model, parameters, likelihood = plan.traced.model, plan.parameters, problem.likelihood
@@ -141,13 +133,13 @@ def encode(saved: Saved) -> Document:
             },
             "outcome": _section(fits, schema.OUTCOME),
             "noise": {name: values[0] for name, values in fits.noise_by_name.items()},
-            "spread": saved.covariance
-            and {**_section(saved.covariance, schema.SPREAD), "kind": saved.covariance.kind},
+            "spread": fit.covariance
+            and {**_section(fit.covariance, schema.SPREAD), "kind": fit.covariance.kind},
         }
     )
 
 
-def decode(document: Document, code: Code) -> Saved:
+def decode(document: Document, code: Code) -> tuple[Fit, RowSelection]:
     layout, about, params = _layout(document["layout"]), document["model"], document["params"]
     model, data = _model(about, code.model), _data(document)
     theta, (lower, upper) = (
@@ -172,7 +164,7 @@ def decode(document: Document, code: Code) -> Saved:
         traced = traced.fallback(data.x[0])
     prior_keys = tuple(document["priors"]["on"]) if document["priors"] else ()
     plan = Plan(traced, layout, _options(document["options"], code.loss), None, prior_keys)
-    saved = restored(document, plan)
+    saved = restore(document, plan)
 
     probes, now = np.array(about["probes"], float), _probes(plan, data, theta)
     probes = probes[:, _probed(probes.shape[1])]  # Version 1 kept every row of some models.
@@ -186,7 +178,7 @@ def decode(document: Document, code: Code) -> Saved:
     return saved
 
 
-def restored(document: Document, plan: Plan) -> Saved:
+def restore(document: Document, plan: Plan) -> tuple[Fit, RowSelection]:
     """Given all of it that is code."""
     priors = None
     if stored := document["priors"]:
@@ -207,7 +199,7 @@ def restored(document: Document, plan: Plan) -> Saved:
         parts = _lanes(stored, schema.SPREAD)
         covariance = Covariance(**(parts | {"lost": parts["lost"] > 0}), kind=stored["kind"])
     task = Task(plan, problem, np.array([document["start"]], float))
-    return Saved(Fit(task, fits), RowSelection(kept), covariance)
+    return Fit(task, fits, covariance), RowSelection(kept)
 
 
 def _section(record: object, keys: Mapping[str, str]) -> Document:
@@ -262,7 +254,7 @@ def _layout(section: Document) -> Layout:
     )
 
 
-def _model(about: Document, given: Given) -> Model:
+def _model(about: Document, given: object) -> Model:
     if given is not None:
         return as_model(given)
     if about["parts"] is not None:
@@ -274,7 +266,7 @@ def _model(about: Document, given: Given) -> Model:
     return Model(as_model(about["formula"]), name=about["name"])
 
 
-def _options(section: Document, own_loss: Given) -> Options:
+def _options(section: Document, own_loss: object) -> Options:
     loss, solver = section["loss"], section["solver"]
     if section["own_loss"]:
         loss = own_loss or "huber"

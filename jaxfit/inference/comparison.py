@@ -57,7 +57,7 @@ def lack_of_fit(fit: Fit) -> FTest:
     excess = apply_loss_weights(problem, excess)  # An outlier would pass for pure error.
     excess, gain = (array[0, live] for array in np.broadcast_arrays(excess, gain))
     places = np.unique(data.x[0][:, live], axis=1, return_inverse=True)[1].ravel()
-    count, rank = places.max() + 1, float(rank_of(fit)[0])
+    count, rank = int(np.max(places)) + 1, float(rank_of(fit)[0])
     if count == len(places):
         raise InputError("lack_of_fit needs replicates, and no value of x is repeated.")
     if count <= rank:

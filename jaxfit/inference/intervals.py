@@ -9,7 +9,7 @@ import numpy as np
 from jaxfit.errors import FitWarning, require_count, unknown
 from jaxfit.inference.bootstrap import bootstrap
 from jaxfit.inference.profile import cost_variance, profile
-from jaxfit.pipeline.covariance import Covariance, add_ties, require_level
+from jaxfit.pipeline.covariance import Covariance, add_ties, estimate_covariance, require_level
 from jaxfit.pipeline.fits import FAILURES
 from jaxfit.pipeline.tasks import Fit
 
@@ -34,9 +34,9 @@ class Intervals:
         require_count("seed", self.seed, 0)
 
 
-def limits(fit: Fit, covariance: Covariance, wanted: Intervals) -> np.ndarray:
+def limits(fit: Fit, wanted: Intervals) -> np.ndarray:
     """(2, lanes, parameters). A lane that failed has only Wald's, and otherwise NaN."""
-    usual = wald(fit, covariance, wanted.level)
+    usual = wald(fit, covariance := estimate_covariance(fit), wanted.level)
     if wanted.method == "wald":
         return usual
     failed = fit.fits.has(FAILURES)
@@ -44,7 +44,7 @@ def limits(fit: Fit, covariance: Covariance, wanted: Intervals) -> np.ndarray:
     if wanted.method == "profile":
         return profile(fit, covariance, wanted.level, found, cost_variance(fit))
     lost = 0.0
-    for lane in np.flatnonzero(~failed):
+    for lane in np.flatnonzero(~failed).tolist():
         found[:, lane], share = bootstrap(
             fit.alone(lane), wanted.level, usual[:, lane], int(wanted.n_samples), int(wanted.seed)
         )

@@ -34,12 +34,21 @@ def find_shared_limits(found: SharedFit, wanted: Intervals) -> list[np.ndarray]:
     return found.limits[wanted]
 
 
+def find_member_limits(found: SharedFit, number: int, wanted: Intervals) -> np.ndarray:
+    """One curve's, (2, parameters)."""
+    if wanted.method == "profile":
+        return _profile_member(found, number, wanted.level)
+    part, lane = found.where[number]
+    return find_shared_limits(found, wanted)[part][:, lane]
+
+
 @np.errstate(all="ignore")
-def profile_member(
+def _profile_member(
     found: SharedFit, number: int, level: float, entries: np.ndarray | bool = True
 ) -> np.ndarray:
     """One curve's limits, (2, parameters), for the chosen entries."""
-    (i, lane), covariance = found.where[number], found.covariance_of(np.array([number]))
+    i, lane = found.where[number]
+    covariance = found.covariance.each[i].take(np.array([lane]))
     others = list(found.problem.parts)
     part, rest = others.pop(i), np.flatnonzero(found.problem.parts[i].numbers != number)
     others += [part.take(rest)] if len(rest) else []
@@ -74,7 +83,7 @@ def _profile_all(found: SharedFit, level: float) -> list[np.ndarray]:
         fit, positions = Fit(part, found.fits[i]), part.plan.parameters.positions
         is_shared, failed = (positions >= 0) & part.shared[positions], fit.fits.has(FAILURES)
         if found.problem.n_curves <= _FEW_CURVES:
-            each = np.stack([profile_member(found, n, level, ~is_shared) for n in part.numbers], 1)
+            each = np.stack([_profile_member(found, n, level, ~is_shared) for n in part.numbers], 1)
         else:
             # Each is profiled with the shared parameters held, and their part is added by Wald.
             p, held = len(part.shared), Fit(fit.task.but(problem=part.held), fit.fits)
@@ -91,8 +100,8 @@ def _profile_all(found: SharedFit, level: float) -> list[np.ndarray]:
             each = within_bounds(fit, values + reach * [[[-1]], [[1]]])
         if not failed.all():
             if (model := id(part.places)) not in known:
-                known[model] = profile_member(
-                    found, part.numbers[failed.argmin()], level, is_shared
+                known[model] = _profile_member(
+                    found, part.numbers[np.argmin(failed)], level, is_shared
                 )
             each = np.where(is_shared & ~failed[:, None], known[model][:, None], each)
         limits.append(each)

@@ -84,6 +84,8 @@ def with_factor(fit: Fit) -> Fit:
 
 def estimate_covariance(fit: Fit) -> Covariance:
     """Of theta: s**2 inv(J'J), as in Bates and Watts, Nonlinear Regression Analysis (1988)."""
+    if fit.covariance is not None:
+        return fit.covariance
     fit = correct(with_factor(fit))
     unscaled = unscaled_covariance(fit)
     has_no_dof = (unscaled.dof <= 0) | fit.fits.has(Flag.NO_DOF)
@@ -152,6 +154,8 @@ def add_ties(fit: Fit, covariance: Covariance) -> Covariance:
 
 def standard_errors(fit: Fit) -> np.ndarray:
     """The same as `add_ties(...).stderr`, but with no covariance unless a tie needs one."""
+    if fit.covariance is not None:
+        return add_ties(fit, fit.covariance).stderr
     return uncorrected_errors(correct(fit))
 
 

@@ -1,14 +1,14 @@
 """The groups of a table as a source of curves. They may have different models."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from jaxfit.backends.choice import slab_size
-from jaxfit.data.columns import Given, is_pandas
+from jaxfit.data.columns import is_pandas
 from jaxfit.data.constraints import Constraints
 from jaxfit.data.curves import Curves
 from jaxfit.data.labels import group_numbers
@@ -96,7 +96,7 @@ class Groups(Record):
         pass
 
 
-def read_groups(request: Request, by: Given) -> tuple[Curves, Groups]:
+def read_groups(request: Request, by: object) -> tuple[Curves, Groups]:
     """They have no settings yet, as those depend on the model."""
     curves, table = read_rows(request)
     if curves.covariance is not None:
@@ -118,7 +118,7 @@ def _plan_groups(
     return plan, groups.but(settings=settings)
 
 
-def plan_groups(request: Request, by: Given) -> tuple[Groups, list[Section]]:
+def plan_groups(request: Request, by: object) -> tuple[Groups, list[Section]]:
     """All the groups, and a section for each model. A mapping gives each key its own model."""
     curves, groups = read_groups(request, by)
     if not isinstance(request.model, Mapping):
@@ -144,8 +144,8 @@ def plan_groups(request: Request, by: Given) -> tuple[Groups, list[Section]]:
 
 
 def _group_by_model(
-    models: Mapping[Given, Given], keys: "pd.Index"
-) -> list[tuple[Given, np.ndarray]]:
+    models: Mapping[Hashable, object], keys: "pd.Index"
+) -> list[tuple[object, np.ndarray]]:
     """Each distinct model, with the numbers of its groups."""
     numbers: dict[str | int, list[int]] = {}
     distinct, is_missing = {}, np.ones(len(keys), bool)
@@ -160,7 +160,7 @@ def _group_by_model(
     return sorted(pairs, key=lambda pair: pair[1][0])
 
 
-def find_group(key: Given, keys: "pd.Index") -> int:
+def find_group(key: Hashable, keys: "pd.Index") -> int:
     key = key[0] if isinstance(key, tuple) and len(key) == 1 else key
     key = np.nan if key is None else key
     number = keys.get_loc(key) if key in keys else None
@@ -169,7 +169,7 @@ def find_group(key: Given, keys: "pd.Index") -> int:
     return int(number)
 
 
-def _fill(value: Given, own: "pd.Index", keys: "pd.Index") -> Given:
+def _fill(value: Any, own: "pd.Index", keys: "pd.Index") -> object:
     """Values by key need only cover the groups that have the parameter. The rest get stand-ins."""
     if isinstance(value, list | tuple):
         return type(value)(_fill(part, own, keys) for part in value)

@@ -85,7 +85,7 @@ def estimate_noise(problem: Problem, theta: np.ndarray) -> tuple[Noise, np.ndarr
     return noise, theta
 
 
-def _tolerance(name: str, value: np.ndarray, only_scale: bool) -> np.ndarray:
+def _tolerance(name: str, value: np.ndarray, only_scale: bool) -> np.ndarray | float:
     if name in ("scale", "variance"):
         return value * (_SCALE_SETTLED if only_scale else _VARIANCE_SETTLED)
     return _SETTLED * np.maximum(abs(value), 1)

@@ -1,7 +1,8 @@
 """Optax's optimizers as solvers."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -21,6 +22,18 @@ from jaxfit.solvers.transformations import OWN_STEP, SOME_RATE, describe, named_
 from jaxfit.tolerances import STATIONARY
 from jaxfit.tracing.capture import fingerprint
 
+
+class Transformation(Protocol):
+    """An Optax gradient transformation."""
+
+    @property
+    def init(self) -> Callable[..., object]: ...
+
+    @property
+    def update(self) -> Callable[..., object]: ...
+
+
+Optimizer: TypeAlias = str | Transformation | Callable[[Any], Transformation]
 Precondition: TypeAlias = bool | Literal["diagonal"]
 
 _WHITENED_RATE = 0.1

@@ -4,13 +4,12 @@ import pickle
 from dataclasses import dataclass
 from functools import lru_cache
 from numbers import Real
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 import numpy as np
 
 from jaxfit.backends.backend import Run
-from jaxfit.data.columns import Given
 from jaxfit.errors import InputError, ModelError, require_count, unknown
 from jaxfit.pipeline.optimizers import Optax, descent_of
 from jaxfit.pipeline.stages import Course
@@ -103,18 +102,18 @@ def _unpickled(pickled: bytes, places: list[tuple[str, int]]) -> Options:
 
 def checked_options(
     *,
-    loss: Given = "squared",
-    noise: Given = "constant",
+    loss: object = "squared",
+    noise: str = "constant",
     absolute_sigma: bool = False,
-    solver: Given = "auto",
+    solver: object = "auto",
     search: bool | str = "auto",
     f_scale: float | None = None,
     nan_policy: str = "raise",
     max_steps: int | None = None,
     tol: float | None = None,
-    dtype: Given = "float64",
+    dtype: object = "float64",
     seed: int = 0,
-    device: Given = None,
+    device: object = None,
     backend: str = "auto",
 ) -> Options:
     _require_among("nan_policy", nan_policy, ("raise", "omit"))
@@ -145,7 +144,7 @@ def checked_options(
     )
 
 
-def likelihood_of(loss: Given, noise: Given, known_variance: bool) -> Likelihood:
+def likelihood_of(loss: Any, noise: str, known_variance: bool) -> Likelihood:
     _require_among("noise", noise, tuple(NOISES))
     if not callable(loss):
         _require_among("loss", loss, ("squared", *ROBUST, *COUNTS))
@@ -162,7 +161,7 @@ def likelihood_of(loss: Given, noise: Given, known_variance: bool) -> Likelihood
     return kind(robust, known_variance)
 
 
-def solver_of(solver: Given) -> str | Descent:
+def solver_of(solver: object) -> str | Descent:
     if isinstance(solver, str) and solver in ("auto", *SOLVERS):
         return solver
     return descent_of(solver if isinstance(solver, Optax) else Optax(solver))

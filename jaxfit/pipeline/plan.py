@@ -1,14 +1,12 @@
 """From a call's arguments to its plan: all that its model, options and shapes fix."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields
 from functools import lru_cache
-from operator import itemgetter
-from weakref import WeakSet
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxfit.data.columns import Given
 from jaxfit.data.constraints import Constraints, constraints, labelled, prior_data
 from jaxfit.data.curves import Curves, Measurements
 from jaxfit.data.predictors import Layout, Shape
@@ -22,39 +20,42 @@ from jaxfit.pipeline.options import Options, checked_options
 from jaxfit.problem.data import Data
 from jaxfit.records import Record
 from jaxfit.solvers.descent import Descent
-from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form, Region
 
-_MEASUREMENTS = tuple(field.name for field in fields(Measurements))
-_KNOWN_COMPLEX: WeakSet[Curve] = WeakSet()
-_CONSTRAINTS = ("p0", "bounds", "fixed", "tied", "priors")
-_OPTIONS = tuple(checked_options.__kwdefaults__ or ())
+if TYPE_CHECKING:
+    import pandas as pd
+
+_ROLES = ("p0", "bounds", "fixed", "tied", "priors")
+_MEASURED = tuple(field.name for field in fields(Measurements))[2:]  # after x and y
+_OPTIONS = checked_options.__kwdefaults__ or {}
+DEFAULTS = dict.fromkeys(_MEASURED + _ROLES) | _OPTIONS  # of every argument that the calls share
+_SIMPLE = {str, bool, int, float, type(None)}
+_simple_options = lru_cache(typed=True)(checked_options)
 
 
 @dataclass(frozen=True)
 class Request(Record):
-    """The arguments that every fitting call takes. Only the options have been checked."""
+    """A call's arguments. Only the options have been checked."""
 
-    model: Given
+    model: object
     measurements: Measurements
     options: Options
-    p0: Given = None
-    bounds: Given = None
-    fixed: Given = None
-    tied: Given = None
-    priors: Given = None
+    p0: Any = None
+    bounds: Any = None
+    fixed: Any = None
+    tied: Any = None
+    priors: Any = None
 
     @classmethod
-    def of(cls, model: Given, arguments: Mapping[str, Given]) -> "Request":
-        """From a public call's `locals()`."""
-        for name in arguments.get("others", ()):
+    def of(cls, model: object, x: object, y: object, arguments: Mapping[str, Any]) -> "Request":
+        for name in arguments.keys() - DEFAULTS.keys():
             hint = " Give standard deviations as sigma=." if name == "weights" else ""
-            raise InputError(f"{unknown('argument', name, arguments.keys() - {'others'})}{hint}")
-        settings = _option_values(arguments)
-        plain = _SIMPLE.issuperset(map(type, settings))
-        options = (_simple_options if plain else _options)(*settings)
-        measurements = Measurements(*_measurement_values(arguments))
-        return cls(model, measurements, options, *_constraint_values(arguments))
+            raise InputError(f"{unknown('argument', name, DEFAULTS)}{hint}")
+        settings = {name: value for name, value in arguments.items() if name in _OPTIONS}
+        is_simple = _SIMPLE.issuperset(map(type, settings.values()))
+        options = (_simple_options if is_simple else checked_options)(**settings)
+        measurements = Measurements(x, y, *map(arguments.get, _MEASURED))
+        return cls(model, measurements, options, *map(arguments.get, _ROLES))
 
     @property
     def mentioned(self) -> set[str]:
@@ -64,12 +65,12 @@ class Request(Record):
     def for_model(self, model: Model, form: Form) -> tuple["Request", tuple[str, ...]]:
         """With only those constraints that concern one model of several. Gives its names too."""
         names, tied = model.for_form(form).param_names, dict(self.tied or {})
-        own_ties: dict[str, Given] = {}
+        own_ties: dict[str, object] = {}
         while fresh := {name: tied.pop(name) for name in names if name in tied}:
             own_ties |= fresh
             names = ordered_ties(own_ties, names, form.names)[1]
 
-        def concerns(key: Given) -> bool:
+        def concerns(key: str) -> bool:
             variadic = model.variadic and str(key).startswith(model.variadic)
             return bool(variadic) or set(expression(key, names).names) <= set(names)
 
@@ -79,19 +80,9 @@ class Request(Record):
         }
         return self.but(model=model, **(own | {"tied": own_ties or None})), names
 
-    def _by_name(self) -> dict[str, Given]:
-        parts = {role: getattr(self, role) for role in _CONSTRAINTS}
+    def _by_name(self) -> dict[str, Mapping]:
+        parts = {role: getattr(self, role) for role in _ROLES}
         return {role: part for role, part in parts.items() if hasattr(part, "keys")}
-
-
-def _options(*settings: Given) -> Options:
-    return checked_options(**dict(zip(_OPTIONS, settings, strict=True)))
-
-
-_SIMPLE = {str, bool, int, float, type(None)}
-_simple_options = lru_cache(typed=True)(_options)
-_option_values, _measurement_values = itemgetter(*_OPTIONS), itemgetter(*_MEASUREMENTS)
-_constraint_values = itemgetter(*_CONSTRAINTS)
 
 
 @dataclass(frozen=True)
@@ -141,28 +132,60 @@ def make_plan(
     curves: Curves,
     first: Data[np.ndarray],
     lead: Shape = (),
-    labels: Given = None,
+    labels: "pd.Index | None" = None,
 ) -> tuple[Plan, ParameterSettings]:
     """Trace the model on the `first` curve. `lead` and `labels` are the batch's or groups'."""
-    options, layout = request.options, curves.layout
     _require_sensible(request, curves)
-    given = [request.p0, request.bounds, request.fixed, request.priors]
+    given: dict[str, Any] = {
+        role: getattr(request, role) for role in ("p0", "bounds", "fixed", "priors")
+    }
     if lead:
-        roles = ("p0", "bounds", "fixed", "priors")
-        given = [labelled(value, labels, role) for value, role in zip(given, roles, strict=True)]
-    p0, bounds, fixed, priors = given
-    model = as_model(request.model)
+        given = {role: labelled(value, labels, role) for role, value in given.items()}
+    (p0, bounds, fixed, priors), layout, options = given.values(), curves.layout, request.options
+    model = as_model(request.model).for_form(layout.form)
     parameters = model.parameters(layout.form, p0, lead, request.tied)
-    limits = constraints(parameters, model.for_form(layout.form).defaults, p0, bounds, fixed, lead)
-    traced = model.trace(layout.form, parameters, _known_rows(first), limits.region, layout.outputs)
+    limits = constraints(parameters, model.defaults, p0, bounds, fixed, lead)
     if isinstance(options.solver, Descent):
         options = options.but(solver=on_parameters(options.solver, parameters, limits))
-    if layout.outputs.is_complex and traced.curve not in _KNOWN_COMPLEX:
-        _require_complex(traced, _known_rows(first), limits.region)
+    plan = _find_plan(model, parameters, layout, options, first, limits.region)
+    if curves.covariance is not None:
+        plan = plan.but(covariance=curves.covariance)
     if priors is None or not len(priors):
-        return Plan(traced, layout, options, curves.covariance), ParameterSettings(limits)
+        return plan, ParameterSettings(limits)
     settings = ParameterSettings(limits, prior_data(parameters, priors, lead))
-    return Plan(traced, layout, options, curves.covariance, tuple(priors.keys())), settings
+    return plan.but(prior_keys=tuple(priors.keys())), settings
+
+
+@lru_cache(maxsize=128)
+def _plans(*key: Hashable) -> list[Plan]:
+    return []
+
+
+forget_plans = _plans.cache_clear  # once a trace has proved wrong
+
+
+def _find_plan(
+    model: Model,
+    parameters: ParameterMap,
+    layout: Layout,
+    options: Options,
+    first: Data[np.ndarray],
+    region: Region,
+) -> Plan:
+    """A row-by-row trace serves any data. So it is kept, once two calls have got it."""
+    made = _plans(
+        model, parameters, layout, options, region.lower.tobytes(), region.upper.tobytes()
+    )
+    if len(made) == 2:
+        return made[1]
+    x = _known_rows(first)
+    traced = model.trace(layout.form, parameters, x, region, layout.outputs)
+    if layout.outputs.is_complex:
+        _require_complex(traced, x, region)
+    plan = Plan(traced, layout, options)
+    if traced.curve.pointwise:
+        made[:] = [*(old for old in made[:1] if old.traced.curve is traced.curve), plan]
+    return plan
 
 
 def _require_complex(traced: TracedModel, x: np.ndarray, region: Region) -> None:
@@ -173,7 +196,6 @@ def _require_complex(traced: TracedModel, x: np.ndarray, region: Region) -> None
             "y is complex, but the model is real. Fit y.real, y.imag or abs(y), or return complex "
             "values from the model."
         )
-    _KNOWN_COMPLEX.add(traced.curve)
 
 
 def _known_rows(data: Data[np.ndarray]) -> np.ndarray:

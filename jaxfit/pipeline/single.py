@@ -1,11 +1,12 @@
 """One curve. What would mark a curve of a batch is here an error that explains itself."""
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxfit.backends.choice import solve
-from jaxfit.data.columns import COPY_LIMIT, Given
+from jaxfit.data.columns import COPY_LIMIT
 from jaxfit.data.curves import Curves, curves_from
 from jaxfit.data.reading import read
 from jaxfit.errors import InputError, ModelError
@@ -16,6 +17,9 @@ from jaxfit.pipeline.tasks import Fit, Task, fit_task, retry_until_matched, spli
 from jaxfit.problem.data import Data
 from jaxfit.tolerances import EXACT
 
+if TYPE_CHECKING:
+    import pandas as pd
+
 _NO_FLAGS = np.zeros(1, int)
 _LEAST_TOTAL = 1e-270  # below this sum of squares, that of the residuals would underflow
 
@@ -25,7 +29,7 @@ class RowSelection:
     """How one fit's rows stand to those that were given."""
 
     kept: np.ndarray | None = None  # which were used, if not all; an entry for each residual
-    labels: Given = None  # of the points, if they came from pandas
+    labels: "pd.Index | None" = None  # of the points, if they came from pandas
 
     @property
     def n_omitted(self) -> int:
@@ -53,7 +57,7 @@ def plan_one(request: Request) -> tuple[Task, RowSelection]:
     return Task.of(plan, data, settings), select_rows(data, curves.row_labels)
 
 
-def select_rows(data: Data[np.ndarray], labels: Given = None) -> RowSelection:
+def select_rows(data: Data[np.ndarray], labels: "pd.Index | None" = None) -> RowSelection:
     if data.weight is None or (kept := data.live()[0, : data.count[0]]).all():
         return RowSelection(None, labels)
     return RowSelection(kept, labels)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self, TypeVar
+from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 
@@ -12,10 +12,13 @@ from jaxfit.errors import InputError
 from jaxfit.pipeline.fits import Fits, Flag, where
 from jaxfit.pipeline.lanes import as_solved, fit_lanes
 from jaxfit.pipeline.options import require_suitable
-from jaxfit.pipeline.plan import ParameterSettings, Plan
+from jaxfit.pipeline.plan import ParameterSettings, Plan, forget_plans
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block, Independent
 from jaxfit.records import LaneIndex, Record, alike, take
+
+if TYPE_CHECKING:
+    from jaxfit.pipeline.covariance import Covariance
 
 Result = TypeVar("Result")
 
@@ -65,6 +68,7 @@ class Fit:
 
     task: Task
     fits: Fits
+    covariance: "Covariance | None" = None  # of theta, where it isn't the curvature's own
 
     @property
     def plan(self) -> Plan:
@@ -78,7 +82,8 @@ class Fit:
 
     def take(self, lanes: np.ndarray) -> "Fit":
         """Some of its lanes."""
-        return Fit(self.task.take(lanes), self.fits.take(lanes))
+        covariance = self.covariance and self.covariance.take(lanes)
+        return Fit(self.task.take(lanes), self.fits.take(lanes), covariance)
 
     def alone(self, lane: int) -> "Fit":
         """One lane, without the padding that longer ones gave it."""
@@ -186,6 +191,7 @@ def require_match(task: Task, theta: np.ndarray) -> None:
     x = data.x if rows == data.x.shape[-1] else data.x[..., :rows]
     live = None if data.weight is None and len(data.count) == 1 else data.live()[:, :rows]
     if not traced.matches(x, theta, live):
+        forget_plans()
         raise TraceMismatchError(task.plan, x[0])
 
 

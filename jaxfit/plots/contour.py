@@ -24,7 +24,8 @@ _WIDER = 1.5
 def contour(
     result: "FitResult", names: tuple[str, str], ax: Axes | None, levels: Iterable[float]
 ) -> Axes:
-    for level in (levels := np.unique(np.ravel(np.array(levels))).tolist() or [None]):
+    levels = sorted({*np.ravel(np.array(levels))}) or [np.nan]
+    for level in levels:
         require_level(level)
     places = _places(result, names)
     # The root of twice the quantile of F(2, dof), or of chi-square if the variance is known.

@@ -1,7 +1,7 @@
 """What the plots share. A user's text is always drawn as plain text."""
 
 import textwrap
-from typing import Any, cast
+from typing import Any
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -32,7 +32,7 @@ def axes_for(ax: Axes | None, logx: bool = False, logy: bool = False) -> Axes:
 
 def figure_of(ax: Axes) -> Figure:
     """The whole one, even from within a subfigure."""
-    return cast(Figure, ax.figure.figure)
+    return ax.figure.figure
 
 
 def panels(
@@ -104,11 +104,11 @@ def spans_decades(x: np.ndarray) -> bool:
 
 def points(
     ax: Axes,
-    x: Any,
-    y: Any,
+    x: np.ndarray,
+    y: np.ndarray,
     axis: Axis | None = None,
-    sigma: Any = None,
-    x_sigma: Any = None,
+    sigma: np.ndarray | None = None,
+    x_sigma: np.ndarray | None = None,
     **style: Any,
 ) -> Any:
     """Markers with error bars. Of a great many, only those that would show are drawn."""

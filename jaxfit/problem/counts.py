@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.random import Generator
 
 from jaxfit.errors import InputError
 from jaxfit.problem.data import Data
@@ -118,11 +119,7 @@ class Poisson(Counts):
         return poisson.ppf(share, fitted)
 
     def simulate(
-        self,
-        data: Data[np.ndarray],
-        fitted: np.ndarray,
-        errors: np.ndarray,
-        random: np.random.Generator,
+        self, data: Data[np.ndarray], fitted: np.ndarray, errors: np.ndarray, random: Generator
     ) -> np.ndarray:
         return random.poisson(np.fmax(fitted, 0), errors.shape).astype(float)
 
@@ -194,11 +191,7 @@ class Binomial(Counts):
         return binom.ppf(share, trials, fitted) / trials
 
     def simulate(
-        self,
-        data: Data[np.ndarray],
-        fitted: np.ndarray,
-        errors: np.ndarray,
-        random: np.random.Generator,
+        self, data: Data[np.ndarray], fitted: np.ndarray, errors: np.ndarray, random: Generator
     ) -> np.ndarray:
         trials = np.maximum(np.rint(data.weights**2), 1).astype(int)
         return random.binomial(trials, np.clip(np.nan_to_num(fitted), 0, 1), errors.shape) / trials

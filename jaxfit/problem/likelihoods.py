@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple, TypeAlias
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.random import Generator
 
 from jaxfit.errors import InputError
 from jaxfit.problem.data import Data
@@ -219,11 +220,7 @@ class Likelihood(Record):
         return np.array([fitted - half, fitted + half])
 
     def simulate(
-        self,
-        data: Data[np.ndarray],
-        fitted: np.ndarray,
-        errors: np.ndarray,
-        random: np.random.Generator,
+        self, data: Data[np.ndarray], fitted: np.ndarray, errors: np.ndarray, random: Generator
     ) -> np.ndarray:
         """New, encoded y, with these independent errors in standard deviations, if it uses any."""
         gain = self.standardised(fitted, fitted, data.weights)[1]
@@ -274,11 +271,7 @@ class LogNormal(Likelihood):
         return np.array([fitted / factor, fitted * factor])
 
     def simulate(
-        self,
-        data: Data[np.ndarray],
-        fitted: np.ndarray,
-        errors: np.ndarray,
-        random: np.random.Generator,
+        self, data: Data[np.ndarray], fitted: np.ndarray, errors: np.ndarray, random: Generator
     ) -> np.ndarray:
         return np.log(fitted) + self.unwhiten(data, errors) / data.weights
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxfit.data.columns import Given, as_numbers
+from jaxfit.data.columns import as_numbers
 from jaxfit.data.labels import group_numbers
 from jaxfit.data.predictors import Layout, Shape, common_shape
 from jaxfit.errors import InputError, unknown
@@ -11,7 +11,7 @@ from jaxfit.pipeline.single import RowSelection
 from jaxfit.pipeline.tasks import Fit
 
 
-def new_weights(plan: Plan, sigma: Given, trials: Given, shape: Shape) -> np.ndarray | None:
+def new_weights(plan: Plan, sigma: object, trials: object, shape: Shape) -> np.ndarray | None:
     """Of the rows of new points of this shape, as the likelihood encodes them."""
     likelihood, outputs = plan.options.likelihood, plan.layout.outputs
     likelihood.require_compatible(
@@ -44,7 +44,7 @@ def output_to_invert(layout: Layout, output: int | str | None) -> int:
     return int(output or 0)
 
 
-def cluster_numbers(fit: Fit, rows: RowSelection, labels: Given) -> np.ndarray:
+def cluster_numbers(fit: Fit, rows: RowSelection, labels: object) -> np.ndarray:
     """The number of each row's cluster, from a label for each point that was given."""
     if isinstance(labels, str):
         raise InputError(f"cluster takes the labels themselves, as in cluster=df[{labels!r}].")

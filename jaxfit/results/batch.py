@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jaxfit.data.columns import Given
 from jaxfit.data.predictors import Shape
 from jaxfit.data.xarrays import is_xarray
 from jaxfit.errors import InputError
@@ -18,8 +17,7 @@ from jaxfit.pipeline.plan import Plan
 from jaxfit.pipeline.shared.fit import SharedFit
 from jaxfit.pipeline.sources import Batch
 from jaxfit.results.fit import FitResult
-from jaxfit.results.many import Values
-from jaxfit.results.sharing import Sharing
+from jaxfit.results.many import ManyResults, Values
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -35,7 +33,7 @@ class Interval(NamedTuple):
     upper: Values
 
 
-class BatchResult(Sharing[Batch]):
+class BatchResult(ManyResults[Batch]):
     """Arrays with the batch's shape. `result[i]` is one curve's `FitResult`."""
 
     _template: Values  # for xarray, an array with the results' coordinates
@@ -65,7 +63,7 @@ class BatchResult(Sharing[Batch]):
     def _point_axes(self) -> int:
         return len(self._source.curves.points)
 
-    def _along_x(self, values: np.ndarray, x: Given, shape: Shape) -> Values:
+    def _along_x(self, values: np.ndarray, x: Any, shape: Shape) -> Values:
         """For xarray, with the new points' coordinates as well."""
         if (like := self._template) is None:
             return values
@@ -79,7 +77,7 @@ class BatchResult(Sharing[Batch]):
         renamed = labelled.rename(dict(zip(labelled.dims[like.ndim :], names, strict=False)))
         return renamed.assign_coords(coords)
 
-    def derive(self, quantity: str | Callable[..., Given], level: float = 0.95) -> Estimate:
+    def derive(self, quantity: str | Callable[..., object], level: float = 0.95) -> Estimate:
         """A formula or function of the parameters. Each field is an array, like one of `params`."""
         return Estimate(*map(self._shaped, self._derived(quantity, level)[:4]))
 
@@ -94,7 +92,7 @@ class BatchResult(Sharing[Batch]):
         lower, upper = self._by_name(found[..., 0]), self._by_name(found[..., 1])
         return {name: Interval(lower[name], upper[name]) for name in lower}
 
-    def compute(self, **options: Any) -> "BatchResult":
+    def compute(self, **options: object) -> "BatchResult":
         """Run a lazy result, once for all of its arrays. The options are Dask's."""
         if not self._is_lazy:
             return self

@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from numpy.lib.recfunctions import repack_fields
 
-from jaxfit.data.columns import Given
 from jaxfit.data.predictors import Shape
 from jaxfit.errors import InputError
 from jaxfit.inference.intervals import Method
@@ -94,10 +93,10 @@ class GroupsByModel(GroupResult):
     def _gather(self, function: Callable[[Fit], np.ndarray], tail: Shape = ()) -> np.ndarray:
         return self._merged(lambda member: {"": member._gather(function, tail)})[""]
 
-    def predict(self, x: Given) -> Values:
+    def predict(self, x: object) -> Values:
         """Each group's curve at new values of x, which may have a row for each group."""
 
-        def points(member: GroupResult, x: Given) -> Given:
+        def points(member: GroupResult, x: Any) -> object:
             if isinstance(x, dict):
                 return {name: points(member, column) for name, column in x.items()}
             if len(self._plan.layout.x) > 1 and isinstance(x, tuple | list):
@@ -115,7 +114,7 @@ class GroupsByModel(GroupResult):
         frames = [m.confint(level, method, n_samples=n_samples, seed=seed) for m in members]
         return self._stacked(frames, members)
 
-    def derive(self, quantity: str | Callable[..., Given], level: float = 0.95) -> "pd.DataFrame":
+    def derive(self, quantity: str | Callable[..., object], level: float = 0.95) -> "pd.DataFrame":
         """A formula or function of the parameters, for the groups whose models have those."""
         needed = set(expression(quantity, tuple(self.params)).names)
         able = [m for m in self._members if needed <= set(m.params)] or self._members

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 from jax.core import Tracer
+from numpy.typing import ArrayLike
 
-from jaxfit.data.columns import Given, as_numbers
+from jaxfit.data.columns import as_numbers
 from jaxfit.data.predictors import Shape, new_points
 from jaxfit.errors import InputError
 from jaxfit.inference import intervals, prediction, reference
@@ -22,9 +23,11 @@ from jaxfit.inference.likelihood import log_likelihood
 from jaxfit.inference.peaks import MEASURES, peaks
 from jaxfit.inference.prediction import Band, Estimate
 from jaxfit.inference.sandwich import sandwich_covariance
+from jaxfit.inference.shared_intervals import find_member_limits
 from jaxfit.models.traced import Component
 from jaxfit.pipeline.plan import Plan
 from jaxfit.pipeline.single import RowSelection, require_unchanged
+from jaxfit.pipeline.tasks import Fit
 from jaxfit.results import summary
 from jaxfit.results.arguments import cluster_numbers, new_weights, output_to_invert
 from jaxfit.results.core import as_html
@@ -45,7 +48,7 @@ class FitResult(FitStatistics):
     def _placer(self) -> Placer:
         return Placer(self._fit)
 
-    def _placed(self, x: Given) -> tuple[Placement, Shape]:
+    def _placed(self, x: object) -> tuple[Placement, Shape]:
         require_unchanged(self._fit)
         points, shape = new_points(self._plan.layout, x)
         return self._placer.at(points), shape
@@ -54,7 +57,7 @@ class FitResult(FitStatistics):
         outputs = self._plan.layout.outputs
         return outputs.restored(rows[0]).reshape(shape + outputs.shape)
 
-    def predict(self, x: Given) -> np.ndarray:
+    def predict(self, x: object) -> np.ndarray:
         """The curve at new values of x, given as in the fit or as a mapping."""
         at, shape = self._placed(x)
         return self._like_y(at.values(self._fit.problem.curve, self._fit.fits.theta), shape)
@@ -64,7 +67,7 @@ class FitResult(FitStatistics):
         x = self._plan.layout.outputs.repeated(self._placer.own)
         return self._plan.traced.components(x, self._fit.fits.theta[0])
 
-    def components(self, x: Given) -> dict[str, np.ndarray]:
+    def components(self, x: object) -> dict[str, np.ndarray]:
         """The curve of each part of a sum of models, by name. Any other model is one part."""
         (at, shape), theta = self._placed(x), self._fit.fits.theta
         parts = self._components.items()
@@ -87,12 +90,12 @@ class FitResult(FitStatistics):
 
     def band(
         self,
-        x: Given,
+        x: object,
         kind: str = "confidence",
         level: float = 0.95,
-        sigma: Given = None,
+        sigma: ArrayLike | None = None,
         *,
-        trials: Given = None,
+        trials: ArrayLike | None = None,
     ) -> tuple[np.ndarray, np.ndarray]:
         """`(lower, upper)`, on the scale of `predict`.
 
@@ -112,6 +115,8 @@ class FitResult(FitStatistics):
 
     def _limits(self, wanted: Intervals) -> np.ndarray:
         """(2, parameters)."""
+        if wanted.method != "wald" and self._member and self.success:
+            return find_member_limits(*self._member, wanted)
         if wanted.method != "wald":
             if self._covariance.kind != "standard" or not self.success:
                 raise InputError(
@@ -119,10 +124,7 @@ class FitResult(FitStatistics):
                     "Use 'wald'."
                 )
             require_unchanged(self._fit)
-        return intervals.limits(self._fit, self._covariance, wanted)[:, 0]
-
-    def _wald(self, level: float) -> np.ndarray:
-        return intervals.wald(self._fit, self._covariance, level)[:, 0]
+        return intervals.limits(self._fit, wanted)[:, 0]
 
     def _by_parameter(self, **columns: np.ndarray) -> "pd.DataFrame":
         import pandas as pd
@@ -131,13 +133,13 @@ class FitResult(FitStatistics):
 
     def invert(
         self,
-        y: Given,
+        y: ArrayLike,
         level: float = 0.95,
         *,
-        within: Given = None,
+        within: object = None,
         kind: str = "confidence",
-        sigma: Given = None,
-        trials: Given = None,
+        sigma: ArrayLike | None = None,
+        trials: ArrayLike | None = None,
         output: int | str | None = None,
     ) -> Estimate:
         """The x at which the curve reaches `y`. Among several, choose with `within=(low, high)`.
@@ -164,7 +166,7 @@ class FitResult(FitStatistics):
         restore = layout.x[0].restore
         return Estimate(restore(value), error, restore(lower), restore(upper), outside)
 
-    def derive(self, quantity: str | Callable[..., Given], level: float = 0.95) -> Estimate:
+    def derive(self, quantity: str | Callable[..., object], level: float = 0.95) -> Estimate:
         """A formula in the parameters, or a function of them by name, such as `"log(2)/k"`.
 
         If that gives an array, each field of the estimate is one.
@@ -174,7 +176,7 @@ class FitResult(FitStatistics):
         found = prediction.derive(wanted, theta, self._covariance, level)[:4]
         return Estimate(*(a.reshape(wanted.shape) if wanted.shape else a.item() for a in found))
 
-    def with_robust_errors(self, kind: str | None = None, *, cluster: Given = None) -> "FitResult":
+    def with_robust_errors(self, kind: str | None = None, *, cluster: object = None) -> "FitResult":
         """This fit with sandwich errors, of the `kind` "hc0" to "hc3".
 
         `cluster` has a label for each row. The default is "hc3", or with clusters "hc1".
@@ -184,7 +186,7 @@ class FitResult(FitStatistics):
         require_unchanged(self._fit)
         numbers = None if cluster is None else cluster_numbers(self._fit, self._rows, cluster)
         covariance = sandwich_covariance(self._fit, kind and str(kind).lower(), numbers)
-        return FitResult(self._fit, self._rows, covariance)
+        return FitResult(Fit(self._fit.task, self._fit.fits, covariance), self._rows)
 
     def lack_of_fit(self) -> FTest:
         """The F-test against the scatter of replicates. A small `p_value` blames the model."""
@@ -196,7 +198,7 @@ class FitResult(FitStatistics):
         require_unchanged(self._fit)
         return log_likelihood(self._fit)
 
-    def log_likelihood(self, params: Mapping[str, Given]) -> jax.Array | float:
+    def log_likelihood(self, params: Mapping[str, object]) -> jax.Array | float:
         """Of y, at a dict like `params`, without any priors. JAX can transform this function.
 
         What was estimated of the noise is held. The work is done in float64, and traced values
@@ -210,14 +212,20 @@ class FitResult(FitStatistics):
 
     def check(self) -> reference.Check:
         """Compare with `lstsq` or, for a nonlinear model, with Gauss-Newton steps made of it."""
-        if self._covariance.kind == "joint":
+        require_unchanged(fit := self._fit)
+        if self._member:  # The shared parameters are held.
+            joint, number = self._member
+            shared = joint.given.parts[joint.where[number, 0]].shared
+            fit = Fit(
+                fit.task.but(problem=fit.task.problem.holding(shared, fit.fits.theta)), fit.fits
+            )
+        elif self._covariance.kind == "joint":
             raise InputError("This curve was fitted with others. Check it in their result.")
-        require_unchanged(self._fit)
-        return reference.check(self._fit)
+        return reference.check(fit)
 
     def table(self, level: float = 0.95) -> "pd.DataFrame":
         """Each parameter's value, standard error and Wald interval."""
-        lower, upper = self._wald(level)
+        lower, upper = self._limits(Intervals(level))
         return self._by_parameter(value=self._values, stderr=self._errors, lower=lower, upper=upper)
 
     def plot(
@@ -290,9 +298,9 @@ class FitResult(FitStatistics):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fit and its data as JSON, for `jaxfit.load`."""
-        from jaxfit.files.saved import Saved, save
+        from jaxfit.files.saved import save
 
-        save(Saved(self._fit, self._rows, self._given_covariance), path)
+        save(self._fit, self._rows, path)
 
     def _notes(self) -> list[str]:
         return summary.notes(self)
@@ -304,14 +312,13 @@ class FitResult(FitStatistics):
         return as_html(summary.heading(self), self.table(), self._notes())
 
     def __reduce__(self) -> tuple:
-        from jaxfit.files.saved import Saved, encode
+        from jaxfit.files.saved import encode
 
-        document = encode(Saved(self._fit, self._rows, self._given_covariance))
+        document = encode(self._fit, self._rows)
         return _unpickled, (document, self._plan.but(traced=self._plan.traced.frozen()), self._rows)
 
 
 def _unpickled(document: dict[str, Any], plan: Plan, rows: RowSelection) -> FitResult:
-    from jaxfit.files.saved import restored
+    from jaxfit.files.saved import restore
 
-    saved = restored(document, plan)
-    return FitResult(saved.fit, rows, saved.covariance)
+    return FitResult(restore(document, plan)[0], rows)

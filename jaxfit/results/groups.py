@@ -5,15 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxfit.data.columns import Given
 from jaxfit.inference.intervals import Intervals, Method
 from jaxfit.inference.sharing import whole_criteria
 from jaxfit.inference.statistics import Criteria
 from jaxfit.pipeline.groups import Groups, find_group
-from jaxfit.pipeline.many import restore_fits
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.results.fit import FitResult
-from jaxfit.results.sharing import Sharing
+from jaxfit.results.many import ManyResults
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -22,7 +20,7 @@ if TYPE_CHECKING:
     from jaxfit.plots.many import Where
 
 
-class GroupResult(Sharing[Groups]):
+class GroupResult(ManyResults[Groups]):
     """Arrays with an entry for each of `keys`. `result[key]` is one group's `FitResult`."""
 
     _noun = "groups"
@@ -48,9 +46,7 @@ class GroupResult(Sharing[Groups]):
 
     def _each_fit(self) -> Iterator[Fit]:
         for index in self._source.indexes(self._plan):
-            yield from (
-                fit for _, fit in restore_fits(self._plan, self._source, self._estimates, index)
-            )
+            yield from (fit for _, fit in self._restore(self._estimates, index))
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(self.keys)
@@ -75,7 +71,7 @@ class GroupResult(Sharing[Groups]):
             parameter=labels, value=self._estimates.values, lower=found[..., 0], upper=found[..., 1]
         )
 
-    def derive(self, quantity: str | Callable[..., Given], level: float = 0.95) -> "pd.DataFrame":
+    def derive(self, quantity: str | Callable[..., object], level: float = 0.95) -> "pd.DataFrame":
         """A formula or function of the parameters: a row for each group, and entry of an array."""
         found = self._derived(quantity, level)
         entry = {"entry": np.arange(found.value[0].size)} if found.value.ndim > 1 else {}

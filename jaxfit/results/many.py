@@ -4,23 +4,27 @@ import math
 import os
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from jaxfit.data.columns import Given
 from jaxfit.data.predictors import Shape, new_points
 from jaxfit.errors import FitWarning, InputError, printable, unknown
+from jaxfit.inference.comparison import FTest
 from jaxfit.inference.curves import predicted
 from jaxfit.inference.intervals import Intervals, limits
 from jaxfit.inference.prediction import Estimate, derive
+from jaxfit.inference.shared_intervals import find_shared_limits
+from jaxfit.inference.sharing import SIGNIFICANT, sharing_test
 from jaxfit.inference.wording import tally_doubts
-from jaxfit.pipeline.covariance import Covariance, estimate_covariance, require_level
+from jaxfit.pipeline.covariance import estimate_covariance, require_level
 from jaxfit.pipeline.fits import FAILURES, UNFITTED, WARNED, Flag, flag_names, status_of
 from jaxfit.pipeline.many import Estimates, map_slabs, restore_fits
 from jaxfit.pipeline.plan import Plan
+from jaxfit.pipeline.shared.fit import SharedFit
 from jaxfit.pipeline.single import select_rows
 from jaxfit.pipeline.sources import Index, Source
 from jaxfit.pipeline.tasks import Fit
@@ -31,6 +35,7 @@ from jaxfit.results.fit import FitResult
 if TYPE_CHECKING:
     import pandas as pd
 
+_MOST_TESTED = 64  # curves; for more, a summary doesn't wait for their separate fits
 S = TypeVar("S", bound=Source)
 Values = Any  # a NumPy array or, as Y was, a Dask or xarray one
 
@@ -38,10 +43,23 @@ Values = Any  # a NumPy array or, as Y was, a Dask or xarray one
 class ManyResults(Result[Values, Values, Values], Generic[S]):
     _source: S
     _estimates: Estimates
+    _joint: SharedFit | None
+    _numbers: np.ndarray  # of its curves among those of the call, which may have other models too
     _noun = "curves"
 
-    def __init__(self, plan: Plan, source: S, estimates: Estimates) -> None:
-        self.__dict__.update(_plan=plan, _source=source, _estimates=estimates)
+    def __init__(
+        self,
+        plan: Plan,
+        source: S,
+        estimates: Estimates,
+        joint: SharedFit | None = None,
+        numbers: np.ndarray | None = None,
+    ) -> None:
+        if numbers is None and joint is not None:
+            numbers = np.arange(estimates.flags.size)
+        self.__dict__.update(
+            _plan=plan, _source=source, _estimates=estimates, _joint=joint, _numbers=numbers
+        )
         if not self._is_lazy:
             estimates.map(read_only)
 
@@ -89,7 +107,34 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
             raise unknown("flag", flag, flag_names(~Flag(0)))
         return self._shaped(self._estimates.flags & Flag[flag.upper()].value > 0)
 
-    def predict(self, x: Given) -> Values:
+    @property
+    def shared(self) -> "pd.DataFrame":
+        """The shared parameters, as a table like `FitResult.table()`."""
+        import pandas as pd
+
+        joint = self._require_joint()
+        values, errors = joint.whole.theta[0], joint.covariance.common.stderr[0]
+        half = np.where(errors > 0, joint.covariance.common.multiplier(0.95)[0], 0) * errors
+        lower, upper = np.clip(
+            [values - half, values + half], joint.problem.lower, joint.problem.upper
+        )
+        columns = {"value": values, "stderr": errors, "lower": lower, "upper": upper}
+        return pd.DataFrame(columns, pd.Index(joint.labels, name="parameter"))
+
+    def sharing_test(self) -> FTest:
+        """Compare with separate fits. A small `p_value` means that the curves really differ."""
+        return self._sharing_test
+
+    @cached_property
+    def _sharing_test(self) -> FTest:
+        return sharing_test(self._require_joint())
+
+    def _require_joint(self) -> SharedFit:
+        if self._joint is None:
+            raise InputError(f"These {self._noun} share no parameter. Fit them with shared=[...].")
+        return self._joint
+
+    def predict(self, x: object) -> Values:
         """Each curve at new values of x: the result's shape, followed by that of x.
 
         An x that starts with the result's own axes, like Y, gives each curve its own points.
@@ -105,12 +150,11 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
             rows[self._computed.flags & UNFITTED != 0] = np.nan
         else:
 
-            def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
+            def predict(index: Index, lanes: LaneIndex, fit: Fit) -> np.ndarray:
                 some = points[index].reshape(-1, *points.shape[-2:]) if is_own else points[None]
-                for lanes, fit in restore_fits(self._plan, self._source, self._computed, index):
-                    yield lanes, predicted(fit, take(some, lanes))
+                return predicted(fit, take(some, lanes))
 
-            rows = self._collect(work, (points.shape[-1] * layout.outputs.count,))
+            rows = self._collect(predict, (points.shape[-1] * layout.outputs.count,))
         values = layout.outputs.restored(rows).reshape(lead + shape + layout.outputs.shape)
         return self._along_x(values, x, shape)
 
@@ -118,31 +162,33 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
     def _point_axes(self) -> int:
         return 1
 
-    def _along_x(self, values: np.ndarray, x: Given, shape: Shape) -> Values:
+    def _along_x(self, values: np.ndarray, x: object, shape: Shape) -> Values:
         return values
 
-    def _derived(self, quantity: str | Callable[..., Given], level: float) -> Estimate:
+    def _derived(self, quantity: str | Callable[..., object], level: float) -> Estimate:
         """Each field has the result's shape, followed by the quantity's."""
         require_level(level)
         parameters = self._plan.parameters
         theta = self._computed.values[..., parameters.entries].reshape(-1, parameters.size)
         wanted = parameters.quantity(quantity, theta[np.argmax(np.isfinite(theta).all(1))])
 
-        def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
-            for lanes, fit, covariance in self._fits(index):
-                yield lanes, np.stack(derive(wanted, fit.fits.theta, covariance, level)[:4], -1)
+        def find(fit: Fit) -> np.ndarray:
+            return np.stack(derive(wanted, fit.fits.theta, estimate_covariance(fit), level)[:4], -1)
 
-        found = self._collect(work, (math.prod(wanted.shape), 4))
+        found = self._gather(find, (math.prod(wanted.shape), 4))
         return Estimate(*np.moveaxis(found, -1, 0).reshape(4, *self.shape, *wanted.shape))
 
     def _limits(self, wanted: Intervals) -> np.ndarray:
         """The result's shape, followed by (parameters, 2)."""
-
-        def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
-            for lanes, fit, covariance in self._fits(index):
-                yield lanes, np.moveaxis(limits(fit, covariance, wanted), 0, -1)
-
-        return self._collect(work, (len(self._plan.parameters.labels), 2))
+        tail = len(self._labels), 2
+        if self._joint is None or wanted.method == "wald":
+            return self._gather(lambda fit: np.moveaxis(limits(fit, wanted), 0, -1), tail)
+        found = np.full((len(self._numbers), *tail), np.nan)
+        pairs = zip(self._joint.given.parts, find_shared_limits(self._joint, wanted), strict=True)
+        for part, each in pairs:
+            if part.numbers[0] in self._numbers:
+                found[np.searchsorted(self._numbers, part.numbers)] = np.moveaxis(each, 0, -1)
+        return found.reshape(self.shape + tail)
 
     @cached_property
     def _computed(self) -> Estimates:
@@ -152,28 +198,27 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
 
         return Estimates(**dask.compute(vars(self._estimates))[0])
 
-    def _fits(self, index: Index) -> Iterator[tuple[LaneIndex, Fit, Covariance]]:
-        """Those of a slab that were fitted, with their uncertainty."""
-        for lanes, fit in restore_fits(self._plan, self._source, self._computed, index):
-            yield lanes, fit, estimate_covariance(fit)
+    def _restore(self, estimates: Estimates, index: Index) -> Iterator[tuple[LaneIndex, Fit]]:
+        """Those of a slab that were fitted, in full."""
+        for lanes, fit in restore_fits(self._plan, self._source, estimates, index):
+            if self._joint is not None:
+                numbers = np.ravel(self._numbers.reshape(self.shape)[index])
+                fit = self._joint.as_member(fit, numbers[lanes])
+            yield lanes, fit
 
     def _gather(self, function: Callable[[Fit], np.ndarray], tail: Shape = ()) -> np.ndarray:
-        def work(index: Index) -> Iterator[tuple[LaneIndex, np.ndarray]]:
-            for lanes, fit in restore_fits(self._plan, self._source, self._computed, index):
-                yield lanes, function(fit)
-
-        return self._collect(work, tail)
+        return self._collect(lambda index, lanes, fit: function(fit), tail)
 
     def _collect(
-        self, work: Callable[[Index], Iterator[tuple[LaneIndex, np.ndarray]]], tail: Shape
+        self, function: Callable[[Index, LaneIndex, Fit], np.ndarray], tail: Shape
     ) -> np.ndarray:
         """An array of shape `tail` for each fit, slab by slab. It is NaN where there is no fit."""
         flags, whole = self._computed.flags, np.empty(self.shape + tail)
 
         def fill(index: Index) -> None:
             slab = np.full((np.size(flags[index]), *tail), np.nan)
-            for lanes, found in work(index):
-                slab[lanes] = found
+            for lanes, fit in self._restore(self._computed, index):
+                slab[lanes] = function(index, lanes, fit)
             whole[index] = slab.reshape(np.shape(flags[index]) + tail)
 
         deque(map_slabs(fill, self._plan, self._source), 0)
@@ -182,7 +227,7 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
     def __len__(self) -> int:
         return self.shape[0]
 
-    def _columns(self, taken: list[Any]) -> dict[str, np.ndarray]:
+    def _columns(self, taken: list[Hashable]) -> dict[str, np.ndarray]:
         """Flat, by name. A name that would clash with a parameter or a key gets a prefix."""
         estimates = self._estimates.at(())
         pairs = []
@@ -220,8 +265,11 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
             raise InputError(
                 f"This one was not fitted ({status_of(flags)}). Pass it to jaxfit.fit to see why."
             )
-        ((_, fit),) = restore_fits(self._plan, self._source, self._estimates, index)
-        return FitResult(fit, select_rows(self._source.read(index, self._plan)[0].problem.data))
+        ((_, fit),) = self._restore(self._estimates, index)
+        rows = select_rows(self._source.read(index, self._plan)[0].problem.data)
+        if self._joint is None:
+            return FitResult(fit, rows)
+        return FitResult(fit, rows, (self._joint, self._numbers.reshape(self.shape)[index].item()))
 
     def _verdict(self) -> str:
         if self._is_lazy:
@@ -239,7 +287,18 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
             warnings.warn(f"{self._verdict()} See success and status.", FitWarning, stacklevel=3)
 
     def _notes(self) -> list[str]:
-        return [self._verdict(), *(() if self._is_lazy else tally_doubts(self._estimates.flags))]
+        notes = [self._verdict(), *(() if self._is_lazy else tally_doubts(self._estimates.flags))]
+        if self._joint is None:
+            return notes
+        for label, row in self.shared.head(_MOST_TESTED).iterrows():
+            notes.append(f"Shared: {label} = {row.value:.6g} +/- {row.stderr:.3g}.")
+        if self._joint.problem.n_curves <= _MOST_TESTED:
+            with suppress(InputError):  # where the test doesn't apply
+                p_value = self.sharing_test().p_value
+                differ = p_value < SIGNIFICANT
+                finding = f"The {self._noun} differ" if differ else "No evidence against sharing"
+                notes.append(f"{finding} (p = {p_value:.2g} against separate fits).")
+        return notes
 
     def _preview(self) -> "pd.DataFrame":
         return self.to_frame()

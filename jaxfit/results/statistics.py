@@ -12,6 +12,7 @@ from jaxfit.models.model import Model
 from jaxfit.pipeline.covariance import Covariance, add_ties, estimate_covariance, standard_errors
 from jaxfit.pipeline.fits import Fits, flag_names
 from jaxfit.pipeline.options import solver_name
+from jaxfit.pipeline.shared.fit import SharedFit
 from jaxfit.pipeline.single import RowSelection, require_unchanged
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.results.core import Result, read_only
@@ -20,14 +21,16 @@ from jaxfit.results.core import Result, read_only
 class FitStatistics(Result[float, bool, str]):
     _fit: Fit
     _rows: RowSelection
-    _given_covariance: Covariance | None  # of theta, where it isn't the fit's own
+    _member: tuple[SharedFit, int] | None  # a shared fit, and this curve's number in it
 
-    def __init__(self, fit: Fit, rows: RowSelection, covariance: Covariance | None = None) -> None:
-        self.__dict__.update(_fit=fit, _plan=fit.plan, _rows=rows, _given_covariance=covariance)
+    def __init__(
+        self, fit: Fit, rows: RowSelection, member: tuple[SharedFit, int] | None = None
+    ) -> None:
+        self.__dict__.update(_fit=fit, _plan=fit.plan, _rows=rows, _member=member)
 
     @cached_property
     def _covariance(self) -> Covariance:
-        return self._given_covariance or estimate_covariance(self._fit)
+        return estimate_covariance(self._fit)
 
     @property
     def _lanes(self) -> Fits:
@@ -46,8 +49,6 @@ class FitStatistics(Result[float, bool, str]):
 
     @property
     def _errors(self) -> np.ndarray:
-        if self._given_covariance:
-            return add_ties(self._fit, self._given_covariance).stderr[0]
         return standard_errors(self._fit)[0]
 
     @property

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxfit.backends.choice import solve
 from jaxfit.errors import InputError, unknown
-from jaxfit.pipeline.covariance import Covariance, add_ties
 from jaxfit.pipeline.doubts import pooled_doubt_flags
 from jaxfit.pipeline.fits import DOUBTS, FAILURES, UNFITTED, Fits, Flag, where
 from jaxfit.pipeline.lanes import as_solved, fit_lanes, flag_residuals
@@ -66,12 +65,15 @@ class SharedFit:
     @cached_property
     def each(self) -> list[Fit]:
         """Each part's."""
-        return list(map(Fit, self.given.parts, self.fits))
+        return list(map(Fit, self.given.parts, self.fits, self.covariance.each))
 
-    def covariance_of(self, numbers: np.ndarray) -> Covariance:
-        """Of some curves of one part."""
+    def as_member(self, fit: Fit, numbers: np.ndarray) -> Fit:
+        """The curves of one part with these numbers, with the errors that they have in it."""
         parts, lanes = self.where[numbers].T
-        return self.covariance.each[parts[0]].take(lanes)
+        covariance = self.covariance.each[parts[0]].take(lanes)
+        variance = np.where(covariance.lost, np.inf, np.nan_to_num(fit.fits.variance, posinf=0))
+        fits = fit.fits.but(dispersion=self.whole.dispersion.repeat(len(lanes)), variance=variance)
+        return Fit(fit.task, fits, covariance)
 
 
 @np.errstate(all="ignore")
@@ -259,10 +261,8 @@ def _name_shared_priors(part: CurveSet) -> list[tuple[str, int] | None]:
 def _collect_estimates(section: Section, found: SharedFit | None, flags: np.ndarray) -> Estimates:
     numbers = section.numbers
     estimates = Estimates.empty(section.plan, numbers.shape).but(flags=flags[numbers])
-    for i, part in enumerate(found.given.parts if found else ()):
-        if found and part.numbers[0] in numbers:
-            errors = add_ties(found.each[i], found.covariance.each[i]).stderr
-            own = Estimates.of(found.each[i], errors)
-            estimates.store(np.searchsorted(numbers, part.numbers), own)
+    for part, fit in zip(found.given.parts, found.each, strict=True) if found else ():
+        if part.numbers[0] in numbers:
+            estimates.store(np.searchsorted(numbers, part.numbers), Estimates.of(fit))
     estimates = estimates.blank_unfitted()
     return estimates.map(lambda array: array.reshape(*section.source.shape, *array.shape[1:]))
