@@ -7,6 +7,7 @@ grow linearly with the curves, and the whole pipeline works on it as on one curv
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -14,6 +15,7 @@ import numpy as np
 from jaxfit.backends import streamed
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
+from jaxfit.pipeline.lanes import fit_lanes
 from jaxfit.pipeline.probes import EVALUATE, MEASURE, Solved
 from jaxfit.pipeline.shared import search
 from jaxfit.pipeline.shared.basis import Reduced
@@ -208,11 +210,14 @@ class Shared(Nested):
         return Optimum(self.at(outcome.theta[0]), outcome).may_hide_more
 
     def breakpoint_moves(self, outcome: Solved) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Where the moves that the curves would make alone lead, if they all make one at once."""
+        """Where it leads if the curves all go to their fits alone, or all make one move."""
         here = self.at(outcome.theta[0])
         for i, part in enumerate(here.parts):
             alone = solve(part.problem, part.theta, MEASURE)
-            for lanes, starts in breakpoint_moves(part.problem, alone):
+            start = np.where(np.isnan(part.start), part.theta, part.start)
+            apart = fit_lanes(part.problem, start, part.plan.options).theta
+            moves = breakpoint_moves(part.problem, alone)
+            for lanes, starts in chain([(slice(None), apart)], moves):
                 theta, parts = part.theta.copy(), list(here.parts)
                 theta[lanes], values = starts, here.values
                 values[part.places[part.shared]] = median_of(starts)[part.shared]
