@@ -9,10 +9,9 @@ __version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from jaxfit import models
-    from jaxfit.api.batch import fit_batch
     from jaxfit.api.compare import compare_models
     from jaxfit.api.fit import fit, guess, load
-    from jaxfit.api.groups import fit_groups
+    from jaxfit.api.many import fit_batch, fit_groups
     from jaxfit.api.race import compare_solvers, performance_profile
     from jaxfit.api.scipy_compatible import curve_fit
     from jaxfit.api.solve import Solution, solve
@@ -28,22 +27,21 @@ if TYPE_CHECKING:
 
 # Each loads on first use, so that the command line's help doesn't wait for JAX.
 _HOMES = {
-    "inference.prediction": ("Estimate",),
-    "api.batch": ("fit_batch",),
-    "results.batch": ("BatchResult",),
     "api.compare": ("compare_models",),
-    "results.comparison": ("ModelComparison",),
     "api.fit": ("fit", "guess", "load"),
-    "api.groups": ("fit_groups",),
-    "results.groups": ("GroupResult",),
+    "api.many": ("fit_batch", "fit_groups"),
     "api.race": ("compare_solvers", "performance_profile"),
-    "results.race": ("PerformanceProfile", "SolverComparison"),
-    "results.fit": ("FitResult",),
     "api.scipy_compatible": ("curve_fit",),
     "api.solve": ("Solution", "solve"),
     "files.table": ("read_table",),
-    "pipeline.optimizers": ("Optax",),
+    "inference.prediction": ("Estimate",),
     "models.model": ("Model",),
+    "pipeline.optimizers": ("Optax",),
+    "results.batch": ("BatchResult",),
+    "results.comparison": ("ModelComparison",),
+    "results.fit": ("FitResult",),
+    "results.groups": ("GroupResult",),
+    "results.race": ("PerformanceProfile", "SolverComparison"),
 }
 __all__ = [
     "BatchResult", "Estimate", "FitResult", "FitWarning", "GroupResult", "InputError", "Model",

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 import numpy as np
 
 from jaxfit.api.arguments import Columns, FitArguments, ModelLike, spell_out
-from jaxfit.api.groups import fit_request
+from jaxfit.api.many import fit_request
 from jaxfit.errors import FitWarning, InputError, ModelError, require_count, unknown
 from jaxfit.inference import comparison
 from jaxfit.inference.wording import tally_doubts

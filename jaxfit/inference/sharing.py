@@ -8,14 +8,13 @@ from jaxfit.backends.choice import solve
 from jaxfit.errors import InputError
 from jaxfit.inference.comparison import FTest, f_test
 from jaxfit.inference.statistics import Criteria, criteria, rank_of, squares_of
-from jaxfit.pipeline.fits import FAILURES
+from jaxfit.pipeline.fits import FAILURES, Flag
+from jaxfit.pipeline.lanes import fit_lanes
 from jaxfit.pipeline.probes import MEASURE
 from jaxfit.pipeline.rank import invert_jacobian, prior_share
-from jaxfit.pipeline.shared.curves import REFIT, CurveSet
+from jaxfit.pipeline.shared.curves import CurveSet
 from jaxfit.pipeline.shared.fit import SharedFit, fit_shared
 from jaxfit.pipeline.tasks import Fit
-from jaxfit.search.evidence import no_signal
-from jaxfit.search.search import search
 from jaxfit.tolerances import EXACT
 
 SIGNIFICANT = 0.05
@@ -71,16 +70,11 @@ def sharing_test(fit: SharedFit) -> FTest:
 
 def _apart(part: CurveSet) -> tuple[float, float]:
     """The cost and the degrees of freedom of separate fits."""
-    problem = part.problem
-    best = solve(problem, part.theta, REFIT)
-    if problem.curved.any():
-        unknown = np.where(problem.free, np.nan, part.theta)
-        found = search(problem, unknown, part.plan.options.seed, incumbent=best.theta)
-        other = solve(problem, found.theta, REFIT)
-        # What a search finds in noise is no evidence that a faint curve differs from the rest.
-        better = (other.cost < best.cost) & ~no_signal(problem, other)
-        best = best.but(theta=np.where(better[:, None], other.theta, best.theta))
-    best = solve(problem, best.theta, MEASURE.but(stable=True))
+    problem, options = part.problem, part.plan.options.but(solver="lm", max_steps=None)
+    near, best = (fit_lanes(problem, part.theta, options.but(search=s)) for s in (False, True))
+    # What a search finds in noise is no evidence that a faint curve differs from the rest.
+    theta = np.where(best.has(Flag.NO_SIGNAL)[:, None], near.theta, best.theta)
+    best = solve(problem, theta, MEASURE.but(stable=True))
     inverse = invert_jacobian(problem, best)
     dof = best.used - inverse.rank + prior_share(problem, best.theta, inverse.root)
     return best.cost.sum(), dof.sum()

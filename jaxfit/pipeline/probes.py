@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
+from jaxfit.pipeline.rank import invert_jacobian
 from jaxfit.problem.counts import Counts
 from jaxfit.problem.problem import Independent, Problem, SomeProblem
 from jaxfit.search.structure import CORNERS
@@ -132,11 +133,8 @@ def _has_stalled(outcome: Solved, most_inflation: float) -> np.ndarray:
 def _gauss_newton_step(problem: Independent, outcome: Solved) -> np.ndarray:
     """Of one lane, in the parameters that are neither fixed nor at a bound."""
     assert outcome.factor is not None
-    movable = problem.free & ~problem.at_bounds(outcome.theta)
-    columns, residuals = outcome.factor[0, :, :-1] * movable, outcome.factor[0, :, -1]
-    norms = np.linalg.norm(columns, axis=0)
-    norms[norms == 0] = 1
-    return -movable.astype(float) * np.linalg.lstsq(columns / norms, residuals)[0] / norms
+    root = invert_jacobian(problem, outcome, problem.at_bounds(outcome.theta)).root[0]
+    return -(outcome.factor[..., -1] @ outcome.factor[0, :, :-1]) @ root @ root.T
 
 
 def _noise_in_cost(problem: Independent, outcome: Solved) -> float:
