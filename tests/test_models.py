@@ -261,7 +261,7 @@ def test_a_sum_keeps_its_parts_under_ties():
     assert model.param_names[:5] == ("a_main", "mu_main", "sigma_main", "a_1", "mu_1")
     found = traced(model, tied={"mu_1": "mu_main + 1"})
     theta = np.linspace(1, 2, found.parameters.size)
-    named = found.parameters.named(found.parameters.expanded(theta))
+    named = found.parameters.named(found.parameters.expand(theta))
     parts = found.components(X[None], theta)
     assert list(parts) == ["main", "gaussian_1", "gaussian_2", "decay * g"]
     assert parts["gaussian_1"].peak["center"] == "mu_1" and parts["decay * g"].peak is None

@@ -47,7 +47,7 @@ def test_a_tie_may_be_an_array():
     model = Model(lambda x, w, c: np.polyval(w, x) + c)
     parameters = model.parameters(SINGLE, None, tied={"w": lambda u: [u, 2 * u]})
     assert parameters.labels == ["w[0]", "w[1]", "c", "u"]
-    assert parameters.named(parameters.expanded(np.array([1.0, 3])))["w"] == approx([3, 6])
+    assert parameters.named(parameters.expand(np.array([1.0, 3])))["w"] == approx([3, 6])
     assert curve_of(model, parameters).linear == (True, True)
 
 
@@ -83,7 +83,7 @@ def test_a_nested_start_comes_back_in_its_structure():
     theta = np.arange(1.0, 6)
     named = parameters.named(theta)
     assert named["p"]["kind"] == "plain" and named["p"]["rest"] == [4, None]
-    assert np.asarray(parameters.packed(named)) == approx(theta)
+    assert np.asarray(parameters.pack(named)) == approx(theta)
     assert parameters.split(np.tile(theta, (7, 1)))["p"]["pair"].weights.shape == (7, 2)
     assert parameters.flat("p", start) == approx([1, 0, 0, 0.5])
     assert parameters.flat("p", {"pair": 2}, -np.inf) == approx([2, 2, 2, -np.inf])
@@ -91,7 +91,7 @@ def test_a_nested_start_comes_back_in_its_structure():
     with pytest.raises(InputError, match=r"no part '\.par'"):
         parameters.flat("p", {"par": 2})
     with pytest.raises(InputError, match="no value for c"):
-        parameters.packed({"p": start})
+        parameters.pack({"p": start})
 
 
 def test_an_equinox_module_keeps_its_settings():

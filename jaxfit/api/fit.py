@@ -68,7 +68,7 @@ def guess(
     task = make_ready(plan_one(Request.of(model, x, y, arguments))[0])
     guessed = guess_start(task.problem, task.start, task.plan.options.seed)
     theta = np.where(np.isnan(task.start), guessed, task.start)
-    return task.plan.parameters.named(task.plan.parameters.expanded(theta[0]))
+    return task.plan.parameters.named(task.plan.parameters.expand(theta[0]))
 
 
 def load(

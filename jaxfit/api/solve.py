@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 
 from jaxfit.api.arguments import Bounds, Columns, ModelLike, Values
 from jaxfit.backends.xla.implicit import CONVERGED, Observed, differentiable_fit
-from jaxfit.data.constraints import constraints
+from jaxfit.data.constraints import read_constraints
 from jaxfit.data.predictors import split_predictors
 from jaxfit.errors import InputError, ModelError, require_count
 from jaxfit.models import as_model
@@ -64,7 +64,7 @@ def solve(
     p0 = dict(cast(Mapping, p0)) if hasattr(p0, "keys") else p0  # A Series is no Mapping.
     known_p0 = jax.tree.map(lambda leaf: _concrete(leaf, np.nan), p0)
     parameters = model.parameters(form, known_p0)
-    limits = constraints(parameters, model.defaults, known_p0, bounds, fixed)
+    limits = read_constraints(parameters, model.defaults, known_p0, bounds, fixed)
     start = _start(parameters, p0, limits.start[0])
     lower, upper = limits.lower[0], limits.upper[0]
 
@@ -112,7 +112,7 @@ def _start(parameters: ParameterMap, p0: Values | None, default: np.ndarray) -> 
     for name, where in parameters.slices.items():
         if name not in given and np.isnan(default[where]).any():
             raise InputError(f"solve needs every start, and p0 has none for {name}.")
-    return parameters.packed(parameters.named(default) | given)
+    return parameters.pack(parameters.named(default) | given)
 
 
 def _concrete(value: object, stand_in: np.ndarray | float) -> np.ndarray:

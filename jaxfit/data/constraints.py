@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxfit.data.columns import from_arrow, is_pandas
-from jaxfit.data.labels import along
+from jaxfit.data.labels import align_to
 from jaxfit.data.predictors import Shape
 from jaxfit.data.reading import SlabIndex
 from jaxfit.errors import InputError, unknown
@@ -45,7 +45,7 @@ class Constraints(Lanes):
         return Region(start, self.lower.reshape(-1, p).min(0), self.upper.reshape(-1, p).max(0))
 
 
-def labelled(given: object, labels: "pd.Index | None", role: str) -> object:
+def align_to_curves(given: object, labels: "pd.Index | None", role: str) -> object:
     """A `p0`, `bounds` or `fixed` whose values for each curve are in the order of `labels`."""
     given = from_arrow(given)
     if labels is None or given is None:
@@ -53,7 +53,7 @@ def labelled(given: object, labels: "pd.Index | None", role: str) -> object:
     if isinstance(given, list | tuple):
         return type(given)(_align_part(part, labels, role) for part in given)
     if is_pandas(given) and given.ndim == 2 and given.columns.dtype.kind == "i":
-        return along(given, labels, role).to_numpy()
+        return align_to(given, labels, role).to_numpy()
     if not is_by_name(given):
         return given
     return {name: _align_part(value, labels, f"{role} for {name}") for name, value in given.items()}
@@ -64,10 +64,10 @@ def _align_part(value: object, labels: "pd.Index", role: str) -> object:
         return type(value)(_align_part(part, labels, role) for part in value)
     if isinstance(value, Mapping) and value and all(key in value for key in labels):
         return np.array([value[key] for key in labels], float).T
-    return along(value, labels, role)
+    return align_to(value, labels, role)
 
 
-def constraints(
+def read_constraints(
     parameters: ParameterMap,
     defaults: Mapping[str, object],
     p0: object,
@@ -188,7 +188,7 @@ def _name_first(parameters: ParameterMap, wrong: np.ndarray) -> str:
     return parameters.free_labels[min(np.nonzero(wrong)[-1])]
 
 
-def prior_data(parameters: ParameterMap, priors: object, lead: Shape = ()) -> Data[np.ndarray]:
+def read_priors(parameters: ParameterMap, priors: object, lead: Shape = ()) -> Data[np.ndarray]:
     """A row for each entry of each prior. Its data have the batch's axes, where they need them."""
     if not is_by_name(priors) or not all(
         hasattr(pair, "__len__") and len(pair) == 2 for _, pair in priors.items()

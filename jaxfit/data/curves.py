@@ -67,7 +67,7 @@ class Curves(Record):
     curve_labels: "pd.Index | None" = None
 
 
-def curves_from(given: Measurements, batch: bool = False) -> Curves:
+def match_curves(given: Measurements, batch: bool = False) -> Curves:
     """A batch's arrays are left where they are. One curve's are copied, unless they are large."""
     if not batch and (plain := _match_plain(given)):
         return plain
@@ -222,19 +222,19 @@ class _Matcher:
             return values
         if not self.lead:
             if values.ndim == 1 and self.outputs and len(values) != self.points[0]:
-                return labels.along(values, self.columns, label)
+                return labels.align_to(values, self.columns, label)
             if self.rows is None and len(values) == self.points[0]:
                 self.rows = values.index
             values = labels.align_rows(values, self.rows, label)
-            return values if values.ndim == 1 else labels.along(values, self.columns, label, 1)
+            return values if values.ndim == 1 else labels.align_to(values, self.columns, label, 1)
         if values.ndim == 2:
-            return labels.along(labels.along(values, self.curves, label), self.rows, label, 1)
+            return labels.align_to(labels.align_to(values, self.curves, label), self.rows, label, 1)
         if self.lead == self.points and self.curves is not None and self.rows is not None:
             of_curves, of_rows = (values.index.isin(own).all() for own in (self.curves, self.rows))
             if of_curves and not of_rows:
-                return labels.along(values, self.curves, label).to_frame()
+                return labels.align_to(values, self.curves, label).to_frame()
         is_by_row = len(values) == self.points[0]
-        return labels.along(values, self.rows if is_by_row else self.curves, label)
+        return labels.align_to(values, self.rows if is_by_row else self.curves, label)
 
     def _mismatch(self, label: str, shape: Shape) -> InputError:
         def size(shape: Shape) -> str:
@@ -265,7 +265,9 @@ def _add_sigma(curves: Curves, sigma: NamedColumn, match: _Matcher) -> Curves:
         return curves.but(sigma=values, sigma_label=sigma.label)
     if curves.layout.outputs.count > 1:
         raise InputError("A covariance matrix needs one real output. Give standard deviations.")
-    matrix = labels.along(labels.along(sigma.values, match.rows, "sigma"), match.rows, "sigma", 1)
+    matrix = labels.align_to(
+        labels.align_to(sigma.values, match.rows, "sigma"), match.rows, "sigma", 1
+    )
     return curves.but(covariance=as_numbers(matrix, sigma.label))
 
 

@@ -22,7 +22,7 @@ def align_rows(value: T, rows: "pd.Index | None", label: str) -> "T | pd.Series 
     return value.reindex(rows)
 
 
-def along(
+def align_to(
     value: T, labels: "pd.Index | None", label: str, axis: int = 0
 ) -> "T | pd.Series | pd.DataFrame":
     """A Series or DataFrame in the order of `labels`, which are curves, groups or Y's columns.
@@ -54,7 +54,7 @@ def _unmatched(label: str, other: str) -> InputError:
     )
 
 
-def group_numbers(
+def number_groups(
     by: object, table: Table | None, rows: "pd.Index | None", count: int, role: str
 ) -> tuple["pd.Index", np.ndarray]:
     """The distinct keys, in order, and the number of each of `count` rows' keys."""

@@ -75,7 +75,7 @@ def _is_of_points(shape: Shape, y: Shape) -> bool:
     return math.prod(shape) in (math.prod(y), y[-1]) or shape == y[-len(shape) :] or of_outputs
 
 
-def new_points(layout: Layout, x: object) -> tuple[np.ndarray, Shape]:
+def read_points(layout: Layout, x: object) -> tuple[np.ndarray, Shape]:
     """New values of x as (predictors, points), and the shape that results for them should take."""
     form, k, x = layout.form, len(layout.x), from_arrow(x)
     if is_mapping(x):

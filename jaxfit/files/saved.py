@@ -115,7 +115,7 @@ def encode(fit: Fit, rows: RowSelection) -> Document:
                 "parts": model.to_document(),
                 "probes": _probes(plan, data, fits.theta[0]),
             },
-            "params": parameters.named(parameters.expanded(fits.theta[0])),
+            "params": parameters.named(parameters.expand(fits.theta[0])),
             "tied": {
                 name: tie.formula and tie.formula.text for name, tie in parameters.tied.items()
             },

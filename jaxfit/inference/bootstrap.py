@@ -138,7 +138,7 @@ def bootstrap(
 ) -> tuple[np.ndarray, float]:
     """One lane's limits, like `wald`, (2, parameters), and the share of resamples that failed."""
     resampler, plan, theta = Resampler(fit), fit.plan, fit.fits.theta
-    values, rows = plan.parameters.expanded(theta), fit.problem.data.y.shape[-1]
+    values, rows = plan.parameters.expand(theta), fit.problem.data.y.shape[-1]
     solver = "lstsq" if plan.options.solver == "lstsq" else "auto"
     options = plan.options.but(solver=solver, search=False, max_steps=None, tol=None)
     size = slab_size(rows, theta.size, None)
@@ -149,7 +149,7 @@ def bootstrap(
         problem = resampler.draw(count, np.random.default_rng([seed, first]))
         start = np.repeat(theta, count, 0)
         again = Fit(fit.task.but(problem=problem, start=start), fit_lanes(problem, start, options))
-        moves = plan.parameters.expanded(again.fits.theta) - values
+        moves = plan.parameters.expand(again.fits.theta) - values
         pivots = moves / resampler.errors(again)
         sound = ~again.fits.has(FAILURES)
         return np.nan_to_num(pivots[sound]), again.fits.has(Flag.AT_BOUND)[sound]

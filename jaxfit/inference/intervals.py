@@ -61,7 +61,7 @@ def warn_of_failures(share: float) -> None:
 
 def wald(fit: Fit, covariance: Covariance, level: float) -> np.ndarray:
     """(2, lanes, parameters)."""
-    values, errors = fit.plan.parameters.expanded(fit.fits.theta), add_ties(fit, covariance).stderr
+    values, errors = fit.plan.parameters.expand(fit.fits.theta), add_ties(fit, covariance).stderr
     half = np.where(errors > 0, covariance.multiplier(level), 0) * errors
     return within_bounds(fit, np.array([values - half, values + half]))
 

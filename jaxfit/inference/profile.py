@@ -225,7 +225,7 @@ def profile(
     walks = _Walks(
         theta=fits.theta[lane],
         tangent=(covariance.root @ reported.root.mT)[lane, :, entry] * (sign / error)[:, None],
-        value=parameters.expanded(fits.theta)[lane, entry],
+        value=parameters.expand(fits.theta)[lane, entry],
         unit=sign * error,
         end=np.where(position < 0, sign * np.inf, bounds[side, lane, position]),
         target=covariance.multiplier(level)[lane, 0],
@@ -242,7 +242,7 @@ def profile(
     walk(np.ones(len(side), bool), walks)
     # One walk may come upon a valley that lies past another's limit. That one goes on from there.
     met = np.concatenate(last_inside, 1)
-    values_met = parameters.expanded(met)[lane, :, entry]
+    values_met = parameters.expand(met)[lane, :, entry]
     farthest = (sign[:, None] * values_met).argmax(1)
     value = values_met[np.arange(len(side)), farthest]
     is_past_limit = (value - limits[side, lane, entry]) / walks.unit > _LOWER
@@ -294,7 +294,7 @@ class _Spring(_Pin):
             weight = np.hstack([np.broadcast_to(given.weights, shape), weight])
         priors = Block(curve, Data(x[None], y, np.array([x.shape[-1]]), weight))
         outcome = self.minimise(problem.but(priors=priors), starts)
-        rests = parameters.expanded(outcome.theta)[np.arange(len(walks)), entry]
+        rests = parameters.expand(outcome.theta)[np.arange(len(walks)), entry]
         cost = outcome.cost - (stiffness * (rests - values)) ** 2
         return _Refits(self.height(walks, cost), outcome.theta, rests)
 

@@ -91,7 +91,7 @@ def _profile_all(found: SharedFit, level: float) -> list[np.ndarray]:
                 covariance.but(root=root) for root in np.split(covariance.root, [p], -1)
             )
             usual = np.where(failed[:, None], np.nan, wald(held, own, level))
-            values = part.plan.parameters.expanded(part.theta)
+            values = part.plan.parameters.expand(part.theta)
             reach = (
                 profile(held, own, level, usual, np.full(len(values), found.covariance.rise))
                 - values
@@ -126,7 +126,7 @@ def _bootstrap(found: SharedFit, wanted: Intervals) -> list[np.ndarray]:
     is_wild = Resampler(fits[0]).is_wild
     errors, rows = _errors(found, is_wild)
     resamplers = list(map(_SharedResampler, fits, rows))
-    values = [fit.plan.parameters.expanded(fit.fits.theta) for fit in fits]
+    values = [fit.plan.parameters.expand(fit.fits.theta) for fit in fits]
     pivots, stopped = [], 0.0
     options = fits[0].plan.options.but(
         solver="lm", search=False, max_steps=None, tol=STATIONARY / 10
@@ -139,7 +139,7 @@ def _bootstrap(found: SharedFit, wanted: Intervals) -> list[np.ndarray]:
         )
         again = fit_shared(hold_noise(drawn, found.whole.theta, found.whole.noise_by_name), options)
         if not again.whole.has(FAILURES)[0]:
-            moved = (p.plan.parameters.expanded(p.theta) for p in again.problem.parts)
+            moved = (p.plan.parameters.expand(p.theta) for p in again.problem.parts)
             each = zip(moved, values, _errors(again, is_wild)[0], strict=True)
             pivots.append([np.nan_to_num((new - old) / error) for new, old, error in each])
             stopped += any(own.has(Flag.AT_BOUND).any() for own in again.fits)

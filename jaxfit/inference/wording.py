@@ -136,7 +136,7 @@ def equation(fit: Fit, digits: int = 4) -> str:
         )
         needed = np.nan_to_num(np.log10(effects) + 3, posinf=0)[parameters.positions]
     shown = np.clip(needed, digits, 16).astype(int)
-    triples = zip(parameters.names, parameters.expanded(theta), shown, strict=True)
+    triples = zip(parameters.names, parameters.expand(theta), shown, strict=True)
     values = {name: f"{value:.{count}g}" for name, value, count in triples}
     if not model.formula:
         return f"{y} = {model.name}(x, {', '.join(f'{n}={v}' for n, v in values.items())})"

@@ -18,7 +18,7 @@ from jaxfit.models.definitions import (
     part_from,
 )
 from jaxfit.models.formula import Formula
-from jaxfit.models.parameters import ParameterMap, packed_start, parameter_map, with_variadic
+from jaxfit.models.parameters import ParameterMap, add_variadic, map_parameters, name_packed_start
 from jaxfit.models.pickling import Sealed
 from jaxfit.models.structures import is_tensor
 from jaxfit.models.traced import TracedModel, of_leaves
@@ -144,7 +144,7 @@ class Model(Sealed):
         """The values at x, which is an array, or a mapping or tuple of them."""
         form, columns = self._predictors(x)
         model = self.for_form(form)
-        names = with_variadic(model.param_names, self.variadic, kwargs or args)
+        names = add_variadic(model.param_names, self.variadic, kwargs or args)
         if len(args) > len(names):
             raise InputError(f"{self.name} has {len(names)} parameters, but got {len(args)}.")
         for name in kwargs.keys() - set(names):
@@ -193,14 +193,14 @@ class Model(Sealed):
     ) -> ParameterMap:
         """`p0` gives the shapes, after any `lead` axes of a batch."""
         model = self.for_form(form)
-        names = with_variadic(model.param_names, self.variadic, p0, len(tied or ()))
+        names = add_variadic(model.param_names, self.variadic, p0, len(tied or ()))
         if not names:
             hint = f" Give p0, to show how many *{self.variadic} holds." if self.variadic else ""
             raise ModelError(f"The model {self.name} has no parameters to fit.{hint}")
         is_packed = len(names) == 1 and not self.variadic and not self._part.definition.is_plain
         if is_packed and not tied and p0 is not None and not hasattr(p0, "keys"):
-            p0 = packed_start(names[0], p0, lead)
-        return parameter_map(names, form, model.defaults, p0, lead, tied)
+            p0 = name_packed_start(names[0], p0, lead)
+        return map_parameters(names, form, model.defaults, p0, lead, tied)
 
     def trace(
         self,
@@ -232,7 +232,7 @@ class Model(Sealed):
         """As a function of x and the arrays that theta is cut into, with any ties folded in."""
         function = self._function
         if parameters.tied or not parameters.arguments.is_plain:
-            names = with_variadic(self.param_names, self.variadic, dict.fromkeys(parameters.names))
+            names = add_variadic(self.param_names, self.variadic, dict.fromkeys(parameters.names))
             function = partial(of_leaves, function, names, parameters.arguments)
         plain = self._part.definition.is_plain and parameters.is_plain
         return Subject(function, self._form, parameters.arguments.shapes, outputs, plain)

@@ -95,7 +95,7 @@ class ParameterMap(Sealed):
         pairs = self._structures.items()
         return {name: part.owned(values[self._reported[name]]) for name, part in pairs}
 
-    def packed(self, params: Mapping[str, object]) -> jax.Array:
+    def pack(self, params: Mapping[str, object]) -> jax.Array:
         """theta, from a dict like `named` gives. JAX can trace this."""
         for name in params.keys() - set(self.names):
             raise unknown("parameter", name, self.names)
@@ -107,7 +107,7 @@ class ParameterMap(Sealed):
             [jnp.broadcast_to(jnp.asarray(a, float), s).ravel() for a, s in pairs]
         )
 
-    def expanded(self, theta: np.ndarray) -> np.ndarray:
+    def expand(self, theta: np.ndarray) -> np.ndarray:
         """(..., p) as the reported entries, (..., m)."""
         if not self.tied:
             return theta
@@ -116,7 +116,7 @@ class ParameterMap(Sealed):
         return values
 
     def jacobian(self, theta: np.ndarray) -> np.ndarray:
-        """The derivatives of `expanded`, (..., m, p)."""
+        """The derivatives of `expand`, (..., m, p)."""
         rows = np.zeros((*theta.shape[:-1], len(self.positions), self.size))
         rows[..., self.positions >= 0, :] = np.eye(self.size)
         if self.tied:
@@ -173,7 +173,7 @@ def is_by_name(value: object) -> TypeGuard[Mapping]:
     return hasattr(value, "keys")
 
 
-def parameter_map(
+def map_parameters(
     names: Names,
     form: Form,
     defaults: Mapping[str, object],
@@ -190,7 +190,7 @@ def parameter_map(
     if is_simple and {str}.issuperset(map(type, tied.values())):
         return _map_scalars(names, form.names, tuple(tied.items()))
 
-    ties, every = ordered_ties(tied, names, form.names)
+    ties, every = order_ties(tied, names, form.names)
     # In a list, an array holds a start for each curve.
     trees = zip((name for name in every if name not in ties), in_order, strict=False)
     starts = by_name | {name: start for name, start in trees if not is_tensor(start)}
@@ -204,11 +204,11 @@ def parameter_map(
 def _map_scalars(
     names: Names, predictors: Names, tied: tuple[tuple[str, str], ...]
 ) -> ParameterMap:
-    ties, every = ordered_ties(dict(tied), names, predictors)
+    ties, every = order_ties(dict(tied), names, predictors)
     return ParameterMap(dict.fromkeys(every, SCALAR), ties)
 
 
-def ordered_ties(
+def order_ties(
     tied: Mapping[str, object], names: Names, predictors: Names
 ) -> tuple[dict[str, Expression], Names]:
     """The ties, each after those that it uses, and the names with any new ones."""
@@ -234,7 +234,7 @@ def ordered_ties(
     return ties, every
 
 
-def with_variadic(names: Names, variadic: str | None, p0: object, n_tied: int = 0) -> Names:
+def add_variadic(names: Names, variadic: str | None, p0: object, n_tied: int = 0) -> Names:
     """With as many `*params` as p0 shows there to be."""
     if not variadic or p0 is None:
         return names
@@ -243,7 +243,7 @@ def with_variadic(names: Names, variadic: str | None, p0: object, n_tied: int = 
     return names + tuple(f"{variadic}{i}" for i in range(_count_starts(p0) + n_tied - len(names)))
 
 
-def packed_start(name: str, p0: object, lead: Shape) -> object:
+def name_packed_start(name: str, p0: object, lead: Shape) -> object:
     """By name, if p0 is the whole of a function's one parameter, as in f(x, p)."""
     length = _count_starts(p0)
     return {name: np.zeros(length)} if length > 1 and (length,) != lead and is_tensor(p0) else p0

@@ -11,7 +11,7 @@ from jaxfit.backends.choice import slab_size
 from jaxfit.data.columns import is_pandas
 from jaxfit.data.constraints import Constraints
 from jaxfit.data.curves import Curves
-from jaxfit.data.labels import group_numbers
+from jaxfit.data.labels import number_groups
 from jaxfit.data.predictors import Shape
 from jaxfit.errors import InputError, unknown
 from jaxfit.models import as_model
@@ -102,7 +102,7 @@ def read_groups(request: Request, by: object) -> tuple[Curves, Groups]:
     if curves.covariance is not None:
         raise InputError("Groups take sigma as standard deviations, not as a covariance matrix.")
     n = math.prod(curves.points)
-    keys, numbers = group_numbers(by, request.measurements.data, curves.row_labels, n, "by")
+    keys, numbers = number_groups(by, request.measurements.data, curves.row_labels, n, "by")
     order, sizes = np.argsort(numbers, kind="stable"), np.bincount(numbers, minlength=len(keys))
     return curves, Groups(
         table, keys, order, sizes, ParameterSettings(Constraints(*np.zeros((3, 1, 0))))

@@ -71,7 +71,7 @@ class Estimates(Lanes):
     @classmethod
     def of(cls, fit: Fit, stderr: np.ndarray | None = None) -> "Estimates":
         fits, errors = fit.fits, standard_errors(fit) if stderr is None else stderr
-        values = fit.plan.parameters.expanded(fits.theta)
+        values = fit.plan.parameters.expand(fits.theta)
         return cls(values, errors, fits.rss, fits.total, fits.steps, fits.flags, fits.noise)
 
     def at(self, index: Index) -> "Estimates":

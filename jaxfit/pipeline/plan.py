@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxfit.data.constraints import Constraints, constraints, labelled, prior_data
+from jaxfit.data.constraints import Constraints, align_to_curves, read_constraints, read_priors
 from jaxfit.data.curves import Curves, Measurements
 from jaxfit.data.predictors import Layout, Shape
 from jaxfit.errors import InputError, unknown
 from jaxfit.models import Model, as_model
-from jaxfit.models.parameters import ParameterMap, ordered_ties
+from jaxfit.models.parameters import ParameterMap, order_ties
 from jaxfit.models.quantities import expression
 from jaxfit.models.traced import TracedModel
 from jaxfit.pipeline.optimizers import on_parameters
@@ -68,7 +68,7 @@ class Request(Record):
         own_ties: dict[str, object] = {}
         while fresh := {name: tied.pop(name) for name in names if name in tied}:
             own_ties |= fresh
-            names = ordered_ties(own_ties, names, form.names)[1]
+            names = order_ties(own_ties, names, form.names)[1]
 
         def concerns(key: str) -> bool:
             variadic = model.variadic and str(key).startswith(model.variadic)
@@ -140,11 +140,11 @@ def make_plan(
         role: getattr(request, role) for role in ("p0", "bounds", "fixed", "priors")
     }
     if lead:
-        given = {role: labelled(value, labels, role) for role, value in given.items()}
+        given = {role: align_to_curves(value, labels, role) for role, value in given.items()}
     (p0, bounds, fixed, priors), layout, options = given.values(), curves.layout, request.options
     model = as_model(request.model).for_form(layout.form)
     parameters = model.parameters(layout.form, p0, lead, request.tied)
-    limits = constraints(parameters, model.defaults, p0, bounds, fixed, lead)
+    limits = read_constraints(parameters, model.defaults, p0, bounds, fixed, lead)
     if isinstance(options.solver, Descent):
         options = options.but(solver=on_parameters(options.solver, parameters, limits))
     plan = _find_plan(model, parameters, layout, options, first, limits.region)
@@ -152,7 +152,7 @@ def make_plan(
         plan = plan.but(covariance=curves.covariance)
     if priors is None or not len(priors):
         return plan, ParameterSettings(limits)
-    settings = ParameterSettings(limits, prior_data(parameters, priors, lead))
+    settings = ParameterSettings(limits, read_priors(parameters, priors, lead))
     return plan.but(prior_keys=tuple(priors.keys())), settings
 
 

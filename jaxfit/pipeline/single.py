@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxfit.backends.choice import solve
 from jaxfit.data.columns import COPY_LIMIT
-from jaxfit.data.curves import Curves, curves_from
+from jaxfit.data.curves import Curves, match_curves
 from jaxfit.data.reading import read
 from jaxfit.errors import InputError, ModelError
 from jaxfit.pipeline.fits import Flag
@@ -38,7 +38,7 @@ class RowSelection:
 
 def read_rows(request: Request) -> tuple[Curves, Data[np.ndarray]]:
     """All the rows of a call as one lane, with an error for any bad value."""
-    curves, options = curves_from(request.measurements), request.options
+    curves, options = match_curves(request.measurements), request.options
     data, faults = read(curves, (), options.likelihood, options.omit_nan)
     if faults:
         raise faults[0].error(curves)

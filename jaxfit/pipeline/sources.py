@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxfit.backends.choice import slab_size
 from jaxfit.data.columns import Given, as_array
-from jaxfit.data.curves import Curves, curves_from
-from jaxfit.data.labels import along
+from jaxfit.data.curves import Curves, match_curves
+from jaxfit.data.labels import align_to
 from jaxfit.data.predictors import Shape, common_shape
 from jaxfit.data.reading import SlabIndex, read, release, slabs
 from jaxfit.errors import InputError
@@ -89,7 +89,7 @@ class Batch(Record):
 
 
 def plan_batch(request: Request, mask: Given = None) -> tuple[Plan, Batch]:
-    curves = curves_from(request.measurements, batch=True)
+    curves = match_curves(request.measurements, batch=True)
     lead, labels = curves.lead, curves.curve_labels
     corner = (0,) * len(lead)
     x = [np.ma.getdata(c if len(c.shape) == len(curves.points) else c[corner]) for c in curves.x]
@@ -97,7 +97,7 @@ def plan_batch(request: Request, mask: Given = None) -> tuple[Plan, Batch]:
     first = Data(x, x[:, 0], np.array([x.shape[-1]]), weight=x[:, 0])
     plan, settings = make_plan(request, curves, first, lead, labels)
     return plan, Batch(
-        curves, settings, None if mask is None else _mask(along(mask, labels, "mask"), lead)
+        curves, settings, None if mask is None else _mask(align_to(mask, labels, "mask"), lead)
     )
 
 

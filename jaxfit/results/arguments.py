@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxfit.data.columns import as_numbers
-from jaxfit.data.labels import group_numbers
+from jaxfit.data.labels import number_groups
 from jaxfit.data.predictors import Layout, Shape, common_shape
 from jaxfit.errors import InputError, unknown
 from jaxfit.pipeline.plan import Plan
@@ -51,7 +51,7 @@ def cluster_numbers(fit: Fit, rows: RowSelection, labels: object) -> np.ndarray:
     data, runs = fit.problem.data, fit.plan.layout.outputs.count
     live = data.live()[0, : data.count[0]]
     kept = live if rows.kept is None else rows.kept
-    keys, numbers = group_numbers(labels, None, rows.labels, len(kept) // runs, "cluster")
+    keys, numbers = number_groups(labels, None, rows.labels, len(kept) // runs, "cluster")
     used = np.tile(numbers, runs)[kept]
     if keys.to_frame().isna().any(axis=1).to_numpy()[used].any():
         raise InputError("Some cluster labels are missing. Give every row one.")

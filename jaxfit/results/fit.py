@@ -12,7 +12,7 @@ from jax.core import Tracer
 from numpy.typing import ArrayLike
 
 from jaxfit.data.columns import as_numbers
-from jaxfit.data.predictors import Shape, new_points
+from jaxfit.data.predictors import Shape, read_points
 from jaxfit.errors import InputError
 from jaxfit.inference import intervals, prediction, reference
 from jaxfit.inference.comparison import FTest, lack_of_fit
@@ -50,7 +50,7 @@ class FitResult(FitStatistics):
 
     def _placed(self, x: object) -> tuple[Placement, Shape]:
         require_unchanged(self._fit)
-        points, shape = new_points(self._plan.layout, x)
+        points, shape = read_points(self._plan.layout, x)
         return self._placer.at(points), shape
 
     def _like_y(self, rows: np.ndarray, shape: Shape) -> np.ndarray:
@@ -151,7 +151,7 @@ class FitResult(FitStatistics):
         layout, targets = self._plan.layout, np.ma.filled(as_numbers(y, "y"), np.nan)
         run = output_to_invert(layout, output)
         if within is not None:
-            within = np.sort(new_points(layout, within)[0][0])
+            within = np.sort(read_points(layout, within)[0][0])
             if len(within) != 2 or not np.isfinite(within).all():
                 raise InputError("within is a pair of finite values of x: (low, high).")
         one_output = self._plan.but(layout=replace(layout, outputs=ONE_OUTPUT))
@@ -206,9 +206,9 @@ class FitResult(FitStatistics):
         """
         parameters, function = self._plan.parameters, self._log_likelihood
         if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(dict(params))):
-            return function(parameters.packed(params))
+            return function(parameters.pack(params))
         with tracing():
-            return float(function(parameters.packed(params)))
+            return float(function(parameters.pack(params)))
 
     def check(self) -> reference.Check:
         """Compare with `lstsq` or, for a nonlinear model, with Gauss-Newton steps made of it."""

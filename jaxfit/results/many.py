@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
-from jaxfit.data.predictors import Shape, new_points
+from jaxfit.data.predictors import Shape, read_points
 from jaxfit.errors import FitWarning, InputError, printable, unknown
 from jaxfit.inference.comparison import FTest
 from jaxfit.inference.curves import predicted
@@ -140,7 +140,7 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
         An x that starts with the result's own axes, like Y, gives each curve its own points.
         """
         layout, curve, lead = self._plan.layout, self._plan.traced.curve, self.shape
-        points, shape = new_points(layout, x)
+        points, shape = read_points(layout, x)
         is_own = shape[: len(lead)] == lead and len(shape) == len(lead) + self._point_axes
         shape = shape[len(lead) :] if is_own else shape
         points = np.moveaxis(points.reshape(len(points), *(lead if is_own else ()), -1), 0, -2)

@@ -94,7 +94,7 @@ class SolverComparison(Comparison[FitResult]):
 
     def _named(self, theta: np.ndarray) -> dict[str, Any]:
         parameters = self._track.optimum.plan.parameters
-        return parameters.named(parameters.expanded(theta))
+        return parameters.named(parameters.expand(theta))
 
     def plot(
         self, ax: "Axes | None" = None, kind: Literal["steps", "time", "rates", "paths"] = "steps"

@@ -45,7 +45,7 @@ class FitStatistics(Result[float, bool, str]):
 
     @property
     def _values(self) -> np.ndarray:
-        return self._plan.parameters.expanded(self._fit.fits.theta[0])
+        return self._plan.parameters.expand(self._fit.fits.theta[0])
 
     @property
     def _errors(self) -> np.ndarray:
