@@ -1,6 +1,6 @@
 """A linear model's weighted design matrix, on the host, a slab of rows at a time."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from itertools import chain
 
 import jax
@@ -157,15 +157,3 @@ def _total(a: np.ndarray, b: np.ndarray | None = None) -> np.ndarray:
     if b is None:
         return np.add.reduce(a)
     return b[:, 0] @ a if b.shape[1] == 1 else np.einsum("rl,rl->l", a, b)
-
-
-def pooled(parts: Sequence[Moments]) -> Moments:
-    """The moments of all these slabs' rows together."""
-    if len(parts) == 1:
-        return parts[0]
-    whole = jax.tree.map(lambda *entries: sum(entries), *parts)
-    first = parts[0].mean  # Sums about it keep their digits when y has a large offset.
-    gaps = sum(part.weight * (part.mean - first) for part in parts)
-    mean = first + gaps / np.where(whole.weight > 0, whole.weight, 1)
-    between = sum(part.weight * (part.mean - mean) ** 2 for part in parts)
-    return whole._replace(mean=mean, total=whole.total + between)

@@ -1,5 +1,6 @@
 """The reference solvers, by LAPACK's Householder QR. They share no algebra with LM."""
 
+from functools import reduce
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,15 +9,7 @@ from jax import Array, lax
 
 from jaxfit.problem.problem import Independent
 from jaxfit.solvers.assess import Outcome, Stop, add_scores, assess, rank_noise
-from jaxfit.solvers.design import (
-    Design,
-    misfit,
-    moments_of,
-    origin_of,
-    pooled,
-    sum_residuals,
-    times,
-)
+from jaxfit.solvers.design import Design, misfit, moments_of, origin_of, sum_residuals, times
 from jaxfit.solvers.linalg import HOUSEHOLDER
 from jaxfit.solvers.objective import Linearisation, Moments, Objective, select
 from jaxfit.solvers.solver import Limits
@@ -121,7 +114,7 @@ def _factorised(design: Design, free: np.ndarray) -> tuple[np.ndarray, np.ndarra
     columns, aim = parts[0]
     if len(parts) > 1:
         columns, aim = _reduced(*map(_side_by_side, zip(*parts, strict=True)))
-    return columns.mT, aim, pooled(moments)
+    return columns.mT, aim, reduce(Moments.pool, moments)
 
 
 def _reduced(columns: np.ndarray, aim: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

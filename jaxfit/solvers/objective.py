@@ -4,9 +4,10 @@ Weights, masks, errors in x and the likelihood all rescale the residuals and the
 the solvers see plain least squares.
 """
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -26,11 +27,11 @@ from jaxfit.solvers.diagnostics import (
     sum_scatter,
 )
 from jaxfit.solvers.linalg import Factorisation, Partial
+from jaxfit.solvers.orthogonal import find_feet
 from jaxfit.tracing.curve import Columns, KernelCurve
 
 Carry = TypeVar("Carry")
 _OUTLYING = 2  # scales of a robust loss; a residual counts as at most this toward a trend
-_PROJECTION_STEPS = 12  # for errors in x; each at least halves the way to the nearest point
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,13 @@ class Moments(NamedTuple):
     def size(self) -> Array:
         return self.total + self.weight * self.mean**2
 
+    def pool(self, other: "Moments", where: Callable = np.where) -> "Moments":
+        """Those of both sets of rows (Chan, Golub and LeVeque, 1983)."""
+        both = jax.tree.map(operator.add, self, other)
+        gap = where(other.weight > 0, other.mean - self.mean, 0)
+        shift = gap * where(other.weight > 0, other.weight / both.weight, 0)
+        return both._replace(mean=self.mean + shift, total=both.total + shift * (gap * self.weight))
+
 
 @dataclass(frozen=True)
 class KernelBlock(Record):
@@ -151,38 +159,52 @@ class KernelBlock(Record):
 
     @property
     def layout(self) -> SumsLayout:
-        return SumsLayout.of(self.likelihood, len(self.predictors(self.data)))
-
-    def predictors(self, rows: Data[Array]) -> Array:
-        """x as the user gave it."""
-        return rows.x
+        return SumsLayout.of(self.likelihood, len(self.first_row()[1]))
 
     def first_row(self) -> tuple[Array, Array]:
-        """Its y and its predictors."""
-        return self.data.y[0], self.data.x[:, 0]
+        """Its y and its tested predictors."""
+        return self.data.y[0], self.data.x[-MOST_PREDICTORS:, 0]
 
     def preceding(self, last: Array, residual: Array) -> Array:
         """The residual before each of these, which follow the `last`."""
         return jnp.concatenate([last[None], residual[:-1]])
 
-    def tallied(self, space: Space, theta: Array, start: Tally) -> Tally:
+    def linearise_rows(self, space: Space, theta: Array) -> Callable:
+        """The map from some rows to the curve, its derivatives, and those rows as weighted."""
         derivatives = self.curve.linearised(theta, space.lower, space.upper)
 
-        def add(tally: Tally, rows: Data[Array], live: Array) -> Tally:
+        def at(rows: Data[Array]) -> tuple[Array, Columns, Data[Array]]:
+            rows, shift = self._at_feet(rows, theta)
+            fitted, columns = derivatives(rows.x)
+            return fitted + shift, columns, rows
+
+        return at
+
+    def tally(self, space: Space, theta: Array, start: Tally) -> Tally:
+        """Add its rows at theta."""
+        linearise, (first_y, first_x) = self.linearise_rows(space, theta), self._origin()
+
+        def add(tally: Tally, given: Data[Array], live: Array) -> Tally:
             live = jnp.broadcast_to(live, (len(live), theta.shape[1]))
-            x, shift, weight = self._nearest_points(rows, theta)
-            fitted, columns = derivatives(x)
-            terms = self._terms(fitted + shift, rows, weight, live)
+            fitted, columns, rows = linearise(given)
+            terms = self._terms(fitted, rows, live)
             if rows.whiten is not None:
-                stacked = jnp.stack(jnp.broadcast_arrays(live, *columns)[1:])
-                columns = _whitened(rows, stacked, live)
+                columns = _whiten(rows, jnp.stack(jnp.broadcast_arrays(live, *columns)[1:]), live)
             residual = jnp.where(live, terms.residual, 0)
-            columns = _rescaled(columns, terms.gain, live, space.free)
             products = residual * self.preceding(tally.last, residual)
-            sums = self._sum_rows(rows, live, fitted, terms, products)
+            sums = _sum_terms(terms, products, live)
+            if self.likelihood.is_discrete:
+                pearson = pearson_terms(self.likelihood, fitted, rows.y, _weight(rows))
+                sums = sums._replace(pearson=_sum_live(pearson, live))
+            else:
+                level = jnp.where(live, abs(fitted) - abs(first_y), 0)
+                root = jnp.where(live, jnp.sqrt(_size(terms, rows)), 0)
+                scatter = sum_scatter(root, level, _offsets(given, first_x, live), _total)
+                sums = sums._replace(scatter=scatter)
+            columns = _rescale(columns, terms.gain, live, space.free)
             return Tally(
                 space.algebra.add(tally.partial, columns, residual),
-                tally.cost + jnp.where(live, terms.cost, 0).sum(0),
+                tally.cost + _sum_live(terms.cost, live),
                 jax.tree.map(jnp.add, tally.sums, sums),
                 residual[-1],
             )
@@ -190,114 +212,54 @@ class KernelBlock(Record):
         return self.fold(add, start)
 
     def cost_and_gradient(self, space: Space, theta: Array) -> tuple[Array, Array]:
+        """The cost and half its gradient, J'r, in reverse mode."""
+
         def add(carry: tuple[Array, Array], rows: Data[Array], live: Array) -> tuple[Array, Array]:
-            x, shift, weight = self._nearest_points(rows, theta)
-            fitted, pull = self.curve.pullback(x, theta, space.lower, space.upper)
-            terms = self._terms(fitted + shift, rows, weight, live)
+            rows, shift = self._at_feet(rows, theta)
+            fitted, pull = self.curve.pullback(rows.x, theta, space.lower, space.upper)
+            terms = self._terms(fitted + shift, rows, live)
             slope = jnp.where(live, terms.residual * terms.gain, 0)
             if rows.whiten is not None:
                 slope = rows.whiten[..., 0].T @ slope
-            return carry[0] + jnp.where(live, terms.cost, 0).sum(0), carry[1] + pull(slope)
+            return carry[0] + _sum_live(terms.cost, live), carry[1] + pull(slope)
 
         return self.fold(add, (jnp.zeros_like(theta[0]), jnp.zeros_like(theta)))
 
     def moments(self, lanes: int) -> Moments:
-        # Sums about a value from the data keep their digits when y has a large offset.
-        first, weight = self.data.y[0], self.data.weight
-        origin = jnp.where(jnp.isfinite(first) & (weight is None or weight[0] != 0), first, 0)
+        """Of its rows, whatever the parameters."""
+        first_y, first_x = self._origin()
 
         def add(sums: Moments, rows: Data[Array], live: Array) -> Moments:
-            unit = jnp.ones_like(rows.y) if rows.weight is None else rows.weight
-            unit = self.likelihood.level_weight(rows.y, unit)
-            y = (rows.y - origin) * unit
+            unit = self.likelihood.level_weight(rows.y, _weight(rows) * jnp.ones_like(rows.y))
+            y = (rows.y - first_y) * unit
             if rows.whiten is not None:
-                unit, y = _whitened(rows, unit, live), _whitened(rows, y, live)
-            parts = (jnp.ones_like(y), unit * unit, unit * y, y * y)
-            powers = sum_powers(self._offsets(rows, live), _total)
-            more = Moments(*(jnp.where(live, part, 0).sum(0) for part in parts), powers)
-            return jax.tree.map(jnp.add, sums, more)
+                unit, y = _whiten(rows, unit, live), _whiten(rows, y, live)
+            parts = _sum_live((jnp.ones_like(y), unit * unit, unit * y, y * y), live)
+            powers = sum_powers(_offsets(rows, first_x, live), _total)
+            return jax.tree.map(jnp.add, sums, Moments(*parts, powers))
 
-        empty = self.layout.moments(jnp.zeros(lanes, origin.dtype))
+        empty = self.layout.moments(jnp.zeros(lanes, first_y.dtype))
         used, units, first, second, powers = self.fold(add, empty)
         shift = jnp.where(units > 0, first / units, 0)
-        return Moments(used, units, origin + shift, jnp.maximum(second - first * shift, 0), powers)
+        return Moments(used, units, first_y + shift, jnp.maximum(second - first * shift, 0), powers)
 
-    def _sum_rows(
-        self, rows: Data[Array], live: Array, fitted: Array, terms: Terms, products: Array
-    ) -> Sums:
-        """`products` are those of each residual with the one before."""
+    def _origin(self) -> tuple[Array, Array]:
+        """Sums about values from the data keep their digits when those have a large offset."""
+        return jax.tree.map(lambda a: jnp.where(jnp.isfinite(a), a, 0), self.first_row())
 
-        def total(part: Array) -> Array:
-            return jnp.where(live, part, 0).sum(0)
+    def _terms(self, fitted: Array, rows: Data[Array], live: Array) -> Terms:
+        if rows.whiten is not None:
+            fitted, rows = _whiten(rows, fitted - rows.y, live), rows.but(y=jnp.zeros_like(rows.y))
+        return self.likelihood.terms(fitted, rows.y, _weight(rows), rows.scale)
 
-        sums = Sums(total(terms.square), _total(products), pairs=_total(products, products))
-        if self.likelihood.is_discrete:
-            weight = jnp.ones((1, 1), fitted.dtype) if rows.weight is None else rows.weight
-            pearson = pearson_terms(self.likelihood, fitted, rows.y, weight)
-            return sums._replace(pearson=jax.tree.map(total, pearson))
-        size = abs(terms.residual)
-        if (loss := terms.robust) is not None:
-            influence, curvature = total(loss.weight**2 * terms.square), total(loss.curvature)
-            sums = sums._replace(
-                weight=total(loss.weight), influence=influence, curvature=curvature
-            )
-            size = jnp.minimum(jnp.sqrt(terms.square), _OUTLYING * rows.scale)
-        root = jnp.where(live, jnp.sqrt(size), 0)
-        level = jnp.where(live, abs(fitted) - abs(_finite(self.first_row()[0])), 0)
-        return sums._replace(scatter=sum_scatter(root, level, self._offsets(rows, live), _total))
-
-    def _offsets(self, rows: Data[Array], live: Array) -> list[Array]:
-        """Each tested predictor, less its first value. The last may number the outputs."""
-        x, first = self.predictors(rows), self.first_row()[1]
-        tested = range(len(x) - self.layout.predictors, len(x))
-        return [jnp.where(live, x[j] - _finite(first[j]), 0) for j in tested]
-
-    def _terms(self, fitted: Array, rows: Data[Array], weight: Array, live: Array) -> Terms:
-        if rows.whiten is None:
-            return self.likelihood.terms(fitted, rows.y, weight, rows.scale)
-        residual = _whitened(rows, fitted - rows.y, live)
-        return self.likelihood.terms(residual, jnp.zeros_like(rows.y), weight, rows.scale)
-
-    def _nearest_points(
-        self, rows: Data[Array], theta: Array
-    ) -> tuple[Array, Array | float, Array]:
-        """Where to evaluate the curve, what to add to its values, and the residuals' weights.
-
-        With errors in x, each point slides to the nearest place on the curve. Its distance from
-        the tangent there is its orthogonal distance.
-        """
-        weight = jnp.ones((1, 1), theta.dtype) if rows.weight is None else rows.weight
-        if (x_sigma := rows.x_sigma) is None:
-            return rows.x, 0.0, weight
-        y_variance = weight**-2
-
-        def tangent(offset: Array) -> _Tangent:
-            fitted, slopes = self.curve.slopes(rows.x + offset, theta)
-            slopes = jnp.where(x_sigma > 0, slopes, 0)
-            variance = y_variance + ((slopes * x_sigma) ** 2).sum(0)
-            shift = -(slopes * offset).sum(0)
-            target = slopes * x_sigma**2 * (rows.y - fitted - shift) / variance
-            slid = jnp.where(x_sigma > 0, offset / x_sigma, 0)
-            distance = (fitted - rows.y) ** 2 / y_variance + (slid**2).sum(0)
-            return _Tangent(offset, distance, target, shift, variance)
-
-        def slide(_: Array, carry: tuple[_Tangent, Array]) -> tuple[_Tangent, Array]:
-            here, stride = carry
-            there = tangent(here.offset + stride * (here.target - here.offset))
-            closer = there.distance <= here.distance * (1 + 1e-12)
-            return select(closer, there, here), jnp.where(closer, stride, stride / 2)
-
-        here = tangent(jnp.zeros((*rows.x.shape[:2], theta.shape[1]), theta.dtype))
-        found, _ = lax.fori_loop(0, _PROJECTION_STEPS, slide, (here, jnp.ones_like(here.distance)))
-        return rows.x + found.offset, found.shift, lax.rsqrt(found.variance)
-
-
-class _Tangent(NamedTuple):
-    offset: Array  # of the point along x
-    distance: Array  # squared, from the observation
-    target: Array  # the offset that is nearest on this tangent
-    shift: Array
-    variance: Array
+    def _at_feet(self, rows: Data[Array], theta: Array) -> tuple[Data[Array], Array | float]:
+        """With errors in x, the rows at their feet, and what to add to the curve there."""
+        if rows.x_sigma is None:
+            return rows, 0.0
+        x = jnp.broadcast_to(rows.x, (*rows.x.shape[:2], theta.shape[1]))
+        slopes_at = partial(self.curve.slopes, theta=theta)
+        x, shift, weight = find_feet(slopes_at, x, rows.y, _weight(rows), rows.x_sigma)
+        return rows.but(x=x, weight=weight), shift
 
 
 @dataclass(frozen=True)
@@ -310,10 +272,10 @@ class Objective(Record):
         algebra, (p, lanes), zero = self.space.algebra, theta.shape, jnp.zeros_like(theta[0])
         sums = self.measured.layout.sums(zero)
         empty = Tally(algebra.empty(p + 1, lanes, theta.dtype), zero, sums, zero)
-        whole = measured = self.measured.tallied(self.space, theta, empty)
+        whole = measured = self.measured.tally(self.space, theta, empty)
         if self.priors is not None:
             so_far = measured._replace(sums=self.priors.layout.sums(zero))
-            whole = self.priors.tallied(self.space, theta, so_far)
+            whole = self.priors.tally(self.space, theta, so_far)
         return Linearisation(algebra.finish(whole.partial), whole.cost, measured.sums)
 
     def cost_and_gradient(self, theta: Array) -> tuple[Array, Array]:
@@ -333,16 +295,42 @@ def _total(*factors: Array) -> Array:
     return reduce(jnp.multiply, factors).sum(0)
 
 
-def _finite(value: Array) -> Array:
-    return jnp.where(jnp.isfinite(value), value, 0)
+def _sum_live(parts: Carry, live: Array) -> Carry:
+    return jax.tree.map(lambda part: jnp.where(live, part, 0).sum(0), parts)
 
 
-def _whitened(rows: Data[Array], values: Array, live: Array) -> Array:
+def _sum_terms(terms: Terms, products: Array, live: Array) -> Sums:
+    """`products` are those of each residual with the one before."""
+    sums = Sums(_sum_live(terms.square, live), _total(products), pairs=_total(products, products))
+    if (loss := terms.robust) is None:
+        return sums
+    parts = _sum_live((loss.weight, loss.weight**2 * terms.square, loss.curvature), live)
+    return sums._replace(weight=parts[0], influence=parts[1], curvature=parts[2])
+
+
+def _size(terms: Terms, rows: Data[Array]) -> Array:
+    """Of each residual, with a robust loss's outliers cut short."""
+    if terms.robust is None or rows.scale is None:
+        return abs(terms.residual)
+    return jnp.minimum(jnp.sqrt(terms.square), _OUTLYING * rows.scale)
+
+
+def _offsets(rows: Data[Array], first: Array, live: Array) -> list[Array]:
+    """The tested predictors, less their `first` values. The last may number the outputs."""
+    x = rows.x if vars(rows).get("predictors") is None else vars(rows)["predictors"]
+    return [jnp.where(live, x[j] - first[j], 0) for j in range(-len(first), 0)]
+
+
+def _weight(rows: Data[Array]) -> Array:
+    return jnp.ones((1, 1), rows.y.dtype) if rows.weight is None else rows.weight
+
+
+def _whiten(rows: Data[Array], values: Array, live: Array) -> Array:
     assert rows.whiten is not None
     return rows.whiten[..., 0] @ jnp.where(live, values, 0)
 
 
-def _rescaled(columns: Columns, gain: Array, live: Array, free: Array) -> Columns:
+def _rescale(columns: Columns, gain: Array, live: Array, free: Array) -> Columns:
     # `where` and not a product: a fixed parameter's derivative may be NaN.
     if not isinstance(columns, Sequence):
         return jnp.where(live & free[:, None], columns * gain, 0)

@@ -1,7 +1,7 @@
 """The native backend: what it takes on, and how it shares the work among the cores."""
 
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import jax
 import numpy as np
@@ -17,7 +17,6 @@ from jaxfit.runtime.devices import is_cpu
 from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome
-from jaxfit.solvers.design import pooled
 from jaxfit.solvers.objective import Linearisation, Moments
 from jaxfit.tolerances import WIDE
 from jaxfit.tracing.curve import Curve
@@ -142,6 +141,8 @@ def _solve_long(problem: Independent, start: np.ndarray, run: Run) -> Outcome[np
         factors, costs, moments, sums = zip(*in_threads(measure, slabs, cores()), strict=True)
         summed = jax.tree.map(lambda *parts: sum(parts), *sums)
         with np.errstate(all="ignore"):
-            return Linearisation(np.vstack(factors), np.sum(costs), summed), pooled(moments)
+            return Linearisation(np.vstack(factors), np.sum(costs), summed), reduce(
+                Moments.pool, moments
+            )
 
     return minimise(evaluate, slab(0, 0), start, run)

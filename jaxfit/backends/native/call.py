@@ -2,16 +2,18 @@
 
 from array import array
 from dataclasses import fields
+from functools import lru_cache
 
 import jax
 import numpy as np
 
 from jaxfit.backends.backend import Run
-from jaxfit.backends.native.driver import LOGGED, VECTOR
+from jaxfit.backends.native.driver import LOGGED, Driver
+from jaxfit.backends.native.job import VECTOR, JobLayout
 from jaxfit.backends.native.machine import WIDTH, kept
 from jaxfit.backends.native.maps import Chain, Mapper
-from jaxfit.backends.native.plan import planned
-from jaxfit.backends.native.rows import COST, compiled_pass
+from jaxfit.backends.native.rows import COST, Pass, compiled_pass
+from jaxfit.backends.native.triangles import compile_triangles
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Independent
 from jaxfit.runtime.threads import stop_if_cancelled
@@ -21,6 +23,28 @@ from jaxfit.solvers.objective import Linearisation, Moments, Sums
 ABREAST = 256  # rows; a curve with more is worth dealing out to the lanes
 _HISTORY = 1 << 10  # steps
 _BLANK = Outcome(*[None] * len(fields(Outcome)))
+
+
+@lru_cache(32)
+class _Prepared:
+    """All that a call's kernels and shapes fix. It holds on to the code that its job points to."""
+
+    def __init__(
+        self,
+        passes: tuple[Pass, ...],
+        mappers: tuple[Mapper, ...],
+        shapes: tuple[tuple[int, ...], ...],
+        stable: bool,
+        dealt: bool,
+        supplied: bool,
+        log_length: int,
+    ) -> None:
+        p, sums = passes[0].p, passes[0].layout
+        self.driver = driver = kept(("driver", p, sums), Driver, p, sums)
+        self.layout = JobLayout(passes, mappers, shapes, driver.places.inputs, dealt)
+        self._triangles, routines = kept(("triangles", p, stable), compile_triangles, p, stable)
+        self.fields = driver.root + driver.square if log_length else driver.steps.fields
+        self.job = self.layout.encode(routines, supplied * (p + 1), self.fields, log_length)
 
 
 class Call:
@@ -44,47 +68,52 @@ class Call:
         if problem.priors is not None:
             linear = tuple(np.logical_and(linear, problem.priors.curve.linear))
         given = [starts, problem.lower, problem.upper, [(*linear, run.max_steps, run.tol)]]
-        passes, rows = [], list[np.ndarray | None]()
+        passes, rows = [], []
         for block in problem.blocks:
             passes.append(visit := compiled_pass(block, block is measured))
             controls, by_row = visit.inputs(block.data, whole if block is measured else None)
             given += controls
             rows += by_row
-        # Native code trusts their dtypes, and the shapes that the plan has checked.
-        arrays = [a if a is None else np.ascontiguousarray(a, float) for a in given + rows]
+        # Native code trusts their dtypes, and the shapes that the layout has checked.
+        arrays = [np.ascontiguousarray(a, float) for a in given + rows]
         mappers = []
         for stage in measured.curve.stages if isinstance(measured.curve, Chain) else ():
             mappers.append(kept(("map", stage.graph.key), Mapper, stage.graph))
             first = np.clip(stage.first, 0, stage.nodes.shape[-1] - stage.band.shape[-1])
             arrays += [np.ascontiguousarray(a, float) for a in (stage.nodes, first, stage.band)]
 
-        shapes = tuple([a if a is None else a.shape for a in arrays])
+        shapes = tuple([a.shape for a in arrays])
         dealt = not mappers and (stepwise or measured.data.y.shape[-1] > ABREAST)
         length = min(run.max_steps + 1, _HISTORY) if run.detail else 0
-        plan = planned(tuple(passes), tuple(mappers), shapes, run.stable, dealt, supplied, length)
-        self._plan, self._driver = plan, plan.driver
-        self._out, self._log = np.empty(plan.out_shape), np.zeros((plan.lanes, length, LOGGED))
+        self._ready = _Prepared(
+            tuple(passes), tuple(mappers), shapes, run.stable, dealt, supplied, length
+        )
+        self._layout, self._driver = self._ready.layout, self._ready.driver
+        self._out = np.empty((self._ready.fields, self._layout.pitch))
+        self._log = np.zeros((self._layout.lanes, length, LOGGED))
         self._arrays = (*arrays, self._out, self._log)
         self._identities = array("q", map(id, self._arrays)).tobytes()
         if stepwise:
-            self._memory = np.zeros((plan.size + 1) * WIDTH)
+            self._memory = np.zeros((self._layout.size + 1) * WIDTH)
             start = (VECTOR - self._memory.ctypes.data % VECTOR) // 8
-            self._vectors = self._memory[start : start + plan.size * WIDTH].reshape(-1, WIDTH)
+            self._vectors = self._memory[start : start + self._layout.size * WIDTH].reshape(
+                -1, WIDTH
+            )
             self.advance(rounds=0)
 
     def finish(self, lanes: range) -> None:
         """Solve these lanes. Other threads may solve others meanwhile."""
-        memory = np.zeros((self._plan.size + 1) * WIDTH)
-        while self._run(memory, lanes, self._plan.rounds):
+        memory = np.zeros((self._layout.size + 1) * WIDTH)
+        while self._run(memory, lanes, self._layout.rounds):
             stop_if_cancelled()
 
     def advance(self, rounds: int = 1) -> bool:
         """Measure the trials and take a step. Returns whether any work is left."""
-        return self._run(self._memory, range(self._plan.lanes), rounds)
+        return self._run(self._memory, range(self._layout.lanes), rounds)
 
     def _run(self, memory: np.ndarray, lanes: range, rounds: int) -> bool:
-        first, last = max(lanes.start, 0), min(lanes.stop, self._plan.lanes)
-        self._driver.run(self._plan.job, self._identities, memory, first, last, rounds)
+        first, last = max(lanes.start, 0), min(lanes.stop, self._layout.lanes)
+        self._driver.run(self._ready.job, self._identities, memory, first, last, rounds)
         return bool(memory[0])
 
     def trials(self) -> tuple[np.ndarray, np.ndarray]:
@@ -96,7 +125,7 @@ class Call:
 
     def supply(self, there: Linearisation, moments: Moments) -> None:
         """For a lone lane, the totals of more rows at its trial. Their factor is R."""
-        places, totals = self._driver.places, self._driver.totals
+        places, totals = self._driver.places, self._driver.steps.totals
         lane = self._vectors[places.there :, 0]
         lane[COST] = there.cost
         for place, part in (totals.of_sums, there.sums), (totals.of_moments, moments):
@@ -106,7 +135,7 @@ class Call:
 
     def outcome(self) -> Outcome[np.ndarray]:
         """Once all the lanes are solved."""
-        driver, p, out = self._driver, self._driver.p, self._out[:, : self._plan.lanes]
+        driver, p, out = self._driver, self._driver.p, self._out[:, : self._layout.lanes]
         found = dict(zip(driver.steps.names, driver.steps.read_outcome(out.T), strict=True))
         if self._log.shape[1]:
             found["factor"] = out[driver.root :].T.reshape(-1, p + 1, p + 1)

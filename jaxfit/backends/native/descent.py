@@ -56,7 +56,7 @@ def run_stage(
     )
     given = _concatenate(arrays)
     found = np.empty((lanes, kernel.ends[-1] + steps * logged))
-    sizes = given.shape[1], found.shape[1], (p + 1) * max(rows.size for rows in blocks)
+    sizes = given.shape[1], found.shape[1], (p + 2) * max(rows.size for rows in blocks)
     inputs, outputs, buffer = map(_allocate, sizes)
     jobs = np.array([rows.job for rows in blocks], np.int64)
     addresses = [array.ctypes.data for array in (inputs, outputs, buffer, jobs)]
@@ -79,7 +79,7 @@ class _PassInput:
         data, self.size = block.data, block.data.y.shape[-1]
         visit = self._visit = compiled_pass(block, is_measured)
         controls, rows = visit.inputs(data)
-        self.values = _concatenate([array for array in controls + rows if array is not None])
+        self.values = _concatenate(controls + rows)
         self.vectors = _allocate(self.values.shape[1])
         firsts = np.arange(visit.n_controls, len(self.vectors), self.size)
         self._table = self.vectors.ctypes.data + self.vectors.strides[0] * firsts

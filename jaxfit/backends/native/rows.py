@@ -1,17 +1,17 @@
-"""A model's pass over a run of rows: the only code that is compiled anew for each model.
+"""The pass over a run of rows, which leaves the rows of [J r] in a buffer and adds to the totals.
 
-It leaves the rows of [J r] in a buffer, and adds to the totals.
+It is two loops. The first evaluates the model, and is all that is compiled anew for each one. The
+second is `KernelBlock.tally`. A processor overlaps the rows of two short loops far better than
+those of a long one.
 """
 
 import math
-import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -19,19 +19,36 @@ from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, Operand, Value, where
 from jaxfit.backends.native.lowering import CHEAP, directly, lane_array, lowered, written
 from jaxfit.backends.native.machine import WIDTH, Library, kept
-from jaxfit.backends.native.maps import Chain
 from jaxfit.backends.native.vector_math import power
-from jaxfit.problem.data import Data
+from jaxfit.problem.data import PER_ROW, Data
 from jaxfit.problem.likelihoods import Likelihood
 from jaxfit.problem.problem import Block
 from jaxfit.solvers.diagnostics import MOST_PREDICTORS
 from jaxfit.solvers.linalg import Factorisation
 from jaxfit.solvers.objective import Carry, KernelBlock, Moments, Space, SumsLayout, Tally
+from jaxfit.solvers.orthogonal import find_feet
 from jaxfit.tracing.curve import Columns
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.nodes import Node, evaluate, in_numpy, needed
+from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, needed
 
 COST, LATEST = range(2)  # the places of the cost and of the latest residual, among the totals
+_FEET_AT_ONCE = 4  # rows; each one's search is a long chain, so several fill the processor
+_BY_ROW = (*PER_ROW, "predictors")
+_SIGNATURE = (*[POINTER] * 5, *[INDEX] * 3)
+Shapes = tuple[tuple[str, tuple[int, ...]], ...]  # of named arrays, without the lanes and the rows
+
+
+class Visit(NamedTuple):
+    """The arguments of a pass."""
+
+    theta: ir.Array
+    controls: ir.Array  # each lane's own numbers, of which the first is the count of rows left
+    table: ir.Array  # the address of each array of rows
+    rows: ir.Array  # room for p + 2 vectors a row
+    totals: ir.Array
+    size: Operand  # of the run, in vectors
+    fresh: Operand  # 1 if the moments are wanted too
+    dealt: Operand  # 1 if the lanes hold consecutive rows of one curve
 
 
 class Totals:
@@ -46,18 +63,12 @@ class Totals:
         self.of_moments = range(self.moments.used, self.triangle)
 
     def pool(self, totals: ir.Array, new: Moments) -> None:
-        """Merge in the moments of some more rows (Chan, Golub and LeVeque, 1983)."""
+        """Merge in the moments of some more rows."""
         old = jax.tree.map(totals.__getitem__, self.moments)
-        pooled = jax.tree.map(operator.add, old, new)
-        gap = where(new.weight > 0, new.mean - old.mean, 0)
-        shift = gap * where(new.weight > 0, new.weight / pooled.weight, 0)
-        total = pooled.total + shift * (gap * old.weight)
-        pooled = pooled._replace(mean=old.mean + shift, total=total)
-        jax.tree.map(totals.__setitem__, self.moments, pooled)
+        jax.tree.map(totals.__setitem__, self.moments, old.pool(new, where))
 
 
 MOST_TOTALS = Totals(SumsLayout(True, False, MOST_PREDICTORS)).triangle
-MOST_CONTROLS = 3 + MOST_PREDICTORS
 
 
 @dataclass(frozen=True)
@@ -70,73 +81,199 @@ class Features(Data):
         return super().map_rows(function).but(predictors=function(self.predictors))
 
 
-class Visit(NamedTuple):
-    """The arguments of a pass."""
-
-    theta: ir.Array
-    controls: ir.Array  # the number of rows left in each lane, any scale, and the first row
-    table: ir.Array  # addresses of rows: x, y, any weights, any x_sigma, and any hoisted nodes
-    rows: ir.Array
-    totals: ir.Array
-    size: Operand  # of the run, in vectors
-    fresh: Operand  # 1 if the moments are wanted too
-    dealt: Operand  # 1 if the lanes hold consecutive rows of one curve
+def compiled_pass(block: Block, is_measured: bool) -> "Pass":
+    """For a block whose curve is a graph."""
+    given = [(name, array.shape) for name, array in vars(block.data).items() if array is not None]
+    shapes = [(name, shape[1:-1] if name in _BY_ROW else shape[1:]) for name, shape in given]
+    kind = (block.likelihood, tuple(shapes), is_measured)
+    return kept((block.curve.key, kind), Pass, block.curve, *kind)
 
 
-class _Curve:
-    """A graph, whose nodes are written as they are, with no trip through JAX.
-
-    After its predictors, x has the values of the hoisted nodes.
-    """
-
-    numerical = False
+class Pass:
+    """The compiled pass for one graph, one likelihood and data with the same arrays."""
 
     def __init__(
-        self, graph: Graph | Chain, hoisted: list[Node], theta: ir.Array, slides: bool
+        self, graph: Graph, likelihood: Likelihood, shapes: Shapes, is_measured: bool
     ) -> None:
-        self.graph, self.hoisted, self.linear = graph, hoisted, graph.linear
-        every = needed([graph.value, *graph.columns, *(graph.slopes if slides else ())])
-        self.fixed = evaluate([node for node in every if not node.on_x], (), theta, written, {})
+        self.k, self.p, given = graph.k, graph.p, dict(shapes)
+        self.layout = SumsLayout.of(likelihood, given.get("predictors", (graph.k,))[0])
+        self._by_row = [name for name in given if name in _BY_ROW]
+        self._by_lane = [name for name in given if name not in _BY_ROW]
+        controls = tuple((name, given[name]) for name in self._by_lane)
+        controls += ("first_y", ()), ("first_x", (self.layout.predictors,))
+        arrays = tuple((name, given[name]) for name in self._by_row)
+        kind = (graph.p, likelihood, controls, arrays, is_measured)
+        self._tally = kept(("tally", kind), _compile_tally, self.layout, *kind)
 
-    def linearised(self, *_: Array) -> Callable[[Array], tuple[Array, Columns]]:
-        return lambda x: self._at(x, self.graph.columns)
+        is_fixed_x = graph.pointwise and "x_sigma" not in given
+        self.hoisted = _worth_hoisting(graph) if is_fixed_x else []
+        self._nodes = needed(self.hoisted)
+        if self.hoisted:
+            arrays += (("hoisted", (len(self.hoisted),)),)
+        self.controls, self.arrays = ([shape for _, shape in each] for each in (controls, arrays))
+        self.n_controls = sum(map(math.prod, self.controls))
 
-    def slopes(self, x: Array, theta: Array) -> tuple[Array, Array]:
-        value, slopes = self._at(x, self.graph.slopes)
-        return value, jnp.stack(slopes)
+        module = ir.Module()
+        with module.function("pass", *_SIGNATURE) as arguments:
+            visit = Visit(*arguments)
+            write = self._write_feet if "x_sigma" in given else self._write_model
+            write(graph, visit, _reader(visit, arrays))
+            ir.call(ir.typed(self._tally.address("tally"), INDEX), *visit)
+        self._library = Library(str(module))
+        self.address = self._library.address("pass")
 
-    def pullback(self, *_: Array) -> Any:
-        raise NotImplementedError
+    def inputs(self, data: Data, whole: Data | None = None) -> tuple[list, list]:
+        """Its `controls` and its `arrays`. If the rows are a slab, `whole` has the first row."""
+        own, first = vars(data), vars(whole or data)
+        controls, arrays = (
+            [own[name] for name in self._by_lane],
+            [own[name] for name in self._by_row],
+        )
+        y, x = first["y"], first.get("predictors", first["x"])[:, -MOST_PREDICTORS:]
+        controls += (y[:, 0], x[..., 0]) if y.shape[1] else (y.sum(1), x.sum(2))
+        if self.hoisted:
+            with np.errstate(all="ignore"):
+                x = np.asarray(data.x, float).swapaxes(0, 1)
+                known = evaluate(self._nodes, x, (), in_numpy, {})
+            arrays.append(np.array([known[node] for node in self.hoisted], float).swapaxes(0, 1))
+        return controls, arrays
 
-    def _at(self, x: Array, derivatives: list) -> tuple[Array, list[Array]]:
-        outputs = [self.graph.value, *derivatives]
+    def _write_model(self, graph: Graph, visit: Visit, read: Callable[[Value], dict]) -> None:
+        """Leave the rows of [J f] in the buffer."""
+        on_row = _row_writer([*graph.columns, graph.value], visit.theta, self.hoisted)
+        for i in ir.loop(visit.size):
+            row = read(i)
+            for j, entry in enumerate(on_row(row["x"], row.get("hoisted", ()))):
+                visit.rows.at(i * (self.p + 1))[j] = entry
 
-        def write(x: list[Value]) -> list[Operand]:
-            nodes = [node for node in needed(outputs) if node.on_x]
-            inverted = {node.args[1] for node in nodes if (node.op, node.args[0]) == ("div", 1)}
-            given = dict(zip(self.hoisted, x[self.graph.k :], strict=True))
-            logs = {node.args[0]: value for node, value in given.items() if node.op == "log"}
+    def _write_feet(self, graph: Graph, visit: Visit, read: Callable[[Value], dict]) -> None:
+        """Likewise with errors in x, and after those rows leave their weights."""
+        on_row = _row_writer([*graph.columns, graph.value], visit.theta)
+        slopes_on_row = _row_writer([graph.value, *graph.slopes], visit.theta)
 
-            def given_or_written(node: Node, *args: Operand) -> Operand:
-                if node in given:
-                    return given[node]
-                if node.op == "pow" and node.args[0] in logs:
-                    return power(args[0], args[1], logs[node.args[0]])
-                if node.op == "div" and node.args[1] in inverted:  # One division serves both.
-                    return args[0] * (1 / args[1])
-                return written(node, *args)
+        def write_slopes(x: list[Value]) -> list[Operand]:
+            rows = [slopes_on_row(x[j::_FEET_AT_ONCE]) for j in range(_FEET_AT_ONCE)]
+            return [entry for output in zip(*rows, strict=True) for entry in output]
 
-            known = evaluate(nodes, x, (), given_or_written, dict(self.fixed))
-            return [known.get(output, output) for output in outputs]
+        def slopes_at(x: Array) -> tuple[Array, Array]:
+            both = directly(write_slopes, (1 + self.k) * _FEET_AT_ONCE, x)
+            both = both.reshape(1 + self.k, _FEET_AT_ONCE, 1)
+            return both[0], both[1:]
 
-        value, *rest = lax.split(directly(write, len(outputs), x), [1] * len(outputs))
-        return value, rest
+        for first in ir.loop(0, visit.size, _FEET_AT_ONCE):
+            places = [ir.least(first + j, visit.size - 1) for j in range(_FEET_AT_ONCE)]
+            rows = [{"weight": np.array(1.0, object), **read(i)} for i in places]
+            names = ("x", "y", "weight", "x_sigma")
+            given = (lane_array(np.stack([row[name] for row in rows], -1)) for name in names)
+            x, shift, weight = lowered(lambda *given: find_feet(slopes_at, *given), *given)
+            for j, i in enumerate(places):
+                *columns, fitted = on_row(x[:, j, 0])
+                for n, entry in enumerate([*columns, fitted + shift[j, 0]]):
+                    visit.rows.at(i * (self.p + 1))[n] = entry
+                visit.rows.at(visit.size * (self.p + 1))[i] = weight[j, 0]
 
 
 def _worth_hoisting(graph: Graph) -> list[Node]:
     """The costly nodes that depend on x alone, and so are the same at every step."""
     nodes = needed([graph.value, *graph.columns])
     return [n for n in nodes if n.on_x and not n.parameters and n.op not in ("x", *CHEAP)]
+
+
+def _row_writer(outputs: list[Entry], theta: ir.Array, hoisted: Sequence[Node] = ()) -> Callable:
+    """Write now what all rows share. The result writes the rest, from x and the hoisted values."""
+    every = needed(outputs)
+    shared = evaluate([node for node in every if not node.on_x], (), theta, written, {})
+    nodes = [node for node in every if node.on_x]
+    inverted = {node.args[1] for node in nodes if (node.op, node.args[0]) == ("div", 1)}
+
+    def on_row(x: Sequence[Value], values: Sequence[Value] = ()) -> list[Operand]:
+        given = dict(zip(hoisted, values, strict=True))
+        logs = {node.args[0]: value for node, value in given.items() if node.op == "log"}
+
+        def write(node: Node, *args: Operand) -> Operand:
+            if node in given:
+                return given[node]
+            if node.op == "pow" and node.args[0] in logs:
+                return power(args[0], args[1], logs[node.args[0]])
+            if node.op == "div" and node.args[1] in inverted:  # One division serves both.
+                return args[0] * (1 / args[1])
+            return written(node, *args)
+
+        known = evaluate(nodes, x, (), write, dict(shared))
+        return [known.get(output, output) for output in outputs]
+
+    return on_row
+
+
+def _split(shapes: Shapes, entries: Iterator[Value]) -> dict[str, np.ndarray]:
+    return {
+        name: np.array([next(entries) for _ in range(math.prod(shape))], object).reshape(shape)
+        for name, shape in shapes
+    }
+
+
+def _reader(visit: Visit, arrays: Shapes) -> Callable[[Value], dict[str, np.ndarray]]:
+    """What loads a row of each array."""
+    size = sum(math.prod(shape) for _, shape in arrays)
+    starts = [ir.at_address(visit.table.viewed(INDEX)[j]) for j in range(size)]
+    return lambda i: _split(arrays, (start[i] for start in starts))
+
+
+@dataclass(frozen=True)
+class _Row(Data):
+    model: Array | None = None  # its row of [J f], and then any weight at its foot
+    predictors: Array | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _RowByRow(KernelBlock):
+    """A block whose model has been evaluated into the buffer."""
+
+    visit: Visit
+    arrays: Shapes
+    size: Array  # of the run
+    p: int
+    first: tuple[Array, Array]
+
+    def fold(self, add: Callable[[Carry, Data[Array], Array], Carry], start: Carry) -> Carry:
+        visit, stride = self.visit, self.p + 1
+        shapes = (*self.arrays, ("model", (stride + 1,)))
+        sizes = [math.prod(shape) for _, shape in shapes]
+
+        def load(place: list[Value]) -> list[Value]:
+            (i,) = place
+            given = [
+                entry for array in _reader(visit, self.arrays)(i).values() for entry in array.flat
+            ]
+            model = [visit.rows.at(i * stride)[j] for j in range(stride)]
+            return [*given, *model, visit.rows.at(visit.size * stride)[i]]
+
+        def add_row(i: Array, both: tuple[Carry, Array]) -> tuple[Carry, Array]:
+            carry, left = both
+            parts = zip(shapes, lax.split(directly(load, sum(sizes), i), sizes), strict=True)
+            row = self.data.but(**{name: a.reshape(*shape, 1, 1) for (name, shape), a in parts})
+            live = left > 0 if row.weight is None else (left > 0) & (row.weight != 0)
+            return add(carry, row, live), left - 1
+
+        return lax.fori_loop(np.int64(0), self.size, add_row, (start, self.data.count[None]))[0]
+
+    def linearise_rows(self, space: Space, theta: Array) -> Callable:
+        def read(row: _Row) -> tuple[Array, list[Array], Data[Array]]:
+            assert row.model is not None
+            *columns, fitted, weight = row.model
+            return fitted, columns, row if row.x_sigma is None else row.but(weight=weight)
+
+        return read
+
+    def first_row(self) -> tuple[Array, Array]:
+        return self.first
+
+    def preceding(self, last: Array, residual: Array) -> Array:
+        def write(last: list[Value], residual: list[Value]) -> list[Value]:
+            in_lane_before = ir.shuffled(*last, *residual, range(WIDTH - 1, 2 * WIDTH - 1))
+            return [where(self.visit.dealt > 0, in_lane_before, *last)]
+
+        return directly(write, 1, last, residual)
 
 
 class _Buffer(Factorisation):
@@ -155,134 +292,39 @@ class _Buffer(Factorisation):
         return partial + (len(columns) + 1)
 
 
-@dataclass(frozen=True, kw_only=True)
-class _RowByRow(KernelBlock):
-    read: Callable[[Array], Features]
-    size: Array
-    first: Array  # the curve's first y, and then its first predictors
-    dealt: Value
+def _compile_tally(
+    layout: SumsLayout,
+    p: int,
+    likelihood: Likelihood,
+    controls: Shapes,
+    arrays: Shapes,
+    is_measured: bool,
+) -> Library:
+    """The second loop, which turns [J f] into [J r]. It serves every model of one size."""
 
-    def fold(self, add: Callable[[Carry, Data[Array], Array], Carry], start: Carry) -> Carry:
-        def visit(i: Array, both: tuple[Carry, Array]) -> tuple[Carry, Array]:
-            (carry, left), row = both, self.read(i)
-            live = left > 0 if row.weight is None else (left > 0) & (row.weight != 0)
-            return add(carry, row, live), left - 1
+    def block(size: Array, own: dict[str, Array]) -> KernelBlock:
+        first = own.pop("first_y"), own.pop("first_x")
+        data, more = _Row(None, None, **own), {"visit": visit, "arrays": arrays, "p": p}
+        return _RowByRow(None, data, likelihood, size=size, first=first, **more)
 
-        return lax.fori_loop(np.int64(0), self.size, visit, (start, self.data.count[None]))[0]
+    def tally(size: Array, own: dict[str, Array], latest: Array) -> Tally:
+        # The driver clears the columns of fixed parameters, where there are any.
+        zero, no_bound = np.zeros(1), np.full((p, 1), np.inf)
+        space = Space(-no_bound, no_bound, np.zeros((p, 1), bool), 0.0, _Buffer(visit.rows))
+        start = Tally(np.int64(0), zero, layout.sums(zero), latest)
+        return block(size, own).tally(space, np.zeros((p, 1)), start)
 
-    def predictors(self, rows: Data[Array]) -> Array:
-        return vars(rows)["predictors"]
-
-    def first_row(self) -> tuple[Array, Array]:
-        return self.first[0], self.first[1:]
-
-    def preceding(self, last: Array, residual: Array) -> Array:
-        def write(last: list[Value], residual: list[Value]) -> list[Value]:
-            in_lane_before = ir.shuffled(*last, *residual, range(WIDTH - 1, 2 * WIDTH - 1))
-            return [where(self.dealt > 0, in_lane_before, *last)]
-
-        return directly(write, 1, last, residual)
-
-
-class Pass:
-    """The compiled pass for one graph, one likelihood and one kind of data.
-
-    `predictors` is their number if x holds features, and zero if x holds the predictors.
-    """
-
-    def __init__(
-        self,
-        graph: Graph | Chain,
-        likelihood: Likelihood,
-        has_weight: bool,
-        has_x_sigma: bool,
-        has_scale: bool,
-        predictors: int,
-        is_measured: bool,
-    ) -> None:
-        self.hoisted = [] if has_x_sigma or isinstance(graph, Chain) else _worth_hoisting(graph)
-        self._nodes = needed(self.hoisted)
-        k, p = graph.k, len(graph.linear)
-        self.k, self.p, self.layout = k, p, SumsLayout.of(likelihood, predictors or k)
-        # The shapes of the arrays for each lane, and of those of rows. One that is absent has a 0.
-        self.controls = [(), () if has_scale else (0,), (), (self.layout.predictors,)]
-        self.arrays = [
-            (k,),
-            (),
-            () if has_weight else (0,),
-            (k * has_x_sigma,),
-            (len(self.hoisted),),
-            (predictors,),
-        ]
-        sizes = [math.prod(shape) for shape in self.arrays]
-        self.n_controls = sum(map(math.prod, self.controls))
-
-        def block(controls: Array, size: Array) -> KernelBlock:
-            def read(i: Array) -> Features:
-                row = directly(lambda i: [array[i[0]] for array in arrays], len(arrays), i)
-                x, y, weight, x_sigma, hoisted, given = lax.split(row, sizes)
-                return Features(
-                    x=lax.concatenate([x, hoisted], 0)[:, None],
-                    y=y,
-                    count=controls[0],
-                    weight=weight if has_weight else None,
-                    x_sigma=x_sigma[:, None] if has_x_sigma else None,
-                    scale=controls[1] if has_scale else None,
-                    predictors=(given if predictors else x)[-MOST_PREDICTORS:, None],
-                )
-
-            own = {"size": size, "first": controls[1 + has_scale :], "dealt": visit.dealt}
-            return _RowByRow(curve, read(np.int64(0)), likelihood, read=read, **own)
-
-        def tallied(rows: tuple, latest: Array) -> Tally:
-            # The driver clears the columns of fixed parameters, where there are any.
-            zero, no_bound = np.zeros(1), np.full((p, 1), np.inf)
-            space = Space(-no_bound, no_bound, np.zeros((p, 1), bool), 0.0, _Buffer(visit.rows))
-            start = Tally(np.int64(0), zero, self.layout.sums(zero), latest)
-            return block(*rows).tallied(space, np.zeros((p, 1)), start)
-
-        module, totals = ir.Module(), Totals(self.layout)
-        with module.function("pass", *[POINTER] * 5, *[INDEX] * 3) as arguments:
-            visit = Visit(*arguments)
-            curve = _Curve(graph, self.hoisted, visit.theta, has_x_sigma)
-            arrays = [ir.at_address(visit.table.viewed(INDEX)[a]) for a in range(sum(sizes))]
-            rows = lane_array([visit.controls[i] for i in range(self.n_controls)]), visit.size
-            tally = lowered(tallied, rows, lane_array(visit.totals[LATEST]))
-            visit.totals[COST] += tally.cost.item()
-            if is_measured:
-                visit.totals[LATEST] = tally.last.item()
-                for place, part in zip(totals.of_sums, jax.tree.leaves(tally.sums), strict=True):
-                    visit.totals[place] += part.item()
-                with ir.when(visit.fresh > 0):
-                    moments = lowered(lambda *rows: block(*rows).moments(1), *rows)
-                    totals.pool(visit.totals, jax.tree.map(np.ndarray.item, moments))
-        self._library = Library(str(module))
-        self.address = self._library.address("pass")
-
-    def inputs(
-        self, data: Data[np.ndarray], whole: Data[np.ndarray] | None = None
-    ) -> tuple[list, list]:
-        """Its `controls` and its `arrays`. If the rows are a slab, `whole` has the first row."""
-        whole = whole or data
-        y, x = whole.y, vars(whole).get("predictors", whole.x)[:, -MOST_PREDICTORS:]
-        first = (y[:, 0], x[..., 0]) if y.shape[1] else (np.zeros(1), np.zeros((1, x.shape[1])))
-        features, predictors = self.features(data.x), vars(data).get("predictors")
-        arrays = [data.x, data.y, data.weight, data.x_sigma, features, predictors]
-        return [data.count, data.scale, *first], arrays
-
-    def features(self, x: np.ndarray) -> np.ndarray | None:
-        """The hoisted nodes' values, as (lanes, nodes, rows)."""
-        if not self.hoisted:
-            return None
-        with np.errstate(all="ignore"):
-            known = evaluate(self._nodes, np.asarray(x, float).swapaxes(0, 1), (), in_numpy, {})
-        return np.array([known[node] for node in self.hoisted], float).swapaxes(0, 1)
-
-
-def compiled_pass(block: Block, is_measured: bool) -> Pass:
-    """For a block whose curve is a graph or a chain."""
-    data = block.data
-    given = (data.weight is not None, data.x_sigma is not None, data.scale is not None)
-    predictors = data.predictors.shape[1] if isinstance(data, Features) else 0
-    kind = (block.likelihood, *given, predictors, is_measured)
-    return kept((block.curve.key, kind), Pass, block.curve, *kind)
+    module, totals = ir.Module(), Totals(layout)
+    with module.function("tally", *_SIGNATURE) as arguments:
+        visit = Visit(*arguments)
+        own = jax.tree.map(lane_array, _split(controls, map(visit.controls.__getitem__, count())))
+        found = lowered(tally, visit.size, own, lane_array(visit.totals[LATEST]))
+        visit.totals[COST] += found.cost.item()
+        if is_measured:
+            visit.totals[LATEST] = found.last.item()
+            for place, part in zip(totals.of_sums, jax.tree.leaves(found.sums), strict=True):
+                visit.totals[place] += part.item()
+            with ir.when(visit.fresh > 0):
+                moments = lowered(lambda *given: block(*given).moments(1), visit.size, own)
+                totals.pool(visit.totals, jax.tree.map(np.ndarray.item, moments))
+    return Library(str(module))

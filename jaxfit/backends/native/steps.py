@@ -13,6 +13,7 @@ from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, Operand, Value, where
 from jaxfit.backends.native.lowering import directly, lane_array, lowered
 from jaxfit.backends.native.rows import COST, Totals
+from jaxfit.backends.native.triangles import Detail
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import assess
 from jaxfit.solvers.linalg import Factorisation, Step
@@ -89,7 +90,6 @@ class Steps:
 
     def __init__(self, module: ir.Module, p: int, layout: SumsLayout) -> None:
         self.p, self.layout, self.totals = p, layout, Totals(layout)
-        self.inputs = 4 * p + 2
         with module.function("init", POINTER, POINTER) as arguments:
             self.state = self._init(*arguments)
         with module.function("step", *[POINTER] * 7, INDEX) as arguments:
@@ -132,7 +132,7 @@ class Steps:
         new = self._lowered(
             lm.step,
             inputs,
-            lambda asked, out: ir.call(solve, here, there, asked, out, 0),
+            lambda asked, out: ir.call(solve, here, there, asked, out, Detail.STEP),
             self._moments(moments),
             Limits(*_read(inputs.at(4 * self.p), 2)),
             self.state.read(state),
@@ -156,7 +156,7 @@ class Steps:
         found = self._lowered(
             assessed,
             inputs,
-            lambda asked, out: ir.call(solve, here, here, asked, out, 1),
+            lambda asked, out: ir.call(solve, here, here, asked, out, Detail.VARIANCES),
             self.state.read(state),
             self._moments(moments),
         )

@@ -6,6 +6,7 @@ diagonal and the rest of a unit triangle U above, such that [J r]'[J r] = U'DU.
 
 import operator
 from collections.abc import Callable, Iterable, Iterator
+from enum import IntEnum
 from typing import NamedTuple
 
 from jaxfit.backends.native import ir
@@ -16,6 +17,14 @@ from jaxfit.solvers.assess import rank_noise
 _UNDERFLOWING = 1e-290  # a smaller sum of squares may have lost some of them
 _UNROLLED = 8  # columns; with more, loops over them stay rolled, to compile quickly
 _SUMS_AT_ONCE = 24 if WIDTH == 8 else 10  # they stay in registers
+
+
+class Detail(IntEnum):
+    """How much `solve` gives, beside the step and its gain."""
+
+    STEP = 0
+    VARIANCES = 1
+    ROOT = 2  # the variances, and then R
 
 
 class Routines(NamedTuple):
@@ -48,14 +57,14 @@ class Triangles:
         """The squared norms of all the columns, and then J'r."""
         raise NotImplementedError
 
-    def decomposed(self, triangle: Array, damping: Array, floor: Array) -> Array:
+    def decompose(self, triangle: Array, damping: Array, floor: Array) -> Array:
         """With damping added, and less each column whose pivot doesn't exceed its floor."""
         raise NotImplementedError
 
-    def solve(self, here: Array, there: Array, asked: Array, out: Array, full: Value) -> None:
+    def solve(self, here: Array, there: Array, asked: Array, out: Array, detail: Value) -> None:
         """`asked` is which triangle to use, the damping, and the norms of the columns to move.
 
-        `out` is the step and its gain, and if `full` also the variances and R.
+        `out` is the step and its gain, and then any more `Detail`.
         """
         p, size = self.p, self.size
         chosen, floor = ir.variables(size=size * size), ir.variables(size=size)
@@ -64,7 +73,7 @@ class Triangles:
         for k in self.each(p):
             floor[k] = self.noise * asked[size + k] + _UNDERFLOWING
         floor[p] = _UNDERFLOWING
-        unit = self.decomposed(chosen, asked.at(1), floor)
+        unit = self.decompose(chosen, asked.at(1), floor)
         step, gain = ir.variables(size=p), ir.variables(0)
         for back in self.each(p):
             k = p - 1 - back
@@ -74,9 +83,9 @@ class Triangles:
                 step[k] -= unit[k * size + p - 1 - later] * step[p - 1 - later]
             out[k] = step[k]
         out[p] = gain[0]
-        with ir.when(full > 0):
+        with ir.when(detail >= Detail.VARIANCES):
             self._variances(unit, out.at(size))
-        with ir.when(full > 1):
+        with ir.when(detail >= Detail.ROOT):
             self._root(unit, out.at(size + p))
 
     def _variances(self, unit: Array, out: Array) -> None:
@@ -107,8 +116,8 @@ class Triangles:
                 yield k * self.size + j
 
 
-class Gram(Triangles):
-    """The triangle is of the normal equations."""
+class NormalEquations(Triangles):
+    """The triangle is [J r]'[J r], which Cholesky's method decomposes with no square roots."""
 
     noise = rank_noise(numerical=False)
 
@@ -136,7 +145,7 @@ class Gram(Triangles):
         for k in self.each(self.p):
             out[self.size + k] = triangle[k * self.size + self.p]
 
-    def decomposed(self, triangle: Array, damping: Array, floor: Array) -> Array:
+    def decompose(self, triangle: Array, damping: Array, floor: Array) -> Array:
         size = self.size
         for k in self.each(self.p):
             triangle[k * size + k] += damping[k]
@@ -152,8 +161,12 @@ class Gram(Triangles):
         return triangle
 
 
-class Householder(Triangles):
-    """The triangle is kept decomposed, by reflections, which don't square the condition number."""
+class Reflections(Triangles):
+    """The triangle is kept decomposed, which doesn't square the condition number.
+
+    Each column of the new rows is folded into the diagonal by one reflection (Householder, 1958).
+    Damping is p more rows, sqrt(damping) times the identity, as in Moré (1978).
+    """
 
     noise = rank_noise(numerical=False) ** 2
 
@@ -213,7 +226,7 @@ class Householder(Triangles):
             for j in self.each(k + 1, p):
                 out[size + j] += unit[k] * unit[p] * unit[j]
 
-    def decomposed(self, triangle: Array, damping: Array, floor: Array) -> Array:
+    def decompose(self, triangle: Array, damping: Array, floor: Array) -> Array:
         p, size = self.p, self.size
         rows, unit = ir.variables(size=(size + p) * size), ir.variables(size=size * size)
         ir.clear(rows, (size + p) * size)
@@ -230,7 +243,7 @@ def _inverse(pivot: Value, floor: Operand) -> Value:
 
 
 def compile_triangles(p: int, stable: bool) -> tuple[Library, Routines]:
-    triangles, module = (Householder if stable else Gram)(p), ir.Module()
+    triangles, module = (Reflections if stable else NormalEquations)(p), ir.Module()
     signatures = Routines(
         absorb=(POINTER, POINTER, INDEX),
         collect=(POINTER, POINTER, INDEX),

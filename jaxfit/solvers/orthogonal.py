@@ -1,0 +1,143 @@
+"""Errors in x: each observation's foot, the nearest point of the curve, in NumPy or in JAX.
+
+An observation at (x, y) is u standard deviations from its foot along x, and e along y. The foot
+minimises e^2 + |u|^2. The distance to the tangent there is a residual with the right gradient, so
+the solvers see plain least squares (Boggs, Byrd and Schnabel, 1987).
+"""
+
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+
+from jaxfit.problem.likelihoods import namespace
+from jaxfit.records import A
+
+Carry = TypeVar("Carry")
+_MOST_STEPS = 30  # of one descent; a secant takes a handful
+_SETTLED = 1e-8  # standard deviations; the error that may be left in a foot
+_LONGEST_STRIDE = 8  # Gauss-Newton steps
+_REACH = 6  # standard deviations: how far along x to look for another part of the curve
+_STRAIGHT = 0.1  # of that reach; a curve that keeps this near its tangent has only one foot
+_CELLS = 12  # on each side of an observation, in that search
+_PROMISING = 1.2  # times the squared distance, within which a rough estimate may yet be nearer
+
+
+class _Point(NamedTuple, Generic[A]):
+    """A point of the curve. The first axis of `u` and `slope` is the predictors."""
+
+    u: A
+    e: A
+    slope: A  # of e by u
+
+    @property
+    def distance(self) -> A:
+        """Squared."""
+        return self.e * self.e + _dot(self.u, self.u)
+
+    @property
+    def step(self) -> A:
+        """To the foot on its tangent."""
+        at_zero = self.e - _dot(self.slope, self.u)
+        return -self.slope * (at_zero / (1 + _dot(self.slope, self.slope))) - self.u
+
+    def along_tangent(self, u: A) -> "_Point[A]":
+        return _Point(u, self.e + _dot(self.slope, u - self.u), self.slope)
+
+
+def find_feet(
+    slopes_at: Callable[[A], tuple[A, A]], x: A, y: A, weight: A, x_sigma: A
+) -> tuple[A, A, A]:
+    """Where to evaluate the curve, what to add to its values, and the residuals' weights.
+
+    `slopes_at` gives the curve and its derivatives by x. The first axis of those, of x and of
+    `x_sigma` is the predictors, and x has the full shape. No row affects another.
+    """
+    xp = namespace(x)
+
+    def measure(u: A) -> _Point[A]:
+        fitted, slopes = slopes_at(x + u * x_sigma)
+        return _Point(u, (fitted - y) * weight, xp.where(x_sigma > 0, slopes * x_sigma * weight, 0))
+
+    near = _descend(measure, xp.zeros_like(x), xp.ones(x.shape[1:], bool))
+    start, is_promising = _look_around(measure, near, x_sigma > 0)
+    far = _descend(measure, start, is_promising)
+    foot = measure(xp.where(is_promising & (far.distance < near.distance), far.u, near.u))
+    shift = -_dot(foot.slope, foot.u) / weight
+    return x + foot.u * x_sigma, shift, weight / xp.sqrt(1 + _dot(foot.slope, foot.slope))
+
+
+def _descend(measure: Callable[[A], _Point[A]], start: A, is_wanted: A) -> _Point[A]:
+    """To a local foot by Gauss-Newton steps, whose lengths are a secant's, or halved on a rise."""
+    xp, zero = namespace(start), 0 * start[0]
+    settled = max(_SETTLED, 30 * float(xp.finfo(start.dtype).eps))
+
+    def advance(carry: tuple) -> tuple:
+        here, old, stride, is_going, steps = carry
+        there = measure(here.u + stride * old)
+        is_first, new = steps == 0, there.step
+        is_nearer = is_first | (there.distance <= here.distance * (1 + 1e-12))
+        secant = stride * _dot(old, old) / _dot(old, old - new)
+        longer = xp.minimum(xp.where(secant > 0, secant, 2 * stride), _LONGEST_STRIDE)
+        moved = there, new, xp.where(is_first, 1, longer)
+        # Each secant step leaves about the square of the last one's share of the way.
+        share = xp.where(is_nearer & ~is_first, xp.minimum(_dot(new, new) / _dot(old, old), 1), 1)
+        here, step, stride = _select(is_nearer, moved, (here, old, stride / 2))
+        is_settled = ~(_dot(step, step) * (stride * share) ** 2 > settled**2)
+        here = _select(is_settled & (share < 1), here.along_tangent(here.u + stride * step), here)
+        is_left = is_going & ~is_settled & (steps < _MOST_STEPS)
+        return (*_select(is_going, (here, step, stride), carry[:3]), is_left, steps + 1)
+
+    unknown = _Point(start, zero + np.nan, 0 * start)
+    carry = unknown, 0 * start, zero, is_wanted, zero
+    return _repeat(lambda carry: carry[3].any(), advance, carry)[0]
+
+
+def _look_around(measure: Callable[[A], _Point[A]], foot: _Point[A], is_unsure: A) -> tuple[A, A]:
+    """The most promising start for another foot, and whether it is worth a descent.
+
+    A nearer one would have |u| below this one's distance. Where the curve bends within that reach,
+    its tangents on a grid along the slope estimate the distance in each cell.
+    """
+    xp, zero = namespace(foot.u), 0 * foot.u[0]
+    axis = xp.where(_dot(foot.slope, foot.slope) > 0, foot.slope, 1.0 * is_unsure)
+    reach = xp.minimum(xp.sqrt(foot.distance), _REACH)
+    end, cell = axis * (reach / xp.sqrt(_dot(axis, axis))), reach / _CELLS
+    allowed = (_STRAIGHT * reach) ** 2 * (1 + _dot(foot.slope, foot.slope))
+
+    def is_straight(u: A) -> A:
+        return (measure(u).e - foot.along_tangent(u).e) ** 2 <= allowed
+
+    def try_cell(carry: tuple) -> tuple:
+        start, least, i = carry
+        point = measure(end * (i / _CELLS))
+        step, gap = point.step, point.u - foot.u
+        best = point.along_tangent(
+            point.u + step * xp.minimum(cell / 2 / xp.sqrt(_dot(step, step)), 1)
+        )
+        is_better = is_bent & (best.distance < least) & (_dot(gap, gap) > cell**2)
+        return *_select(is_better, (best.u, best.distance), (start, least)), i + 1
+
+    is_bent = (_dot(end, end) > 0) & ~(is_straight(end) & is_straight(-end))
+    ceiling = _PROMISING * foot.distance
+    carry = foot.u, ceiling, zero - _CELLS
+    start, least, _ = _repeat(lambda carry: (is_bent & (carry[2] <= _CELLS)).any(), try_cell, carry)
+    return start, least < ceiling
+
+
+def _dot(a: A, b: A) -> A:
+    return (a * b).sum(0)
+
+
+def _select(condition: A, if_true: Carry, if_false: Carry) -> Carry:
+    return jax.tree.map(lambda a, b: namespace(condition).where(condition, a, b), if_true, if_false)
+
+
+def _repeat(holds: Callable, body: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    if namespace(jax.tree.leaves(carry)[0]) is not np:
+        return lax.while_loop(holds, body, carry)
+    while holds(carry):
+        carry = body(carry)
+    return carry
