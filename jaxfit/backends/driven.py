@@ -18,7 +18,7 @@ from jaxfit.problem.losses import ROBUST
 from jaxfit.problem.problem import Block, Independent
 from jaxfit.runtime.threads import stop_if_cancelled
 from jaxfit.solvers.assess import Outcome
-from jaxfit.solvers.design import linearised, moments_of, weighted
+from jaxfit.solvers.design import linearised, moments_of, weigh
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import Node
 
@@ -74,7 +74,7 @@ def _drive(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.nda
     read = Features(**vars(data.but(x=table, whiten=None)), predictors=data.x)
     if is_whitened:
         weight = None if data.weight is None else 1.0 * (data.weight != 0)
-        read = read.but(y=weighted(data, data.y[:, None])[:, 0], weight=weight)
+        read = read.but(y=weigh(data, data.y[:, None])[:, 0], weight=weight)
     reader = Block(_table_reader(problem.curve.linear), read, problem.likelihood)
     call = Call(problem.but(measured=reader), starts, run, stepwise=True)
     while len((trials := call.trials())[0]):
@@ -82,7 +82,7 @@ def _drive(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.nda
         lanes, theta = trials
         part = problem.take(lanes)
         entries = linearised(part.measured, theta, part.lower, part.upper)
-        table[lanes] = weighted(part.data, entries) if is_whitened else entries
+        table[lanes] = weigh(part.data, entries) if is_whitened else entries
         call.advance()
     outcome = call.outcome()
     if is_whitened:  # A constant is no longer one, once it is whitened.

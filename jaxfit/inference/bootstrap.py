@@ -20,6 +20,7 @@ from jaxfit.pipeline.noise import hold_noise
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.problem.problem import Independent
 from jaxfit.runtime.threads import cores, in_threads
+from jaxfit.solvers.orthogonal import at_feet
 
 _NEIGHBOURS = 2.5  # rows to either side, as a standard deviation, that share a size of noise
 _WORTH_THREADS = 200_000  # values in all the resamples
@@ -50,7 +51,7 @@ class Resampler:
     def _x(self) -> np.ndarray:
         if self._problem.data.x_sigma is None:
             return self._problem.data.x
-        return sandwich.nearest_points(self._problem, self.fit.fits.theta)[0]
+        return at_feet(self._problem.measured, self.fit.fits.theta).data.x
 
     @cached_property
     def _rows(self) -> sandwich.Influence:

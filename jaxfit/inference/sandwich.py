@@ -15,10 +15,10 @@ from jaxfit.pipeline.covariance import Covariance, estimate_covariance, unscaled
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.problem.losses import shape_of
 from jaxfit.problem.problem import Independent
+from jaxfit.solvers.orthogonal import at_feet
 
 _LEVERAGE_POWERS = {"hc0": 0, "hc1": 0, "hc2": 0.5, "hc3": 1}
 _LEAST_SPARE = 1e-12  # of one less a row's leverage
-_PROJECTION_STEPS = 30  # for errors in x; each goes half the way to the nearest point
 
 
 @dataclass(frozen=True)
@@ -66,29 +66,9 @@ def robust_weights(problem: Independent, residuals: np.ndarray) -> tuple[np.ndar
 def linearise(problem: Independent, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The residuals and the Jacobian, (lanes, p, rows), in standard deviations."""
     block = problem.measured
-    if block.data.x_sigma is not None:  # The orthogonal distance is that from the tangent.
-        x, tangent, weight = nearest_points(problem, theta)
-        y, weight = (
-            block.data.y - tangent + block.curve.values(x, theta),
-            weight * block.data.live(),
-        )
-        block = block.but(data=block.data.but(x=x, y=y, weight=weight))
+    if block.data.x_sigma is not None:
+        block = at_feet(block, theta)
     return block.residuals(theta), np.where(problem.free[..., None], block.jacobian(theta), 0)
-
-
-@np.errstate(all="ignore")
-def nearest_points(problem: Independent, theta: np.ndarray) -> tuple[np.ndarray, ...]:
-    """With errors in x: where each point meets the curve, the tangent's value and its weight."""
-    data = problem.data
-    assert data.x_sigma is not None and data.weight is not None
-    x = data.x
-    for _ in range(_PROJECTION_STEPS):
-        slopes = np.where(data.x_sigma > 0, problem.curve.gradients(x, theta)[1], 0)
-        tangent = problem.curve.values(x, theta) + (slopes * (data.x - x)).sum(1)
-        variance = data.weight**-2 + ((slopes * data.x_sigma) ** 2).sum(1)
-        target = data.x + slopes * data.x_sigma**2 * ((data.y - tangent) / variance)[:, None]
-        x = np.where(np.isfinite(target), (x + target) / 2, x)
-    return x, tangent, variance**-0.5
 
 
 def _weigh_scores(fit: Fit, rows: Influence, kind: str) -> np.ndarray:

@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxfit.problem.likelihoods import namespace
 from jaxfit.records import A, Lanes
-from jaxfit.solvers.diagnostics import score_serial, score_trends
+from jaxfit.solvers.diagnostics import Values, score_serial, score_trends
 from jaxfit.solvers.objective import Linearisation, Moments, Space, Sums
 from jaxfit.tolerances import FAINT, NUMERICAL_RANK_NOISE, RANK_NOISE, UNRESOLVED
 
@@ -63,7 +63,7 @@ def rank_noise(numerical: bool, dtype: np.dtype | str = "float64") -> float:
 
 
 def rounding_error(theta: Array, squared_norms: Array, moments: Moments) -> Array:
-    """The sum of squares that comes of rounding the data and the parameters."""
+    """The rss from rounding the data and the parameters: (2 eps)^2 (y'y + sum |theta_j J_j|^2)."""
     size = moments.size + (theta * theta * squared_norms[:-1]).sum(0)
     return (2 * float(jnp.finfo(theta.dtype).eps)) ** 2 * size
 
@@ -76,6 +76,12 @@ def degrees_of_freedom(space: Space, moments: Moments) -> Array:
 def assess(
     space: Space, theta: Array, here: Linearisation, moments: Moments, steps: Array, stop: Array
 ) -> Outcome[Array]:
+    """Measure a point, whatever brought the solver there.
+
+    A Gauss-Newton step would lower the cost by g = r'J inv(J'J) J'r, so the optimum is
+    sqrt(g dof / r'r) standard errors away. That is the relative offset of Bates and Watts (1981),
+    less their division by p. Column j's variance inflation is (J'J)_jj inv(J'J)_jj.
+    """
     algebra, undamped = space.algebra, jnp.zeros_like(theta)
     free = jnp.broadcast_to(space.free, theta.shape)
     norms = algebra.squared_norms(here.factor)
@@ -124,13 +130,18 @@ def add_scores(outcome: Outcome[A], sums: Sums, moments: Moments, square: A, dof
         return outcome.but(serial=serial, pearson=chi_square, pearson_dof=count * dof / rows)
     assert sums.scatter is not None
     trends = score_trends(sums.scatter, moments.powers, rows, dof, outcome.autocorrelation)
-    return outcome.but(serial=serial, trends=readable(xp.stack(xp.broadcast_arrays(*trends))))
+    trends = readable(xp.stack(xp.broadcast_arrays(*trends)))
+    return outcome.but(serial=serial, trends=trends.T if xp is np else trends)
 
 
-def dispersion_of(sums: Sums, used: Array, dof: Array) -> Array:
+def dispersion_of(sums: Sums, used: Values, dof: Values) -> Values:
+    """The variance that multiplies inv(J'J): rss / dof, or a robust loss's counterpart.
+
+    That is K sum(psi^2) / dof * mean(w) / mean(psi')^2, for a Hessian that already holds the
+    weights w, with K = 1 + (p / n) (1 - mean(psi')) / mean(psi') (Huber, 1981, section 7.6).
+    """
     if sums.weight is None or sums.influence is None or sums.curvature is None:
         return sums.rss / dof
-    # Huber's sandwich, for a Hessian that already holds the weights.
     curvature = sums.curvature / used
     correction = 1 + (1 - dof / used) * (1 - curvature) / curvature
     return correction * sums.influence / dof * (sums.weight / used) / curvature**2

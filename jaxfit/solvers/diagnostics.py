@@ -5,14 +5,15 @@ score is about standard normal if the noise is as declared. All of it serves bot
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxfit.problem.likelihoods import Likelihood, namespace
-from jaxfit.records import A
 
+Values = Any  # an entry for each lane: in JAX, NumPy or native code, or one lane's plain number
 MOST_PREDICTORS = 6  # that are tested for a trend; each costs a pass four more operations
 _RESOLVED = 1e3  # epsilons of a sum of squares, below which a variance made from it is round-off
 _LEVERAGE_BIAS = 0.8  # how far fitting lowers a correlation, per unit of its key's skewness / n
@@ -26,21 +27,28 @@ class Scatter(NamedTuple):
     f and d are measured from their values in the first row, so that an offset costs no digits.
     """
 
-    s: Array
-    ss: Array
-    sf: Array
-    f: tuple[Array, Array, Array]  # to the powers 1, 2 and 3
-    sd: tuple[tuple[Array, Array], ...]  # s d and s d^2, for each predictor
+    s: Values
+    ss: Values
+    sf: Values
+    f: tuple[Values, Values, Values]  # to the powers 1, 2 and 3
+    sd: tuple[tuple[Values, Values], ...]  # s d and s d^2, for each predictor
 
 
 class Pearson(NamedTuple):
     """A statistic for counts that is about chi-square, however small their means."""
 
-    chi_square: Array
-    dof: Array
+    chi_square: Values
+    dof: Values
 
 
-def sum_scatter(s: A, f: A, offsets: Sequence[A], total: Callable[..., A]) -> Scatter:
+def finite_or_zero(first: Values) -> Values:
+    """An origin, from a first row that may have been left out."""
+    return namespace(first).where(abs(first) < np.inf, first, 0)
+
+
+def sum_scatter(
+    s: Values, f: Values, offsets: Sequence[Values], total: Callable[..., Values]
+) -> Scatter:
     """`total` sums the product of its arguments over the rows. Rows that don't count are zero."""
     square = f * f
     by_predictor = tuple((total(s, d), total(s, d * d)) for d in offsets)
@@ -48,7 +56,9 @@ def sum_scatter(s: A, f: A, offsets: Sequence[A], total: Callable[..., A]) -> Sc
     return Scatter(total(s), total(s, s), total(s, f), powers, by_predictor)
 
 
-def sum_powers(offsets: Sequence[A], total: Callable[..., A]) -> tuple[tuple[A, ...], ...]:
+def sum_powers(
+    offsets: Sequence[Values], total: Callable[..., Values]
+) -> tuple[tuple[Values, ...], ...]:
     """The first four of each predictor, which no step changes."""
     return tuple((total(d), total(d, d), total(d * d, d), total(d * d, d * d)) for d in offsets)
 
@@ -71,7 +81,9 @@ def pearson_terms(likelihood: Likelihood, mean: Array, y: Array, weight: Array) 
     return Pearson((error * (error - slope) - variance) * inverse + dof, dof)
 
 
-def score_serial(correlation: A, pairs: A, rows: A, dof: A, is_sorted: bool) -> A:
+def score_serial(
+    correlation: Values, pairs: Values, rows: Values, dof: Values, is_sorted: bool
+) -> Values:
     """For the lag-1 correlation r of the residuals, whose mean is as in Durbin and Watson (1950).
 
     `pairs` is the sum of the squared products of neighbours, over the squared rss. It shows when
@@ -86,8 +98,12 @@ def score_serial(correlation: A, pairs: A, rows: A, dof: A, is_sorted: bool) -> 
 
 
 def score_trends(
-    scatter: Scatter, powers: Sequence[Sequence[A]], rows: A, dof: A, correlation: A
-) -> list[A]:
+    scatter: Scatter,
+    powers: Sequence[Sequence[Values]],
+    rows: Values,
+    dof: Values,
+    correlation: Values,
+) -> list[Values]:
     """For the correlation of s with f, and then with each predictor and with its square.
 
     This is Glejser's test (1969), studentised as by Koenker (1981), so heavy tails don't raise it.
@@ -100,14 +116,18 @@ def score_trends(
     mean_s = scatter.s * share
     variance_s = scatter.ss * share - mean_s**2
 
-    def score(covariance: A, variance: A, size: A, third: A | float = 0.0) -> A:
+    def score(
+        covariance: Values, variance: Values, size: Values, third: Values | float = 0.0
+    ) -> Values:
         # Rows at the far end of a skewed key have high leverage, and so small residuals.
         bias = _LEVERAGE_BIAS * share * third / variance * xp.sqrt(variance_s)
         r = (covariance + bias) / xp.sqrt(variance * variance_s)
         is_known = (variance > least * size) & (variance_s > least * mean_s**2)
         return xp.where(is_known, _score_correlation(r, effective), 0)
 
-    def score_line(product: A, first: A, second: A, third: A) -> tuple[A, A, A, A]:
+    def score_line(
+        product: Values, first: Values, second: Values, third: Values
+    ) -> tuple[Values, Values, Values, Values]:
         """With the covariance, and the key's second and third central moments."""
         mean = first * share
         covariance, variance = product * share - mean * mean_s, second * share - mean**2
@@ -125,6 +145,6 @@ def score_trends(
     return scores
 
 
-def _score_correlation(r: A, dof: A) -> A:
+def _score_correlation(r: Values, dof: Values) -> Values:
     """The root of the likelihood ratio, -dof log(1 - r^2), by its first Pade approximant."""
     return r * namespace(r).sqrt(dof / (1 - r * r / 2))

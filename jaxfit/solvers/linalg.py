@@ -31,7 +31,7 @@ class Step(NamedTuple):
 class Factorisation:
     """By default the factor is R, of [J r] = QR, stored column by column."""
 
-    def empty(self, size: int, lanes: int, dtype: Any) -> Any:
+    def empty(self, size: int, lanes: int, dtype: np.dtype) -> Any:
         return jnp.zeros((size, size, lanes), dtype)
 
     def add(self, partial: Any, columns: Columns, residual: Array) -> Any:
@@ -56,9 +56,12 @@ class Factorisation:
 
 
 class Gram(Factorisation):
-    """The normal equations: the fastest over many lanes, but they square the condition number."""
+    """The normal equations: the fastest over many lanes, but they square the condition number.
 
-    def empty(self, size: int, lanes: int, dtype: Any) -> Any:
+    The factor is [J r]'[J r], and sweeping J's columns inverts it in place (Goodnight, 1979).
+    """
+
+    def empty(self, size: int, lanes: int, dtype: np.dtype) -> Any:
         if size > _UNROLLED:
             return super().empty(size, lanes, dtype)
         return [[jnp.zeros(lanes, dtype)] * (i + 1) for i in range(size)]
@@ -111,7 +114,7 @@ class Gram(Factorisation):
 
 
 class GramSchmidt(Factorisation):
-    """QR by modified Gram-Schmidt: stable, and plain array arithmetic on any number of lanes."""
+    """QR by modified Gram-Schmidt, which is stable on [J r] (Björck, 1967), in plain arithmetic."""
 
     def triangle(self, columns: Array) -> Array:
         return _orthogonalise(columns, jnp.zeros_like(columns[:, 0]))[0]
@@ -124,7 +127,7 @@ class GramSchmidt(Factorisation):
 
 
 class Householder(Factorisation):
-    """LAPACK's QR: for the `lstsq` reference and for wide models."""
+    """LAPACK's QR, by reflections (Golub, 1965): for the `lstsq` reference and for wide models."""
 
     def triangle(self, columns: Array) -> Array:
         return jnp.linalg.qr(columns.T, mode="r").T

@@ -1,7 +1,8 @@
 """Levenberg-Marquardt on lanes: the one loop behind fits, batches, searches and resamples.
 
-Each iteration evaluates one trial point. Near the optimum, steps are undamped (Gauss-Newton) for
-as long as that works. Damping is scaled by the Jacobian's columns, so units don't matter.
+Each iteration evaluates one trial point, theta + s, where (J'J + damping D) s = -J'r (Marquardt,
+1963). D holds the squared norms of J's columns, so units don't matter, and falls only slowly, much
+as in Moré (1978). Near the optimum, steps are undamped (Gauss-Newton) for as long as that works.
 """
 
 from typing import NamedTuple
@@ -36,7 +37,7 @@ _NEARER = 0.9  # the share of the last promised gain that shows Gauss-Newton to 
 _MOST_RISE = 1e-3  # the share of a cost that a step may add and put down to rounding
 _SUMMING_ERROR = 16  # in a cost, as a multiple of the dtype's epsilon
 
-# A step's quality is the fall in cost, as a share of the fall that was predicted.
+# A step's gain ratio is the fall in cost, as a share of the fall that was predicted.
 _ACCEPTABLE, _FAIR, _GOOD = 1e-4, 0.25, 0.75
 
 Log = tuple[Array | None, Array | None]  # the cost at each step, and theta
@@ -85,9 +86,9 @@ class Judgement(NamedTuple):
     is_finite: Array
     accepted: Array
     retry: Array  # it was rejected, but a correction may save it
-    quality: Array
-    fell: Array  # the cost did, by more than the blur
-    blur: Array  # the change in cost that rounding could cause
+    ratio: Array  # the gain ratio
+    fell: Array  # the cost did, by more than its round-off
+    roundoff: Array  # the change in cost that rounding could cause
 
 
 def init(space: Space, theta: Array, robust: bool) -> State:
@@ -95,7 +96,8 @@ def init(space: Space, theta: Array, robust: bool) -> State:
     theta, zero, no = space.clip(theta), jnp.zeros_like(theta[0]), jnp.zeros(theta.shape, bool)
     still = jnp.zeros_like(theta)
     factor = space.algebra.finish(space.algebra.empty(len(theta) + 1, len(zero), theta.dtype))
-    here = Linearisation(factor, zero + np.inf, Sums(*[zero] * (5 if robust else 2)))
+    of_loss = zero if robust else None
+    here = Linearisation(factor, zero + np.inf, Sums(zero, zero, of_loss, of_loss, of_loss))
     # An undamped first step is exact for linear parameters, but can throw others across a pole.
     is_linear = (no | ~space.free | space.linear).all(0)
     memory = Memory(still, zero + _FIRST_DAMPING, is_linear, here.cost, zero, zero)
@@ -119,9 +121,9 @@ def step(
     origin = select(judgement.retry, (state.trial, there.factor), (theta, here.factor))
     proposal = propose(space, *origin, memory, judgement.retry, state.proposal)
     variance = space.algebra.squared_norms(here.factor)[-1] / dof
-    is_settled = judgement.accepted & ~judgement.is_first & (state.proposal.predicted < variance)
-    is_settled &= memory.undamped | (memory.damping < _LIGHT_DAMPING)
-    proposal = accelerate(space, state, theta, here.factor, proposal, is_settled)
+    is_local = judgement.accepted & ~judgement.is_first & (state.proposal.predicted < variance)
+    is_local &= memory.undamped | (memory.damping < _LIGHT_DAMPING)
+    proposal = accelerate(space, state, theta, here.factor, proposal, is_local)
     stop = reason_to_stop(limits, judgement, memory, proposal, variance)
     stop = jnp.where(state.stop == Stop.RUNNING, stop, state.stop)
     return State(theta, here, proposal, memory, stop)
@@ -137,10 +139,10 @@ def judge(space: Space, moments: Moments, state: State, there: Linearisation) ->
     # Near the optimum the cost stops resolving progress long before the parameters do.
     rounding = rounding_error(state.theta, space.algebra.squared_norms(state.here.factor), moments)
     epsilon = float(jnp.finfo(cost.dtype).eps)
-    blur = jnp.sqrt(rounding * cost) + rounding + _SUMMING_ERROR * epsilon * cost
-    fall, unresolved = cost - there.cost, proposal.predicted <= blur
-    # Terms that cancel widen the blur as they grow, and would otherwise climb it without end.
-    most_rise = jnp.minimum(blur, _MOST_RISE * cost + EXACT * epsilon**2 * moments.size)
+    roundoff = jnp.sqrt(rounding * cost) + rounding + _SUMMING_ERROR * epsilon * cost
+    fall, unresolved = cost - there.cost, proposal.predicted <= roundoff
+    # Terms that cancel widen the round-off as they grow, and would otherwise climb it without end.
+    most_rise = jnp.minimum(roundoff, _MOST_RISE * cost + EXACT * epsilon**2 * moments.size)
     least_fall = jnp.where(unresolved, -most_rise, _ACCEPTABLE * proposal.predicted)
     accepted = is_valid & (is_first | (fall > least_fall))
 
@@ -148,25 +150,25 @@ def judge(space: Space, moments: Moments, state: State, there: Linearisation) ->
     # short. Solving for the rest from there follows curved valleys as variable projection does.
     was_cut = proposal.clipped.any(0)
     retry = is_valid & ~accepted & ~proposal.is_retry & (was_cut | space.linear.any(0))
-    quality = jnp.where(was_cut, (_FAIR + _GOOD) / 2, fall / proposal.predicted)
-    quality = jnp.where(unresolved, 1, quality)
-    return Judgement(is_first, is_finite, accepted, retry, quality, fall > blur, blur)
+    ratio = jnp.where(was_cut, (_FAIR + _GOOD) / 2, fall / proposal.predicted)
+    ratio = jnp.where(unresolved, 1, ratio)
+    return Judgement(is_first, is_finite, accepted, retry, ratio, fall > roundoff, roundoff)
 
 
 def adapt(state: State, judgement: Judgement, norms: Array, dof: Array) -> Memory:
     """Learn from a trial, whose columns have these squared norms, unless it is to be retried."""
     old, predicted = state.memory, state.proposal.predicted
-    accepted, quality = judgement.accepted, judgement.quality
-    eased = jnp.where(quality > _GOOD, 0.1, jnp.where(quality > _FAIR, 0.7, 2))
+    accepted, ratio = judgement.accepted, judgement.ratio
+    eased = jnp.where(ratio > _GOOD, 0.1, jnp.where(ratio > _FAIR, 0.7, 2))
     raised = jnp.minimum(3 + 3 * old.idle, 20)
     change = jnp.where(old.undamped, 1, jnp.where(accepted, eased, raised))
-    is_near = (predicted <= judgement.blur) | (predicted * dof < _NEAR * state.here.cost)
-    is_on_course = (abs(quality - 1) < 1 - _GOOD) & (old.damping <= _FIRST_DAMPING)
+    is_near = (predicted <= judgement.roundoff) | (predicted * dof < _NEAR * state.here.cost)
+    is_on_course = (abs(ratio - 1) < 1 - _GOOD) & (old.damping <= _FIRST_DAMPING)
     is_on_course &= predicted * jnp.maximum(dof / _WITHIN_SIGHT, 1 / _NEARER) < state.here.cost
     is_nearer = old.undamped & accepted & (predicted < _NEARER * old.nearest)
     new = old._replace(
         damping=jnp.maximum(old.damping * change, _LEAST_DAMPING),
-        undamped=accepted & jnp.where(old.undamped, quality > _FAIR, is_near | is_on_course),
+        undamped=accepted & jnp.where(old.undamped, ratio > _FAIR, is_near | is_on_course),
         nearest=jnp.where(is_nearer, predicted, old.nearest),
         idle=jnp.where(accepted & (judgement.fell | is_nearer), 0, old.idle + 1),
         steps=old.steps + 1,
@@ -199,7 +201,9 @@ def accelerate(
     """Correct a step for the curvature that the last one met, by one update of BFGS.
 
     J'J leaves out the curvature of large residuals and of a robust loss. Without it, the steps
-    shrink by a constant factor, and no faster.
+    shrink by a constant factor, and no faster. With the last move s, the change y in the gradient
+    g, and H = inv(J'J), the step is -((I - s y'/y's) H (I - y s'/y's) + s s'/y's) g (Nocedal and
+    Wright, 2006, chapter 6).
     """
 
     def dot(a: Array, b: Array) -> Array:
@@ -218,9 +222,8 @@ def accelerate(
     allowed &= slope < _MOST_STRETCH * proposal.predicted
     allowed &= slope * _MOST_STRETCH > proposal.predicted
     same_ones_move = (proposal.step == 0) == (last.step == 0)
-    allowed &= (same_ones_move & (space.clip(aim) == aim) & ~proposal.clipped).all(
-        0
-    ) & ~last.is_retry
+    is_inside = (space.clip(aim) == aim) & ~proposal.clipped
+    allowed &= (same_ones_move & is_inside).all(0) & ~last.is_retry
     return proposal._replace(trial=jnp.where(allowed, aim, proposal.trial))
 
 
@@ -229,7 +232,7 @@ def reason_to_stop(
 ) -> Array:
     """A `Stop`. Only an undamped step shows how far away the optimum is."""
     is_newton, predicted = memory.undamped & ~proposal.is_retry, proposal.predicted
-    is_at_floor = (predicted <= judgement.blur) & (predicted >= _NEARER * memory.nearest)
+    is_at_floor = (predicted <= judgement.roundoff) & (predicted >= _NEARER * memory.nearest)
     stop = jnp.zeros_like(predicted)
     for reason, holds in (
         (Stop.MAX_STEPS, memory.steps >= limits.max_steps),

@@ -9,14 +9,14 @@ from jax import Array, lax
 
 from jaxfit.problem.problem import Independent
 from jaxfit.solvers.assess import Outcome, Stop, add_scores, assess, rank_noise
-from jaxfit.solvers.design import Design, misfit, moments_of, origin_of, sum_residuals, times
+from jaxfit.solvers.design import Design, moments_of, origin_of, times
 from jaxfit.solvers.linalg import HOUSEHOLDER
-from jaxfit.solvers.objective import Linearisation, Moments, Objective, select
+from jaxfit.solvers.objective import Linearisation, Moments, Objective, add_up, select
 from jaxfit.solvers.solver import Limits
 from jaxfit.tolerances import EXACT, REFITTED, SINGULAR, UNRESOLVED
 
 # Values of y in the lanes that are solved together, if they share a design matrix and if not.
-_TOGETHER, _APART = 1 << 20, 1 << 15
+_TOGETHER, _APART = 1 << 18, 1 << 15
 _ROUNDING = (2 * np.finfo(float).eps) ** 2  # of a square, as in `assess`
 _WORTH_REFINING = 1e4  # variance inflation; below it, QR alone keeps twelve digits
 # Rounding the coefficients is harmless if it adds no more than this part of the cost, or of the
@@ -57,17 +57,17 @@ class _Inverse(NamedTuple):
 
 def _closed_form(problem: Independent, detail: bool) -> Outcome[np.ndarray]:
     design, free, origin = Design(problem), problem.free, origin_of(problem)
-    triangle, projected, moments = _factorised(design, free)
+    triangle, projected, moments = _factorise(design, free)
     squared_norms = np.vecdot(triangle.mT, triangle.mT) * free
-    root, variance, inflation = _inverted(triangle, squared_norms, free, problem)
+    root, variance, inflation = _invert(triangle, squared_norms, free, problem)
     change = times(root, projected)
     rough = inflation > _WORTH_REFINING
     if detail and rough.any():
-        change = np.where(rough[:, None], _refined(design, root, change), change)
+        change = np.where(rough[:, None], _refine(design, root, change), change)
 
-    sums, powers = sum_residuals(design, change)
+    sums, powers = add_up([rows.sums(change) for rows in design.measured()])
     rss = sums.rss
-    cost = sum((misfit(rows.columns, change, rows.aim) for rows in design.priors), rss)
+    cost = sum(((rows.residuals(change) ** 2).sum(1) for rows in design.priors), rss)
     dof = np.maximum(moments.used - free.sum(1), 1)
     finite, size = np.isfinite(cost), moments.size
     outcome = Outcome(
@@ -86,13 +86,12 @@ def _closed_form(problem: Independent, detail: bool) -> Outcome[np.ndarray]:
         stop=np.where(finite, float(Stop.TOLERANCE), float(Stop.NOT_FINITE)),
     )
     outcome = add_scores(outcome, sums, moments._replace(powers=powers), cost, dof)
-    outcome = outcome.but(trends=outcome.trends.T)
     # Mostly the model's own arithmetic can't differ from the above by enough to matter.
-    blurred = (outcome.rounding + _ROUNDING * inflation * size) * dof > REFITTED**2 * cost
-    if blurred.any():
+    is_unsure = (outcome.rounding + _ROUNDING * inflation * size) * dof > REFITTED**2 * cost
+    if is_unsure.any():
         if not detail and rough.any():
-            change = np.where((blurred & rough)[:, None], _refined(design, root, change), change)
-        outcome = _as_evaluated(design, root, outcome.but(theta=origin + change), size, dof)
+            change = np.where((is_unsure & rough)[:, None], _refine(design, root, change), change)
+        outcome = _measure_again(design, root, outcome.but(theta=origin + change), size, dof)
     if not detail:
         return outcome
     factor = np.zeros((len(outcome.cost), *np.add(triangle.shape[1:], 1)))
@@ -100,11 +99,11 @@ def _closed_form(problem: Independent, detail: bool) -> Outcome[np.ndarray]:
     return outcome.but(factor=factor, history=outcome.cost[:, None].repeat(2, 1))
 
 
-def _factorised(design: Design, free: np.ndarray) -> tuple[np.ndarray, np.ndarray, Moments]:
+def _factorise(design: Design, free: np.ndarray) -> tuple[np.ndarray, np.ndarray, Moments]:
     """R, of J = QR, then Q'y, and the moments of y."""
     parts, moments = [], []
     for rows in design.measured():
-        parts.append(_reduced(rows.columns, rows.aim))
+        parts.append(_reduce(rows.columns, rows.aim))
         moments.append(moments_of(rows.block.data, rows.y))
     parts += [(rows.columns, rows.aim) for rows in design.priors]
     p = free.shape[1]
@@ -113,11 +112,11 @@ def _factorised(design: Design, free: np.ndarray) -> tuple[np.ndarray, np.ndarra
         parts.append((np.eye(p) * ~free[:, None], np.zeros((1, p))))
     columns, aim = parts[0]
     if len(parts) > 1:
-        columns, aim = _reduced(*map(_side_by_side, zip(*parts, strict=True)))
+        columns, aim = _reduce(*map(_side_by_side, zip(*parts, strict=True)))
     return columns.mT, aim, reduce(Moments.pool, moments)
 
 
-def _reduced(columns: np.ndarray, aim: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _reduce(columns: np.ndarray, aim: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """At most p rows with the same solution: R' and Q'y. Lanes that share J share its QR."""
     p = columns.shape[1]
     if len(columns) == 1 < len(aim):
@@ -134,7 +133,7 @@ def _side_by_side(arrays: tuple[np.ndarray, ...]) -> np.ndarray:
     return np.concatenate([np.broadcast_to(a, (lanes, *a.shape[1:])) for a in arrays], -1)
 
 
-def _inverted(
+def _invert(
     triangle: np.ndarray, squared_norms: np.ndarray, free: np.ndarray, problem: Independent
 ) -> _Inverse:
     """R's inverse or, where its columns depend on each other, its pseudo-inverse."""
@@ -165,7 +164,7 @@ def _pseudo_inverse(triangle: np.ndarray, noise: float) -> tuple[np.ndarray, np.
     return inverse - null @ (np.linalg.pinv(null) @ inverse), ~kept.all((1, 2))
 
 
-def _refined(design: Design, root: np.ndarray, change: np.ndarray) -> np.ndarray:
+def _refine(design: Design, root: np.ndarray, change: np.ndarray) -> np.ndarray:
     """With large residuals, rounding in J'r costs twice the digits that QR does. Sum it finely."""
     gradient = np.zeros(change.shape, np.longdouble)
     for rows in design.every():
@@ -174,7 +173,7 @@ def _refined(design: Design, root: np.ndarray, change: np.ndarray) -> np.ndarray
     return change + times(root, times(root.mT, gradient)).astype(float)
 
 
-def _as_evaluated(
+def _measure_again(
     design: Design, root: np.ndarray, outcome: Outcome, size: np.ndarray, dof: np.ndarray
 ) -> Outcome[np.ndarray]:
     """Measured again as the model evaluates it: float64 may not hold the coefficients."""
@@ -195,7 +194,7 @@ def _as_evaluated(
     return outcome.but(cost=cost, rss=rss, dispersion=rss / dof, distance=distance)
 
 
-class _Search(NamedTuple):
+class _LineSearch(NamedTuple):
     theta: Array
     here: Linearisation
     stride: Array  # the part of the next step to take
@@ -208,10 +207,10 @@ def gauss_newton(objective: Objective, theta: Array, limits: Limits, record: int
     space = objective.space.but(algebra=HOUSEHOLDER)
     objective = objective.but(space=space)
 
-    def going(search: _Search) -> Array:
+    def going(search: _LineSearch) -> Array:
         return (search.stride > 2.0**-_HALVINGS) & (search.steps < limits.max_steps)
 
-    def iterate(search: _Search) -> _Search:
+    def iterate(search: _LineSearch) -> _LineSearch:
         theta, here, stride, gain, steps = search
         movable = space.movable(theta, HOUSEHOLDER.gradient(here.factor))
         newton = HOUSEHOLDER.solve(here.factor, 0 * theta, movable, space.rank_noise)
@@ -221,12 +220,12 @@ def gauss_newton(objective: Objective, theta: Array, limits: Limits, record: int
         polishing = (newton.gain < 1e-12 * here.cost) & (there.cost < here.cost * (1 + 1e-12))
         better = jnp.where(polishing, newton.gain < gain, there.cost < here.cost)
         better &= jnp.isfinite(there.factor).all((0, 1))
-        moved = _Search(trial, there, jnp.minimum(2 * stride, 1), newton.gain, steps + 1)
+        moved = _LineSearch(trial, there, jnp.minimum(2 * stride, 1), newton.gain, steps + 1)
         stayed = search._replace(stride=jnp.where(polishing, 0, stride / 2), steps=steps + 1)
         return select(going(search), select(better, moved, stayed), search)
 
     one = jnp.ones_like(theta[0])
-    start = _Search(theta, objective.linearise(theta), one, one * np.inf, 0 * one)
+    start = _LineSearch(theta, objective.linearise(theta), one, one * np.inf, 0 * one)
     end = lax.while_loop(lambda search: going(search).any(), iterate, start)
     stop = one * jnp.where(end.steps < limits.max_steps, int(Stop.STALLED), int(Stop.MAX_STEPS))
     return assess(space, end.theta, end.here, objective.moments(len(one)), end.steps, stop)

@@ -22,6 +22,8 @@ from jaxfit.solvers.diagnostics import (
     MOST_PREDICTORS,
     Pearson,
     Scatter,
+    Values,
+    finite_or_zero,
     pearson_terms,
     sum_powers,
     sum_scatter,
@@ -59,12 +61,12 @@ class Space(Record):
 class Sums(NamedTuple):
     """Over the measured rows."""
 
-    rss: Array
-    neighbours: Array  # of the products of adjacent residuals
-    weight: Array | None = None  # of a robust loss, as are the next two
-    influence: Array | None = None  # of the squared slopes of the loss
-    curvature: Array | None = None
-    pairs: Array | None = None  # of the squared products of adjacent residuals
+    rss: Values
+    neighbours: Values  # of the products of adjacent residuals
+    weight: Values | None = None  # of a robust loss, as are the next two
+    influence: Values | None = None  # of the squared slopes of the loss
+    curvature: Values | None = None
+    pairs: Values | None = None  # of the squared products of adjacent residuals
     scatter: Scatter | None = None  # for any noise but counts
     pearson: Pearson | None = None  # for counts
 
@@ -81,20 +83,20 @@ class SumsLayout(NamedTuple):
         tested = min(predictors, MOST_PREDICTORS)
         return cls(likelihood.loss is not None, likelihood.is_discrete, tested)
 
-    def sums(self, fill: Array) -> Sums:
+    def sums(self, fill: Values) -> Sums:
         sums = Sums(*[fill] * (5 if self.is_robust else 2), pairs=fill)
         if self.is_discrete:
             return sums._replace(pearson=Pearson(fill, fill))
         by_predictor = ((fill, fill),) * self.predictors
         return sums._replace(scatter=Scatter(fill, fill, fill, (fill, fill, fill), by_predictor))
 
-    def moments(self, fill: Array) -> "Moments":
+    def moments(self, fill: Values) -> "Moments":
         return Moments(fill, fill, fill, fill, ((fill,) * 4,) * self.predictors)
 
 
 class Linearisation(NamedTuple):
-    factor: Array  # of [J r]
-    cost: Array
+    factor: Values  # of [J r]
+    cost: Values
     sums: Sums
 
 
@@ -108,19 +110,19 @@ class Tally(NamedTuple):
 
 
 class Moments(NamedTuple):
-    used: Array  # rows
-    weight: Array  # the sum of the squared weights
-    mean: Array  # of y
-    total: Array  # the weighted sum of squares about that mean
-    powers: tuple[tuple[Array, ...], ...] = ()  # the sums of each tested predictor's first four
+    used: Values  # rows
+    weight: Values  # the sum of the squared weights
+    mean: Values  # of y
+    total: Values  # the weighted sum of squares about that mean
+    powers: tuple[tuple[Values, ...], ...] = ()  # the sums of each tested predictor's first four
 
     @property
-    def size(self) -> Array:
+    def size(self) -> Values:
         return self.total + self.weight * self.mean**2
 
     def pool(self, other: "Moments", where: Callable = np.where) -> "Moments":
         """Those of both sets of rows (Chan, Golub and LeVeque, 1983)."""
-        both = jax.tree.map(operator.add, self, other)
+        both = add_up([self, other])
         gap = where(other.weight > 0, other.mean - self.mean, 0)
         shift = gap * where(other.weight > 0, other.weight / both.weight, 0)
         return both._replace(mean=self.mean + shift, total=both.total + shift * (gap * self.weight))
@@ -205,7 +207,7 @@ class KernelBlock(Record):
             return Tally(
                 space.algebra.add(tally.partial, columns, residual),
                 tally.cost + _sum_live(terms.cost, live),
-                jax.tree.map(jnp.add, tally.sums, sums),
+                add_up([tally.sums, sums]),
                 residual[-1],
             )
 
@@ -236,7 +238,7 @@ class KernelBlock(Record):
                 unit, y = _whiten(rows, unit, live), _whiten(rows, y, live)
             parts = _sum_live((jnp.ones_like(y), unit * unit, unit * y, y * y), live)
             powers = sum_powers(_offsets(rows, first_x, live), _total)
-            return jax.tree.map(jnp.add, sums, Moments(*parts, powers))
+            return add_up([sums, Moments(*parts, powers)])
 
         empty = self.layout.moments(jnp.zeros(lanes, first_y.dtype))
         used, units, first, second, powers = self.fold(add, empty)
@@ -245,7 +247,7 @@ class KernelBlock(Record):
 
     def _origin(self) -> tuple[Array, Array]:
         """Sums about values from the data keep their digits when those have a large offset."""
-        return jax.tree.map(lambda a: jnp.where(jnp.isfinite(a), a, 0), self.first_row())
+        return jax.tree.map(finite_or_zero, self.first_row())
 
     def _terms(self, fitted: Array, rows: Data[Array], live: Array) -> Terms:
         if rows.whiten is not None:
@@ -335,6 +337,11 @@ def _rescale(columns: Columns, gain: Array, live: Array, free: Array) -> Columns
     if not isinstance(columns, Sequence):
         return jnp.where(live & free[:, None], columns * gain, 0)
     return [jnp.where(live & free[j], column * gain, 0) for j, column in enumerate(columns)]
+
+
+def add_up(trees: Sequence[Carry]) -> Carry:
+    """Leaf by leaf."""
+    return reduce(partial(jax.tree.map, operator.add), trees)
 
 
 def select(condition: Array, if_true: Carry, if_false: Carry) -> Carry:

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import lru_cache, reduce
 
-import jax
 import numpy as np
 
 from jaxfit.backends.backend import Run
@@ -17,7 +16,7 @@ from jaxfit.runtime.devices import is_cpu
 from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome
-from jaxfit.solvers.objective import Linearisation, Moments
+from jaxfit.solvers.objective import Linearisation, Moments, add_up
 from jaxfit.tolerances import WIDE
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
@@ -122,7 +121,7 @@ def minimise(
 
 def _solve_long(problem: Independent, start: np.ndarray, run: Run) -> Outcome[np.ndarray]:
     """One lane, whose rows are measured a slab at a time on every core."""
-    data, count = problem.data, int(problem.data.count[0])
+    data, count, once = problem.data, int(problem.data.count[0]), run.but(max_steps=0, detail=True)
 
     def slab(first: int, size: int) -> Independent:
         rows = data.map_rows(lambda array: array[..., first : first + size])
@@ -132,17 +131,14 @@ def _solve_long(problem: Independent, start: np.ndarray, run: Run) -> Outcome[np
 
     def evaluate(theta: np.ndarray) -> tuple[Linearisation, Moments]:
         def measure(slab: Independent) -> tuple:
-            call = Call(slab, theta[None], run.but(max_steps=0, detail=True), whole=data)
-            call.finish(range(1))
+            call = Call(slab, theta[None], once, stepwise=True, whole=data)
+            call.advance()
             outcome = call.outcome()
-            assert outcome.factor is not None
-            return outcome.factor[0], outcome.cost, *call.totals()
+            return outcome.factor, outcome.cost, *call.totals()
 
         factors, costs, moments, sums = zip(*in_threads(measure, slabs, cores()), strict=True)
-        summed = jax.tree.map(lambda *parts: sum(parts), *sums)
+        there = Linearisation(np.hstack(factors)[0], np.sum(costs), add_up(sums))
         with np.errstate(all="ignore"):
-            return Linearisation(np.vstack(factors), np.sum(costs), summed), reduce(
-                Moments.pool, moments
-            )
+            return there, reduce(Moments.pool, moments)
 
     return minimise(evaluate, slab(0, 0), start, run)

@@ -22,7 +22,8 @@ from jaxfit.solvers.objective import Linearisation, Moments, Sums
 
 ABREAST = 256  # rows; a curve with more is worth dealing out to the lanes
 _HISTORY = 1 << 10  # steps
-_BLANK = Outcome(*[None] * len(fields(Outcome)))
+_NONE = dict.fromkeys(field.name for field in fields(Outcome))
+_BLANK = object.__new__(Outcome).but(**_NONE)
 
 
 @lru_cache(32)
@@ -43,7 +44,7 @@ class _Prepared:
         self.driver = driver = kept(("driver", p, sums), Driver, p, sums)
         self.layout = JobLayout(passes, mappers, shapes, driver.places.inputs, dealt)
         self._triangles, routines = kept(("triangles", p, stable), compile_triangles, p, stable)
-        self.fields = driver.root + driver.square if log_length else driver.steps.fields
+        self.fields = driver.root + driver.square if log_length else driver.steps.assessed.size
         self.job = self.layout.encode(routines, supplied * (p + 1), self.fields, log_length)
 
 
@@ -96,9 +97,7 @@ class Call:
         if stepwise:
             self._memory = np.zeros((self._layout.size + 1) * WIDTH)
             start = (VECTOR - self._memory.ctypes.data % VECTOR) // 8
-            self._vectors = self._memory[start : start + self._layout.size * WIDTH].reshape(
-                -1, WIDTH
-            )
+            self._vectors = self._memory[start:][: self._layout.size * WIDTH].reshape(-1, WIDTH)
             self.advance(rounds=0)
 
     def finish(self, lanes: range) -> None:
@@ -120,8 +119,8 @@ class Call:
         """The lanes that the next round will measure, and where: (m,) and (m, p)."""
         places, at = self._driver.places, self._driver.steps.state.at
         tickets, state = self._vectors[places.ticket], self._vectors[places.state :]
-        running = (tickets > 0) & (state[at.stop.start] == Stop.RUNNING)
-        return tickets[running].astype(int) - 1, state[at.trial.start : at.trial.stop, running].T
+        running = (tickets > 0) & (state[at.stop[0]] == Stop.RUNNING)
+        return tickets[running].astype(int) - 1, state[at.trial][:, running].T
 
     def supply(self, there: Linearisation, moments: Moments) -> None:
         """For a lone lane, the totals of more rows at its trial. Their factor is R."""
@@ -136,13 +135,17 @@ class Call:
     def outcome(self) -> Outcome[np.ndarray]:
         """Once all the lanes are solved."""
         driver, p, out = self._driver, self._driver.p, self._out[:, : self._layout.lanes]
-        found = dict(zip(driver.steps.names, driver.steps.read_outcome(out.T), strict=True))
-        if self._log.shape[1]:
-            found["factor"] = out[driver.root :].T.reshape(-1, p + 1, p + 1)
-            found["history"] = self._log[..., 0]
-            found["path"] = self._log[..., 1:] if p == 2 else None
-        return _BLANK.but(**found)
+        found = {name: out[at].T for name, at in driver.columns.items()}
+        if not self._log.shape[1]:
+            return _BLANK.but(**found)
+        factor = out[driver.root :].T.reshape(-1, p + 1, p + 1)
+        path = self._log[..., 1:] if p == 2 else None
+        return _BLANK.but(**found, factor=factor, history=self._log[..., 0], path=path)
 
     def totals(self) -> tuple[Moments, Sums]:
-        """Where its one lane stopped, if it was solved in detail."""
-        return jax.tree.map(lambda at: self._out[at.start, 0], self._driver.steps.assessed.at[1:])
+        """At a lone lane's best point, after a round."""
+        places, steps, lane = self._driver.places, self._driver.steps, self._vectors[:, 0]
+        moments = lane[places.moments : places.here]
+        sums = lane[places.state :][jax.tree.leaves(steps.state.at.here.sums)]
+        like = steps.totals.moments, steps.totals.sums
+        return jax.tree.unflatten(jax.tree.structure(like), [*moments, *sums])

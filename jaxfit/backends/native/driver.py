@@ -46,6 +46,7 @@ class Driver:
         self.p, self.square = p, (p + 1) ** 2
         self.steps = steps = Steps(module, p, layout)
         self.root = steps.assessed.size + 2 * p + 1  # where R starts among an outcome's fields
+        self.columns = steps.assessed.columns()
         moments, totals = len(steps.totals.of_moments), steps.totals.triangle + self.square
         rows = max(RUN * (p + 2), self.square)
         sizes = (1, 1, steps.state.size, moments, self.square, totals, rows)
@@ -85,8 +86,8 @@ class _LaneLoop:
             rounds[0] -= 1
         self.job.unfinished[0] = self._is_running().any().cast("uitofp", SCALAR)
 
-    def _state(self, field: range) -> Value:
-        return self.work.state[field.start]
+    def _state(self, field: list[int]) -> Value:
+        return self.work.state[field[0]]
 
     def _is_occupied(self) -> Value:
         return self.work.ticket[0] > 0

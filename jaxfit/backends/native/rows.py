@@ -12,6 +12,7 @@ from itertools import count
 from typing import NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -56,7 +57,7 @@ class Totals:
 
     def __init__(self, layout: SumsLayout) -> None:
         places = count(LATEST + 1)
-        blank = layout.sums(0), layout.moments(0)
+        blank = layout.sums(np.zeros(())), layout.moments(np.zeros(()))
         self.sums, self.moments = jax.tree.map(lambda _: next(places), blank)
         self.triangle = next(places)
         self.of_sums = range(self.sums.rss, self.moments.used)
@@ -229,6 +230,7 @@ class _Row(Data):
 class _RowByRow(KernelBlock):
     """A block whose model has been evaluated into the buffer."""
 
+    curve: None = None
     visit: Visit
     arrays: Shapes
     size: Array  # of the run
@@ -304,15 +306,22 @@ def _compile_tally(
 
     def block(size: Array, own: dict[str, Array]) -> KernelBlock:
         first = own.pop("first_y"), own.pop("first_x")
-        data, more = _Row(None, None, **own), {"visit": visit, "arrays": arrays, "p": p}
-        return _RowByRow(None, data, likelihood, size=size, first=first, **more)
+        return _RowByRow(
+            data=_Row(size, size, own["count"]).but(**own),  # Its rows come one at a time.
+            likelihood=likelihood,
+            visit=visit,
+            arrays=arrays,
+            size=size,
+            p=p,
+            first=first,
+        )
 
     def tally(size: Array, own: dict[str, Array], latest: Array) -> Tally:
         # The driver clears the columns of fixed parameters, where there are any.
-        zero, no_bound = np.zeros(1), np.full((p, 1), np.inf)
-        space = Space(-no_bound, no_bound, np.zeros((p, 1), bool), 0.0, _Buffer(visit.rows))
-        start = Tally(np.int64(0), zero, layout.sums(zero), latest)
-        return block(size, own).tally(space, np.zeros((p, 1)), start)
+        zero, theta = jnp.zeros(1), jnp.zeros((p, 1))
+        space = Space(theta - np.inf, theta + np.inf, theta != 0, 0.0, _Buffer(visit.rows))
+        start = Tally(jnp.zeros((), np.int64), zero, layout.sums(zero), latest)
+        return block(size, own).tally(space, theta, start)
 
     module, totals = ir.Module(), Totals(layout)
     with module.function("tally", *_SIGNATURE) as arguments:

@@ -1,7 +1,8 @@
 """`lm.init`, `lm.step` and `assess` as native routines. They serve every model of one size."""
 
 from collections.abc import Callable
-from operator import itemgetter
+from functools import partial
+from itertools import count
 from typing import Any
 
 import jax
@@ -15,33 +16,44 @@ from jaxfit.backends.native.lowering import directly, lane_array, lowered
 from jaxfit.backends.native.rows import COST, Totals
 from jaxfit.backends.native.triangles import Detail
 from jaxfit.solvers import lm
-from jaxfit.solvers.assess import assess
+from jaxfit.solvers.assess import Outcome, assess
 from jaxfit.solvers.linalg import Factorisation, Step
 from jaxfit.solvers.objective import Linearisation, Moments, Space, SumsLayout
 from jaxfit.solvers.solver import Limits
 
 
 class Stored:
-    """Where a tree of arrays lies in memory. Booleans are kept as 0 and 1."""
+    """Where a tree of arrays lies in memory, once it is written. Booleans are kept as 0 and 1.
 
-    def __init__(self, like: Any) -> None:
-        leaves, self.tree = jax.tree.flatten(like)
-        self.masks = [_is_mask(leaf.flat[0]) for leaf in leaves]
-        ends = np.cumsum([leaf.size for leaf in leaves]).tolist()
-        self.leaves = [range(end - leaf.size, end) for leaf, end in zip(leaves, ends, strict=True)]
-        self.shapes = [leaf.shape for leaf in leaves]
-        self.at, self.size = jax.tree.unflatten(self.tree, self.leaves), ends[-1]
+    `at` is the same tree, with a list of each array's places.
+    """
+
+    def __init__(self, tree: Any, memory: ir.Array) -> None:
+        places = count()
+        self._like = tree
+        self.at = jax.tree.map(lambda leaf: [next(places) for _ in leaf.flat], tree)
+        self.size = next(places)
+        self.write(memory, tree)
 
     def read(self, memory: ir.Array) -> Any:
-        leaves = (
-            np.reshape([memory[i].differs(0) if mask else memory[i] for i in leaf], shape)
-            for leaf, shape, mask in zip(self.leaves, self.shapes, self.masks, strict=True)
-        )
-        return jax.tree.unflatten(self.tree, leaves)
+        def load(like: np.ndarray, places: list[int]) -> np.ndarray:
+            values = [memory[i].differs(0) if _is_mask(like.flat[0]) else memory[i] for i in places]
+            return np.reshape(values, like.shape)
+
+        return jax.tree.map(load, self._like, self.at)
 
     def write(self, memory: ir.Array, tree: Any) -> None:
         for i, entry in enumerate(entry for leaf in jax.tree.leaves(tree) for entry in leaf.flat):
             memory[i] = where(entry, 1, 0) if _is_mask(entry) else entry
+
+    def columns(self) -> dict[str, int | slice]:
+        """Where each field of a record lies among the columns of its lanes."""
+        arrays = ((name, a, getattr(self.at, name)) for name, a in vars(self._like).items())
+        return {
+            name: at[0] if array.ndim == 1 else slice(at[0], at[-1] + 1)
+            for name, array, at in arrays
+            if array is not None
+        }
 
 
 def _is_mask(entry: Operand) -> bool:
@@ -57,7 +69,7 @@ class _Summaries(Factorisation):
     def __init__(self, p: int, solve: Callable[[ir.Array, ir.Array], None] | None = None) -> None:
         self.p, self._solve = p, solve
 
-    def empty(self, size: int, lanes: int, dtype: Any) -> Array:
+    def empty(self, size: int, lanes: int, dtype: np.dtype) -> Array:
         return jnp.zeros((2 * size, lanes), dtype)
 
     def squared_norms(self, factor: Array) -> Array:
@@ -66,7 +78,7 @@ class _Summaries(Factorisation):
     def gradient(self, factor: Array) -> Array:
         return factor[self.p + 1 : -1]
 
-    def solve(self, factor: Array, damping: Array, free: Array, noise: Any) -> Step:
+    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
         p = self.p
 
         def write(factor: list[Value], damping: list[Value], free: list[Value]) -> list[Value]:
@@ -96,24 +108,10 @@ class Steps:
             self._step(*arguments)
         with module.function("assess", *[POINTER] * 5, INDEX) as arguments:
             self.assessed = self._assess(*arguments)
-        outcome = self.assessed.at[0]
-        places = {name: at for name, at in vars(outcome).items() if at is not None}
-        shapes = dict(zip(places, self.assessed.shapes, strict=False))
-        columns = (
-            at.start if len(shapes[n]) == 1 else slice(at.start, at.stop)
-            for n, at in places.items()
-        )
-        self.names, self.read_outcome = list(places), itemgetter(*((..., c) for c in columns))
-        self.fields = self.assessed.leaves[len(places)].start
 
     def _init(self, inputs: ir.Array, state: ir.Array) -> Stored:
-        def init(space: Space, theta: Array) -> lm.State:
-            return lm.begin(space, theta, self.layout)
-
-        new = self._lowered(init, inputs, None, _read(inputs, self.p))
-        stored = Stored(new)
-        stored.write(state, new)
-        return stored
+        begin = partial(lm.begin, layout=self.layout)
+        return Stored(self._lower(begin, inputs, None, _read(inputs, self.p)), state)
 
     def _step(
         self,
@@ -129,7 +127,7 @@ class Steps:
         """`measured` is the trial's totals, and `summary` is its triangle's."""
         sums = jax.tree.map(lambda place: lane_array(measured[place]), self.totals.sums)
         factor = np.concatenate([_read(summary, 2 * self.p + 1), lane_array([1.0])])
-        new = self._lowered(
+        new = self._lower(
             lm.step,
             inputs,
             lambda asked, out: ir.call(solve, here, there, asked, out, Detail.STEP),
@@ -149,26 +147,23 @@ class Steps:
         outcome: ir.Array,
         solve: Value,
     ) -> Stored:
-        def assessed(space: Space, state: lm.State, moments: Moments) -> tuple:
+        def assess_state(space: Space, state: lm.State, moments: Moments) -> Outcome[Array]:
             found = assess(space, state.theta, state.here, moments, state.memory.steps, state.stop)
-            return found.but(factor=None), moments, state.here.sums
+            return found.but(factor=None)
 
-        found = self._lowered(
-            assessed,
-            inputs,
-            lambda asked, out: ir.call(solve, here, here, asked, out, Detail.VARIANCES),
-            self.state.read(state),
-            self._moments(moments),
-        )
-        stored = Stored(found)
-        stored.write(outcome, found)
-        return stored
+        def solve_here(asked: ir.Array, out: ir.Array) -> None:
+            ir.call(solve, here, here, asked, out, Detail.VARIANCES)
+
+        given = self.state.read(state), self._moments(moments)
+        return Stored(self._lower(assess_state, inputs, solve_here, *given), outcome)
 
     def _moments(self, memory: ir.Array) -> Moments:
         first = self.totals.of_moments.start
         return jax.tree.map(lambda place: lane_array(memory[place - first]), self.totals.moments)
 
-    def _lowered(self, function: Callable, inputs: ir.Array, solve: Any, *args: Any) -> Any:
+    def _lower(
+        self, function: Callable, inputs: ir.Array, solve: Callable | None, *args: Any
+    ) -> Any:
         def in_space(lower: Array, upper: Array, linear: Array, *args: Any) -> Any:
             return function(Space(lower, upper, linear != 0, 0.0, _Summaries(self.p, solve)), *args)
 
