@@ -91,8 +91,8 @@ def started(space, theta=(0.0, 0.0), max_steps=100):
     return lm.step(space, MOMENTS, Limits(max_steps, 1e-6), state, linearised(state.trial))
 
 
-def judged(space, state, quality):
-    cost = state.here.cost - quality * state.proposal.predicted
+def judged(space, state, ratio):
+    cost = state.here.cost - ratio * state.proposal.predicted
     return lm.judge(space, MOMENTS, state, linearised(state.trial, cost))
 
 
@@ -104,7 +104,7 @@ def test_the_start_is_clipped_and_only_a_linear_model_begins_undamped():
 
 
 @pytest.mark.parametrize(
-    ("quality", "accepted", "damping"),
+    ("ratio", "accepted", "damping"),
     [
         (1, True, 1e-4),
         (0.5, True, 7e-4),
@@ -113,14 +113,14 @@ def test_the_start_is_clipped_and_only_a_linear_model_begins_undamped():
         (np.nan, False, 3e-3),
     ],
 )
-def test_damping_follows_the_quality_of_a_step(quality, accepted, damping):
+def test_damping_follows_the_gain_ratio_of_a_step(ratio, accepted, damping):
     state = started(space())
-    judgement = judged(space(), state, quality)
+    judgement = judged(space(), state, ratio)
     assert judgement.accepted == accepted and not judgement.retry
-    assert judgement.quality.item() == approx(quality, nan_ok=True)
+    assert judgement.ratio.item() == approx(ratio, nan_ok=True)
     memory = lm.adapt(state, judgement, state.memory.scale, np.array([ROWS - 2.0]))
     assert memory.damping.item() == approx(damping)
-    assert (memory.steps, memory.idle, memory.undamped) == (1, not accepted, quality == 1)
+    assert (memory.steps, memory.idle, memory.undamped) == (1, not accepted, ratio == 1)
 
 
 def test_a_rise_within_rounding_is_accepted():
@@ -134,7 +134,7 @@ def test_terms_that_cancel_excuse_no_real_rise():
     state = started(space(), BEST)
     state = state._replace(theta=state.theta * 1e17)
     judgement = lm.judge(space(), MOMENTS, state, linearised(BEST, 1.01 * state.here.cost))
-    assert judgement.blur > state.here.cost and not judgement.accepted
+    assert judgement.roundoff > state.here.cost and not judgement.accepted
 
 
 def test_a_proposal_is_the_damped_step_and_predicts_its_fall():

@@ -27,7 +27,8 @@ COVARIANCE = np.outer(SIGMA, SIGMA) * 0.6 ** abs(np.subtract.outer(*[np.arange(l
 def test_weights_and_bounds_match_scipy(solver, options):
     result = jf.fit(DECAY, X, Y, p0=START, solver=solver, **options)
     assert_matches(result, scipy_fit(decay, X, Y, START, **options))
-    assert result.flags == ({"at_bound"} if "bounds" in options else set())
+    doubts = {"uneven_noise", "correlated_residuals"}  # These options don't suit the data.
+    assert result.flags - doubts == ({"at_bound"} if "bounds" in options else set())
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -230,7 +230,7 @@ class _Row(Data):
 class _RowByRow(KernelBlock):
     """A block whose model has been evaluated into the buffer."""
 
-    curve: None = None
+    curve: Any = None
     visit: Visit
     arrays: Shapes
     size: Array  # of the run

@@ -159,7 +159,7 @@ class Shared(Nested):
             level = np.sqrt(np.maximum(here.size - here.total, 0))
             cost, rss, neighbours = np.array([here.cost, here.rss, here.neighbours])
             there = Linearisation(here.rows, cost, Sums(rss, neighbours))
-            return there, Moments(*np.array([here.spare, 1.0, level, here.total]))
+            return there, Moments(here.spare, 1.0, level, here.total)
 
         ranges = self.lower[0], self.upper[0], ~self.curved
         outcome = streamed.minimise(evaluate, *ranges, values, run, self.members[0].backend)
