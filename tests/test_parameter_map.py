@@ -34,7 +34,7 @@ def test_ties_in_any_order_with_new_names():
     assert parameters.positions.tolist() == [-1, 0, -1, 1, 2]
     theta = np.tile([3.0, 5.0, 0.0], (4, 2, 1))
     for each in (parameters, pickle.loads(pickle.dumps(parameters))):
-        assert each.expanded(theta)[3, 1] == approx([21, 3, 7, 5, 0])
+        assert each.expand(theta)[3, 1] == approx([21, 3, 7, 5, 0])
         assert each.jacobian(theta)[3, 1, [0, 2]] == approx(np.array([[7, 3, 6], [0, 1, 2]]))
     curve = curve_of(CUBIC, parameters)
     assert isinstance(curve, Graph)
