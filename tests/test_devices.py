@@ -134,4 +134,4 @@ def test_dask_is_lazy_and_survives_a_lost_worker():
         assert not future.done()
         os.kill(next(iter(pids.values())), signal.SIGKILL)
         assert future.result() == approx(jf.fit_batch(DECAY, X, y, p0=START).params["k"])
-        assert max(client.run(kernels_built).values()) == 3  # the loop, algebra and model
+        assert max(client.run(kernels_built).values()) == 4  # loop, algebra, sums, model
