@@ -220,6 +220,21 @@ def test_long_keys_stay_distinct(jaxfit):
     assert list(pd.read_excel("t.xlsx", dtype=str, engine="openpyxl")["id"]) == list(map(str, keys))
 
 
+@pytest.mark.parametrize(
+    "names", [["-1", "1.10", "1.5", "2", "10"], ["S1", "S2", "S10", "T1", "U"]]
+)
+def test_groups_are_in_the_order_of_their_numbers(jaxfit, names):
+    pd.DataFrame({"id": names[::-1] * 8, "x": X, "y": Y}).to_csv("ids.csv", index=False)
+    options = ["-m", "linear", "--by", "id", "--level", "0.9", "--json", "--out", "t.csv"]
+    assert [row["id"] for row in jaxfit("fit", "ids.csv", *options)["groups"]] == names
+    assert list(pd.read_csv("t.csv", dtype=str)["id"]) == names
+
+
+def test_a_damaged_column_is_not_passed_over_as_labels(jaxfit, tmp_path):
+    (tmp_path / "ports.csv").write_text("f,re,im\n" + "1.5,2,3\nPort,50,0\n" * 5)
+    assert "-x and -y" in jaxfit("fit", "ports.csv", "-m", "linear", status=2)
+
+
 def test_a_failed_write_costs_no_other_output(jaxfit, tmp_path, capsys):
     (tmp_path / "t.csv").symlink_to("missing/t.csv")
     assert run(["fit", "run.csv", "-m", "linear", "--out", "t.csv", "--save", "f.json"]) == 2

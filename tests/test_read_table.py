@@ -161,6 +161,14 @@ def test_every_form_of_run_1_gives_the_same_numbers(read, run1, form):
         ("x,y,z\n[Data]\n1,2,3\n", {}, {"x": [1], "y": [2], "z": [3]}),
         ("".join(f"key{i},{i}\n" for i in range(30)) + "x,y\n1,2\n3,4\n", {},
          {"x": [1, 3], "y": [2, 4]}),
+        ("t,y\n12:30,1\n12:31,2\n", {}, {"t": ["12:30", "12:31"], "y": [1, 2]}),
+        (",254.0\n1,2\n3,4\n", {}, {"column1": [1, 3], "254.0": [2, 4]}),
+        ("Run 1\n,400,410\n1,2,3\n", {}, {"column1": [1], "400": [2], "410": [3]}),
+        ("t,in,in\n,mass,flow\ns,g,L/s\n1,2,3\n", {}, {"t": [1], "in mass": [2], "in flow": [3]}),
+        ("Run,Kim\n2theta,y\n1,2\n", {}, {"2theta": [1], "y": [2]}),
+        ("% wt,y\n1,2\n", {}, {"% wt": [1], "y": [2]}),
+        ("x;y\n1;2\n; 3\n", {}, {"x": [1, None], "y": [2, 3]}),
+        ("!f re\n1 2 ! first\n3 4\n", {}, {"f": [1, 3], "re": [2, 4]}),
         ("x:y\n1:2\n", {"sep": ":"}, {"x": [1], "y": [2]}),
         ("т,y\n1,2\n".encode("cp1251"), {"encoding": "cp1251"}, {"т": [1], "y": [2]}),
         ("µm,°C\n1,2\n".encode("cp1252"), {}, {"µm": [1], "°C": [2]}),
@@ -217,8 +225,9 @@ def test_dates(read, written, dayfirst, expected):
         ("g,y\nS1,failed\nS2,1\nS3,2\n", {}, "Line 2, column 'y': 'failed'"),
         ("g,y\nA,1\nB,2\nC,failed\n", {}, "Line 4, column 'y': 'failed'"),
         ("x,y\n1,2\n3,4\n5;6\n", {}, "Line 4, column 'x'"),
+        ("0;0.5\n1,2\n3,4\n", {}, "Line 1, column 'column1': '0;0.5'"),
         ("t,y\n23:59:59,1\n00:00:01,2\n", {}, "Line 3.* midnight"),
-        ("t,y\n12:30,1\n12:31,2\n", {}, "Line 2, column 't'"),
+        ("t,y\n12:30,1\n12:31,2\n", {"columns": ["t"]}, "Line 2, column 't'"),
         ("# up\n1 2\n2 3\n\n# again\n1 4\n2 5\n", {}, "2 tables"),
         ("1,2,3\n4,5,6\nPlate\ng,y\na,1\nb,2\nc,3\n", {}, "2 tables"),
         ("x,y\n1,2\n", {"table": 2}, "has 1 table"),
@@ -243,7 +252,7 @@ def test_sheets(read):
     assert cells(read(book, sheet=1, decimal=",")) == {"x": [1.234, 2.5]}
     for sheet, message in [(None, "--sheet"), ("c", "Unknown sheet"), ("b", "Line 3, column 'y'")]:
         with pytest.raises(InputError, match=message):
-            read(book, sheet=sheet)
+            read(book, sheet=sheet, columns=[2])
 
 
 def test_the_only_sheet_with_a_table_of_numbers_is_taken(read):
@@ -318,6 +327,26 @@ def test_a_damaged_row_is_never_the_edge_of_the_table(read, sep, damage):
         text = "\n".join([*lines[:at], damage, *lines[at:]]).replace(",", sep)
         with pytest.raises(InputError, match=f"(?i)line {at + 1}\\b"):
             read(text)
+
+
+@pytest.mark.parametrize("damage", ["0;0.5", "0 0.5", "0.1x,5y", "ERR,ERR", "5,6,7", "?,5"])
+def test_a_damaged_first_row_is_not_dropped(read, damage):
+    with pytest.raises(InputError, match=r"(?i)line 2\b"):
+        read(f"x,y\n{damage}\n" + "1.5,2\n" * 9)
+
+
+@pytest.mark.parametrize("length", [3, 600])
+@pytest.mark.parametrize(("mark", "sep"), ["!\t", "! ", "!,", "% ", "; ", ("//", ",")])
+def test_a_comment_after_each_row_is_no_row(read, mark, sep, length):
+    rows = "".join(f"{i},0.5,-1\n{mark} Port,50,0\n" for i in range(length))
+    frame = read("# GHz S RI R 50\n" + f"f,re,im\n{rows}".replace(",", sep))
+    assert cells(frame) == {"f": [*range(length)], "re": [0.5] * length, "im": [-1] * length}
+
+
+def test_units_stand_under_their_own_columns(read):
+    frame = read("  Row  Time  Mass\n        [s]  [mg]\n    1   0.5  2.25\n")
+    assert list(frame) == ["Row", "Time", "Mass"]
+    assert frame.attrs["units"] == {"Time": "[s]", "Mass": "[mg]"}
 
 
 def test_lab_files(shared_data):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import pandas as pd
 
 from jaxfit.cli.options import NAMED, Invocation, Texts
@@ -87,7 +88,22 @@ def _read_data(asked: Invocation, by: list[str]) -> dict[str, Any]:
     if y.dtype.kind == "m":
         y = y.dt.total_seconds().rename(f"{y.name} (s)")
     others = amounts | {role: get_column(key) for role, key in columns.items()}
-    return {"x": x, "y": y, **others} | ({"by": table[keys]} if by else {})
+    return {"x": x, "y": y, **others} | ({"by": table[keys].apply(_order_labels)} if by else {})
+
+
+def _order_labels(cells: pd.Series) -> pd.Series:
+    """As written, but in the order of their numbers: 2 before 10, and S2 before S10."""
+
+    def rank(label: str) -> tuple[float, str]:
+        number = pd.to_numeric(label, errors="coerce")
+        return np.inf if pd.isna(number) else number, re.sub(
+            r"\d+", lambda n: n[0].zfill(30), label
+        )
+
+    if cells.dtype.kind != "O":
+        return cells
+    levels = sorted(cells.dropna().unique(), key=lambda label: rank(str(label)))
+    return cells.astype(pd.CategoricalDtype(levels))
 
 
 def _is_amount(role: str, text: str) -> bool:
@@ -99,15 +115,24 @@ def _find_spare_columns(table: pd.DataFrame, taken: list[Hashable], wanted: int)
     if not wanted:
         return []
     kinds = {
-        name: cells.dtype.kind  # The only integers are the numbers of stacked tables.
+        name: "f" if _is_partly_numbers(cells) else cells.dtype.kind
         for name, cells in table.items()
-        if name not in taken and cells.count() and cells.dtype.kind != "i"
+        if name not in taken
+        and cells.count()
+        and cells.dtype.kind != "i"  # Integers number stacked tables.
     }
     for allowed in (set(kinds.values()), set("fMm"), set("fM")):
         if len(spare := [name for name in kinds if kinds[name] in allowed]) == wanted:
             return spare
     listed = ", ".join(map(repr, table))
     raise InputError(f"Choose the columns with -x and -y. The file has: {listed}.")
+
+
+def _is_partly_numbers(cells: pd.Series) -> bool:
+    """Such a column of text may be a damaged x or y, so it can't be passed over as labels."""
+    if cells.dtype.kind != "O":
+        return False
+    return 0 < pd.to_numeric(cells, errors="coerce").count() < cells.count()
 
 
 def _choose_rows(table: pd.DataFrame, rows: str | None) -> pd.DataFrame:

@@ -44,9 +44,7 @@ def read_body(
         name not in labels and all(map(plain.fullmatch, set(cells).difference(MISSING)))
         for name, cells in zip(names, sampled, strict=True)
     ]
-    if "#" in body:
-        body = dialect.comment.sub("", body)
-    first = table.rows[0].line
+    body, first = dialect.strip_comments(body), table.rows[0].line
     frame = _parse(body, first, floats, dialect.sep, notation)
     frame = _require_whole_rows(frame, body, first, width, dialect.sep)
     while not (given[width - 1 : width] or [""])[0] and frame[width - 1].isna().all():

@@ -72,7 +72,7 @@ class Notation:
     def read(self, cells: pd.Series, *, required: bool, strict: bool) -> pd.Series:
         """`cells` as floats, dates or durations, or else unchanged.
 
-        Failure is an error if `required`, or if `strict` and most cells are measurements.
+        Failure is an error if `required`, or if `strict` and only some measurements are unreadable.
         """
         if cells.dtype.kind in "Mm":
             return cells
@@ -81,7 +81,7 @@ class Notation:
         filled = cells.dropna().astype(str)
         filled = filled[~filled.isin(self.missing)]
         sample = filled.iloc[:: len(filled) // 200 + 1]
-        measured = 2 * len(self.classify(list(sample))[0]) > len(sample)
+        measured = 2 * sum(map(bool, map(MEASURED.fullmatch, sample))) > len(sample)
         if filled.empty:
             return pd.Series(float("nan"), cells.index)
         if not required and (not measured or filled.str.fullmatch("0[0-9]+").any()):
@@ -92,14 +92,12 @@ class Notation:
                     return parse(filled).reindex(cells.index)
             return self._parse_numbers(filled).reindex(cells.index)
         except InputError:
-            if required or strict:
+            if required or (strict and any(map(READABLE.fullmatch, sample))):
                 raise
             return cells
 
     def _mask_sentinels(self, numbers: pd.Series) -> pd.Series:
         """Without sentinels such as -999, however many decimals they are written with."""
-        if not self.na_values:
-            return numbers
         sentinels = [value.replace(",", ".") for value in self.na_values]
         return numbers.mask(numbers.isin(pd.to_numeric(sentinels, errors="coerce")))
 

@@ -10,8 +10,9 @@ from functools import cached_property
 from itertools import groupby, pairwise, takewhile
 
 from jaxfit.errors import InputError
-from jaxfit.files.headings import HEIGHT, Heading, are_names, find_heading, pair_names
-from jaxfit.files.rows import Row
+from jaxfit.files.cells import READABLE
+from jaxfit.files.headings import HEIGHT, UNIT, Heading, are_names, find_heading, pair_names
+from jaxfit.files.rows import SEPARATORS, Row
 
 SHORT_RUN = 5  # Fewer rows of another shape, with no header, are an instrument's settings.
 LONG_RUN = 50  # A preamble has no more bare numbers, one to a line, than this.
@@ -127,39 +128,39 @@ class _Finder:
         start = end = seed
         labels = {_mask_digits(typical.cells[0])} if 0 in typical.words else set()
         while start - 1 in self.free and start not in self.restarts:
-            row = rows[start - 1]
-            touches = not rows[start].after_blank
-            if (
-                not _is_continuation(row, typical, touches)
-                and _mask_digits(row.cells[0]) not in labels
-            ):
+            label = _mask_digits(rows[start - 1].cells[0])
+            if not self._is_part(start - 1, -1, typical, is_known=label in labels):
                 break
-            if not touches and self._are_apart(range(start - SHORT_RUN, start), typical):
-                break
-            labels |= {_mask_digits(row.cells[0])} - {""} if labels else set()
+            labels |= {label} - {""} if labels else set()
             start -= 1
-        start, heading = self._find_top(start, seed)
+        start, heading = self._find_top(start, typical)
         while end + 1 in self.free and end + 1 not in self.restarts:
-            row = rows[end + 1]
-            if not _is_continuation(row, typical, not row.after_blank) and not _is_failed_row(
-                row, typical
-            ):
-                break
-            following = range(end + 1, end + 1 + SHORT_RUN)
-            if row.after_blank and self._are_apart(following, typical):
+            if not self._is_part(end + 1, 1, typical):
                 break
             end += 1
         above = range(max(start - HEIGHT, 0), start) if heading.names else ()
         self.free -= {*range(start, end + 1), *(i for i in above if rows[i].line >= heading.line)}
         return Span(rows[start : end + 1], typical, heading)
 
-    def _find_top(self, start: int, seed: int) -> tuple[int, Heading]:
+    def _is_part(self, at: int, way: int, typical: Row, is_known: bool = False) -> bool:
+        """Whether a table that grows up (-1) or down (1) takes in this row."""
+        row, touches = self.rows[at], not self.rows[at + (way < 0)].after_blank
+        run = range(at, at + way * SHORT_RUN, way)
+        if not touches and self.free.issuperset(run):
+            widths = {len(self.rows[i].cells) for i in run}
+            if (
+                len(widths) == 1 and len(typical.cells) not in widths
+            ):  # Not just a short row or two.
+                return False
+        is_failed = touches and _is_failed_row(row, typical, may_be_names=way < 0)
+        return is_known or is_failed or _is_continuation(row, typical, touches)
+
+    def _find_top(self, start: int, typical: Row) -> tuple[int, Heading]:
         """The first row of data, from `start` on, and the heading over it."""
-        rows, typical = self.rows, self.rows[seed]
-        numeric, lead = typical.values, min(typical.values)
+        rows, numeric, lead = self.rows, typical.values, min(typical.values)
         above = [] if start in self.restarts else rows[max(start - 2 * HEIGHT, 0) : start]
         first = replace(typical, comments=rows[start].comments)
-        if len(rows[start].cells) == len(typical.cells):
+        if len(rows[start].cells) == len(typical.cells) and rows[start].values:
             first = rows[start]
         if self.named and (heading := find_heading(above, first, numeric, self.sep)).names:
             return start, heading
@@ -169,24 +170,17 @@ class _Finder:
         if not _is_like_data(rows[start], typical):
             while len(rows[start].cells) != len(typical.cells) or lead in rows[start].words:
                 start += 1
-        if not self.named:
-            return start, Heading()
+            return self._find_top(start, typical)
         # A header may hold numbers, as in "time,0.1,1,10" or ",400,410".
-        no_corner = start == lead == 0 and [row for row in rows if not row.cells[0]] == rows[:1]
-        at = 0 if no_corner and not rows[0].words else start - 1
-        is_likely = len(numeric) > 2 or (at == 0 and self.sep != " ")  # Else, a setting.
-        if at in self.free and is_likely and lead not in rows[at].values:
+        no_corner = lead == 0 and [row for row in rows if not row.cells[0]] == [rows[start]]
+        at = start if no_corner and not rows[start].words else start - 1
+        is_likely = len(numeric) > 2 or (at in (0, start) and self.sep != " ")  # Else, a setting.
+        if self.named and at in self.free and is_likely and lead not in rows[at].values:
             names = pair_names(rows[at], typical, self.sep)
-            if rows[at].values and len(names) == len(typical.cells) and are_names(names, numeric):
+            is_whole = at == start or are_names(names, numeric)
+            if rows[at].values and len(names) == len(typical.cells) and is_whole:
                 return at + 1, Heading(names, [], rows[at].line)
-        return start, find_heading([], rows[start], numeric, self.sep)
-
-    def _are_apart(self, run: range, typical: Row) -> bool:
-        """Whether these rows are a run of another width, and not just a short row or two."""
-        if not self.free.issuperset(run):
-            return False
-        widths = {len(self.rows[i].cells) for i in run}
-        return len(widths) == 1 and len(typical.cells) not in widths
+        return start, Heading()
 
 
 def _is_continuation(row: Row, typical: Row, touches: bool) -> bool:
@@ -202,25 +196,23 @@ def _is_continuation(row: Row, typical: Row, touches: bool) -> bool:
     return touches and same_width and bool(row.values & typical.values) and not is_setting
 
 
-def _is_failed_row(row: Row, typical: Row) -> bool:
+def _is_failed_row(row: Row, typical: Row, may_be_names: bool) -> bool:
     """Whether `row` starts as a number does, or has one word, such as "error", for each number."""
-    if row.after_blank:
-        return False
-    if 0 in typical.values and re.match(r"[-+]?\.?\d", row.cells[0]):
+    starts = row.cells if may_be_names else row.cells[:1]  # A name may be "2theta".
+    if 0 in typical.values and all(re.match(r"[-+]?\.?\d", cell) for cell in starts):
         return True
-    if not len(row.cells) == len(typical.cells) > 1:
-        return False
-    words = {row.cells[i] for i in typical.values}
-    return len(words) == 1 and any(map(str.isalpha, words.pop()))
+    words = {row.cells[i] for i in typical.values} if len(row.cells) == len(typical.cells) else ()
+    is_word = all(any(map(str.isalpha, word)) and not UNIT.fullmatch(word) for word in words)
+    return len(words) == 1 and len(typical.values if may_be_names else row.cells) > 1 and is_word
 
 
 def _is_like_data(row: Row, typical: Row) -> bool:
     """Whether `row` starts as data does, and not as a setting or a count of the rows would."""
-    lead = min(typical.values)
+    lead, pieces = min(typical.values), re.split(f"[{SEPARATORS}]+", row.text.strip())
     if len(row.cells) == len(typical.cells):
         return lead not in row.words
     if len(row.cells) == 1 or lead not in row.values or row.words - typical.words:
-        return False
+        return len(pieces) == len(typical.cells) and all(map(READABLE.fullmatch, pieces))
     return _find_points(row)[lead] == _find_points(typical)[lead]
 
 

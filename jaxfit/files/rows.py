@@ -13,7 +13,8 @@ from jaxfit.files.cells import READABLE, Notation
 HEAD_LINES = 500  # All of these are looked at,
 STREAK = 5  # and after them, this many rows of numbers vouch for those that follow.
 SEPARATORS = "\t;|, "  # In order of preference: a comma may be a decimal mark.
-COMMENT = re.compile(r"(?m)^ *#+( .*)?$")  # Not #1 or #N/A, which are cells.
+COMMENT = re.compile(r"(?m)^ *(#+( .*)?|(!|//).*)$")  # Not #1 or #N/A, which are cells.
+SPACED_COMMENT = re.compile(rf"{COMMENT.pattern}|^ *[%;]+( .*)?$|[ \t]!.*")  # "% wt" may be a name.
 NUMPY_COMMENT = re.compile("#.*")
 TWO_NUMBERS = re.compile(r"[-+.\d][-+.\deE]*\s+[-+]?\.?\d[-+.\deE]*(\s|$)")
 SETTING = re.compile(r"=|:\s")
@@ -42,6 +43,10 @@ class Dialect:
     sep: str
     comment: re.Pattern[str] = COMMENT
 
+    def strip_comments(self, text: str) -> str:
+        marks = ("#", "!", "//", *("%;" if self.sep == " " else ""))  # A search for these is quick.
+        return self.comment.sub("", text) if any(mark in text for mark in marks) else text
+
     def split(self, line: str) -> list[str]:
         """The cells of one row, each with its spacing tidied."""
         if self.sep == " ":
@@ -66,11 +71,10 @@ def find_dialect(text: str, sep: str | None) -> Dialect:
         tabbed = all("\t" in line and line.split("\t") == line.split() for line in plain)
         return Dialect(sep or ("\t" if tabbed else " "), NUMPY_COMMENT)
     votes: dict[str, float] = defaultdict(float)
-    for line in lines:
-        if not sep and not COMMENT.match(line):
-            choice, weight = _vote(line[:300])
-            votes[choice] += weight
-    return Dialect(sep or max(votes, key=votes.__getitem__, default=","))
+    for choice, weight in (_vote(line[:300]) for line in lines if not COMMENT.match(line)):
+        votes[choice] += weight
+    sep = sep or max(votes, key=votes.__getitem__, default=",")
+    return Dialect(sep, SPACED_COMMENT if sep == " " else COMMENT)
 
 
 def _find_numpy_rows(lines: list[str]) -> list[str]:
@@ -105,7 +109,7 @@ def scan(text: str, dialect: Dialect, notation: Notation, head: int) -> list[Row
     while start < len(text):
         end = text.index("\n", start)
         written = text[start:end]
-        bare = dialect.comment.sub("", written) if "#" in written else written
+        bare = dialect.strip_comments(written)
         is_comment = bare != written and not bare.strip()
         if '"' in bare and (match := record.match(text, start)):
             bare = written = match[0]
@@ -141,7 +145,7 @@ def _find_end_of_run(text: str, seen: list[Row], dialect: Dialect, notation: Not
     blanks = r"[ \t]*+" if sep == r"\ " else " *+"
     missing = "|".join(map(re.escape, [*notation.missing, "inf", "-inf"]))
     number = rf'{blanks}"?(?:[-+−<>.]*[0-9]|(?:{missing})(?!\w)|{sep}(?!{sep}*\n))'
-    further = rf"(?! *#+[ \n])(?:{cell}){{{column}}}(?:{number}|\n)"
+    further = rf"(?! *(?:[#%;]+[ \n]|!|//))(?:{cell}){{{column}}}(?:{number}|\n)"
     alike = further if column else f"[0-9]|{number}"  # A first digit settles it at once.
     empty = rf"|[ {sep}]*\n" if any(row.after_blank for row in seen[1:]) else ""
     start, stop = seen[-1].end, re.compile(rf"\n(?!{alike}{empty})")

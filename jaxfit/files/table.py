@@ -73,10 +73,8 @@ def read_table(
         for part in parts.values():
             _refuse_summary(part)
 
-    frame, *others = parts.values()
-    units = frame.attrs.get("units", {})
-    if others:
-        frame = pd.concat([frame, *others])
+    first, *others = parts.values()
+    frame = pd.concat([first, *others]) if others else first
     numbering = f"table ({frame.shape[1] + 1})" if "table" in frame else "table"
     names = [*frame, numbering] if table == "all" else frame
     as_text = {find_column(names, key) for key in reader.labels}
@@ -90,7 +88,7 @@ def read_table(
     result = pd.DataFrame(read, copy=False).reset_index(drop=True)
     if table == "all":
         result[numbering] = pd.Index(parts).repeat([len(part) for part in parts.values()])
-    result.attrs["units"] = units
+    result.attrs["units"] = first.attrs.get("units", {})
     return result
 
 
@@ -221,7 +219,7 @@ def _drop_footer(text: str, count: int, dialect: Dialect) -> str:
     end, left = len(text), count
     while end and left > 0:
         start = text.rfind("\n", 0, end - 1) + 1
-        left -= bool(dialect.comment.sub("", text[start:end]).strip(f' \t\n"{dialect.sep}'))
+        left -= bool(dialect.strip_comments(text[start:end]).strip(f' \t\n"{dialect.sep}'))
         end = start
     _check_footer(count, count + bool(end))
     return text[:end]
