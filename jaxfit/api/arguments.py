@@ -22,6 +22,7 @@ Values: TypeAlias = Mapping[str, Any] | Sequence[Any] | ArrayLike  # by name, or
 Pairs: TypeAlias = Mapping[str, Sequence[Any]]
 Bounds: TypeAlias = Pairs | Sequence[Any]
 Ties: TypeAlias = Mapping[str, str | Callable[..., object]]
+Names: TypeAlias = str | Sequence[str]
 Loss: TypeAlias = LossName | Callable[[Array], Array]
 Solver: TypeAlias = Optimizer | Optax
 
@@ -35,6 +36,8 @@ class FitArguments(TypedDict, total=False):
     fixed: Mapping[str, Any] | None
     tied: Ties | None
     priors: Pairs | None
+    log: Names | None
+    covariates: Mapping[str, Names] | None
     loss: Loss
     noise: NoiseName | Sequence[NoiseName]
     trials: Column | None

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxfit.api.arguments import Columns, FitArguments, ModelLike, spell_out
 from jaxfit.api.many import fit_request
+from jaxfit.data.predictors import Layout
 from jaxfit.errors import FitWarning, InputError, ModelError, require_count, unknown
 from jaxfit.inference import comparison
 from jaxfit.inference.wording import tally_doubts
@@ -20,7 +21,6 @@ from jaxfit.results.comparison import ModelComparison
 from jaxfit.results.fit import FitResult
 from jaxfit.results.groups import GroupResult
 from jaxfit.runtime.threads import cores, in_threads
-from jaxfit.tracing.forms import Form
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -43,7 +43,8 @@ def compare_models(
 ) -> ModelComparison:
     """Fit several models to the same rows, and rank them. The other arguments are those of `fit`.
 
-    A name in `p0`, `bounds`, `fixed`, `tied`, `priors` or `shared` applies wherever a model has it.
+    A name in `p0`, `bounds`, `fixed`, `tied`, `priors`, `log`, `covariates` or `shared` applies
+    wherever a model has it.
 
     Args:
         models: A list, a dict by label, or None for the built-ins that suit the data.
@@ -76,7 +77,7 @@ def compare_models(
     if models is None:
         models = comparison.suitable_models(table.but(y=plain.options.likelihood.decode(table.y)))
     candidates = _list_candidates(
-        label_each(models, _label), requests, _list_choices(shared), curves.layout.form
+        label_each(models, _label), requests, _list_choices(shared), curves.layout
     )
 
     def attempt(candidate: _Candidate) -> tuple[FitResult | GroupResult | None, _Row]:
@@ -115,7 +116,7 @@ def _list_candidates(
     models: dict[str, ModelLike],
     requests: Mapping[str, Request],
     choices: list[tuple[str, ...]],
-    form: Form,
+    layout: Layout,
 ) -> dict[str, _Candidate]:
     """Each model, under each noise model and each choice of shared parameters that it has."""
     if not models:
@@ -127,7 +128,7 @@ def _list_candidates(
         for kind, request in requests.items():
             notes = [kind] * (len(requests) > 1)
             try:
-                own, names = request.for_model(as_model(model), form)
+                own, names = request.for_model(as_model(model), layout)
             except ModelError as error:
                 candidates[_with_notes(label, notes)] = _Candidate(request, error=error)
                 continue

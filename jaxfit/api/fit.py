@@ -32,6 +32,8 @@ def fit(model: ModelLike, x: Columns, y: Columns, **arguments: Unpack[FitArgumen
         fixed: `{"c": 0.0}`
         tied: Parameters that follow from others: `{"mu_2": "mu_1 + 1.18"}`.
         priors: Normal priors on parameters or formulas of them: `{"k": (mean, sd)}`.
+        log: The parameters that are positive, and are estimated as their logarithms.
+        covariates: The columns of `data` that each parameter depends on: `{"k": ["drug"]}`.
         loss: "squared", "huber", "soft_l1", "cauchy", "arctan", "poisson", "binomial", or a
             function of the scaled residual.
         noise: How the scatter grows with the curve: "constant", "lognormal", "relative" or "power".
@@ -68,7 +70,7 @@ def guess(
     task = make_ready(plan_one(Request.of(model, x, y, arguments))[0])
     guessed = guess_start(task.problem, task.start, task.plan.options.seed)
     theta = np.where(np.isnan(task.start), guessed, task.start)
-    return task.plan.parameters.named(task.plan.parameters.expand(theta[0]))
+    return task.plan.parameters.report_by_name(theta[0])
 
 
 def load(

@@ -122,7 +122,8 @@ def _starts(given: Any, optimum: Fit, seed: int) -> np.ndarray:
         count: Any = _STARTS if given is None else given
         require_count("starts", count, 1)
         return honest_starts(optimum, known, int(count), seed)
-    starts = np.where(problem.free, _listed_starts(given, optimum), problem.lower)
+    listed = optimum.plan.parameters.to_theta(_listed_starts(given, optimum))
+    starts = np.where(problem.free, listed, problem.lower)
     allowed = (np.isfinite(starts) & (starts >= problem.lower) & (starts <= problem.upper)).all(1)
     if not allowed.all():
         raise InputError(

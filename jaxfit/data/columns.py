@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard, cast
 import jax
 import numpy as np
 
-from jaxfit.data.times import Axis, copy_mask, from_times, is_zoned
+from jaxfit.data.times import Axis, copy_mask, from_times, is_zoned, number_levels
+from jaxfit.data.units import convert, find_unit
 from jaxfit.errors import InputError, unknown
 
 if TYPE_CHECKING:
@@ -43,6 +44,10 @@ class NamedColumn:
 
     values: Any  # of any library, and unchecked
     label: str
+
+    def in_unit(self, unit: str | None, spread: int = 0) -> "NamedColumn":
+        """With plain numbers, if it is a quantity."""
+        return NamedColumn(convert(self.values, unit, self.label, spread), self.label)
 
 
 def is_pandas(value: object) -> TypeGuard["pd.Series | pd.DataFrame"]:
@@ -86,7 +91,7 @@ def look_up(value: object, table: Table | None, role: str) -> NamedColumn:
             None if hasattr(value, "chunks") or is_mapping(value) else getattr(value, "name", None)
         )
         return NamedColumn(value, name if isinstance(name, str) else role)
-    if table is None:
+    if table is None or isinstance(table, str | list | tuple) or not hasattr(table, "__getitem__"):
         raise InputError(
             f"{role} is the text {value!r}. To name a column, pass its table as data=."
         )
@@ -107,15 +112,26 @@ def are_names(value: object, table: Table | None) -> TypeGuard[Sequence[str]]:
     return listed and bool(value) and all(isinstance(name, str) for name in value)
 
 
-def as_numbers(value: object, label: str, complex_too: bool = False) -> np.ndarray:
-    """With NaN for missing values, and any mask kept. A large array is not copied."""
-    return _to_float(as_array(value, label), label, complex_too)
+def as_numbers(
+    value: object, label: str, complex_too: bool = False, unit: str | None = None, spread: int = 0
+) -> np.ndarray:
+    """With NaN for missing values, and any mask kept. A large array is not copied.
+
+    A quantity is converted to the `unit`, as `units.convert` does it.
+    """
+    return _to_float(as_array(convert(value, unit, label, spread), label), label, complex_too)
 
 
 def as_predictor(value: object, axis: Axis, fitted: bool = False) -> tuple[np.ndarray, Axis]:
     """The same, for x, which may hold times. If `fitted`, it must suit the axis as it is."""
+    if axis.levels:
+        numbers = number_levels(value, axis)
+        for label in np.asarray(value, object)[numbers < 0]:
+            raise unknown(f"level of {axis.label}:", label, axis.levels)
+        return numbers, axis
     if not is_zoned(value):
-        value = as_array(value, axis.label)
+        unit = "s" if axis.seconds else axis.given_unit
+        value = as_array(convert(value, unit, axis.label), axis.label)
         if value.dtype.kind not in "MmO" and not (value.dtype.kind == "U" and axis.origin):
             return _to_float(value, axis.label, False), axis
     return from_times(value, axis, fitted)
@@ -138,6 +154,7 @@ def load(part: Any) -> np.ndarray:
 
 def as_array(value: object, label: str) -> np.ndarray:
     """Of any dtype. Only dates and durations stay objects."""
+    value = convert(value, find_unit(value), label)
     if not isinstance(value, np.ndarray) or type(value) is np.matrix:
         try:
             value = _keep_masks(value)

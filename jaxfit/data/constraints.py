@@ -1,6 +1,7 @@
 """`p0`, `bounds`, `fixed` and `priors`, as arrays over theta."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set, Sized
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from jaxfit.data.columns import from_arrow, is_pandas
 from jaxfit.data.labels import align_to
 from jaxfit.data.predictors import Shape
 from jaxfit.data.reading import SlabIndex
+from jaxfit.data.units import convert
 from jaxfit.errors import InputError, unknown
 from jaxfit.models.parameters import ParameterMap, is_by_name
 from jaxfit.models.structures import is_tensor
@@ -75,7 +77,7 @@ def read_constraints(
     fixed: object,
     lead: Shape = (),
 ) -> Constraints:
-    """`lead` is the shape of a batch."""
+    """`lead` is the shape of a batch. They are given in each parameter's own units."""
     given = start = _read_vector(parameters, p0, "p0", np.nan, lead)
     if defaults:
         start = np.where(
@@ -85,7 +87,7 @@ def read_constraints(
         name = _name_first(parameters, np.isinf(start))
         raise InputError(f"p0 for {name} is infinite. Give a finite start.")
     if bounds is None and fixed is None:
-        return Constraints(start, *unbounded(parameters.size))
+        return _transform(parameters, Constraints(start, *unbounded(parameters.size)), given)
 
     if fixed is not None and not is_by_name(fixed):
         raise InputError('fixed maps names to values, as in {"c": 0.0}.')
@@ -108,7 +110,25 @@ def read_constraints(
             raise InputError(message.format(_name_first(parameters, wrong)))
     lower, upper = np.broadcast_arrays(np.where(named, held, lower), np.where(named, held, upper))
     start = np.where((start < lower) | (start > upper), np.nan, start)
-    return Constraints(np.where(lower == upper, lower, start), lower, upper)
+    limits = Constraints(np.where(lower == upper, lower, start), lower, upper)
+    return _transform(parameters, limits, given)
+
+
+def _transform(parameters: ParameterMap, limits: Constraints, given: np.ndarray) -> Constraints:
+    """On theta's scales. A slope with no start has one of zero, which is no effect."""
+    if parameters.plain is parameters:
+        return limits
+    for wrong, what in ((given <= 0, "start"), (limits.upper <= 0, "fixed value or upper bound")):
+        if (wrong := wrong & parameters.is_log).any():
+            name = _name_first(parameters, wrong)
+            raise InputError(f"{name} is in log, so its {what} must be positive.")
+    floor = np.where(parameters.is_log, np.maximum(limits.lower, 0), limits.lower)
+    start, lower, upper = map(parameters.to_theta, (limits.start, floor, limits.upper))
+    is_slope = np.arange(parameters.size) >= parameters.plain.size
+    blank = np.where(is_slope, np.minimum(np.maximum(lower, 0), upper), np.nan)
+    start = np.where(np.isfinite(start), start, blank)
+    is_unbounded = lower.size == parameters.size and np.isinf(lower).all() and np.isinf(upper).all()
+    return Constraints(start, *(unbounded(parameters.size) if is_unbounded else (lower, upper)))
 
 
 def _split_bounds(bounds: Any) -> tuple[object, object]:
@@ -117,7 +137,7 @@ def _split_bounds(bounds: Any) -> tuple[object, object]:
     if hasattr(bounds, "lb") and not is_by_name(bounds):  # SciPy's Bounds
         return tuple(side.item() if side.size == 1 else side for side in (bounds.lb, bounds.ub))
     pairs = dict(bounds.items()) if is_by_name(bounds) else {None: bounds}
-    if not all(hasattr(pair, "__len__") and len(pair) == 2 for pair in pairs.values()):
+    if not all(map(_is_pair, pairs.values())):
         raise InputError('bounds is a mapping such as {"b": (0, None)}, or a pair (lower, upper).')
     lower, upper = ({name: list(pair)[side] for name, pair in pairs.items()} for side in (0, 1))
     return (lower[None], upper[None]) if None in pairs else (lower, upper)
@@ -129,11 +149,20 @@ def _read_vector(
     p, names = parameters.size, parameters.free_names
     if given is None:
         return np.full((1, p), blank)
+    own = parameters.plain
+    if own.size < p and not is_by_name(given) and _count(given) in (own.size, len(own.names)):
+        vector = _read_vector(own, given, role, blank, lead)  # It leaves out the slopes.
+        return np.concatenate([vector, np.full((*vector.shape[:-1], p - own.size), blank)], -1)
     if type(given) is np.ndarray and given.shape == (p,) and given.dtype == float:
         return np.array(given, ndmin=2)
     if isinstance(given, list | tuple) and len(given) in (len(names), len(parameters.names)):
         if len(given) == p and parameters.all_scalar and {float, int}.issuperset(map(type, given)):
             return np.array([given], float)
+        if lead == (p,) != (1,) and all(type(v) in (list, tuple) and len(v) == p for v in given):
+            raise InputError(
+                f"With {p} curves and {p} parameters, each list in {role} may be a curve's or a "
+                "parameter's. Give them by name, or as an array with a row for each curve."
+            )
         names = names if len(given) == len(names) else parameters.names
         given = {n: v for n, v in zip(names, given, strict=True) if n not in parameters.tied}
     if not is_by_name(given):
@@ -164,9 +193,13 @@ def _read_vector(
     return vector
 
 
+def _count(given: Any) -> int | None:
+    return len(given) if isinstance(given, list | tuple) else (None, *np.shape(given))[-1]
+
+
 def _read_entries(value: object, role: str, shape: Shape, lead: Shape) -> np.ndarray:
     """One quantity's, flat, after the batch's axes if they differ between curves."""
-    if isinstance(value, float | int) and not shape:
+    if type(value) in (float, int) and not shape:
         return np.array([value], float)
     array = _as_floats(value, role)
     own = lead if array.ndim > len(shape) else ()
@@ -178,10 +211,18 @@ def _read_entries(value: object, role: str, shape: Shape, lead: Shape) -> np.nda
 
 
 def _as_floats(value: object, role: str) -> np.ndarray:
-    try:
-        return np.ma.filled(np.asanyarray(value, float), np.nan)
-    except (TypeError, ValueError):
-        raise InputError(f"{role} must hold real numbers, not {value!r:.60}.") from None
+    """NumPy would read True, as in lmfit's and iminuit's `fixed`, as the value 1."""
+    value = convert(value, None, role)
+    with suppress(TypeError, ValueError):
+        if np.asanyarray(value).dtype.kind not in "bcSUMm":
+            return np.ma.filled(np.asanyarray(value, float), np.nan)
+    raise InputError(f"{role} must hold real numbers, not {value!r:.60}.")
+
+
+def _is_pair(value: Any) -> bool:
+    """Of two things in an order."""
+    is_ordered = not isinstance(value, str | Set | Mapping) and getattr(value, "ndim", 1) > 0
+    return is_ordered and isinstance(value, Sized) and len(value) == 2
 
 
 def _name_first(parameters: ParameterMap, wrong: np.ndarray) -> str:
@@ -190,9 +231,7 @@ def _name_first(parameters: ParameterMap, wrong: np.ndarray) -> str:
 
 def read_priors(parameters: ParameterMap, priors: object, lead: Shape = ()) -> Data[np.ndarray]:
     """A row for each entry of each prior. Its data have the batch's axes, where they need them."""
-    if not is_by_name(priors) or not all(
-        hasattr(pair, "__len__") and len(pair) == 2 for _, pair in priors.items()
-    ):
+    if not is_by_name(priors) or not all(_is_pair(pair) for _, pair in priors.items()):
         raise InputError('priors maps names or formulas to (mean, sd), as in {"k": (0.5, 0.1)}.')
     _, x, shapes = parameters.prior_curve(list(priors.keys()))
     means, deviations = [], []

@@ -1,7 +1,8 @@
 """The one way in for data: a user's arguments, matched by label and shape, but not yet read."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,15 +22,19 @@ from jaxfit.data.columns import (
     load,
     look_up,
 )
+from jaxfit.data.covariates import encode_covariate
 from jaxfit.data.predictors import Layout, Shape, common_shape, split_predictors
 from jaxfit.data.times import Axis
+from jaxfit.data.units import find_unit
 from jaxfit.errors import InputError
+from jaxfit.models.effects import list_covariates
 from jaxfit.records import Record
 from jaxfit.tracing.forms import SINGLE, Form, Outputs
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_CORNER = 8  # rows and columns
 _PLAIN = Layout(SINGLE, (Axis("x"),), "y")
 
 
@@ -43,6 +48,7 @@ class Measurements(Record):
     sigma: object = None
     x_sigma: object = None
     trials: object = None
+    covariates: object = None
 
 
 @dataclass(frozen=True)
@@ -67,29 +73,41 @@ class Curves(Record):
     curve_labels: "pd.Index | None" = None
 
 
-def match_curves(given: Measurements, batch: bool = False) -> Curves:
-    """A batch's arrays are left where they are. One curve's are copied, unless they are large."""
+def match_curves(given: Measurements, batch: bool = False, fewest: int = 2) -> Curves:
+    """A batch's arrays are left where they are. One curve's are copied, unless they are large.
+
+    A curve needs the `fewest` points.
+    """
     if not batch and (plain := _match_plain(given)):
         return plain
     y, output_labels = _find_response(given.y, given.data, "Y" if batch else "y")
-    values = _store(y, batch, complex_too=True)
+    unit = find_unit(y.values)
+    values = _store(y.in_unit(unit), batch, complex_too=True)
     shape = tuple(values.shape)
-    _require_points(y.label, shape, batch)
+    _require_points(y.label, shape, batch, fewest)
     form, x = split_predictors(given.x, given.data, shape)
+    axes = [Axis(column.label, given_unit=find_unit(column.values)) for column in x]
+    x = [column.in_unit(axis.given_unit) for column, axis in zip(x, axes, strict=True)]
     lead, points, outputs = _split_shape(shape, [np.shape(c.values) for c in x], batch)
     match = _Matcher(y, lead, points, outputs, batch)
 
-    predictors, axes = zip(*map(match.predictor, x), strict=True)
+    predictors, axes = zip(*map(match.predictor, x, axes), strict=True)
     kind = Outputs(outputs, values.dtype.kind == "c")
-    layout = Layout(form, axes, "y" if batch else y.label, kind, output_labels if outputs else ())
+    output_labels = output_labels if outputs else ()
+    layout = Layout(form, axes, "y" if batch else y.label, kind, output_labels, unit)
     curves = Curves(layout, lead, points, values, predictors)
     if given.sigma is not None:
-        curves = _add_sigma(curves, look_up(given.sigma, given.data, "sigma"), match)
+        curves = _add_sigma(curves, _find_amount(given.sigma, given.data, "sigma"), match)
     if given.trials is not None:
-        curves = curves.but(trials=match.like_y(look_up(given.trials, given.data, "trials")))
+        curves = curves.but(trials=match.like_y(_find_amount(given.trials, given.data, "trials")))
     if given.x_sigma is not None:
-        each = (look_up(s, given.data, "x_sigma") for s in _split_by_predictor(given.x_sigma, form))
+        each = (
+            _find_amount(spread, given.data, "x_sigma").in_unit(axis.given_unit, spread=1)
+            for spread, axis in zip(_split_by_predictor(given.x_sigma, form), axes, strict=True)
+        )
         curves = curves.but(x_sigma=tuple(map(match.like_x, each)))
+    if given.covariates is not None:
+        curves = _add_covariates(curves, given, match)
     if match.rows is None:
         return curves
     return curves.but(row_labels=match.rows, curve_labels=match.curves)
@@ -105,7 +123,7 @@ def _match_plain(given: Measurements) -> Curves | None:
         and 2 <= y.size <= COPY_LIMIT
         and x.dtype.kind in "fiu"
         and y.dtype.kind in "fiu"
-        and given.sigma is given.x_sigma is given.trials is None
+        and given.sigma is given.x_sigma is given.trials is given.covariates is None
     )
     return Curves(_PLAIN, (), y.shape, y.astype(float), (x.astype(float),)) if is_plain else None
 
@@ -129,21 +147,28 @@ def _find_response(
     return NamedColumn(y, names[0] if len(names) == 1 else role), names
 
 
+def _find_amount(value: object, table: Table | None, role: str) -> NamedColumn:
+    if isinstance(value, bool | np.bool_):
+        raise InputError(f"{role} takes numbers, or the name of a column, and not {value}.")
+    return look_up(value, table, role)
+
+
 def _store(column: NamedColumn, batch: bool, complex_too: bool = False) -> Stored:
-    array = leave_in_place(column.values) if batch else None
+    array = leave_in_place(column.in_unit(None).values) if batch else None
     if array is None or (array.dtype.kind == "c" and not complex_too):
         return as_numbers(column.values, column.label, complex_too)
     return array
 
 
-def _require_points(label: str, shape: Shape, batch: bool) -> None:
-    if batch and (not shape or shape[-1] < 2 or 0 in shape):
+def _require_points(label: str, shape: Shape, batch: bool, fewest: int) -> None:
+    if batch and (not shape or shape[-1] < fewest or 0 in shape):
         raise InputError(
             f"Y has the shape {shape}. Its last axis must hold curves of two or more points."
         )
-    if (n := math.prod(shape)) < 2:
+    if (n := math.prod(shape)) < fewest or not shape:
         raise InputError(
-            f"{label} {'has only one value' if n else 'is empty'}. A fit needs at least two."
+            f"{label} {'has only one value' if n else 'is empty'}. A fit needs at least two, "
+            "or a list of one and priors."
         )
 
 
@@ -175,8 +200,8 @@ class _Matcher:
             self.curves = axes[0] if lead else None
             self.rows, self.columns = (*axes[len(lead) :], None)[:2]
 
-    def predictor(self, column: NamedColumn) -> tuple[Stored, Axis]:
-        values, axis = self._reorder(column), Axis(column.label)
+    def predictor(self, column: NamedColumn, axis: Axis) -> tuple[Stored, Axis]:
+        values = self.reorder(column)
         stored = leave_in_place(values) if self.batch else None
         if stored is None or stored.dtype.kind == "c":
             stored, axis = as_predictor(values, axis)
@@ -192,7 +217,7 @@ class _Matcher:
         return self._expand(column, self.points + self.outputs, complex_too)
 
     def _expand(self, column: NamedColumn, one: Shape, complex_too: bool = False) -> Stored:
-        array = _store(NamedColumn(self._reorder(column), column.label), self.batch, complex_too)
+        array = _store(NamedColumn(self.reorder(column), column.label), self.batch, complex_too)
         shape = tuple(array.shape)
         is_by_curve = shape == self.lead and shape not in ((), one, self.outputs)
         if is_by_curve:
@@ -216,7 +241,7 @@ class _Matcher:
             return _broadcast(load(array[...]).reshape(shape[-len(one) :]), one)
         return _broadcast(array[...] if hasattr(array, "dask") else load(array[...]), whole)
 
-    def _reorder(self, column: NamedColumn) -> object:
+    def reorder(self, column: NamedColumn) -> object:
         values, label = column.values, column.label
         if not is_pandas(values):
             return values
@@ -258,17 +283,52 @@ def _broadcast(array: np.ndarray, shape: Shape) -> np.ndarray:
     return np.ma.array(np.broadcast_to(array.data, shape), mask=mask)
 
 
+def _add_covariates(curves: Curves, given: Measurements, match: _Matcher) -> Curves:
+    table = given.x if given.data is None and is_mapping(given.x) else given.data
+    used = None if curves.lead else ~np.isnan(np.ma.filled(curves.y[...], np.nan))
+    for name in dict.fromkeys(chain(*list_covariates(given.covariates).values())):
+        column = look_up(name, table, "A covariate")
+        column, axis = encode_covariate(NamedColumn(match.reorder(column), name), used)
+        values, layout = match.like_x(column), curves.layout
+        exact = None if curves.x_sigma is None else (*curves.x_sigma, np.zeros(curves.points))
+        layout = replace(layout, x=(*layout.x, axis))
+        curves = curves.but(layout=layout, x=(*curves.x, values), x_sigma=exact)
+    return curves
+
+
 def _add_sigma(curves: Curves, sigma: NamedColumn, match: _Matcher) -> Curves:
-    n = math.prod(curves.points + match.outputs)
-    if np.shape(sigma.values) != (n, n) or tuple(curves.y.shape) == (n, n):
-        values = match.like_y(sigma, curves.layout.outputs.is_complex)
+    n, unit = math.prod(curves.points + match.outputs), curves.layout.y_unit
+    if not _is_covariance(sigma.in_unit(find_unit(sigma.values)), n, tuple(curves.y.shape)):
+        values = match.like_y(sigma.in_unit(unit, spread=1), curves.layout.outputs.is_complex)
         return curves.but(sigma=values, sigma_label=sigma.label)
     if curves.layout.outputs.count > 1:
         raise InputError("A covariance matrix needs one real output. Give standard deviations.")
     matrix = labels.align_to(
         labels.align_to(sigma.values, match.rows, "sigma"), match.rows, "sigma", 1
     )
-    return curves.but(covariance=as_numbers(matrix, sigma.label))
+    return curves.but(covariance=as_numbers(matrix, sigma.label, unit=unit, spread=2))
+
+
+def _is_covariance(sigma: NamedColumn, n: int, y: Shape) -> bool:
+    """For curves of n points. If there are n curves too, only its values can tell."""
+    if np.shape(sigma.values) != (n, n) or n == 1:
+        return False
+    if y != (n, n):
+        return True
+    stored = _store(sigma, batch=True, complex_too=True)
+    for size in (_CORNER, n):  # Most arrays show at once that they are not.
+        matrix = np.ma.filled(load(stored[:size, :size]), np.nan)
+        if not np.isfinite(matrix).all() or abs(matrix - matrix.T).max() > 1e-6 * abs(matrix).max():
+            return False
+        smallest, *_, largest = np.linalg.eigvalsh(matrix)
+        if smallest <= n * np.finfo(float).eps * largest:
+            return False
+    if (matrix > 0).all():
+        raise InputError(
+            f"With {n} curves of {n} points, sigma may be a covariance matrix or standard "
+            "deviations like Y. For the first pass Y[:, None], and else sigma[:, None] too."
+        )
+    return True
 
 
 def _split_by_predictor(x_sigma: Any, form: Form) -> list[object]:

@@ -11,12 +11,14 @@ from jaxfit.data.columns import (
     Table,
     are_names,
     as_array,
+    as_numbers,
     as_predictor,
     from_arrow,
     is_mapping,
     look_up,
 )
 from jaxfit.data.times import Axis
+from jaxfit.data.units import find_unit
 from jaxfit.errors import InputError
 from jaxfit.tracing.calls import Shape
 from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE, Form, Outputs
@@ -27,10 +29,20 @@ class Layout:
     """How the columns were given, and what they are called."""
 
     form: Form
-    x: tuple[Axis, ...]
+    x: tuple[Axis, ...]  # the form's predictors, and then any covariates
     y: str
     outputs: Outputs = ONE_OUTPUT
     output_labels: tuple[str, ...] = ()  # where y is a table
+    y_unit: str | None = None  # where it is a quantity
+
+    @property
+    def covariates(self) -> tuple[Axis, ...]:
+        return self.x[len(self.form.names) :]
+
+    @property
+    def levels(self) -> dict[str, tuple[str, ...]]:
+        """Those of each covariate. One of numbers has none."""
+        return {axis.label: axis.levels for axis in self.covariates}
 
 
 def split_predictors(x: Any, table: Table | None, y_shape: Shape) -> tuple[Form, list[NamedColumn]]:
@@ -50,10 +62,12 @@ def split_predictors(x: Any, table: Table | None, y_shape: Shape) -> tuple[Form,
     column = look_up(x, table, "x")
     x = column.values if hasattr(column.values, "shape") else as_array(column.values, "x")
     if _is_one_predictor(x.shape, y_shape):
-        return Form("single", (column.label,)), [NamedColumn(x, column.label)]
+        return Form("single", (column.label,)), [
+            column if find_unit(column.values) else NamedColumn(x, column.label)
+        ]
     if _is_of_points(x.shape[1:], y_shape):
         return _number_predictors("rows", [x[i] for i in range(len(x))])
-    return _number_predictors("columns", list(np.moveaxis(as_array(x, "x"), -1, 0)))
+    return _number_predictors("columns", _split_last_axis(x))
 
 
 def _number_predictors(
@@ -62,6 +76,10 @@ def _number_predictors(
     names = tuple(f"x{i + 1}" for i in range(len(columns)))
     found = [look_up(column, None, name) for column, name in zip(columns, names, strict=True)]
     return Form(kind, names), found
+
+
+def _split_last_axis(x: Any) -> list:
+    return list(np.moveaxis(x if find_unit(x) else as_array(x, "x"), -1, 0))
 
 
 def _is_one_predictor(x: Shape, y: Shape) -> bool:
@@ -78,24 +96,46 @@ def _is_of_points(shape: Shape, y: Shape) -> bool:
 def read_points(layout: Layout, x: object) -> tuple[np.ndarray, Shape]:
     """New values of x as (predictors, points), and the shape that results for them should take."""
     form, k, x = layout.form, len(layout.x), from_arrow(x)
+    if layout.covariates and not (is_mapping(x) and all(name in x for name in layout.levels)):
+        listed = ", ".join(map(repr, [*form.names, *layout.levels]))
+        raise InputError(f"The fit has covariates, so give a table or a dict with {listed}.")
     if is_mapping(x):
-        names = ("x",) if k == 1 and "x" in x else form.names
+        names = (*(["x"] if len(form.names) == 1 and "x" in x else form.names), *layout.levels)
         keys = [name if name in x else a.label for name, a in zip(names, layout.x, strict=True)]
         columns = [look_up(key, x, "x").values for key in keys]
     elif form.kind == "single" or (k == 1 and np.ndim(x) < 2):
         columns = [x]
     elif np.iterable(x):
-        columns = list(np.moveaxis(np.asarray(x), -1, 0) if form.kind == "columns" else x)
+        columns = _split_last_axis(x) if form.kind == "columns" else list(x)
     else:
         columns = []
     if len(columns) != k:
         raise InputError(f"The model has {k} predictors. Give them as in the fit, or as a mapping.")
     pairs = zip(columns, layout.x, strict=True)
-    arrays = [np.ma.filled(as_predictor(c, axis, fitted=True)[0], np.nan) for c, axis in pairs]
-    if common_shape(*(a.shape for a in arrays)) is None:
-        raise InputError(f"The predictors have different shapes: {[a.shape for a in arrays]}.")
-    stacked = np.array(np.broadcast_arrays(*arrays), float)
+    stacked = _stack([as_predictor(column, axis, fitted=True)[0] for column, axis in pairs])
     return stacked.reshape(k, -1), stacked.shape[1:]
+
+
+def read_unknowns(
+    layout: Layout, y: object, covariates: Table | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Values of y to invert, and the covariates of each as (covariates, values)."""
+    if layout.covariates and covariates is None and is_mapping(table := from_arrow(y)):
+        covariates, y = table, look_up("y" if "y" in table else layout.y, table, "y").values
+    if (covariates is None) == bool(layout.covariates):
+        listed = ", ".join(layout.levels) or "which has none"
+        raise InputError(f"covariates= takes the values of the fit's covariates: {listed}.")
+    columns = [as_numbers(y, "y", unit=layout.y_unit)]
+    for axis in layout.covariates:
+        columns.append(as_predictor(look_up(axis.label, covariates, "x").values, axis, True)[0])
+    stacked = _stack(columns)
+    return stacked[0, ...], stacked.reshape(len(columns), -1)[1:]
+
+
+def _stack(columns: list[np.ndarray]) -> np.ndarray:
+    if common_shape(*(a.shape for a in columns)) is None:
+        raise InputError(f"The columns have different shapes: {[a.shape for a in columns]}.")
+    return np.array(np.broadcast_arrays(*(np.ma.filled(a, np.nan) for a in columns)), float)
 
 
 def common_shape(*shapes: Shape) -> Shape | None:

@@ -18,18 +18,20 @@ _UNNAMED = "unnamed"  # a zone that can't be found again by its name
 
 @dataclass(frozen=True)
 class Axis(Record):
-    """What a predictor is called and, if it holds times, how they became numbers."""
+    """What a predictor is called and, if it isn't plain numbers, how it became them."""
 
     label: str
     origin: str | None = None  # dates are days since this moment, in UTC if they have a zone
     seconds: bool = False  # durations are seconds
     zone: str | None = None
+    given_unit: str | None = None  # that of a quantity
+    levels: tuple[str, ...] = ()  # of a covariate of labels, which are numbered from 0
 
     @property
     def unit(self) -> str:
         if self.origin:
             return f"days since {self.restore(0.0) if self._is_local else self.origin}"
-        return "seconds" if self.seconds else ""
+        return "seconds" if self.seconds else self.given_unit or ""
 
     def restore(self, values: ArrayLike) -> ArrayLike:
         """Numbers as dates, in the data's own zone, if this is an axis of dates."""
@@ -43,9 +45,24 @@ class Axis(Record):
 
         return pd.to_datetime(dates, utc=True).tz_convert(self.zone)
 
+    def describe(self, value: float, digits: int = 6) -> str:
+        """One value, as the user would write it."""
+        if self.levels:
+            return self.levels[int(value)]
+        return str(self.restore(value)) if self.origin else f"{value:.{digits}g}"
+
     @property
     def _is_local(self) -> bool:
         return self.zone not in (None, "UTC", _UNNAMED)
+
+
+def number_levels(labels: object, axis: Axis) -> np.ndarray:
+    """NaN for a missing label, and -1 for one that the axis lacks."""
+    import pandas as pd
+
+    cells = pd.Series(np.ravel(np.asarray(labels, object)), dtype=object)
+    numbers = np.where(cells.isna(), np.nan, pd.Index(axis.levels).get_indexer(cells.map(str)))
+    return numbers.reshape(np.asarray(labels, object).shape)
 
 
 def is_zoned(value: object) -> TypeGuard["pd.Series"]:

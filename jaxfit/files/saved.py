@@ -18,6 +18,7 @@ from jaxfit.files import schema
 from jaxfit.files.output import write_atomically
 from jaxfit.files.schema import FORMAT, VERSION, Document
 from jaxfit.models import Model, as_model
+from jaxfit.models.effects import add_effects
 from jaxfit.pipeline.covariance import Covariance
 from jaxfit.pipeline.fits import Fits, Flag, flag_names, pack_noise
 from jaxfit.pipeline.options import SOLVERS, Options, likelihood_of, solver_name
@@ -115,7 +116,9 @@ def encode(fit: Fit, rows: RowSelection) -> Document:
                 "parts": model.to_document(),
                 "probes": _probes(plan, data, fits.theta[0]),
             },
-            "params": parameters.named(parameters.expand(fits.theta[0])),
+            "params": parameters.report_by_name(fits.theta[0]),
+            "log": parameters.log,
+            "covariates": dict(parameters.covariates),
             "tied": {
                 name: tie.formula and tie.formula.text for name, tie in parameters.tied.items()
             },
@@ -152,7 +155,8 @@ def decode(document: Document, code: Code) -> tuple[Fit, RowSelection]:
         raise InputError(f"The parameter {name} was an object of its own class. Pass one in p0=.")
     for name in (name for name, tie in ties.items() if tie is None):
         raise InputError(f"The parameter {name} was tied by a Python function. Pass it in tied=.")
-    parameters = model.parameters(layout.form, structures, (), ties)
+    plain = model.parameters(layout.form, structures, (), ties)
+    parameters = add_effects(plain, document["log"], document["covariates"], layout.levels)
     if parameters.names != tuple(params) or parameters.size != len(theta):
         raise ModelError(
             f"The saved result has the parameters {list(params)}, "
@@ -186,7 +190,7 @@ def restore(document: Document, plan: Plan) -> tuple[Fit, RowSelection]:
         mean, weight = (np.array([stored[key]], float) for key in ("mean", "weight"))
         priors = Block(curve, Data(x[None], mean, np.array([mean.size]), weight))
     measured = Block(plan.traced.curve, _data(document), plan.options.likelihood)
-    problem = Independent(measured, *_bounds(document), priors)
+    problem = Independent(measured, *_bounds(document), priors, origin=plan.origin)
     fits = Fits(
         **_lanes(document["outcome"], schema.OUTCOME),
         noise=pack_noise({name: np.array([v], float) for name, v in document["noise"].items()}),
@@ -233,6 +237,7 @@ def _layout_section(layout: Layout) -> Document:
         "form": {"kind": layout.form.kind, "names": layout.form.names},
         "x": [{key: getattr(axis, name) for key, name in schema.AXIS.items()} for axis in layout.x],
         "y": layout.y,
+        "y_unit": layout.y_unit,
         "outputs": {
             "shape": outputs.shape,
             "complex": outputs.is_complex,
@@ -243,14 +248,14 @@ def _layout_section(layout: Layout) -> Document:
 
 def _layout(section: Document) -> Layout:
     form, outputs = section["form"], section["outputs"]
+    axes = (Axis(**{name: axis[key] for key, name in schema.AXIS.items()}) for axis in section["x"])
     return Layout(
         Form(form["kind"], tuple(form["names"])),
-        tuple(
-            Axis(**{name: axis[key] for key, name in schema.AXIS.items()}) for axis in section["x"]
-        ),
+        tuple(axis.but(levels=tuple(axis.levels)) for axis in axes),
         section["y"],
         Outputs(tuple(outputs["shape"]), outputs["complex"]),
         tuple(outputs["labels"]),
+        section["y_unit"],
     )
 
 

@@ -41,7 +41,14 @@ OUTCOME = {
     "rival": "rival",
 }
 SPREAD = {"root": "root", "null": "null", "lost": "lost", "dof": "dof"}
-AXIS = {"label": "label", "origin": "origin", "seconds": "seconds", "zone": "zone"}
+AXIS = {
+    "label": "label",
+    "origin": "origin",
+    "seconds": "seconds",
+    "zone": "zone",
+    "unit": "given_unit",
+    "levels": "levels",
+}
 SETTINGS = {
     "search": "search",
     "f_scale": "f_scale",
@@ -64,7 +71,13 @@ def _from_version_2(old: Document) -> Document:
     noise = {name: old["outcome"].get(key) for name, key in keys.items()}
     if old["options"]["noise"] != "power":  # It had a power of 1 for robust, relative noise.
         noise["power"] = None
-    return {**old, "noise": {name: value for name, value in noise.items() if value is not None}}
+    axes = [axis | {"unit": None, "levels": []} for axis in old["layout"]["x"]]
+    return old | {
+        "noise": {name: value for name, value in noise.items() if value is not None},
+        "layout": old["layout"] | {"x": axes, "y_unit": None},
+        "log": [],
+        "covariates": {},
+    }
 
 
 def _from_version_1(old: Document) -> Document:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from jaxfit.errors import InputError
-from jaxfit.inference.curves import Placer
+from jaxfit.inference.curves import Placement, Placer
 from jaxfit.inference.prediction import Band, Estimate, band
 from jaxfit.pipeline.covariance import Covariance
 
@@ -26,6 +26,7 @@ class Inverse:
     covariance: Covariance
     wanted: Band
     output: int = 0
+    covariates: tuple[float, ...] = ()
 
     @np.errstate(all="ignore")
     def of(self, y: float, within: np.ndarray | None) -> Estimate:
@@ -43,21 +44,24 @@ class Inverse:
         x = np.asarray(problem.data.x)[0, 0, problem.data.live()[0]]
         return float(x.min()), float(x.max())
 
+    def _place(self, x: np.ndarray) -> Placement:
+        return self.placer.at(np.array(np.broadcast_arrays(x, *self.covariates)))
+
     def _own_output(self, rows: np.ndarray) -> np.ndarray:
         return rows.reshape(self.placer.fit.plan.layout.outputs.count, -1)[self.output]
 
     def _curve(self, x: np.ndarray) -> np.ndarray:
         fit = self.placer.fit
-        return self._own_output(self.placer.at(x[None]).values(fit.problem.curve, fit.fits.theta))
+        return self._own_output(self._place(x).values(fit.problem.curve, fit.fits.theta))
 
     def _band(self, x: np.ndarray) -> Estimate:
-        found = band(self.placer.fit, self.covariance, self.placer.at(x[None]), self.wanted)
+        found = band(self.placer.fit, self.covariance, self._place(x), self.wanted)
         return Estimate(*map(self._own_output, found[:4]))
 
     def _slope(self, x: float) -> float:
         fit, (low, high) = self.placer.fit, self._range
         if fit.problem.curve.pointwise:
-            slopes = fit.problem.curve.gradients(self.placer.at(np.array([[x]])).x, fit.fits.theta)
+            slopes = fit.problem.curve.gradients(self._place(np.array([x])).x, fit.fits.theta)
             return slopes[1][0, 0, self.output]
         ends = x + _STEP * (high - low) * np.array([-1, 1])
         ends = ends.clip(min(low, x), max(high, x))

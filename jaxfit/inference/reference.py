@@ -42,5 +42,5 @@ def check(fit: Fit) -> Check:
     best, method = reference(fit)
     ratio, parameters = float(cost_ratio(fit.fits.cost[0], best)), fit.plan.parameters
     blur = 10 * np.sqrt(best.rounding[0] / max(best.cost[0], best.rounding[0], 1e-300))
-    params = parameters.named(parameters.expand(best.theta[0]))
+    params = parameters.report_by_name(best.theta[0])
     return Check(bool(ratio <= 1 + REFITTED + blur), ratio, params, float(best.rss[0]), method)

@@ -6,6 +6,7 @@ import numpy as np
 
 from jaxfit.pipeline.doubts import describe_doubts
 from jaxfit.pipeline.fits import DOUBTS, FAILURES, WARNED, Flag, flag_names
+from jaxfit.pipeline.plan import Plan
 from jaxfit.pipeline.probes import find_runaways
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.pipeline.verdict import draws_same_curve, is_far_from_origin
@@ -82,9 +83,11 @@ def _verdict(fit: Fit, flags: Flag, is_closed: bool) -> str:
             "parameters where it settled, so the standard errors don't apply."
         )
     if Flag.NO_FINITE_OPTIMUM in flags:
-        names = _names(fit, find_runaways(fit.problem, fits)) or "a parameter"
+        runaways = find_runaways(fit.problem, fits)
+        vanishes = (runaways & fit.plan.parameters.is_log & (fits.theta < 0)).any()
+        names, way = _names(fit, runaways) or "a parameter", "smaller" if vanishes else "larger"
         return (
-            f"No finite optimum: the fit is no worse with {names} ever larger. "
+            f"No finite optimum: the fit is no worse with {names} ever {way}. "
             "Try a simpler model, or bound or fix a parameter."
         )
     if Flag.NOT_CONVERGED in flags and is_closed:
@@ -119,7 +122,8 @@ def _names(fit: Fit, which: np.ndarray) -> str:
 
 
 def values_of(fit: Fit, theta: np.ndarray) -> str:
-    pairs = zip(fit.plan.parameters.free_labels[:_MOST_NAMED], theta[0], strict=False)
+    labels, values = fit.plan.parameters.free_labels, fit.plan.parameters.to_own_units(theta[0])
+    pairs = zip(labels[:_MOST_NAMED], values, strict=False)
     return ", ".join(f"{label} = {value:.6g}" for label, value in pairs)
 
 
@@ -131,16 +135,29 @@ def equation(fit: Fit, digits: int = 4) -> str:
     theta, factor = fit.fits.theta[0], fit.fits.factor
     assert factor is not None
     with np.errstate(all="ignore"):
-        effects = (
-            abs(theta) * np.linalg.norm(factor[0, :, :-1], axis=0) / np.sqrt(fit.fits.total[0])
-        )
+        sizes = np.where(parameters.is_log, 1, abs(theta))
+        effects = sizes * np.linalg.norm(factor[0, :, :-1], axis=0) / np.sqrt(fit.fits.total[0])
         needed = np.nan_to_num(np.log10(effects) + 3, posinf=0)[parameters.positions]
     shown = np.clip(needed, digits, 16).astype(int)
-    triples = zip(parameters.names, parameters.expand(theta), shown, strict=True)
+    triples = zip(parameters.names, parameters.report(parameters.expand(theta)), shown, strict=True)
     values = {name: f"{value:.{count}g}" for name, value, count in triples}
     if not model.formula:
         return f"{y} = {model.name}(x, {', '.join(f'{n}={v}' for n, v in values.items())})"
     return f"{y} = {model.formula.with_values(values)}"
+
+
+def describe_scales(plan: Plan) -> list[str]:
+    """The units of x and y, and what any log scales and covariates make the parameters mean."""
+    layout, parameters = plan.layout, plan.parameters
+    units = {axis.label: axis.unit for axis in layout.x} | {layout.y: layout.y_unit}
+    lines = [f"{label} is in {unit}." for label, unit in units.items() if unit]
+    if parameters.log:
+        lines.append(f"On a log scale: {', '.join(parameters.log)}.")
+    for name, columns in parameters.covariates.items():
+        origin = ", ".join(f"{column} = {(*layout.levels[column], 0)[0]}" for column in columns)
+        scale = "its logarithm" if name in parameters.log else "it"
+        lines.append(f"{name} is given at {origin}. Its slopes and differences add to {scale}.")
+    return lines
 
 
 def aligned_rows(rows: list[list[str]]) -> list[str]:

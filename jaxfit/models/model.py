@@ -1,7 +1,7 @@
 """`Model`: a function, formula or sum of them, frozen as it is now."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import jax
@@ -21,7 +21,7 @@ from jaxfit.models.formula import Formula
 from jaxfit.models.parameters import ParameterMap, add_variadic, map_parameters, name_packed_start
 from jaxfit.models.pickling import Sealed
 from jaxfit.models.structures import is_tensor
-from jaxfit.models.traced import TracedModel, of_leaves
+from jaxfit.models.traced import TracedModel
 from jaxfit.tracing.calls import Shape, Subject, call_model
 from jaxfit.tracing.capture import Key, frozen, key_of
 from jaxfit.tracing.checked import find_curve
@@ -230,12 +230,12 @@ class Model(Sealed):
 
     def subject(self, parameters: ParameterMap, outputs: Outputs) -> Subject:
         """As a function of x and the arrays that theta is cut into, with any ties folded in."""
-        function = self._function
-        if parameters.tied or not parameters.arguments.is_plain:
-            names = add_variadic(self.param_names, self.variadic, dict.fromkeys(parameters.names))
-            function = partial(of_leaves, function, names, parameters.arguments)
+        function, form, own = self._function, self._form, parameters.plain
+        if parameters.tied or not parameters.arguments.is_plain or own is not parameters:
+            names = add_variadic(self.param_names, self.variadic, dict.fromkeys(own.names))
+            function, form = parameters.bind(function, names, form)
         plain = self._part.definition.is_plain and parameters.is_plain
-        return Subject(function, self._form, parameters.arguments.shapes, outputs, plain)
+        return Subject(function, form, parameters.arguments.shapes, outputs, plain)
 
 
 class LiveModel(Model):

@@ -2,9 +2,10 @@
 
 import graphlib
 import math
-from collections.abc import Hashable, Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate
+from types import MappingProxyType
 from typing import Any, TypeGuard
 
 import jax
@@ -27,6 +28,10 @@ _NUMBERS = frozenset({float, int, np.float64, type(None)})
 class ParameterMap(Sealed):
     """theta holds the parameters that aren't tied, end to end. What is reported holds them all."""
 
+    log: tuple[str, ...] = ()  # those of which theta holds the logarithm
+    covariates: Mapping[str, tuple[str, ...]] = MappingProxyType({})
+    n_covariates = 0  # rows of x, after the predictors
+
     def __init__(
         self,
         structures: Mapping[str, Structure],
@@ -44,6 +49,7 @@ class ParameterMap(Sealed):
         self.names, self.free_names = tuple(structures), tuple(free)
         self.slices = _end_to_end(free)
         self.size = sum(part.size for part in free.values())
+        self.is_log = np.zeros(self.size, bool)
         self.shapes = {name: part.shape for name, part in free.items()}
         self._given, self._structures = dict(structures), dict(structures)
         for name, tie in self.tied.items():
@@ -55,6 +61,18 @@ class ParameterMap(Sealed):
 
     def ingredients(self) -> tuple:
         return self._given, self.tied, self._near
+
+    @property
+    def plain(self) -> "ParameterMap":
+        """With no log scales or covariates."""
+        return self
+
+    def bind(self, function: Callable, names: tuple[str, ...], form: Form) -> tuple[Callable, Form]:
+        """A function of x and these parameters, as one of x and the arrays that theta is cut into.
+
+        With it comes the form that it takes x in.
+        """
+        return partial(_call_by_name, function, names, self.arguments), form
 
     @cached_property
     def labels(self) -> list[str]:
@@ -107,8 +125,35 @@ class ParameterMap(Sealed):
             [jnp.broadcast_to(jnp.asarray(a, float), s).ravel() for a, s in pairs]
         )
 
+    def to_own_units(self, theta: np.ndarray) -> np.ndarray:
+        """(..., p), with no entry on a log scale."""
+        return _apply_where(np.exp, theta, self.is_log) if self.log else theta
+
+    def to_theta(self, values: np.ndarray) -> np.ndarray:
+        """The inverse of `to_own_units`. Zero gives minus infinity, and less gives NaN."""
+        return _apply_where(np.log, values, self.is_log) if self.log else values
+
+    def report(self, entries: np.ndarray) -> np.ndarray:
+        """Values or limits, (..., m), in their own units. Until then all are on theta's scales."""
+        return _apply_where(np.exp, entries, self._is_log_entry) if self.log else entries
+
+    def report_errors(self, errors: np.ndarray, entries: np.ndarray) -> np.ndarray:
+        """Likewise the standard errors of these values, by the delta method."""
+        if not self.log:
+            return errors
+        is_scaled = self._is_log_entry & np.isfinite(errors)
+        return errors * np.where(is_scaled, self.report(entries), 1)
+
+    def report_by_name(self, theta: np.ndarray) -> dict[str, Any]:
+        """One fit's parameters."""
+        return self.named(self.report(self.expand(theta)))
+
+    @cached_property
+    def _is_log_entry(self) -> np.ndarray:
+        return np.append(self.is_log, False)[self.positions]
+
     def expand(self, theta: np.ndarray) -> np.ndarray:
-        """(..., p) as the reported entries, (..., m)."""
+        """(..., p) as the reported entries, (..., m), but with any logarithms kept."""
         if not self.tied:
             return theta
         values = theta[..., self.positions]
@@ -161,6 +206,18 @@ class ParameterMap(Sealed):
         for name in self._near.keys() & self.slices.keys():
             theta[self.slices[name]] = self._near[name]
         return theta
+
+
+@np.errstate(all="ignore")
+def _apply_where(function: np.ufunc, values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    return np.where(chosen, function(np.where(chosen, values, 1)), values)
+
+
+def _call_by_name(
+    function: Callable, names: tuple[str, ...], arguments: Arguments, x: object, *leaves: object
+) -> object:
+    values = arguments(leaves)
+    return function(x, *(values[name] for name in names))
 
 
 def _end_to_end(structures: Mapping[str, Structure]) -> dict[str, slice]:

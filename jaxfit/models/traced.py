@@ -1,20 +1,18 @@
 """A model as a curve in theta, with the user's function to check it against."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxfit.models.definitions import Combination, Term
 from jaxfit.models.formula import Formula
 from jaxfit.models.parameters import ParameterMap
-from jaxfit.models.quantities import Arguments
 from jaxfit.tracing.checked import Checked, Trace, find_curve, rows_are_independent
 from jaxfit.tracing.curve import Curve
-from jaxfit.tracing.forms import Form, Outputs
+from jaxfit.tracing.forms import Form, Outputs, Region
 
 if TYPE_CHECKING:
     from jaxfit.models.model import Model
@@ -40,7 +38,7 @@ class TracedModel:
         self._source, self._checked = source, found
         self.parameters = parameters
         self.curve: Curve = found.curve
-        self.form: Form = found.subject.form
+        self.form: Form = source._form
         self.outputs: Outputs = found.subject.outputs
         self.obstacle: str = found.obstacle  # what stopped the trace, if anything did
         self.model = source
@@ -65,6 +63,18 @@ class TracedModel:
         """For another lane's x, which may have another number of rows."""
         found = self._checked.on(x)
         return self if found is self._checked else TracedModel(self._source, self.parameters, found)
+
+    @property
+    def covariate_rows(self) -> slice:
+        """Their places in x, among the predictors."""
+        return slice(len(self.form.names), len(self.form.names) + self.parameters.n_covariates)
+
+    def untransform(self) -> "TracedModel":
+        """With no log scales or covariates."""
+        parameters, x = self.parameters, np.delete(self._checked.x, self.covariate_rows, 0)
+        sides = map(parameters.to_own_units, vars(self._checked.region).values())
+        region = Region(*(side[: parameters.plain.size] for side in sides))
+        return self._source.trace(self.form, parameters.plain, x, region, self.outputs)
 
     def frozen(self) -> "TracedModel":
         """With a copy of the function as it is now, for checks and fallbacks that come later."""
@@ -98,9 +108,8 @@ class TracedModel:
 
     def _component(self, term: Term, x: np.ndarray, theta: np.ndarray) -> Component:
         definition, names = term.part.definition, tuple(term.names.values())
-        arguments = self.parameters.arguments
         subject = self._checked.subject.but(
-            function=partial(of_leaves, definition.function(self.form), names, arguments),
+            function=self.parameters.bind(definition.function(self.form), names, self.form)[0],
             plain=definition.is_plain and self.parameters.is_plain,
         )
         found = find_curve(subject, (self._checked.key, term.title), x, self._checked.region)
@@ -110,11 +119,3 @@ class TracedModel:
                 measure: Formula(text).substituted(term.names) for measure, text in peak.items()
             }
         return Component(found.verify(x, theta[None]).curve, names, peak)
-
-
-def of_leaves(
-    function: Callable, names: tuple[str, ...], arguments: Arguments, x: Any, *leaves: Any
-) -> Any:
-    """A function of x and these parameters, given the arrays that theta is cut into."""
-    values = arguments(leaves)
-    return function(x, *(values[name] for name in names))

@@ -130,7 +130,7 @@ def plan_groups(request: Request, by: object) -> tuple[Groups, list[Section]]:
         raise InputError('With a model for each group, give p0 and bounds by name: {"k": ...}.')
     sections, used, names = [], set[str](), dict[str, None]()
     for model, numbers in _group_by_model(request.model, groups.keys):
-        own, own_names = request.for_model(as_model(model), curves.layout.form)
+        own, own_names = request.for_model(as_model(model), curves.layout)
         used, names = used | own.mentioned, names | dict.fromkeys(own_names)
         for role in ("p0", "bounds", "fixed", "priors"):
             if (given := getattr(own, role)) is not None:

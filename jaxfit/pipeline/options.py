@@ -118,6 +118,7 @@ def checked_options(
 ) -> Options:
     _require_among("nan_policy", nan_policy, ("raise", "omit"))
     _require_among("backend", backend, ("auto", "jax"))
+    _require_among("absolute_sigma", absolute_sigma, (True, False))
     _require_among("search", search, ("auto", True, False))
     bits = getattr(dtype, "__name__", str(dtype)).replace("float", "") or "64"
     if bits not in ("32", "64"):

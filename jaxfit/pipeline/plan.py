@@ -7,25 +7,28 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxfit.data.constraints import Constraints, align_to_curves, read_constraints, read_priors
+from jaxfit.data.constraints import Constraints
 from jaxfit.data.curves import Curves, Measurements
+from jaxfit.data.parameters import ParameterArguments, read_parameters
 from jaxfit.data.predictors import Layout, Shape
 from jaxfit.errors import InputError, unknown
 from jaxfit.models import Model, as_model
+from jaxfit.models.effects import list_covariates, list_names, name_slopes
 from jaxfit.models.parameters import ParameterMap, order_ties
 from jaxfit.models.quantities import expression
 from jaxfit.models.traced import TracedModel
 from jaxfit.pipeline.optimizers import on_parameters
 from jaxfit.pipeline.options import Options, checked_options
 from jaxfit.problem.data import Data
+from jaxfit.problem.problem import Origin
 from jaxfit.records import Record
 from jaxfit.solvers.descent import Descent
-from jaxfit.tracing.forms import Form, Region
+from jaxfit.tracing.forms import Region
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_ROLES = ("p0", "bounds", "fixed", "tied", "priors")
+_ROLES = ParameterArguments._fields
 _MEASURED = tuple(field.name for field in fields(Measurements))[2:]  # after x and y
 _OPTIONS = checked_options.__kwdefaults__ or {}
 DEFAULTS = dict.fromkeys(_MEASURED + _ROLES) | _OPTIONS  # of every argument that the calls share
@@ -45,6 +48,8 @@ class Request(Record):
     fixed: Any = None
     tied: Any = None
     priors: Any = None
+    log: Any = None
+    covariates: Any = None
 
     @classmethod
     def of(cls, model: object, x: object, y: object, arguments: Mapping[str, Any]) -> "Request":
@@ -58,17 +63,27 @@ class Request(Record):
         return cls(model, measurements, options, *map(arguments.get, _ROLES))
 
     @property
+    def fewest_points(self) -> int:
+        """That a curve needs."""
+        return 2 if self.priors is None else 1
+
+    @property
     def mentioned(self) -> set[str]:
         """The names and formulas that its constraints are on."""
-        return {key for part in self._by_name().values() for key in part.keys()}  # noqa: SIM118
+        keys = {key for part in self._by_name().values() for key in part.keys()}  # noqa: SIM118
+        return keys.union(list_names(self.log, "log"))
 
-    def for_model(self, model: Model, form: Form) -> tuple["Request", tuple[str, ...]]:
+    def for_model(self, model: Model, layout: Layout) -> tuple["Request", tuple[str, ...]]:
         """With only those constraints that concern one model of several. Gives its names too."""
+        form = layout.form
         names, tied = model.for_form(form).param_names, dict(self.tied or {})
         own_ties: dict[str, object] = {}
         while fresh := {name: tied.pop(name) for name in names if name in tied}:
             own_ties |= fresh
             names = order_ties(own_ties, names, form.names)[1]
+        for name, columns in list_covariates(self.covariates).items():
+            for column in columns if name in names else ():
+                names += tuple(name_slopes(name, column, layout.levels[column]))
 
         def concerns(key: str) -> bool:
             variadic = model.variadic and str(key).startswith(model.variadic)
@@ -78,7 +93,8 @@ class Request(Record):
             role: {key: value for key, value in part.items() if concerns(key)} or None
             for role, part in self._by_name().items()
         }
-        return self.but(model=model, **(own | {"tied": own_ties or None})), names
+        log = [name for name in list_names(self.log, "log") if concerns(name)]
+        return self.but(model=model, **(own | {"tied": own_ties or None, "log": log})), names
 
     def _by_name(self) -> dict[str, Mapping]:
         parts = {role: getattr(self, role) for role in _ROLES}
@@ -98,6 +114,11 @@ class Plan(Record):
     @property
     def parameters(self) -> ParameterMap:
         return self.traced.parameters
+
+    @property
+    def origin(self) -> Origin | None:
+        parameters = self.traced.parameters
+        return None if parameters.plain is parameters else Origin(self.traced, self.prior_keys)
 
     @property
     def noise_names(self) -> list[str]:
@@ -136,24 +157,18 @@ def make_plan(
 ) -> tuple[Plan, ParameterSettings]:
     """Trace the model on the `first` curve. `lead` and `labels` are the batch's or groups'."""
     _require_sensible(request, curves)
-    given: dict[str, Any] = {
-        role: getattr(request, role) for role in ("p0", "bounds", "fixed", "priors")
-    }
-    if lead:
-        given = {role: align_to_curves(value, labels, role) for role, value in given.items()}
-    (p0, bounds, fixed, priors), layout, options = given.values(), curves.layout, request.options
+    layout, options, x = curves.layout, request.options, _known_rows(first)
     model = as_model(request.model).for_form(layout.form)
-    parameters = model.parameters(layout.form, p0, lead, request.tied)
-    limits = read_constraints(parameters, model.defaults, p0, bounds, fixed, lead)
+    given = ParameterArguments(*map(vars(request).get, _ROLES))
+    parameters, limits, priors = read_parameters(model, given, layout, x, lead, labels)
     if isinstance(options.solver, Descent):
         options = options.but(solver=on_parameters(options.solver, parameters, limits))
-    plan = _find_plan(model, parameters, layout, options, first, limits.region)
+    plan = _find_plan(model, parameters, layout, options, x, limits.region)
     if curves.covariance is not None:
         plan = plan.but(covariance=curves.covariance)
-    if priors is None or not len(priors):
-        return plan, ParameterSettings(limits)
-    settings = ParameterSettings(limits, read_priors(parameters, priors, lead))
-    return plan.but(prior_keys=tuple(priors.keys())), settings
+    if priors is not None:
+        plan = plan.but(prior_keys=tuple(request.priors.keys()))
+    return plan, ParameterSettings(limits, priors)
 
 
 @lru_cache(maxsize=128)
@@ -169,7 +184,7 @@ def _find_plan(
     parameters: ParameterMap,
     layout: Layout,
     options: Options,
-    first: Data[np.ndarray],
+    x: np.ndarray,
     region: Region,
 ) -> Plan:
     """A row-by-row trace serves any data. So it is kept, once two calls have got it."""
@@ -178,19 +193,27 @@ def _find_plan(
     )
     if len(made) == 2:
         return made[1]
-    x = _known_rows(first)
     traced = model.trace(layout.form, parameters, x, region, layout.outputs)
     if layout.outputs.is_complex:
         _require_complex(traced, x, region)
+    if parameters.covariates and not traced.rows_are_independent(x, _probe(region)):
+        raise InputError(
+            "Covariates give a parameter a value in each row, but this model's rows depend on each "
+            "other. Fit each setting as a group, with shared parameters."
+        )
     plan = Plan(traced, layout, options)
     if traced.curve.pointwise:
         made[:] = [*(old for old in made[:1] if old.traced.curve is traced.curve), plan]
     return plan
 
 
-def _require_complex(traced: TracedModel, x: np.ndarray, region: Region) -> None:
+def _probe(region: Region) -> np.ndarray:
     theta = np.nan_to_num(region.start, nan=1.0) * 1.001 + 1e-9  # not at a special value
-    values = traced.curve.values(x, np.clip(theta, region.lower, region.upper))
+    return np.clip(theta, region.lower, region.upper)
+
+
+def _require_complex(traced: TracedModel, x: np.ndarray, region: Region) -> None:
+    values = traced.curve.values(x, _probe(region))
     if not traced.outputs.restored(values).imag.any():
         raise InputError(
             "y is complex, but the model is real. Fit y.real, y.imag or abs(y), or return complex "

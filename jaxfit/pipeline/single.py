@@ -38,11 +38,14 @@ class RowSelection:
 
 def read_rows(request: Request) -> tuple[Curves, Data[np.ndarray]]:
     """All the rows of a call as one lane, with an error for any bad value."""
-    curves, options = match_curves(request.measurements), request.options
+    curves, options = (
+        match_curves(request.measurements, False, request.fewest_points),
+        request.options,
+    )
     data, faults = read(curves, (), options.likelihood, options.omit_nan)
     if faults:
         raise faults[0].error(curves)
-    if data.weight is not None and (used := int(data.live().sum())) < 2:
+    if data.weight is not None and (used := int(data.live().sum())) < request.fewest_points:
         names = ", ".join(axis.label for axis in curves.layout.x)
         raise InputError(
             f"Only {used} of the {data.count[0]} rows have values for all of {names} and "
@@ -136,7 +139,9 @@ def _not_finite(fit: Fit) -> ModelError:
         )
     layout = fit.plan.layout
     row = int(wrong.argmax()) % (len(values) // layout.outputs.count)
-    point = ", ".join(f"{a.label} = {v:g}" for a, v in zip(layout.x[:4], x[:, row], strict=False))
+    point = ", ".join(
+        f"{a.label} = {a.describe(v)}" for a, v in zip(layout.x[:4], x[:, row], strict=False)
+    )
     error = getattr(problem.curve, "error", None)
     raised = f" It raised {type(error).__name__}: {error}." if error else ""
     return ModelError(

@@ -89,7 +89,7 @@ class Batch(Record):
 
 
 def plan_batch(request: Request, mask: Given = None) -> tuple[Plan, Batch]:
-    curves = match_curves(request.measurements, batch=True)
+    curves = match_curves(request.measurements, True, request.fewest_points)
     lead, labels = curves.lead, curves.curve_labels
     corner = (0,) * len(lead)
     x = [np.ma.getdata(c if len(c.shape) == len(curves.points) else c[corner]) for c in curves.x]

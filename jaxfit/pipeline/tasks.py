@@ -47,6 +47,7 @@ class Task(Record):
             options.dtype,
             options.devices,
             options.backend,
+            origin=plan.origin,
         )
         start = limits.start
         if len(start) != len(data.y):
@@ -59,7 +60,7 @@ class Task(Record):
     def with_plan(self, plan: Plan) -> Self:
         """And with that plan's trace."""
         measured = self.problem.measured.but(curve=plan.traced.curve)
-        return self.but(plan=plan, problem=self.problem.but(measured=measured))
+        return self.but(plan=plan, problem=self.problem.but(measured=measured, origin=plan.origin))
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ def flag_too_few_points(problem: Independent, flags: np.ndarray, fewest: int = 2
     """With this flag added where there is no other."""
     data = problem.data
     used = data.count if data.weight is None else data.live().sum(-1)
-    needed = np.maximum(problem.n_free - problem.n_priors, fewest)
+    needed = np.maximum(problem.n_free - problem.n_priors, 1 if problem.n_priors else fewest)
     return flags | where((used < needed) & (flags == 0), Flag.TOO_FEW_POINTS)
 
 

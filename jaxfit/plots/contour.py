@@ -32,6 +32,8 @@ def contour(
     dof, tails = result._covariance.dof[0], -2 * np.log1p(-np.array(levels))
     heights = np.sqrt(tails if np.isinf(dof) else dof * np.expm1(tails / dof))
     mesh, rise = _region(result, places, heights[-1])
+    parameters = result._plan.parameters
+    mesh[..., parameters.is_log[places]] = np.exp(mesh[..., parameters.is_log[places]])
 
     ax, entries, shown = axes_for(ax), Entries(), (mesh[..., 0], mesh[..., 1], rise)
     colours = [to_rgba("C0", alpha) for alpha in np.linspace(0.5, 0.18, len(levels))]
@@ -39,7 +41,7 @@ def contour(
     ax.contour(*shown, heights, colors="C0", linewidths=1)
     for level, colour in zip(levels, colours, strict=True):
         entries.append((ax.fill([], [], color=colour, linewidth=0)[0], f"{100 * level:g}% region"))
-    best = result._fit.fits.theta[0, places]
+    best = parameters.to_own_units(result._fit.fits.theta)[0, places]
     entries.append((ax.plot(*best, "+", color=INK, markersize=9)[0], "estimate"))
     x_limits, y_limits = _view(mesh, rise <= heights[-1]).T
     ax.set(xlim=x_limits, ylim=y_limits)

@@ -112,7 +112,8 @@ def _paths(race: "SolverComparison", ax: Axes | None) -> Axes:
     entries.append((ax.plot(*best[free], "*", color=INK, markersize=11, zorder=4)[0], "optimum"))
     ax.set(xlim=sides[0, [0, -1]], ylim=sides[1, [0, -1]])
     ax.locator_params(nbins=5)
-    label(ax, *np.array(optimum.plan.parameters.free_labels)[free])
+    parameters = optimum.plan.parameters
+    label(ax, *(np.where(parameters.is_log, "log ", "") + parameters.free_labels)[free])
     legend(ax, entries)
     return ax
 

@@ -79,8 +79,8 @@ class Sample:
     def predictor(self, wanted: Predictor) -> int | None:
         """The place of the one with this name or number or, by default, of the only one."""
         labels, names = [axis.label for axis in self.layout.x], list(self.layout.form.names)
-        if wanted is None or (wanted == "x" and len(labels) == 1):
-            return 0 if len(labels) == 1 else None
+        if wanted is None or (wanted == "x" and len(names) == 1):
+            return 0 if len(names) == 1 else None
         for known in (labels, names, range(len(labels))):
             if isinstance(wanted, str | int | np.integer) and wanted in known:
                 return list(known).index(wanted)

@@ -139,7 +139,7 @@ def _settings(sample: Sample, along: int) -> dict[str, np.ndarray] | None:
     for digits in (3, 6, 17):  # as few as tell the settings apart
         names = [
             ", ".join(
-                f"{a.label} = {a.restore(v) if a.origin else format(v, f'.{digits}g')}"
+                f"{a.label} = {a.describe(v, digits)}"
                 for a, v, varies in zip(axes, row, np.ptp(distinct, axis=0), strict=True)
                 if varies
             )

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import TYPE_CHECKING, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from jaxfit.tracing.curve import Curve
 
 if TYPE_CHECKING:
     from jaxfit.backends.backend import Run
+    from jaxfit.models.traced import TracedModel
     from jaxfit.search.search import Starts
     from jaxfit.solvers.assess import Outcome
 
@@ -161,6 +162,13 @@ def standardise(likelihood: Likelihood, data: Data[np.ndarray], fitted: np.ndarr
     return likelihood.whiten(data, np.where(data.live(), -excess, 0))
 
 
+class Origin(NamedTuple):
+    """What a problem was made from, so that the search can read its model as it was written."""
+
+    traced: "TracedModel"
+    prior_keys: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Independent(Record, Problem):
     """Each lane is one curve, with parameters of its own. The backends solve it."""
@@ -174,6 +182,7 @@ class Independent(Record, Problem):
     backend: str = "auto"  # "jax" rules out the native kernel
     tile: int = 0  # lanes in the one kernel that a batch has on its accelerator
     priors_are_weighed: bool = False  # against the data, whose variance has been estimated
+    origin: Origin | None = None  # where it has log scales or covariates
 
     @property
     def members(self) -> tuple[Self]:

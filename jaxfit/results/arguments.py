@@ -20,7 +20,8 @@ def new_weights(plan: Plan, sigma: object, trials: object, shape: Shape) -> np.n
     name, given = ("sigma", sigma) if trials is None else ("trials", trials)
     if given is None:
         return None
-    values, whole = as_numbers(given, name, outputs.is_complex), shape + outputs.shape
+    values = as_numbers(given, name, outputs.is_complex, plan.layout.y_unit, spread=1)
+    whole = shape + outputs.shape
     if common_shape(values.shape, whole) == whole:
         rows = outputs.flattened(np.broadcast_to(values, whole).reshape(-1, *outputs.shape))
         if (rows > 0).all():
@@ -33,7 +34,7 @@ def new_weights(plan: Plan, sigma: object, trials: object, shape: Shape) -> np.n
 def output_to_invert(layout: Layout, output: int | str | None) -> int:
     """Its place among the runs of rows."""
     count = layout.outputs.count
-    if len(layout.x) != 1 or layout.outputs.is_complex:
+    if len(layout.form.names) != 1 or layout.outputs.is_complex:
         raise InputError("invert needs a model with one predictor and real values.")
     if output is None and count > 1:
         raise InputError(f"The model has {count} outputs. Choose the one to invert with output=.")

@@ -88,7 +88,7 @@ class BatchResult(ManyResults[Batch]):
 
         A curve that failed has no profile or bootstrap interval, and gets NaN.
         """
-        found = self._limits(Intervals(level, method, n_samples, seed))
+        found = self._report_limits(Intervals(level, method, n_samples, seed))
         lower, upper = self._by_name(found[..., 0]), self._by_name(found[..., 1])
         return {name: Interval(lower[name], upper[name]) for name in lower}
 

@@ -36,7 +36,7 @@ class GroupsByModel(GroupResult):
 
         def widened(member: GroupResult) -> dict[str, Any]:
             """With a column for each model's parameters."""
-            own, places = member._estimates, [columns[label] for label in member._labels]
+            own, places = member._reported, [columns[label] for label in member._labels]
             values, stderr = np.full((2, len(member), len(columns)), np.nan)
             values[:, places], stderr[:, places] = own.values, own.stderr
             noise = None if own.noise is None or not names else repack_fields(own.noise[names])
@@ -44,6 +44,7 @@ class GroupsByModel(GroupResult):
 
         estimates = Estimates(**self._merged(widened))
         super().__init__(members[0]._plan, groups, estimates, members[0]._joint)
+        self.__dict__.update(_reported=estimates)
 
     def _merged(self, get: Callable[[GroupResult], dict[str, Any]]) -> dict[str, Any]:
         """Each member's arrays by name, with an entry for every group."""

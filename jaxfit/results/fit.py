@@ -11,8 +11,8 @@ import numpy as np
 from jax.core import Tracer
 from numpy.typing import ArrayLike
 
-from jaxfit.data.columns import as_numbers
-from jaxfit.data.predictors import Shape, read_points
+from jaxfit.data.columns import Table
+from jaxfit.data.predictors import Shape, read_points, read_unknowns
 from jaxfit.errors import InputError
 from jaxfit.inference import intervals, prediction, reference
 from jaxfit.inference.comparison import FTest, lack_of_fit
@@ -110,11 +110,12 @@ class FitResult(FitStatistics):
         self, level: float = 0.95, method: Method = "wald", *, n_samples: int = 2000, seed: int = 0
     ) -> "pd.DataFrame":
         """Intervals by parameter. `method` is "wald", "profile" or "bootstrap"."""
-        lower, upper = self._limits(Intervals(level, method, n_samples, seed))
+        found = self._limits(Intervals(level, method, n_samples, seed))
+        lower, upper = self._plan.parameters.report(found)
         return self._by_parameter(lower=lower, upper=upper)
 
     def _limits(self, wanted: Intervals) -> np.ndarray:
-        """(2, parameters)."""
+        """(2, parameters), on theta's scales."""
         if wanted.method != "wald" and self._member and self.success:
             return find_member_limits(*self._member, wanted)
         if wanted.method != "wald":
@@ -133,7 +134,7 @@ class FitResult(FitStatistics):
 
     def invert(
         self,
-        y: ArrayLike,
+        y: ArrayLike | Table,
         level: float = 0.95,
         *,
         within: object = None,
@@ -141,17 +142,22 @@ class FitResult(FitStatistics):
         sigma: ArrayLike | None = None,
         trials: ArrayLike | None = None,
         output: int | str | None = None,
+        covariates: Table | None = None,
     ) -> Estimate:
         """The x at which the curve reaches `y`. Among several, choose with `within=(low, high)`.
 
         `kind`, `sigma` and `trials` are those of the band that gives the interval. A model with
-        several outputs needs the number or name of one as `output`.
+        several outputs needs the number or name of one as `output`. A fit with covariates needs
+        their values: as `covariates={"drug": "B"}`, or as columns of `y` beside its own.
         """
         require_unchanged(self._fit)
-        layout, targets = self._plan.layout, np.ma.filled(as_numbers(y, "y"), np.nan)
-        run = output_to_invert(layout, output)
+        layout = self._plan.layout
+        run, (targets, settings) = (
+            output_to_invert(layout, output),
+            read_unknowns(layout, y, covariates),
+        )
         if within is not None:
-            within = np.sort(read_points(layout, within)[0][0])
+            within = np.sort(read_points(replace(layout, x=layout.x[:1]), within)[0][0])
             if len(within) != 2 or not np.isfinite(within).all():
                 raise InputError("within is a pair of finite values of x: (low, high).")
         one_output = self._plan.but(layout=replace(layout, outputs=ONE_OUTPUT))
@@ -159,7 +165,8 @@ class FitResult(FitStatistics):
         parts = np.empty((5, targets.size))
         for i, target in enumerate(targets.flat):
             wanted = Band(kind, level, None if weights is None else weights[i])
-            parts[:, i] = Inverse(self._placer, self._covariance, wanted, run).of(target, within)
+            inverse = Inverse(self._placer, self._covariance, wanted, run, tuple(settings[:, i]))
+            parts[:, i] = inverse.of(target, within)
         value, error, lower, upper, outside = parts.reshape(5, *targets.shape)
         found = [value, error, lower, upper, outside > 0]
         value, error, lower, upper, outside = (a if a.ndim else a.item() for a in found)
@@ -225,7 +232,7 @@ class FitResult(FitStatistics):
 
     def table(self, level: float = 0.95) -> "pd.DataFrame":
         """Each parameter's value, standard error and Wald interval."""
-        lower, upper = self._limits(Intervals(level))
+        lower, upper = self._plan.parameters.report(self._limits(Intervals(level)))
         return self._by_parameter(value=self._values, stderr=self._errors, lower=lower, upper=upper)
 
     def plot(

@@ -8,6 +8,7 @@ import numpy as np
 from jaxfit.inference.intervals import Intervals, Method
 from jaxfit.inference.sharing import whole_criteria
 from jaxfit.inference.statistics import Criteria
+from jaxfit.inference.wording import describe_scales
 from jaxfit.pipeline.groups import Groups, find_group
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.results.fit import FitResult
@@ -65,10 +66,10 @@ class GroupResult(ManyResults[Groups]):
         self, level: float = 0.95, method: Method = "wald", *, n_samples: int = 2000, seed: int = 0
     ) -> "pd.DataFrame":
         """A row for each group and parameter. A failed group has no profile or bootstrap limits."""
-        found = self._limits(Intervals(level, method, n_samples, seed))
+        found = self._report_limits(Intervals(level, method, n_samples, seed))
         labels = np.array(self._plan.parameters.labels, object)
         return self._tidy(
-            parameter=labels, value=self._estimates.values, lower=found[..., 0], upper=found[..., 1]
+            parameter=labels, value=self._reported.values, lower=found[..., 0], upper=found[..., 1]
         )
 
     def derive(self, quantity: str | Callable[..., object], level: float = 0.95) -> "pd.DataFrame":
@@ -87,8 +88,7 @@ class GroupResult(ManyResults[Groups]):
 
     def _notes(self) -> list[str]:
         omitted = [f"{self.n_omitted} rows were omitted."] if self.n_omitted else []
-        units = [f"{axis.label} is in {axis.unit}." for axis in self._plan.layout.x if axis.unit]
-        return [*super()._notes(), *omitted, *units]
+        return [*super()._notes(), *omitted, *describe_scales(self._plan)]
 
     def plot(
         self,

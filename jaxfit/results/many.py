@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import compress
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
@@ -71,6 +72,14 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
     def _lanes(self) -> Estimates:
         return self._estimates
 
+    @cached_property
+    def _reported(self) -> Estimates:
+        """With no parameter on a log scale."""
+        own, parameters = self._estimates, self._plan.parameters
+        errors = parameters.report_errors(own.stderr, own.values)
+        found = own.but(values=parameters.report(own.values), stderr=errors)
+        return found if self._is_lazy else found.map(read_only)
+
     def _shaped(self, array: np.ndarray) -> Values:
         return array
 
@@ -94,12 +103,12 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
     @property
     def params(self) -> dict[str, Values]:
         """The estimates by name. They are NaN where a curve wasn't fitted."""
-        return self._by_name(self._estimates.values)
+        return self._by_name(self._reported.values)
 
     @property
     def stderr(self) -> dict[str, Values]:
         """Their standard errors."""
-        return self._by_name(self._estimates.stderr)
+        return self._by_name(self._reported.stderr)
 
     def flagged(self, flag: str) -> Values:
         """Which fits have a flag, such as "at_bound" or "no_signal"."""
@@ -118,6 +127,11 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
         lower, upper = np.clip(
             [values - half, values + half], joint.problem.lower, joint.problem.upper
         )
+        maps = (part.plan.parameters for part in joint.problem.parts)
+        is_log = np.isin(joint.labels, [n for m in maps for n in compress(m.free_labels, m.is_log)])
+        with np.errstate(all="ignore"):
+            values, lower, upper = (np.where(is_log, np.exp(a), a) for a in (values, lower, upper))
+        errors = errors * np.where(is_log & (errors < np.inf), values, 1)
         columns = {"value": values, "stderr": errors, "lower": lower, "upper": upper}
         return pd.DataFrame(columns, pd.Index(joint.labels, name="parameter"))
 
@@ -178,6 +192,9 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
         found = self._gather(find, (math.prod(wanted.shape), 4))
         return Estimate(*np.moveaxis(found, -1, 0).reshape(4, *self.shape, *wanted.shape))
 
+    def _report_limits(self, wanted: Intervals) -> np.ndarray:
+        return self._plan.parameters.report(self._limits(wanted).mT).mT
+
     def _limits(self, wanted: Intervals) -> np.ndarray:
         """The result's shape, followed by (parameters, 2)."""
         tail = len(self._labels), 2
@@ -229,7 +246,7 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
 
     def _columns(self, taken: list[Hashable]) -> dict[str, np.ndarray]:
         """Flat, by name. A name that would clash with a parameter or a key gets a prefix."""
-        estimates = self._estimates.at(())
+        estimates = self._reported.at(())
         pairs = []
         for j, label in enumerate(self._labels):
             pairs += [(label, estimates.values[:, j]), (f"{label}_stderr", estimates.stderr[:, j])]

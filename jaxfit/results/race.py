@@ -79,8 +79,9 @@ class SolverComparison(Comparison[FitResult]):
         """A row for each start, and a column for each parameter that isn't tied."""
         import pandas as pd
 
-        labels = self._track.optimum.plan.parameters.free_labels
-        return pd.DataFrame(self._track.starts.copy(), columns=labels).rename_axis("start")
+        parameters = self._track.optimum.plan.parameters
+        starts = np.array(parameters.to_own_units(self._track.starts))
+        return pd.DataFrame(starts, columns=parameters.free_labels).rename_axis("start")
 
     @property
     def start(self) -> dict[str, Any]:
@@ -93,8 +94,7 @@ class SolverComparison(Comparison[FitResult]):
         return self._named(self._track.optimum.fits.theta[0])
 
     def _named(self, theta: np.ndarray) -> dict[str, Any]:
-        parameters = self._track.optimum.plan.parameters
-        return parameters.named(parameters.expand(theta))
+        return self._track.optimum.plan.parameters.report_by_name(theta)
 
     def plot(
         self, ax: "Axes | None" = None, kind: Literal["steps", "time", "rates", "paths"] = "steps"

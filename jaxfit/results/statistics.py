@@ -45,11 +45,15 @@ class FitStatistics(Result[float, bool, str]):
 
     @property
     def _values(self) -> np.ndarray:
+        return self._plan.parameters.report(self._entries)
+
+    @property
+    def _entries(self) -> np.ndarray:
         return self._plan.parameters.expand(self._fit.fits.theta[0])
 
     @property
     def _errors(self) -> np.ndarray:
-        return standard_errors(self._fit)[0]
+        return self._plan.parameters.report_errors(standard_errors(self._fit)[0], self._entries)
 
     @property
     def model(self) -> Model:
@@ -74,7 +78,9 @@ class FitStatistics(Result[float, bool, str]):
     @cached_property
     def cov(self) -> np.ndarray:
         """The covariance of the estimates, in the order of `table()`."""
-        return read_only(add_ties(self._fit, self._covariance).matrix[0])
+        found = add_ties(self._fit, self._covariance)
+        stretch = self._plan.parameters.report_errors(np.ones(len(self._entries)), self._entries)
+        return read_only(found.but(root=found.root * stretch[:, None]).matrix[0])
 
     @cached_property
     def corr(self) -> np.ndarray:

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxfit.errors import printable
 from jaxfit.inference import intervals
-from jaxfit.inference.wording import aligned_rows, to_its_error
+from jaxfit.inference.wording import aligned_rows, describe_scales, to_its_error
 from jaxfit.pipeline.corrections import find_correction
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.results.statistics import FitStatistics
@@ -26,6 +26,7 @@ def heading(result: FitStatistics) -> str:
 def text(result: FitStatistics, notes: list[str]) -> str:
     fit, rows = result._fit, [["", "value", "stderr", "95% lower", "95% upper"]]
     labels, limits = fit.plan.parameters.labels, intervals.wald(fit, result._covariance, 0.95)[:, 0]
+    limits = fit.plan.parameters.report(limits)
     free = np.append(fit.problem.free[0], True)[fit.plan.parameters.positions]
     columns = labels[:_MOST_PRINTED], result._values, result._errors, limits.T, free
     for label, value, error, ends, is_free in zip(*columns, strict=False):
@@ -54,7 +55,7 @@ def notes(result: FitStatistics) -> list[str]:
         lines.append(f"Tied: {'; '.join(f'{name} = {tie}' for name, tie in ties.items())}.")
     if fit.plan.prior_keys:
         lines.append(f"Priors: {'; '.join(_priors(fit))}.")
-    lines += [f"{axis.label} is in {axis.unit}." for axis in fit.plan.layout.x if axis.unit]
+    lines += describe_scales(fit.plan)
     if result._covariance.kind != "standard":
         lines.append(f"The standard errors are {result._covariance.kind}.")
     if result.success:

@@ -15,6 +15,7 @@ from jaxfit.problem.problem import Independent
 from jaxfit.records import alike
 from jaxfit.search.dictionary import Shortlist
 from jaxfit.search.doubt import DOMINANT, is_in_doubt, measure_doubt
+from jaxfit.search.effects import from_plain, start_with_covariates, to_plain, untransform
 from jaxfit.search.evidence import no_signal
 from jaxfit.search.hunt import Halving, Multistart, allowed
 from jaxfit.search.rows import binned, shared, stand_in
@@ -44,6 +45,14 @@ def search(
 ) -> Starts:
     """The best start for each lane. `known` is (lanes, p), and NaN where a value is wanted."""
     problem, known = _prepare(problem, known)
+    if problem.origin is not None:
+        if not problem.origin.traced.parameters.n_covariates:
+            best = None if incumbent is None else to_plain(problem, incumbent)
+            found = search(untransform(problem), to_plain(problem, known), seed, best)
+            return Starts(*(from_plain(problem, values, known) for values in found))
+        incumbent = start_with_covariates(
+            problem, known, incumbent, lambda part, given: search(part, given, seed).theta
+        )
     whole, lanes = stand_in(problem), np.arange(len(known))
     theta, rival = known.copy(), np.full(known.shape, np.nan)
     for bins in _BINS:
@@ -61,6 +70,10 @@ def search(
 def guess(problem: Independent, known: np.ndarray, seed: int) -> np.ndarray:
     """The best candidates as they are drawn, unpolished but for their linear parameters."""
     problem, known = _prepare(problem, known)
+    if problem.origin is not None:
+        return from_plain(
+            problem, guess(untransform(problem), to_plain(problem, known), seed), known
+        )
     whole, theta, lanes = stand_in(problem), known.copy(), np.arange(len(known))
     for group, multistart in _group_lanes(problem, whole, known, lanes, _BINS[0], seed):
         theta[group] = multistart.draw(np.arange(len(group)), 0, _FULL.drawn)[:, 0]

@@ -9,6 +9,7 @@ from functools import cached_property
 import numpy as np
 
 from jaxfit.backends.choice import solve
+from jaxfit.data.columns import is_mapping
 from jaxfit.errors import InputError, unknown
 from jaxfit.pipeline.doubts import pooled_doubt_flags
 from jaxfit.pipeline.fits import DOUBTS, FAILURES, UNFITTED, Fits, Flag, where
@@ -131,7 +132,11 @@ def _conclude(given: Shared, problem: Shared, whole: Fits, own: list[Fits]) -> S
 
 def read_shared_names(shared: str | Sequence[str] | None) -> list[str]:
     names = [shared] if isinstance(shared, str) else () if shared is None else shared
-    if not hasattr(names, "__iter__") or not all(isinstance(name, str) for name in names):
+    if (
+        is_mapping(names)
+        or not hasattr(names, "__iter__")
+        or not all(isinstance(name, str) for name in names)
+    ):
         raise InputError(f'shared takes names of parameters, as in ["k"], not {shared!r:.40}.')
     return list(dict.fromkeys(names))
 
