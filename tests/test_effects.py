@@ -111,6 +111,7 @@ def test_batches_groups_and_shared_fits_agree_with_one_fit(result):
         assert many.to_frame()["ec50_stderr"][0] == close(result.stderr["ec50"])
         assert many[1].params == close(OWN)
         assert many.predict(TABLE[:3])[0] == close(result.fitted[:3])
+    assert batch._preview()["median"]["ec50"] == close(OWN["ec50"])
     want = result.confint()["upper"]["ec50"]
     assert batch.confint()["ec50"].upper[0] == close(want) == groups.confint()["upper"][1]
     shared = jf.fit_groups(MODEL, "dose", "y", data=twice, by="run", shared=NAMES[1:], **EFFECTS)

@@ -77,19 +77,16 @@ def compare_models(
     if models is None:
         models = comparison.suitable_models(table.but(y=plain.options.likelihood.decode(table.y)))
     candidates = _list_candidates(
-        label_each(models, _label), requests, _list_choices(shared), curves.layout
+        label_each(models, label_model), requests, _list_choices(shared), curves.layout
     )
 
     def attempt(candidate: _Candidate) -> tuple[FitResult | GroupResult | None, _Row]:
-        try:
-            if candidate.error:
-                raise candidate.error
-            return _score_curve(candidate, folds) if by is None else _score_groups(candidate, by)
-        except (InputError, ModelError) as error:
-            return None, {"success": False, "flags": "", "message": str(error)}
+        if candidate.error:
+            return None, _describe_failure(candidate.error)
+        return fit_entrant(candidate.request, by, candidate.shared, folds)
 
     results, rows = zip(*in_threads(attempt, candidates.values(), cores()), strict=True)
-    ranking = _rank(dict(zip(candidates, rows, strict=True)))
+    ranking = rank_rows(dict(zip(candidates, rows, strict=True)))
     if not ranking["success"].any():
         warnings.warn(
             "No model gave a sound fit. See the table's messages.", FitWarning, stacklevel=2
@@ -146,25 +143,37 @@ def _with_notes(label: str, notes: Sequence[str]) -> str:
     return f"{label} ({'; '.join(notes)})" if notes else label
 
 
-def _score_curve(candidate: _Candidate, folds: int) -> tuple[FitResult, _Row]:
-    task, rows = plan_one(candidate.request)
+def fit_entrant(
+    request: Request, by: Columns | None, shared: Sequence[str] = (), folds: int | None = None
+) -> tuple[FitResult | GroupResult | None, _Row]:
+    """The result, or None if the model can't be fitted, and its row of a ranking."""
+    try:
+        return _score_curve(request, folds) if by is None else _score_groups(request, by, shared)
+    except (InputError, ModelError) as error:
+        return None, _describe_failure(error)
+
+
+def _describe_failure(error: Exception) -> _Row:
+    return {"success": False, "flags": "", "message": str(error)}
+
+
+def _score_curve(request: Request, folds: int | None) -> tuple[FitResult, _Row]:
+    task, rows = plan_one(request)
     result = FitResult(fit_one(task, rows), rows)
     row = {
         name: getattr(result, name) for name in ("aicc", "bic", "rmse", "r2", "success", "message")
     }
     row["flags"] = " ".join(flag_names(int(result._lanes.flags[0])))
     row["n_params"] = result.n_points - result.dof
-    if result.success:
+    if folds and result.success:
         row["cv_rmse"] = comparison.cross_validated_rmse(result._fit, folds)
     return result, row
 
 
-def _score_groups(
-    candidate: _Candidate, by: Columns
-) -> tuple[FitResult | GroupResult | None, _Row]:
-    result = fit_request(candidate.request, by, candidate.shared)
+def _score_groups(request: Request, by: Columns, shared: Sequence[str]) -> tuple[GroupResult, _Row]:
+    result = fit_request(request, by, shared)
     whole, sound = result._whole_criteria, bool(result.success.all())
-    estimated = not candidate.request.options.likelihood.known_variance
+    estimated = not request.options.likelihood.known_variance
     return result, {
         "aicc": float(whole.aicc[0]),
         "bic": float(whole.bic[0]),
@@ -183,7 +192,7 @@ def _common_flags(flags: np.ndarray) -> int:
     return sum(flag.value for flag in Flag if np.count_nonzero(flags & flag.value) > by_chance)
 
 
-def _rank(rows: dict[str, _Row]) -> "pd.DataFrame":
+def rank_rows(rows: dict[str, _Row]) -> "pd.DataFrame":
     import pandas as pd
 
     table = pd.DataFrame(list(rows.values()), pd.Index(list(rows), name="model"), _COLUMNS)
@@ -210,7 +219,7 @@ def label_each(items: Any, label_of: Callable[[Any], str]) -> dict[str, Any]:
     return by_label
 
 
-def _label(model: ModelLike) -> str:
+def label_model(model: ModelLike) -> str:
     if isinstance(model, str):
         return model
     return str(

@@ -125,7 +125,7 @@ def batch(
     axes = _axes(where, len(chosen), (3.7, 3.0))
     good = np.asarray(result.success)
     for each, name in zip(axes, chosen, strict=False):
-        values = result._estimates.values[..., labels.index(name)]
+        values = result._reported.values[..., labels.index(name)]
         low, high = (np.quantile(values[good], q) if good.any() else q for q in (0.005, 0.995))
         if kind == "histogram":
             margin = 0.3 * (high - low) + 1e-9 * abs(high) or 1

@@ -136,7 +136,7 @@ class BatchResult(ManyResults[Batch]):
         columns = ["5%", "median", "95%"]
         if self._is_lazy or not (good := self._estimates.flags & FAILURES == 0).any():
             return pd.DataFrame(np.nan, labels, columns)
-        quantiles = np.quantile(self._estimates.values[good], [0.05, 0.5, 0.95], axis=0)
+        quantiles = np.quantile(self._reported.values[good], [0.05, 0.5, 0.95], axis=0)
         return pd.DataFrame(quantiles.T, labels, columns)
 
     def plot(
