@@ -110,6 +110,24 @@ def test_fitting_loads_no_edge_library():
     assert subprocess.check_output([sys.executable, "-c", code]).strip() == b""
 
 
+def test_a_blas_that_loads_later_is_limited_too():
+    pytest.importorskip("threadpoolctl")
+    code = """
+from threadpoolctl import threadpool_info
+from jaxfit.runtime.threads import one_blas_thread
+def threads():
+    return {each["num_threads"] for each in threadpool_info() if each["user_api"] == "blas"}
+usual = threads()
+with one_blas_thread:
+    import scipy.linalg
+    with one_blas_thread:
+        assert threads() <= {1}
+assert threads() == usual
+"""
+    environment = os.environ | {"OPENBLAS_NUM_THREADS": "2"}
+    subprocess.run([sys.executable, "-c", code], check=True, env=environment)
+
+
 def test_disable_jit_and_a_huge_step_limit():
     expected = jf.fit(DECAY, X, Y, p0=[2, 1, 1]).params
     with jax.disable_jit():

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, TypeVar
 
 import jax
@@ -26,8 +26,9 @@ class _Worker(threading.local):
 _worker = _Worker()
 
 
-@cache
-def _libraries() -> "ThreadpoolController | None":
+@lru_cache(1)
+def _find_libraries(modules: int) -> "ThreadpoolController | None":
+    """The search takes a millisecond, so it is done again only once more has been imported."""
     try:
         from threadpoolctl import ThreadpoolController
     except ImportError:  # A checkout runs on a machine that has only JAX.
@@ -36,19 +37,24 @@ def _libraries() -> "ThreadpoolController | None":
 
 
 class Overlapping:
-    """A setting of the whole process, which the first thread in makes and the last out undoes."""
+    """A setting of the whole process, which the first thread in makes and the last out undoes.
 
-    def __init__(self, setting: Callable[[], AbstractContextManager]) -> None:
-        self._setting, self._held = setting, ExitStack()
-        self._inside, self._lock = 0, threading.Lock()
+    It is made again on top if `version()` has changed meanwhile.
+    """
+
+    def __init__(
+        self, setting: Callable[[], AbstractContextManager], version: Callable[[], int] = int
+    ) -> None:
+        self._setting, self._version, self._held = setting, version, ExitStack()
+        self._inside, self._made, self._lock = 0, 0, threading.Lock()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=lambda: setattr(self, "_lock", threading.Lock()))
 
     def __enter__(self) -> None:
         with self._lock:
-            if not self._inside:
+            if (version := self._version()) != self._made or not self._inside:
                 self._held.enter_context(self._setting())
-            self._inside += 1
+            self._inside, self._made = self._inside + 1, version
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
@@ -57,11 +63,14 @@ class Overlapping:
                 self._held.close()
 
 
-@Overlapping
-def one_blas_thread() -> AbstractContextManager:
+def _limit_blas() -> AbstractContextManager:
     """BLAS's own threads spin between small products, and so take the cores from ours."""
-    libraries = _libraries()
+    libraries = _find_libraries(len(sys.modules))
     return libraries.limit(limits=1, user_api="blas") if libraries else nullcontext()
+
+
+# SciPy brings a BLAS of its own, which any import may load.
+one_blas_thread = Overlapping(_limit_blas, lambda: len(sys.modules))
 
 
 def cores() -> int:
