@@ -47,6 +47,17 @@ def test_status_bounds_and_traced_starts():
     )
 
 
+def test_fits_that_failed_and_are_masked_add_nothing_to_a_gradient():
+    y = np.array([Y[0] - 1, 0 * X, np.where(X < 5, Y[1], np.nan)])
+
+    def total(stretch):
+        found = jax.vmap(lambda y: jf.solve("a*exp(-k*x)", X * stretch, y, [0.0, 1.0]))(y)
+        return jnp.where(found.success, found.params["k"], 0).sum()
+
+    rate, slope = map(float, jax.value_and_grad(total)(1.0))
+    assert rate == approx(0.5, rel=0.1) and slope == approx(-rate, rel=1e-4)  # k goes as 1/stretch
+
+
 def test_every_parameter_needs_a_start():
     with pytest.raises(jf.InputError, match="none for c"):
         jf.solve(DECAY, X, Y[0], {"a": 1.0, "k": 1.0})

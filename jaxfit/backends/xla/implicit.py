@@ -62,10 +62,13 @@ def differentiable_fit(
         space = objective(observed).space
         moves = space.movable(theta[:, None], gradient(observed, theta)[:, None])[:, 0]
         hessian = jax.jacrev(gradient, 1)(observed, theta)
+        moves &= jnp.diag(hessian) != 0  # A parameter with no effect stays where it started.
         hessian = jnp.where(moves & moves[:, None], hessian, jnp.eye(len(theta)))
         scale = jnp.sqrt(abs(jnp.diag(hessian)))
         direction = jnp.linalg.solve(hessian / scale / scale[:, None], moves * cotangent / scale)
-        return jax.vjp(partial(gradient, theta=theta), observed)[1](-direction / scale)[0]
+        pulled = jax.vjp(partial(gradient, theta=theta), observed)[1](-direction / scale)[0]
+        # A failed fit that the caller has masked out must not spread its NaN to the others.
+        return jax.tree.map(lambda array: jnp.where((cotangent == 0).all(), 0, array), pulled)
 
     solved = jax.custom_vjp(_in_float64(forward, dtype))
 
