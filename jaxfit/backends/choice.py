@@ -58,7 +58,7 @@ def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]
     assert isinstance(problem, Independent)
     if run.solver is lstsq.solve:
         return _solve_linear(problem, starts, run)
-    placed = _place(problem, len(starts))
+    placed = place(problem, len(starts))
     backend, run = _choose_backend(placed, run)
     outcome = backend.solve(placed, starts, run)
     if problem.likelihood.is_discrete:  # Their rss is in counts, and their cost in variances.
@@ -78,7 +78,7 @@ class Tiles:
     """Runs the stages of a descent, for up to this many lanes of a problem, in one kernel."""
 
     def __init__(self, problem: Independent, lanes: int) -> None:
-        problem = _place(problem, lanes)
+        problem = place(problem, lanes)
         self._devices, self._spec = problem.devices, stage_spec(problem, lanes)
         self.width = self._spec.lanes
 
@@ -95,8 +95,8 @@ class Tiles:
         return solve_tiles(self._spec.but(solver=solver), problem, theta, stage)
 
 
-def _place(problem: Independent, lanes: int) -> Independent:
-    """On its devices. Only an accelerator gains by float32."""
+def place(problem: Independent, lanes: int) -> Independent:
+    """With the devices that so many of its lanes run on. Only an accelerator gains by float32."""
     values = lanes * problem.lower.shape[-1] * problem.data.y.shape[-1]
     devices = problem.devices
     if problem.curve.numerical:
