@@ -12,6 +12,7 @@ from jax import Array
 
 A = TypeVar("A", np.ndarray, Array)  # on the host, or inside a kernel
 LaneIndex: TypeAlias = np.ndarray | slice
+_GATHERED = 4096  # lanes; fewer leave a device no sooner
 
 
 class Record:
@@ -81,4 +82,5 @@ def take(array: np.ndarray, lanes: LaneIndex) -> np.ndarray:
         return array[lanes]
     # Only these lanes leave a device. Their number is rounded up, as each would compile a gather.
     with jax.enable_x64(True):
-        return np.asarray(array[np.resize(lanes, 1 << len(lanes).bit_length())])[: len(lanes)]
+        padded = np.resize(lanes, max(1 << len(lanes).bit_length(), min(len(array), _GATHERED)))
+        return np.asarray(array[padded])[: len(lanes)]

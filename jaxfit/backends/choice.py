@@ -10,19 +10,29 @@ import jax
 import numpy as np
 
 from jaxfit.backends.backend import Backend, Run
-from jaxfit.backends.xla.backend import FEW, XLA, next_power_of_two, solve_tiles, stage_spec
+from jaxfit.backends.xla.backend import FEW, XLA, lanes_with_room, solve_tiles, stage_spec
 from jaxfit.problem.problem import Independent, Nested, Problem
-from jaxfit.runtime.devices import Devices, default_device, is_accelerated
+from jaxfit.runtime.devices import HOST, Devices, default_device, is_accelerated
 from jaxfit.runtime.threads import cores
+from jaxfit.runtime.tiles import next_power_of_two
 from jaxfit.solvers import lm, lstsq
 from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.solvers.descent import Descent, StageInput, StageOutput
 from jaxfit.tolerances import ILL_CONDITIONED, POLISHED, STATIONARY, WIDE
+from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
+from jaxfit.tracing.staged import Staged
 
-_WORTH_SENDING = 1 << 20  # values of a Jacobian; a smaller fit is all latency
+_WORTH_COMPILING = 1 << 28  # values of Jacobians: what a core fits while a card's kernel compiles
+_XLA_SLOWER = 16  # than native code, on a CPU
+_LEAST_SHARE = 1 / 8  # of a batch's tile; fewer lanes are done sooner on the CPU
+_TILES_AT_ONCE = 4  # on a card, so that sending, solving and the host's own work overlap
 _MANY_VALUES = 1 << 18  # of y; a batch that fills slabs like this repays a compile
+_CPU_SLAB, _CPU_SLAB_LANES = 1 << 20, 1 << 14  # values of y, and curves
+_GPU_SLAB, _GPU_SLAB_LANES = 1 << 24, 1 << 19
+_MOST_GROWTH = 8  # of a slab, on many cores
 _LEAST_SLAB = 1 / 8  # of a full one; with fewer curves, its overhead would show
+_MOST_WORKERS = 32  # more would only wait for the GIL
 _LINEAR_STEPS = 3  # one to solve, and the rest to win back what the normal equations lost
 _SINGLE_INFLATION = 1e3  # past this, float32's normal equations keep under four digits
 _SINGLE_ROUNDING = 1e-5  # of a variance: the most that float32's rounding may add to the rss
@@ -58,9 +68,14 @@ def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]
     assert isinstance(problem, Independent)
     if run.solver is lstsq.solve:
         return _solve_linear(problem, starts, run)
-    placed = place(problem, len(starts))
+    # A batch has one kernel on its accelerator, which is for plain LM.
+    is_special = problem.tile and (run.stable or run.detail)
+    placed = on_cpu(problem) if is_special else place(problem, len(starts))
     backend, run = _choose_backend(placed, run)
     outcome = backend.solve(placed, starts, run)
+    if is_accelerated(placed.devices) and len(slow := np.flatnonzero(outcome.stop == Stop.RUNNING)):
+        # They start afresh, and so take the very steps that they would have.
+        outcome = outcome.put(slow, solve(on_cpu(problem.take(slow)), starts[slow], run))
     if problem.likelihood.is_discrete:  # Their rss is in counts, and their cost in variances.
         outcome = outcome.but(dispersion=np.ones(len(outcome.cost)))
     if run.stable or run.rough:
@@ -95,18 +110,37 @@ class Tiles:
         return solve_tiles(self._spec.but(solver=solver), problem, theta, stage)
 
 
+def choose_devices(curve: Curve, y: object, values: int, backend: str) -> Devices | None:
+    """The default, for so many values of y. It is the host until a card would repay its compile."""
+    if isinstance(y, jax.Array):
+        return tuple(sorted(y.devices(), key=lambda device: device.id))
+    p = len(curve.linear)
+    work = values * (p + 1) / _WORTH_COMPILING
+    if work * _XLA_SLOWER > 1 and not all(curve.linear):
+        is_native = isinstance(curve, Graph | Staged) and is_native_allowed(backend, p)
+        if work * (1 if is_native else _XLA_SLOWER) > cores():
+            return (default_device(),)
+    return None if jax.default_device.value is None else (default_device(),)
+
+
 def place(problem: Independent, lanes: int) -> Independent:
     """With the devices that so many of its lanes run on. Only an accelerator gains by float32."""
-    values = lanes * problem.lower.shape[-1] * problem.data.y.shape[-1]
-    devices = problem.devices
-    if problem.curve.numerical:
-        devices = None
-    elif devices is None and (values >= _WORTH_SENDING or jax.default_device.value is not None):
-        devices = (default_device(),)
+    devices, curve, y = problem.devices, problem.curve, problem.data.y
+    if curve.numerical or lanes < _LEAST_SHARE * problem.tile:
+        return on_cpu(problem)
+    if devices is None:
+        devices = choose_devices(curve, y, lanes * y.shape[-1], problem.backend)
     dtype = problem.dtype if is_accelerated(devices) else "float64"
     if devices is problem.devices and dtype == problem.dtype:
         return problem
     return problem.but(devices=devices, dtype=dtype)
+
+
+def on_cpu(problem: Independent) -> Independent:
+    """To be solved there, with any data that are on an accelerator brought back."""
+    if isinstance(problem.data.y, jax.Array):
+        problem = problem.on_host()
+    return problem.but(devices=HOST, dtype="float64", tile=0)
 
 
 def _choose_backend(problem: Independent, run: Run) -> tuple[Backend, Run]:
@@ -153,12 +187,28 @@ def _lanes_needing_float64(outcome: Outcome[np.ndarray], run: Run) -> np.ndarray
 
 
 def slab_size(rows: int, p: int, devices: Devices | None, total: int = 0) -> int:
-    """How many curves to read at once. The cores get even shares of a `total`."""
-    devices = devices or (default_device(),)
-    values, most = (1 << 24, 1 << 18) if is_accelerated(devices) else (1 << 20, 1 << 14)
-    each = max(next_power_of_two(rows, 16), p * p)
-    size = len(devices) * min(next_power_of_two(values // each, 16), most)
-    if not total or len(devices) > 1 or is_accelerated(devices):
-        return size
-    slabs = cores() * math.ceil(total / (size * cores()))
+    """How many curves of a `total` to read at once.
+
+    A slab takes some hundreds of NumPy's calls, for which the threads queue at the GIL. So the
+    sooner the others are done with theirs, the larger it has to be.
+    """
+    each, count = max(next_power_of_two(rows, 16), p * p), len(devices or [None])
+    if devices and is_accelerated(devices):
+        room = lanes_with_room(rows, p, devices) // (2 * _TILES_AT_ONCE)
+        # This minimises the time in that queue, plus that of one slab on its own thread.
+        balanced = math.isqrt(total * _CPU_SLAB_LANES) // count or _GPU_SLAB_LANES
+        return count * next_power_of_two(min(_GPU_SLAB // each, _GPU_SLAB_LANES, room, balanced))
+    size = min(next_power_of_two(_CPU_SLAB // each, 16), _CPU_SLAB_LANES)
+    if not total or count > 1:
+        return size * count
+    largest = size * min(max(cores() // 2, 1), _MOST_GROWTH)
+    slabs = cores() * math.ceil(total / (largest * cores()))  # The cores get even shares.
     return max(math.ceil(total / slabs), int(size * _LEAST_SLAB))
+
+
+def count_workers(slab: int, rows: int, p: int, devices: Devices | None) -> int:
+    """How many slabs of so many curves to work on at once. A card must have room for them all."""
+    workers = min(cores(), _MOST_WORKERS)
+    if devices and is_accelerated(devices):
+        return max(min(workers, len(devices) * lanes_with_room(rows, p, devices) // slab), 1)
+    return workers

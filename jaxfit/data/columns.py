@@ -10,6 +10,7 @@ import numpy as np
 from jaxfit.data.times import Axis, copy_mask, from_times, is_zoned, number_levels
 from jaxfit.data.units import convert, find_unit
 from jaxfit.errors import InputError, unknown
+from jaxfit.runtime.devices import is_cpu
 
 if TYPE_CHECKING:
     import narwhals
@@ -139,7 +140,7 @@ def as_predictor(value: object, axis: Axis, fitted: bool = False) -> tuple[np.nd
 
 def leave_in_place(value: Any) -> Stored | None:
     """An array of numbers to read a part at a time, or else None. A small one is copied."""
-    if isinstance(value, jax.Array) and all(each.platform == "cpu" for each in value.devices()):
+    if isinstance(value, jax.Array) and all(map(is_cpu, value.devices())):
         value = np.asarray(value)
     elif isinstance(value, np.ndarray) and value.size <= _BATCH_COPY_LIMIT:
         value = value.copy()

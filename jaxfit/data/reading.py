@@ -3,8 +3,10 @@
 import math
 import mmap
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
+from operator import or_
 
 import jax
 import numpy as np
@@ -14,7 +16,8 @@ from jaxfit.data.curves import Curves
 from jaxfit.data.predictors import Shape
 from jaxfit.errors import InputError
 from jaxfit.problem.data import Data
-from jaxfit.problem.likelihoods import Likelihood
+from jaxfit.problem.likelihoods import Likelihood, namespace
+from jaxfit.runtime.compile import float64
 
 SlabIndex = tuple[int | slice, ...]
 
@@ -50,26 +53,34 @@ class Fault:
 def read(
     curves: Curves, index: SlabIndex, likelihood: Likelihood, omit_nan: bool
 ) -> tuple[Data[np.ndarray], list[Fault]]:
-    """A row gets no weight if it is masked, NaN under `omit_nan`, or of infinite sigma."""
+    """A row gets no weight if it is masked, NaN under `omit_nan`, or of infinite sigma.
+
+    A y that is on an accelerator stays there, with its faults and the weights of its gaps.
+    """
+    with float64() if isinstance(curves.y, jax.Array) else nullcontext():
+        return _read(curves, index, likelihood, omit_nan)
+
+
+def _read(
+    curves: Curves, index: SlabIndex, likelihood: Likelihood, omit_nan: bool
+) -> tuple[Data[np.ndarray], list[Fault]]:
     reader = _SlabReader(curves, index)
     x, y = reader.predictors(curves.x), reader.like_y(curves.y)
     x_sigma = None if curves.x_sigma is None else reader.predictors(curves.x_sigma, numbered=False)
-    sigma, trials = (None if a is None else reader.like_y(a) for a in (curves.sigma, curves.trials))
-    # On an accelerator y stays there, and the kernel finds what is wrong with it.
-    stays = not isinstance(y, np.ndarray) and likelihood.is_least_squares and not omit_nan
-    y = y if stays else np.asarray(y)
+    given = curves.sigma, curves.trials
+    sigma, trials = (None if a is None else np.asarray(reader.like_y(a)) for a in given)
 
     left_out = reader.masks if sigma is None else [*reader.masks, sigma == np.inf]
-    checks = _find_faults(curves, x, None if stays else y, sigma, x_sigma, trials, likelihood)
+    checks = _find_faults(curves, x, y, sigma, x_sigma, trials, likelihood)
     faults = [fault for fault in checks if fault.wrong.any()]
     if omit_nan:
-        left_out += [np.isnan(fault.values) for fault in faults]
+        left_out += [namespace(fault.values).isnan(fault.values) for fault in faults]
     weight = None
     if sigma is not None or not likelihood.is_least_squares:
         with np.errstate(all="ignore"):
             y, weight = likelihood.encoded(y, sigma, trials)
-    if left_out and (out := reduce(np.logical_or, left_out)).any():
-        weight = np.where(out, 0.0, 1.0 if weight is None else weight)
+    if left_out and (out := reduce(or_, left_out)).any():
+        weight = namespace(out).where(out, np.zeros(1), 1.0 if weight is None else weight)
         faults = [Fault(f.label, f.values, f.wrong & ~out, f.wanted) for f in faults]
         faults = [fault for fault in faults if fault.wrong.any()]
     return Data(x, y, np.array([y.shape[-1]]), weight, x_sigma), faults
@@ -78,7 +89,7 @@ def read(
 def _find_faults(
     curves: Curves,
     x: np.ndarray,
-    y: np.ndarray | None,
+    y: np.ndarray,
     sigma: np.ndarray | None,
     x_sigma: np.ndarray | None,
     trials: np.ndarray | None,
@@ -88,20 +99,22 @@ def _find_faults(
     if not _is_finite(x):
         for i, axis in enumerate(layout.x):
             yield Fault(axis.label, x[:, i], ~np.isfinite(x[:, i]), "finite")
-    if y is not None and not _is_finite(y):
-        yield Fault(layout.y, y, ~np.isfinite(y), "finite")
+    if not _is_finite(y):
+        yield Fault(layout.y, y, ~namespace(y).isfinite(y), "finite")
     if sigma is not None:
         yield Fault(curves.sigma_label, sigma, ~(sigma > 0), "positive")
     for spread in () if x_sigma is None else x_sigma.swapaxes(0, 1):
         yield Fault("x_sigma", spread, ~((spread >= 0) & (spread < np.inf)), "zero or more")
     if trials is not None:
         yield Fault("trials", trials, ~((trials >= 0) & (trials < np.inf)), "zero or more")
-    if y is not None:
-        yield from (Fault(layout.y, y, *rule) for rule in likelihood.rules(y, trials))
+    yield from (Fault(layout.y, y, *rule) for rule in likelihood.rules(y, trials))
 
 
 def _is_finite(values: np.ndarray) -> bool:
-    return values.dtype.kind != "f" or np.count_nonzero(np.isfinite(values)) == values.size
+    if values.dtype.kind != "f":
+        return True
+    xp = namespace(values)  # `all` would take longer, which a small fit would feel.
+    return xp.count_nonzero(xp.isfinite(values)) == values.size
 
 
 class _SlabReader:

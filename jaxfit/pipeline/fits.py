@@ -88,10 +88,11 @@ class Fits(Outcome[np.ndarray]):
         """Of theta. They are infinite where there is nothing to estimate a variance from."""
         if known_variance:
             return np.sqrt(self.variance)
-        if not np.count_nonzero(self.flags):
-            return np.sqrt(self.variance * self.dispersion[:, None])
         with np.errstate(all="ignore"):
-            errors = np.sqrt(self.variance * self.dispersion[:, None])
+            errors = self.variance * self.dispersion[:, None]
+            np.sqrt(errors, out=errors)
+        if not np.bitwise_or.reduce(self.flags) & (UNSURE | Flag.NO_DOF.value):
+            return errors
         unknowable = self.has(Flag.NO_DOF)[:, None] & (self.variance > 0)
         return np.where(unknowable | (self.variance == np.inf), np.inf, errors)
 

@@ -39,6 +39,10 @@ class Groups(Record):
         return (len(self.keys),)
 
     @property
+    def y(self) -> np.ndarray:
+        return self.table.y
+
+    @property
     def n_omitted(self) -> int:
         return int((~self.table.live()).sum())
 

@@ -64,7 +64,8 @@ def fit_plain_lanes(
     None if they all do.
     """
     is_direct = options.solver_for(problem) == "lm" and options.search is not True
-    if not is_direct or problem.is_long or needs_noise(problem) or math.isnan(start.sum()):
+    lacks_start = math.isnan((start if start.strides[0] else start[0]).sum())  # One may serve all.
+    if not is_direct or problem.is_long or needs_noise(problem) or lacks_start:
         return None
     if _has_breakpoints(problem, options):
         return None

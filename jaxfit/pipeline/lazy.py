@@ -10,11 +10,10 @@ from typing import TypeVar
 import jax
 import numpy as np
 
-from jaxfit.pipeline.many import Estimates, fit_all
+from jaxfit.pipeline.many import Estimates, choose_devices_for, fit_all
 from jaxfit.pipeline.plan import Plan
 from jaxfit.pipeline.sources import Batch
 from jaxfit.records import Record
-from jaxfit.runtime.devices import default_device, is_cpu
 
 R = TypeVar("R", bound=Record)
 
@@ -23,8 +22,7 @@ def fit_lazily(plan: Plan, batch: Batch) -> Estimates:
     """With a Dask array in each field. The plan's function must be frozen."""
     import dask.array as da
 
-    if plan.options.devices is None and not is_cpu(default_device()):  # Workers have their own.
-        plan = plan.but(options=plan.options.but(devices=(default_device(),)))
+    plan = choose_devices_for(plan, batch)  # By the whole. Each worker uses its own of that number.
     curves, n_lead = batch.curves, len(batch.shape)
     chunks, lead = da.asarray(curves.y).chunks[:n_lead], tuple(range(n_lead))
     shared = (curves.points, curves.points + curves.layout.outputs.shape)

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxfit.backends.choice import solve
+from jaxfit.backends.choice import choose_devices, count_workers, on_cpu, solve
 from jaxfit.data.predictors import Shape
 from jaxfit.errors import InputError
 from jaxfit.pipeline.covariance import standard_errors
@@ -33,14 +33,15 @@ from jaxfit.pipeline.tasks import (
 )
 from jaxfit.pipeline.verdict import diagnose
 from jaxfit.records import LaneIndex, Lanes
-from jaxfit.runtime.threads import cores, in_threads, one_blas_thread, progress_bar
+from jaxfit.runtime.devices import is_accelerated
+from jaxfit.runtime.threads import in_threads, one_blas_thread, progress_bar
 from jaxfit.tolerances import EXACT
 from jaxfit.tracing.curve import Curve
 
 Result = TypeVar("Result")
 _SLABS_MAPPED = 16  # at once; releasing a memory map's pages takes time in its whole size
-_MOST_WORKERS = 32
 _WORTH_A_LOOK = 1 / 32  # of a slab: so many lanes in doubt wait for no more
+_MOST_WAITING = 512  # as those that are left at the end have only one thread
 _MEMORY_SHARE = 0.8  # that results may take
 
 
@@ -69,8 +70,8 @@ class Estimates(Lanes):
         )
 
     @classmethod
-    def of(cls, fit: Fit, stderr: np.ndarray | None = None) -> "Estimates":
-        fits, errors = fit.fits, standard_errors(fit) if stderr is None else stderr
+    def of(cls, fit: Fit) -> "Estimates":
+        fits, errors = fit.fits, standard_errors(fit)
         values = fit.plan.parameters.expand(fits.theta)
         return cls(values, errors, fits.rss, fits.total, fits.steps, fits.flags, fits.noise)
 
@@ -86,9 +87,9 @@ class Estimates(Lanes):
 
     def blank_unfitted(self) -> "Estimates":
         """With no numbers for the curves that have no fit."""
-        if not (unfitted := self.flags & UNFITTED != 0).any():
+        if not np.bitwise_or.reduce(self.flags, None) & UNFITTED:
             return self
-        copy = self.map(np.array)
+        copy, unfitted = self.map(np.array), self.flags & UNFITTED != 0
         for name, array in vars(copy).items():
             if array is not None and name != "flags":
                 array[unfitted] = 0 if name == "steps" else np.nan
@@ -98,19 +99,28 @@ class Estimates(Lanes):
 def fit_all(
     plan: Plan, source: Source, progress: bool | None = False, workers: int | None = None
 ) -> tuple[Plan, Estimates]:
-    """The setup that comes back has the trace that proved true to the user's function."""
+    """The plan that comes back has the trace that proved true to the user's function."""
     estimates = Estimates.empty(plan, source.shape)
 
     def work(plan: Plan) -> Plan:
-        fitter = _Fitter(plan, source, estimates)
+        fitter = _Fitter(choose_devices_for(plan, source), source, estimates)
         with progress_bar(math.prod(source.shape), progress) as advance, one_blas_thread:
-            for count in map_slabs(fitter.fit_slab, plan, source, workers):
+            for count in map_slabs(fitter.fit_slab, fitter.plan, source, workers):
                 advance(count)
             for some in fitter.waiting.values():
                 fitter.finish(some)
         return plan
 
     return retry_until_matched(plan, work), estimates
+
+
+def choose_devices_for(plan: Plan, source: Source) -> Plan:
+    """With an accelerator, if the user has named none and the whole batch would gain by one."""
+    options, curve = plan.options, plan.traced.curve
+    if curve.numerical or options.devices is not None:
+        return plan
+    devices = choose_devices(curve, source.y, math.prod(source.y.shape), options.backend)
+    return plan.but(options=options.but(devices=devices)) if is_accelerated(devices) else plan
 
 
 class _Stragglers(NamedTuple):
@@ -132,17 +142,20 @@ class _Fitter:
     def fit_slab(self, index: Index) -> int:
         """All but its stragglers, which may wait for those of other slabs."""
         slab, flags = self.source.read(index, self.plan)
+        if is_accelerated(slab.problem.devices):
+            slab = slab.but(problem=slab.problem.but(tile=_capacity(index)))
         if (flags := flag_too_few_points(slab.problem, flags)).any():
             blank = Estimates.empty(self.plan, flags.shape).but(flags=flags)
             self.estimates.store(index, blank.blank_unfitted())
         for lanes, task in split(slab, flags):
             found, doubtful = self._first_pass(task)
-            lanes = np.arange(len(flags))[lanes]
-            where = index if len(lanes) == len(flags) else tuple(self._places(index, lanes))
+            is_whole = isinstance(lanes, slice) or len(lanes) == len(flags)
+            where = index if is_whole else tuple(self._places(index, lanes))
             self.estimates.store(where, found.blank_unfitted())
             if len(doubtful):
-                some = _Stragglers(task.take(doubtful), self._places(index, lanes[doubtful]))
-                self._pool(some, _WORTH_A_LOOK * len(flags))
+                places = self._places(index, doubtful if is_whole else lanes[doubtful])
+                some = _Stragglers(task.take(doubtful), places)
+                self._pool(some, min(_WORTH_A_LOOK * len(flags), _MOST_WAITING))
         return len(flags)
 
     def _pool(self, some: _Stragglers, enough: float) -> None:
@@ -174,12 +187,15 @@ class _Fitter:
 
     def _unlike_those_checked(self, task: Task, theta: np.ndarray, skip: np.ndarray) -> np.ndarray:
         """A trace gives out, if anywhere, at the extremes. Later slabs seldom have new ones."""
-        reach = np.concatenate([theta.T, -theta.T])
-        reach[:, skip] = -np.inf
-        lanes, before = reach.argmax(1), self._checked.get(task.problem.curve, -np.inf)
-        records = reach[np.arange(len(lanes)), lanes]
+        if len(skip) == len(theta):
+            return skip[:0]
+        if len(skip):  # They are to be fitted again, and meanwhile may as well copy another.
+            theta[skip] = theta[np.setdiff1d(np.arange(len(skip) + 1), skip)[0]]
+        p, before = theta.shape[1], self._checked.get(task.problem.curve, -np.inf)
+        lanes = np.array([find(column) for find in (np.argmax, np.argmin) for column in theta.T])
+        records = theta[lanes, np.tile(np.arange(p), 2)] * np.repeat([1, -1], p)
         self._checked[task.problem.curve] = np.maximum(records, before)
-        is_new = (records > before) | (len(task.problem.data.x) > 1) & (records > -np.inf)
+        is_new = (records > before) | (len(task.problem.data.x) > 1)
         return np.unique(lanes[is_new])
 
     def _places(self, index: Index, lanes: np.ndarray) -> np.ndarray:
@@ -208,12 +224,23 @@ def _join(tasks: Sequence[Task]) -> Task:
     return tasks[0].but(problem=problem.with_data(**vars(data)), start=starts)
 
 
+def _capacity(index: Index) -> int:
+    """How many curves a slab would have, if the batch didn't end."""
+    if isinstance(index, np.ndarray):
+        return len(index)
+    return math.prod(cut.stop - cut.start for cut in index if isinstance(cut, slice))
+
+
 def map_slabs(
     function: Callable[[Index], Result], plan: Plan, source: Source, workers: int | None = None
 ) -> Iterator[Result]:
     """On an accelerator, the threads overlap one slab's transfers with another's work."""
-    indexes = source.indexes(plan)
-    first = list(islice(indexes, workers or min(cores(), _MOST_WORKERS)))
+    indexes, curves = source.indexes(plan), math.prod(source.shape)
+    first = list(islice(indexes, 1))
+    if first and not workers:
+        rows, p = math.prod(source.y.shape) // curves, plan.parameters.size
+        workers = count_workers(_capacity(first[0]), rows, p, plan.options.devices)
+    first += islice(indexes, (workers or 1) - 1)
     workers = 1 if plan.traced.curve.numerical else len(first)  # It would only contend for the GIL.
     with one_blas_thread:
         for done, result in enumerate(in_threads(function, chain(first, indexes), workers), 1):
@@ -228,10 +255,10 @@ def restore_fits(
     """A slab's fits in full, from their estimates and their data, which are read again."""
     kept = estimates.at(index)
     for lanes, task in split(source.read(index, plan)[0], kept.flags & UNFITTED):
-        own = kept.take(lanes)
+        own, task = kept.take(lanes), task.but(problem=on_cpu(task.problem))
         theta, noise = own.values[:, plan.parameters.entries], unpack_noise(own.noise)
         with np.errstate(all="ignore"):
-            problem = hold_noise(task.problem.but(dtype="float64").in_order(), theta, noise)
+            problem = hold_noise(task.problem.in_order(), theta, noise)
             measured = solve(problem, theta, MEASURE)
             fits = diagnose(problem, measured, theta, probe=False)
             on_edge = (own.flags & (FAILURES | Flag.AT_BOUND)) == Flag.AT_BOUND
@@ -242,10 +269,8 @@ def restore_fits(
                 fits = fits.put(some, again.but(theta=theta[some]))
         _require_same(fits, own)
         fits = fits.but(flags=own.flags, steps=own.steps, history=None, path=None, noise=own.noise)
-        yield (
-            lanes,
-            Fit(task.but(start=theta), fits.but(dispersion=noise.get("variance", fits.dispersion))),
-        )
+        fits = fits.but(dispersion=noise.get("variance", fits.dispersion))
+        yield lanes, Fit(task.but(start=theta), fits)
 
 
 def _require_same(fits: Fits, kept: Estimates) -> None:

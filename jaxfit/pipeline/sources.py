@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from typing import Protocol, TypeAlias
+from typing import Protocol, TypeAlias, cast
 
 import numpy as np
 
 from jaxfit.backends.choice import slab_size
-from jaxfit.data.columns import Given, as_array
+from jaxfit.data.columns import Stored, as_array
 from jaxfit.data.curves import Curves, match_curves
 from jaxfit.data.labels import align_to
 from jaxfit.data.predictors import Shape, common_shape
@@ -27,6 +27,10 @@ Index: TypeAlias = SlabIndex | np.ndarray  # of an array with the source's shape
 class Source(Protocol):
     @property
     def shape(self) -> Shape: ...
+
+    @property
+    def y(self) -> Stored:
+        """All the curves' values, wherever they are kept."""
 
     def indexes(self, plan: Plan) -> Iterator[Index]:
         """Those of slabs that cover it."""
@@ -51,11 +55,15 @@ class Section(Record):
 class Batch(Record):
     curves: Curves
     settings: ParameterSettings
-    mask: Given = None  # True for the curves to fit
+    mask: Stored | None = None  # True for the curves to fit
 
     @property
     def shape(self) -> Shape:
         return self.curves.lead
+
+    @property
+    def y(self) -> Stored:
+        return self.curves.y
 
     @property
     def is_lazy(self) -> bool:
@@ -78,7 +86,7 @@ class Batch(Record):
         data, faults = read(self.curves, index, plan.options.likelihood, plan.options.omit_nan)
         flags = np.zeros(len(data.y), int)
         if faults:
-            invalid = reduce(np.logical_or, (fault.wrong.any(-1) for fault in faults))
+            invalid = reduce(np.logical_or, (np.asarray(fault.wrong.any(-1)) for fault in faults))
             flags |= where(invalid, Flag.INVALID_DATA)
         if self.mask is not None:
             flags = np.where(np.ravel(self.mask[index]), flags, int(Flag.SKIPPED))
@@ -88,7 +96,7 @@ class Batch(Record):
         release(self.curves)
 
 
-def plan_batch(request: Request, mask: Given = None) -> tuple[Plan, Batch]:
+def plan_batch(request: Request, mask: object = None) -> tuple[Plan, Batch]:
     curves = match_curves(request.measurements, True, request.fewest_points)
     lead, labels = curves.lead, curves.curve_labels
     corner = (0,) * len(lead)
@@ -97,12 +105,15 @@ def plan_batch(request: Request, mask: Given = None) -> tuple[Plan, Batch]:
     first = Data(x, x[:, 0], np.array([x.shape[-1]]), weight=x[:, 0])
     plan, settings = make_plan(request, curves, first, lead, labels)
     return plan, Batch(
-        curves, settings, None if mask is None else _mask(align_to(mask, labels, "mask"), lead)
+        curves, settings, None if mask is None else _read_mask(align_to(mask, labels, "mask"), lead)
     )
 
 
-def _mask(mask: Given, lead: Shape) -> Given:
-    mask = mask if hasattr(mask, "dask") else np.ma.filled(as_array(mask, "mask"), False).copy()
+def _read_mask(given: object, lead: Shape) -> np.ndarray:
+    is_lazy = hasattr(given, "dask")  # NumPy's functions leave it so.
+    mask = (
+        cast(np.ndarray, given) if is_lazy else np.ma.filled(as_array(given, "mask"), False).copy()
+    )
     if mask.dtype.kind not in "biu" or common_shape(mask.shape, lead) != lead:
         raise InputError(
             f"mask must be True or False for each curve, in the shape {lead}, and not {mask.dtype} "

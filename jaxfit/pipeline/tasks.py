@@ -99,7 +99,9 @@ def flag_too_few_points(problem: Independent, flags: np.ndarray, fewest: int = 2
     data = problem.data
     used = data.count if data.weight is None else data.live().sum(-1)
     needed = np.maximum(problem.n_free - problem.n_priors, 1 if problem.n_priors else fewest)
-    return flags | where((used < needed) & (flags == 0), Flag.TOO_FEW_POINTS)
+    if not np.count_nonzero(is_short := used < needed):
+        return flags
+    return flags | where(is_short & (flags == 0), Flag.TOO_FEW_POINTS)
 
 
 def split(task: Task, flags: np.ndarray) -> Iterator[tuple[LaneIndex, Task]]:

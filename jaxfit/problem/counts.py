@@ -145,7 +145,7 @@ class Binomial(Counts):
         self, y: np.ndarray, sigma: np.ndarray | None, trials: np.ndarray | None
     ) -> Encoded:
         assert trials is not None
-        return np.divide(y, trials, dtype=float), np.sqrt(trials, dtype=float)
+        return y / np.asarray(trials, float), np.sqrt(trials, dtype=float)
 
     def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
         trials = data.weights**2

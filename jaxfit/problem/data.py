@@ -43,7 +43,7 @@ class Data(Lanes, Generic[A]):
     def live(self) -> np.ndarray:
         """Which rows count, on the host."""
         live = np.arange(self.y.shape[-1]) < np.asarray(self.count)[:, None]
-        return live if self.weight is None else live & np.asarray(self.weight != 0)
+        return live if self.weight is None else live & np.asarray(self.weight.astype(bool))
 
     def reweighted(self, factor: np.ndarray) -> Self:
         """With each weight multiplied, on the host. A row that was left out stays so."""

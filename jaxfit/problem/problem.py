@@ -12,6 +12,7 @@ import numpy as np
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import LEAST_SQUARES, Likelihood
 from jaxfit.records import LaneIndex, Record, take
+from jaxfit.runtime.compile import float64
 from jaxfit.tolerances import LONG, WIDE
 from jaxfit.tracing.curve import Curve
 
@@ -259,13 +260,17 @@ class Independent(Record, Problem):
         if x.shape[1] > 1 or not self.is_rowwise or self.is_long:
             return self
         falls = np.count_nonzero(x[..., 1:] < x[..., :-1])
-        if falls == 0 or falls == x.size - len(x) or not isinstance(data.y, np.ndarray):
+        if falls == 0 or falls == x.size - len(x):
             return self
         padding = np.arange(x.shape[-1]) >= data.count[:, None]
         order = np.argsort(np.where(padding, np.inf, x[:, 0]), -1, kind="stable")
 
         def reorder(array: np.ndarray) -> np.ndarray:
-            return np.take_along_axis(array, order if array.ndim == 2 else order[:, None], -1)
+            if len(order) == 1 and not isinstance(array, np.ndarray):  # It stays on its device.
+                with float64():
+                    return array[..., order[0]]
+            by_row = order if array.ndim == 2 else order[:, None]
+            return np.take_along_axis(np.asarray(array), by_row, -1)
 
         return self.with_data(**vars(data.map_rows(reorder)))
 

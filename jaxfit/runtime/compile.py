@@ -39,6 +39,7 @@ def kept(
 ) -> Built:
     """Keep the latest kernels, and build each one once however many threads ask for it."""
     if not (slot := _slot(key)).built:
+        slot = _slot(key)  # Threads that all missed it were each given their own.
         with lock or slot.lock:
             if not slot.built:
                 start = time.perf_counter()

@@ -6,6 +6,9 @@ from jaxfit.errors import InputError
 
 Devices = tuple[jax.Device, ...]
 
+HOST: Devices = ()  # the CPU, without starting JAX on any card; None leaves the choice open
+_SMALL_CARD = 4 << 30  # bytes
+
 
 def chosen_devices(device: object) -> Devices | None:
     """A `device=` argument: a device, several of them, or a platform's name for all of its own."""
@@ -35,10 +38,16 @@ def host_device() -> jax.Device:
         return default_device()
 
 
+def free_memory(devices: Devices) -> float:
+    """In bytes, on the one that has least. One that doesn't say is taken to be a small card."""
+    each = (device.memory_stats() or {} for device in devices)
+    return min(s.get("bytes_limit", _SMALL_CARD) - s.get("bytes_in_use", 0) for s in each)
+
+
 def is_cpu(device: jax.Device) -> bool:
     """Whether it shares the host's cores and memory."""
     return device.platform == "cpu"
 
 
 def is_accelerated(devices: Devices | None) -> bool:
-    return devices is not None and not is_cpu(devices[0])
+    return any(not is_cpu(device) for device in devices or HOST)

@@ -68,7 +68,7 @@ def map_lanes(function: Callable[[Arrays], Result], arrays: Arrays, devices: Dev
     def work(some: slice, width: int, device: jax.Device) -> Result:
         tile = jax.tree.map(lambda a: a if len(a) == 1 else widen(a[some], width), arrays)
         found = call((function, signature(tile)), lambda: function, (tile,), device)
-        return fetch(found, some.stop - some.start, device)
+        return jax.tree.map(lambda a: np.array(fetch(a, device)[: some.stop - some.start]), found)
 
     return map_tiles(work, lanes, width, devices, 2 * len(devices))
 
@@ -103,13 +103,12 @@ def _broadcast(lane: bytes, shape: tuple[int, ...], device: jax.Device) -> Array
         )
 
 
-def fetch(tree: Result, lanes: int, device: jax.Device) -> Result:
-    """Its first lanes, on the host. By way of pinned memory, a card sends ten times as fast."""
+def fetch(array: Array, device: jax.Device) -> np.ndarray:
+    """A read-only view on the host. By way of pinned memory, a card sends ten times as fast."""
     if not is_cpu(device) and "pinned_host" in (m.kind for m in device.addressable_memories()):
-        pinned = jax.tree.leaves(tree)[0].sharding.with_memory_kind("pinned_host")
         with float64():
-            tree = jax.device_put(tree, pinned)
-    return jax.tree.map(lambda array: np.asarray(array)[:lanes], tree)
+            array = jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
+    return np.asarray(array)
 
 
 def next_power_of_two(size: int, least: int = 1) -> int:

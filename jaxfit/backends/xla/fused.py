@@ -1,7 +1,6 @@
 """LM on a tile of lanes, in a form that a GPU's compiler fuses into a few launches a step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,34 +14,32 @@ from jaxfit.solvers.solver import Limits
 from jaxfit.tracing.curve import Columns
 
 MOST_FUSED = 8  # parameters; the sums of more don't fit in one launch
+_STRAGGLERS = 256  # with under one lane in so many still running, the CPU finishes them sooner
+_RUN = 31  # rows; one thread adds up so few, with no shared memory, of which many sums run out
 
 
-@dataclass(frozen=True)
-class TileSolver:
-    """A solver. It returns once only `stragglers` lanes are still running."""
+def minimise_tile(
+    objective: Objective, theta: Array, limits: Limits, record: int
+) -> Outcome[Array]:
+    """A solver. It returns while the slowest few lanes are still running."""
+    lanes = theta.shape[1]
+    space, moments = objective.space, objective.moments(lanes)
+    blocks = [block for block in (objective.measured, objective.priors) if block]
+    start = lm.init(space, theta, objective.measured.likelihood.loss is not None)
 
-    stragglers: int
+    def iterate(state: lm.State) -> lm.State:
+        there = objective.linearise(state.trial)
+        if all(block.likelihood.is_least_squares for block in blocks):  # One sum the fewer.
+            there = there._replace(cost=space.algebra.squared_norms(there.factor)[-1])
+        # The sum over adjacent residuals would have them all stored, and no step reads it.
+        return lm.step(space, moments, limits, state, there._replace(sums=state.here.sums))
 
-    def __call__(
-        self, objective: Objective, theta: Array, limits: Limits, record: int
-    ) -> Outcome[Array]:
-        space, moments = objective.space, objective.moments(theta.shape[1])
-        blocks = [block for block in (objective.measured, objective.priors) if block]
-        start = lm.init(space, theta, objective.measured.likelihood.loss is not None)
+    def is_unfinished(state: lm.State) -> Array:
+        return (state.stop == Stop.RUNNING).sum() > lanes // _STRAGGLERS
 
-        def iterate(state: lm.State) -> lm.State:
-            there = objective.linearise(state.trial)
-            if all(block.likelihood.is_least_squares for block in blocks):  # One sum the fewer.
-                there = there._replace(cost=space.algebra.squared_norms(there.factor)[-1])
-            # The sum over adjacent residuals would have them all stored, and no step reads it.
-            return lm.step(space, moments, limits, state, there._replace(sums=state.here.sums))
-
-        def is_unfinished(state: lm.State) -> Array:
-            return (state.stop == Stop.RUNNING).sum() > self.stragglers
-
-        end = lax.while_loop(is_unfinished, iterate, start)
-        here = end.here._replace(sums=objective.linearise(end.theta).sums)
-        return assess(space, end.theta, here, moments, end.memory.steps, end.stop)
+    end = lax.while_loop(is_unfinished, iterate, start)
+    here = end.here._replace(sums=objective.linearise(end.theta).sums)
+    return assess(space, end.theta, here, moments, end.memory.steps, end.stop)
 
 
 class Fused(Gram):
@@ -53,10 +50,11 @@ class Fused(Gram):
 
     def add(self, partial: Sequence[Array], columns: Columns, residual: Array) -> list[Array]:
         # One reduction of all the products reads y once, and stores no Jacobian.
-        every = [*columns, residual]
-        products = [a * b for i, a in enumerate(every) for b in every[: i + 1]]
-        zeros = [residual.dtype.type(0)] * len(products)
-        return _add(partial, lax.reduce(products, zeros, _add, (0,)))
+        every = [_in_runs(column) for column in jnp.broadcast_arrays(*columns, residual)]
+        sums = _sum_together([a * b for i, a in enumerate(every) for b in every[: i + 1]])
+        while len(sums[0]) > 1:
+            sums = _sum_together([_in_runs(each) for each in sums])
+        return _add(partial, [each[0] for each in sums])
 
     def finish(self, partial: Sequence[Array]) -> Array:
         size = int((2 * len(partial)) ** 0.5)
@@ -89,6 +87,16 @@ class Fused(Gram):
 
 
 FUSED = Fused()
+
+
+def _in_runs(rows: Array) -> Array:
+    """(rows, lanes) as (rows in a run, runs, lanes), filled out with zeros."""
+    runs = -(-len(rows) // _RUN)
+    return jnp.pad(rows, [(0, -len(rows) % runs), (0, 0)]).reshape(-1, runs, rows.shape[1])
+
+
+def _sum_together(arrays: list[Array]) -> list[Array]:
+    return lax.reduce(arrays, [arrays[0].dtype.type(0)] * len(arrays), _add, (0,))
 
 
 def _add(first: Sequence[Array], second: Sequence[Array]) -> list[Array]:

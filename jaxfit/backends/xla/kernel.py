@@ -3,7 +3,8 @@
 Arrays are padded to a kernel's capacities, so new data of a similar size compiles nothing.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -11,13 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.tree_util import PyTreeDef
 
 from jaxfit.problem.data import PER_ROW, Data
 from jaxfit.problem.problem import Block, Independent
-from jaxfit.records import Record
+from jaxfit.records import Lanes, Record
 from jaxfit.runtime.compile import call, float64
-from jaxfit.solvers.assess import Outcome, rank_noise
-from jaxfit.solvers.descent import Descent, StageInput, StageOutput
+from jaxfit.runtime.tiles import fetch, signature, spread, widen
+from jaxfit.solvers.assess import rank_noise
+from jaxfit.solvers.descent import Descent, StageInput
 from jaxfit.solvers.linalg import Factorisation
 from jaxfit.solvers.objective import KernelBlock, Objective, Space
 from jaxfit.solvers.solver import Limits, Solver
@@ -49,75 +52,85 @@ class KernelInput(NamedTuple):
     limits: Limits | StageInput
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KernelOutput:
+    """All that the solver returns, as one array: each transfer from a device has its own delay."""
+
+    rows: Array  # (values, lanes)
+    structure: PyTreeDef = field(metadata={"static": True})
+    shapes: tuple[tuple[int, ...], ...] = field(metadata={"static": True})  # in one lane
+
+    def unpack(self, lanes: int, device: jax.Device) -> Lanes:
+        """Its first lanes, on the host."""
+        rows = fetch(self.rows, device)[:, :lanes].astype(float)
+        parts = np.split(rows, np.cumsum([math.prod(shape) for shape in self.shapes[:-1]]))
+        pairs = zip(parts, self.shapes, strict=True)
+        return self.structure.unflatten(part.T.reshape(lanes, *shape) for part, shape in pairs)
+
+
 def launch(
     spec: KernelSpec,
     problem: Independent,
     starts: np.ndarray,
     limits: Limits | StageInput,
     device: jax.Device,
-) -> Outcome[np.ndarray]:
+) -> Lanes:
     """Solve at most `spec.lanes` lanes."""
-    args = pad_input(spec, problem, starts, limits)
-    leaves, tree = jax.tree.flatten(args)
-    if any(isinstance(leaf, Array) for leaf in leaves):
+    args = pad_input(spec, problem, starts, limits, device)
+    if any(isinstance(a, Array) and a.devices() != {device} for a in jax.tree.leaves(args)):
         with float64():
             args = jax.device_put(args, device)
     models = tuple((block.curve.key, block.likelihood) for block in problem.blocks)
-    key = (spec, models, tree, tuple((leaf.shape, leaf.dtype) for leaf in leaves))
-    outcome = call(key, lambda: partial(kernel, spec, problem), (args,), device)
-    outcome = jax.device_get(outcome)
+    key = (spec, models, signature(args))
+    output = call(key, lambda: partial(kernel, spec, problem), (args,), device)
+    found = output.unpack(len(starts), device)
     if isinstance(problem.curve, HostCurve):
         problem.curve.raise_interrupt()
-    return outcome.map(lambda array: array[: len(starts)].astype(float))
+    return found
 
 
 def pad_input(
-    spec: KernelSpec, problem: Independent, starts: np.ndarray, limits: Limits | StageInput
+    spec: KernelSpec,
+    problem: Independent,
+    starts: np.ndarray,
+    limits: Limits | StageInput,
+    device: jax.Device,
 ) -> KernelInput:
-    """The problem at the kernel's capacities. Spare lanes copy the last, and take no steps."""
+    """The problem at the kernel's capacities. Spare lanes repeat the others."""
 
-    def widen(array: np.ndarray) -> np.ndarray:
-        return _pad(np.asarray(array, float), 0, spec.lanes)
+    def pad_array(name: str, array: np.ndarray, rows: int) -> np.ndarray | Array:
+        if name == "count":
+            return spread(array, spec.lanes, device)
+        if name != "y" and not isinstance(array, Array):  # y may be narrower, and so quicker sent.
+            array = np.asarray(array, float)
+        if name in PER_ROW:
+            array = _pad_rows(array, rows)
+        return widen(array, spec.lanes) if len(array) > 1 else array
 
     def pad_block(data: Data, rows: int) -> Data:
-        def pad_array(name: str, array: np.ndarray) -> np.ndarray:
-            if name != "y":  # which may be narrower, and so quicker to send
-                array = array if isinstance(array, Array) else np.asarray(array, float)
-            if name in PER_ROW:
-                array = _pad(array, -1, rows)
-            own = len(array) > 1 or name == "count"
-            return _pad(array, 0, spec.lanes) if own else array
+        arrays = ((name, array) for name, array in vars(data).items() if array is not None)
+        return data.but(**{name: pad_array(name, array, rows) for name, array in arrays})
 
-        return data.but(
-            **{name: pad_array(name, a) for name, a in vars(data).items() if a is not None}
-        )
-
-    limits = jax.tree.map(widen, limits)
-    in_use = np.arange(spec.lanes) < len(starts)
     priors = [pad_block(block.data, block.data.y.shape[-1]) for block in problem.blocks[1:]]
+    by_lane = problem.lower, problem.upper, starts, limits
     return KernelInput(
         tuple(block.curve.consts for block in problem.blocks),
         (pad_block(problem.data, spec.rows), *priors),
-        widen(problem.lower),
-        widen(problem.upper),
-        widen(starts),
-        limits._replace(max_steps=limits.max_steps * in_use),
+        *jax.tree.map(lambda array: spread(array, spec.lanes, device), by_lane),
     )
 
 
-def _pad(array: np.ndarray, axis: int, size: int) -> np.ndarray:
-    """With its last entry repeated. Reverse mode multiplies padding by zero, so NaN won't do."""
-    if array.shape[axis] == size:
+def _pad_rows(array: np.ndarray, rows: int) -> np.ndarray:
+    """With the last repeated. Reverse mode multiplies padding by zero, so NaN won't do."""
+    if array.shape[-1] == rows:
         return array
-    widths = [(0, 0)] * array.ndim
-    widths[axis] = (0, size - array.shape[axis])
+    widths = [(0, 0)] * (array.ndim - 1) + [(0, rows - array.shape[-1])]
     with float64():
         return array.__array_namespace__().pad(array, widths, mode="edge")
 
 
-def kernel(
-    spec: KernelSpec, problem: Independent, args: KernelInput
-) -> Outcome[Array] | StageOutput:
+def kernel(spec: KernelSpec, problem: Independent, args: KernelInput) -> KernelOutput:
     """The function that is compiled. Of `problem` it reads only the curves and likelihoods."""
 
     def lanes_last(array: Array) -> Array:
@@ -136,5 +149,6 @@ def kernel(
     objective = Objective(space, measured.but(stride=spec.stride), *priors)
     outcome = spec.solver(objective, theta, limits, spec.record)
     factor = vars(outcome)["factor"].swapaxes(0, 1) if spec.has_factor else None
-    outcome = outcome.but(factor=factor)
-    return outcome.map(lambda array: jnp.moveaxis(array, -1, 0))
+    leaves, structure = jax.tree.flatten(outcome.but(factor=factor))
+    rows = jnp.concatenate([leaf.reshape(-1, spec.lanes) for leaf in leaves], dtype=spec.dtype)
+    return KernelOutput(rows, structure, tuple(leaf.shape[:-1] for leaf in leaves))
