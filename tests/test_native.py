@@ -7,6 +7,7 @@ import signal
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +22,16 @@ from jaxfit.backends.native.backend import NATIVE
 from jaxfit.backends.native.call import ABREAST, Call
 from jaxfit.backends.native.lowering import OPERATIONS, apply
 from jaxfit.backends.xla.backend import XLA
+from jaxfit.problem import whitening
 from jaxfit.problem.counts import Binomial, Poisson
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import LEAST_SQUARES, Likelihood, LogNormal, Relative
 from jaxfit.problem.losses import ROBUST, own_loss
 from jaxfit.problem.problem import Block, Independent
 from jaxfit.runtime import compile
+from jaxfit.solvers import lstsq
+from jaxfit.solvers.linalg import GRAM
+from jaxfit.solvers.objective import KernelBlock, Space
 from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE
 from jaxfit.tracing.operations import ELEMENTWISE
 from jaxfit.tracing.trace import trace
@@ -198,6 +203,18 @@ def with_x_sigma(problem):
     return problem.with_data(x_sigma=np.full_like(problem.data.x, 0.3))
 
 
+def with_ar1(problem):
+    return problem.with_data(rho=np.linspace(-0.5, 0.9, len(problem.data.y)))
+
+
+@dataclass(frozen=True)
+class Scaled(Likelihood):
+    """Its weights come in two factors: one for each row, and one for each lane."""
+
+    def terms(self, fitted, rows):
+        return super().terms(fitted, rows._replace(weight=rows.limits[1] * rows.constants[1]))
+
+
 def with_priors(problem):
     curve = curve_of(lambda i, a, k, c: jnp.where(i == 0, k, a * c), 3, np.arange(2.0))
     data = Data(np.array([[[0.0, 1]]]), np.array([[0.6, 0.1]]), np.array([2]), np.ones((1, 2)))
@@ -230,6 +247,7 @@ def assert_alike(ours, theirs):
         (decay, 21, Binomial(), True, None),
         (peak, 40, Relative(), False, None),
         (blurred, 70, LEAST_SQUARES, True, None),
+        (decay, 70, Likelihood(ROBUST["huber"]), True, with_ar1),
         (waves, 100, LEAST_SQUARES, True, None),
     ],
 )
@@ -245,6 +263,53 @@ def test_native_and_xla_give_the_same_answers(model, rows, likelihood, messy, ch
         assert_alike(
             NATIVE.solve(problem, starts, RUN.but(stable=stable)).but(factor=found.factor), expected
         )
+
+
+@pytest.mark.parametrize("messy", [False, True])
+@pytest.mark.parametrize("rows", [70, 700])
+def test_ar1_is_the_dense_whitening_of_its_covariance(rows, messy):
+    problem, starts = simulated(decay, rows, 3, messy=messy)
+    if messy:
+        problem.data.weight[:, 20:45] = 0  # a gap that spans whole vectors
+    problem, starts = with_ar1(problem), starts.clip(problem.lower, problem.upper)
+    data, found = problem.data, NATIVE.solve(problem, starts, Run(0, 0, detail=True))
+    plain = problem.with_data(rho=None)
+    both = np.concatenate([plain.measured.jacobian(starts), -plain.residuals(starts)[:, None]], 1)
+    both[:, :-1] *= problem.free[..., None]
+    for lane, live in enumerate(np.broadcast_to(data.live(), data.y.shape)):
+        places = np.flatnonzero(live)
+        root = np.linalg.cholesky(data.rho[lane] ** abs(places - places[:, None]))
+        white = np.linalg.solve(root, both[lane][:, live].T)
+        assert_allclose(found.factor[lane].T @ found.factor[lane], white.T @ white, atol=1e-8)
+        assert_allclose(-problem.residuals(starts)[lane, live], white[:, -1], atol=1e-12)
+        assert_allclose(whitening.log_determinant(data)[lane], -np.log(root.diagonal()).sum())
+    again = whitening.unwhiten(data, problem.residuals(starts))
+    assert_allclose(again, plain.residuals(starts), atol=1e-12)
+
+
+def test_every_solver_fits_ar1_noise_alike():
+    problem, starts = simulated(decay, 40, 3)
+    problem = with_ar1(problem).holding(np.array([False, True, False]), np.array(TRUTH[decay]))
+    problem = problem.with_data(weight=1.0 * (np.arange(40) % 7 != 3)[None])
+    found, closed = NATIVE.solve(problem, starts, RUN), lstsq.solve(problem, starts, False)
+    for name in ("theta", "rss", "total", "serial", "trends"):
+        assert_allclose(getattr(closed, name), getattr(found, name), 1e-6, 1e-9, err_msg=name)
+    with jax.enable_x64(True):
+        data = problem.data.map(lambda a: jnp.moveaxis(jnp.asarray(a, float), 0, -1))
+        space = Space(problem.lower.T, problem.upper.T, np.zeros((3, 1), bool), 0.0, GRAM)
+        block = KernelBlock(problem.curve.in_kernel(()), data, LEAST_SQUARES)
+        gradient = jax.jit(lambda theta: block.cost_and_gradient(space, theta)[1])(starts.T)
+    expected = -np.vecdot(problem.measured.jacobian(starts), problem.residuals(starts)[:, None])
+    assert_allclose(gradient.T, expected)
+
+
+@pytest.mark.parametrize(("solver", "rows"), [(NATIVE, 40), (NATIVE, 300), (XLA, 40)])
+def test_a_likelihood_reads_its_own_arrays(solver, rows):
+    (problem, starts), random = simulated(decay, rows), np.random.default_rng(0)
+    limits, constants = random.uniform(1, 2, (19, 2, rows)), random.uniform(1, 2, (19, 2))
+    own = problem.with_likelihood(Scaled()).with_data(limits=limits, constants=constants)
+    expected = ((problem.residuals(starts) * limits[:, 1] * constants[:, 1:]) ** 2).sum(1)
+    assert_allclose(solver.solve(own, starts, Run(0, 0)).cost, expected)
 
 
 @pytest.mark.parametrize("rows", [200, 3000])

@@ -12,6 +12,7 @@ from jaxfit.errors import ModelError
 from jaxfit.inference.profile import cost_variance
 from jaxfit.inference.statistics import criteria, rank_of, squares_of
 from jaxfit.pipeline.tasks import Fit
+from jaxfit.problem.data import Rows
 from jaxfit.problem.likelihoods import Likelihood, Terms
 from jaxfit.runtime.compile import claim_xla, tracing
 from jaxfit.solvers.assess import rank_noise
@@ -28,10 +29,10 @@ class _Following(Likelihood):
     power: float = 1
     variance: float = 1
 
-    def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
+    def terms(self, fitted: Array, rows: Rows) -> Terms:
         def cost(fitted: Array) -> Array:
             size = abs(fitted) ** self.power
-            return ((fitted - y) * weight / size) ** 2 + 2 * self.variance * jnp.log(size)
+            return ((fitted - rows.y) * rows.weight / size) ** 2 + 2 * self.variance * jnp.log(size)
 
         value, slope = jax.jvp(cost, (fitted,), (jnp.ones_like(fitted),))
         return Terms(slope / 2, jnp.ones_like(fitted), value, value)

@@ -12,7 +12,7 @@ from jax import Array
 from numpy.random import Generator
 
 from jaxfit.errors import InputError
-from jaxfit.problem.data import Data
+from jaxfit.problem.data import Data, Rows
 from jaxfit.problem.likelihoods import Encoded, Likelihood, Noise, Observed, Rules, Terms, namespace
 from jaxfit.records import A
 
@@ -54,6 +54,10 @@ class Counts(Likelihood):
         """Of one trial with this mean."""
         raise NotImplementedError
 
+    def variance_coefficients(self, rows: Rows) -> tuple[Array | float, Array | float]:
+        """In a kernel, a and b of one trial's variance, a f + b f^2 (Morris, 1982)."""
+        return 1.0, 0.0
+
     def deviation(self, fitted: np.ndarray, weight: np.ndarray, noise: Noise) -> np.ndarray:
         return np.sqrt(self.variance(fitted, noise).clip(0)) / weight
 
@@ -86,7 +90,8 @@ class Poisson(Counts):
     def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
         return data.but(y=data.y + 0.5).reweighted(1 / np.sqrt(np.fmax(data.y, 0) + 1.0))
 
-    def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
+    def terms(self, fitted: Array, rows: Rows) -> Terms:
+        y = rows.y
         if self.barrier:
             fitted = fitted + 2 * _ROUND_OFF
             gain = jnp.sqrt(y) / fitted
@@ -156,7 +161,8 @@ class Binomial(Counts):
         share = count / np.maximum(data.weights**2, 1)
         return data.but(y=np.clip(data.y, share, 1 - share))
 
-    def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
+    def terms(self, fitted: Array, rows: Rows) -> Terms:
+        y, weight = rows.y, rows.weight
         shift = 2 * _ROUND_OFF * self.barrier
         success, failure = fitted + shift, 1 - fitted + shift
         deviance = (_deviance(success, y) + _deviance(failure, 1 - y)) * weight**2
@@ -175,6 +181,9 @@ class Binomial(Counts):
 
     def variance(self, fitted: np.ndarray, noise: Noise) -> np.ndarray:
         return fitted * (1 - fitted)
+
+    def variance_coefficients(self, rows: Rows) -> tuple[Array | float, Array | float]:
+        return 1.0, -1.0
 
     def log_mass(self, fitted: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
         from scipy.special import gammaln, xlog1py, xlogy

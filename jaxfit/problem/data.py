@@ -2,15 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, Self
+from typing import Generic, NamedTuple, Self
 
 import jax
 import numpy as np
+from jax import Array
 
 from jaxfit.records import A, Lanes
 
-PER_ROW = ("x", "y", "weight", "x_sigma")
+PER_ROW = ("x", "y", "weight", "x_sigma", "limits")
 _ONES = np.ones((1, 1))
+
+
+class Rows(NamedTuple):
+    """What a likelihood reads of `Data` inside a kernel."""
+
+    y: Array
+    weight: Array  # ones, if the data have none
+    scale: Array | None = None
+    limits: Array | None = None
+    constants: Array | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -29,6 +40,9 @@ class Data(Lanes, Generic[A]):
     x_sigma: A | None = None  # like x
     whiten: A | None = None  # (rows, rows): the inverse Cholesky factor of a covariance
     scale: A | None = None  # of the likelihood, if it has one
+    limits: A | None = None  # (any, rows): what else the likelihood needs of each row
+    constants: A | None = None  # (any,): the likelihood's own parameters, which the solver holds
+    rho: A | None = None  # the correlation of adjacent rows, for AR(1) noise
 
     def map_rows(self, function: Callable[[A], A]) -> Self:
         """Apply `function` to each array that has a value for every row."""

@@ -15,7 +15,8 @@ from jax import Array
 from numpy.random import Generator
 
 from jaxfit.errors import InputError
-from jaxfit.problem.data import Data
+from jaxfit.problem import whitening
+from jaxfit.problem.data import Data, Rows
 from jaxfit.problem.losses import Loss, Shape
 from jaxfit.records import A, Record
 
@@ -132,13 +133,13 @@ class Likelihood(Record):
 
     # The cost and the variance.
 
-    def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
+    def terms(self, fitted: Array, rows: Rows) -> Terms:
         """A robust loss is minimised by reweighting (Holland and Welsch, 1977)."""
-        residual, gain = self.standardised(fitted, y, weight)
+        residual, gain = self.standardised(fitted, rows.y, rows.weight)
         square = residual * residual
-        if self.loss is None or scale is None:
+        if self.loss is None or rows.scale is None:
             return Terms(residual, gain, square, square)
-        shape = self.loss.shape(residual, scale)
+        shape = self.loss.shape(residual, rows.scale)
         root = jnp.sqrt(shape.weight)
         return Terms(residual * root, gain * root, shape.cost, square, shape)
 
@@ -188,26 +189,19 @@ class Likelihood(Record):
 
     def couples_rows(self, data: Data) -> bool:
         """Whether W is more than the identity."""
-        return data.whiten is not None
+        return whitening.couples_rows(data)
 
     def whiten(self, data: Data[np.ndarray], values: np.ndarray) -> np.ndarray:
         """W times (lanes, ..., rows) values, which are zero in the rows that don't count."""
-        return values if data.whiten is None else values @ data.whiten[0].T
+        return whitening.whiten(data, values)
 
     def unwhiten(self, data: Data[np.ndarray], values: np.ndarray) -> np.ndarray:
         """The inverse of `whiten`, in the rows that count."""
-        if data.whiten is None:
-            return values
-        live, correlated = data.live()[0], np.zeros(values.shape)
-        inverse = np.linalg.inv(data.whiten[0][np.ix_(live, live)])
-        correlated[..., live] = values[..., live] @ inverse.T
-        return correlated
+        return whitening.unwhiten(data, values)
 
     def log_determinant(self, data: Data[np.ndarray]) -> np.ndarray | float:
         """Of W, for each lane."""
-        if data.whiten is None:
-            return 0.0
-        return np.log(data.whiten[0].diagonal()[data.live()[0]]).sum()
+        return whitening.log_determinant(data)
 
     # The range, and new observations.
 
@@ -292,7 +286,8 @@ class Relative(Likelihood):
     def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
         return data.reweighted(1 / _sizes(data))
 
-    def terms(self, fitted: Array, y: Array, weight: Array, scale: Array | None) -> Terms:
+    def terms(self, fitted: Array, rows: Rows) -> Terms:
+        y, weight = rows.y, rows.weight
         residual, gain = self.standardised(fitted, y, weight)
         ratio = y * (1 / fitted)
         # A y that is zero, or of the other sign, gets the same slope and a positive cost.

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block, Independent
+from jaxfit.problem.whitening import unwhiten, whiten
 from jaxfit.solvers.diagnostics import MOST_PREDICTORS, finite_or_zero, sum_powers, sum_scatter
 from jaxfit.solvers.objective import Moments, Sums
 from jaxfit.tracing.graph import Graph
@@ -39,9 +40,8 @@ class DesignRows:
         data, first_y, first_x = self.block.data, self._whole.y[:, 0], self._whole.x[..., :1]
         # The lanes go last, as NumPy is slow to sum along a short axis.
         residuals = np.ascontiguousarray(self.residuals(change).T)
-        level = abs(data.y.T + residuals / data.weights.T) - abs(
-            finite_or_zero(np.asarray(first_y))
-        )
+        excess = residuals if data.rho is None else unwhiten(data, residuals.T).T
+        level = abs(data.y.T + excess / data.weights.T) - abs(finite_or_zero(np.asarray(first_y)))
         offsets = (data.x - finite_or_zero(first_x))[:, -MOST_PREDICTORS:].transpose(1, 2, 0)
         if not (live := data.live().T).all():
             level, offsets = np.where(live, level, 0), np.where(live, offsets, 0)
@@ -100,7 +100,7 @@ def weigh(data: Data[np.ndarray], values: np.ndarray) -> np.ndarray:
     if data.weight is not None or data.count.min() < values.shape[-1]:
         live = data.live()
         values = values if live.all() else np.where(live[:, None], values, 0)
-    return values if data.whiten is None else values @ data.whiten.mT
+    return whiten(data, values)
 
 
 def moments_of(data: Data[np.ndarray], y: np.ndarray) -> Moments:

@@ -7,11 +7,12 @@ score is about standard normal if the noise is as declared. All of it serves bot
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxfit.problem.likelihoods import Likelihood, namespace
+from jaxfit.problem.counts import Counts
+from jaxfit.problem.data import Rows
+from jaxfit.problem.likelihoods import namespace
 
 Values = Any  # an entry for each lane: in JAX, NumPy or native code, or one lane's plain number
 MOST_PREDICTORS = 6  # that are tested for a trend; each costs a pass four more operations
@@ -63,20 +64,15 @@ def sum_powers(
     return tuple((total(d), total(d, d), total(d * d, d), total(d * d, d * d)) for d in offsets)
 
 
-def pearson_terms(likelihood: Likelihood, mean: Array, y: Array, weight: Array) -> Pearson:
+def pearson_terms(likelihood: Counts, mean: Array, rows: Rows) -> Pearson:
     """Each row's (e^2 - V - V'e) / (V + V'^2), plus half its variance, where e = y - mean.
 
     The numerator is the score for extra variance (Dean, 1992). The denominator makes it Pearson's
     term for a large count, and keeps a rare event from outweighing all the other rows.
     """
-    # The variance V of a count is quadratic in its mean (Morris, 1982), so two values give it.
-    half, quarter = (
-        likelihood.standardised(at, at, jnp.ones_like(at))[1] ** -2 * weight**-2
-        for at in (jnp.full((1, 1), share, mean.dtype) for share in (0.5, 0.25))
-    )
-    linear, quadratic = 8 * quarter - 2 * half, 8 * half - 16 * quarter
+    linear, quadratic = (a * rows.weight**-2 for a in likelihood.variance_coefficients(rows))
     variance, slope = mean * (linear + quadratic * mean), linear + 2 * quadratic * mean
-    error, inverse = y - mean, 1 / (variance + slope * slope)
+    error, inverse = rows.y - mean, 1 / (variance + slope * slope)
     dof = (variance * inverse) ** 2 * (1 + quadratic)
     return Pearson((error * (error - slope) - variance) * inverse + dof, dof)
 

@@ -45,7 +45,8 @@ def solve(problem: Independent, starts: np.ndarray, detail: bool) -> Outcome[np.
 
 def shares_design(problem: Independent) -> bool:
     """Whether its lanes differ only in y, so that one factorisation serves them all."""
-    arrays = (problem.data.x, problem.data.weight, problem.data.count, problem.lower)
+    data = problem.data
+    arrays = (data.x, data.weight, data.count, data.rho, problem.lower)
     return all(array is None or len(array) == 1 for array in arrays)
 
 

@@ -15,8 +15,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxfit.problem.data import Data
+from jaxfit.problem.counts import Counts
+from jaxfit.problem.data import Data, Rows
 from jaxfit.problem.likelihoods import Likelihood, Terms
+from jaxfit.problem.whitening import couples_rows, predict_in_kernel
 from jaxfit.records import Record
 from jaxfit.solvers.diagnostics import (
     MOST_PREDICTORS,
@@ -171,6 +173,21 @@ class KernelBlock(Record):
         """The residual before each of these, which follow the `last`."""
         return jnp.concatenate([last[None], residual[:-1]])
 
+    def predict(self, rows: Data[Array], values: Array, live: Array, of_moments: bool) -> Array:
+        """What AR(1) noise leads one to expect of each row's values, from the rows before."""
+        assert rows.rho is not None
+        return predict_in_kernel(values, live, rows.rho)
+
+    def whiten(
+        self, rows: Data[Array], values: Array, live: Array, of_moments: bool = False
+    ) -> Array:
+        """W times (any, rows, lanes) values, which are zero in the rows that don't count."""
+        if rows.whiten is not None:
+            return rows.whiten[..., 0] @ values
+        with_ones = jnp.concatenate([live[None].astype(values.dtype), values])
+        phi, expected = jnp.split(self.predict(rows, with_ones, live, of_moments), [1])
+        return (values - expected) * lax.rsqrt(1 - phi * phi)
+
     def linearise_rows(self, space: Space, theta: Array) -> Callable:
         """The map from some rows to the curve, its derivatives, and those rows as weighted."""
         derivatives = self.curve.linearised(theta, space.lower, space.upper)
@@ -189,14 +206,15 @@ class KernelBlock(Record):
         def add(tally: Tally, given: Data[Array], live: Array) -> Tally:
             live = jnp.broadcast_to(live, (len(live), theta.shape[1]))
             fitted, columns, rows = linearise(given)
-            terms = self._terms(fitted, rows, live)
-            if rows.whiten is not None:
-                columns = _whiten(rows, jnp.stack(jnp.broadcast_arrays(live, *columns)[1:]), live)
+            if couples_rows(rows):
+                terms, columns = self._whitened_terms(fitted, columns, rows, live, space.free)
+            else:
+                terms = self.likelihood.terms(fitted, _as_rows(rows))
             residual = jnp.where(live, terms.residual, 0)
             products = residual * self.preceding(tally.last, residual)
             sums = _sum_terms(terms, products, live)
-            if self.likelihood.is_discrete:
-                pearson = pearson_terms(self.likelihood, fitted, rows.y, _weight(rows))
+            if isinstance(self.likelihood, Counts):
+                pearson = pearson_terms(self.likelihood, fitted, _as_rows(rows))
                 sums = sums._replace(pearson=_sum_live(pearson, live))
             else:
                 level = jnp.where(live, abs(fitted) - abs(first_y), 0)
@@ -219,11 +237,21 @@ class KernelBlock(Record):
         def add(carry: tuple[Array, Array], rows: Data[Array], live: Array) -> tuple[Array, Array]:
             rows, shift = self._at_feet(rows, theta)
             fitted, pull = self.curve.pullback(rows.x, theta, space.lower, space.upper)
-            terms = self._terms(fitted + shift, rows, live)
-            slope = jnp.where(live, terms.residual * terms.gain, 0)
-            if rows.whiten is not None:
-                slope = rows.whiten[..., 0].T @ slope
-            return carry[0] + _sum_live(terms.cost, live), carry[1] + pull(slope)
+            live = jnp.broadcast_to(live, (len(live), theta.shape[1]))
+            if couples_rows(rows):
+                excess, gain = self.likelihood.standardised(fitted + shift, rows.y, _weight(rows))
+                whiten = partial(self.whiten, rows, live=live)
+                (excess,), transpose = jax.vjp(whiten, jnp.where(live, excess, 0)[None])
+                terms = self._loss_terms(excess, rows)
+                slope = (
+                    transpose(jnp.where(live, terms.residual * terms.gain, 0)[None])[0][0] * gain
+                )
+            else:
+                terms = self.likelihood.terms(fitted + shift, _as_rows(rows))
+                slope = terms.residual * terms.gain
+            return carry[0] + _sum_live(terms.cost, live), carry[1] + pull(
+                jnp.where(live, slope, 0)
+            )
 
         return self.fold(add, (jnp.zeros_like(theta[0]), jnp.zeros_like(theta)))
 
@@ -234,8 +262,10 @@ class KernelBlock(Record):
         def add(sums: Moments, rows: Data[Array], live: Array) -> Moments:
             unit = self.likelihood.level_weight(rows.y, _weight(rows) * jnp.ones_like(rows.y))
             y = (rows.y - first_y) * unit
-            if rows.whiten is not None:
-                unit, y = _whiten(rows, unit, live), _whiten(rows, y, live)
+            if couples_rows(rows):
+                live = jnp.broadcast_to(live, (len(live), lanes))
+                both = jnp.stack([jnp.where(live, unit, 0), jnp.where(live, y, 0)])
+                unit, y = self.whiten(rows, both, live, of_moments=True)
             parts = _sum_live((jnp.ones_like(y), unit * unit, unit * y, y * y), live)
             powers = sum_powers(_offsets(rows, first_x, live), _total)
             return add_up([sums, Moments(*parts, powers)])
@@ -249,10 +279,18 @@ class KernelBlock(Record):
         """Sums about values from the data keep their digits when those have a large offset."""
         return jax.tree.map(finite_or_zero, self.first_row())
 
-    def _terms(self, fitted: Array, rows: Data[Array], live: Array) -> Terms:
-        if rows.whiten is not None:
-            fitted, rows = _whiten(rows, fitted - rows.y, live), rows.but(y=jnp.zeros_like(rows.y))
-        return self.likelihood.terms(fitted, rows.y, _weight(rows), rows.scale)
+    def _whitened_terms(
+        self, fitted: Array, columns: Columns, rows: Data[Array], live: Array, free: Array
+    ) -> tuple[Terms, Columns]:
+        """Standardise the residuals and the Jacobian, whiten them, and then apply any loss."""
+        excess, gain = self.likelihood.standardised(fitted, rows.y, _weight(rows))
+        both = jnp.stack([jnp.where(live, excess, 0), *_rescale(columns, gain, live, free)])
+        excess, *columns = self.whiten(rows, both, live)
+        return self._loss_terms(excess, rows), columns
+
+    def _loss_terms(self, excess: Array, rows: Data[Array]) -> Terms:
+        zero = jnp.zeros((1, 1), excess.dtype)
+        return Likelihood(self.likelihood.loss).terms(excess, Rows(zero, zero + 1, rows.scale))
 
     def _at_feet(self, rows: Data[Array], theta: Array) -> tuple[Data[Array], Array | float]:
         """With errors in x, the rows at their feet, and what to add to the curve there."""
@@ -327,9 +365,8 @@ def _weight(rows: Data[Array]) -> Array:
     return jnp.ones((1, 1), rows.y.dtype) if rows.weight is None else rows.weight
 
 
-def _whiten(rows: Data[Array], values: Array, live: Array) -> Array:
-    assert rows.whiten is not None
-    return rows.whiten[..., 0] @ jnp.where(live, values, 0)
+def _as_rows(rows: Data[Array]) -> Rows:
+    return Rows(rows.y, _weight(rows), rows.scale, rows.limits, rows.constants)
 
 
 def _rescale(columns: Columns, gain: Array, live: Array, free: Array) -> Columns:

@@ -51,7 +51,7 @@ class Native:
             problem = problem.but(measured=block.but(data=features))
         if rows > ABREAST and problem.curve.pointwise and problem.data.count.min() <= ABREAST:
             return self._solve_padded(problem, starts, run)
-        if rows > _SLAB:
+        if rows > _SLAB and problem.data.rho is None:
             each = (slice(i, i + 1) for i in range(lanes))
             return Outcome.joined([_solve_long(problem.take(i), starts[i], run) for i in each])
         call = Call(problem, starts, run)

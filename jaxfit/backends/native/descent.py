@@ -41,7 +41,11 @@ def run_stage(
     solver: Descent, problem: Independent, theta: np.ndarray, stage: StageInput
 ) -> StageOutput | None:
     """None if the problem or the optimizer is beyond native code."""
-    is_small = isinstance(problem.curve, Graph) and problem.data.y.shape[-1] <= _MOST_ROWS
+    is_small = (
+        isinstance(problem.curve, Graph)
+        and problem.is_rowwise
+        and problem.data.y.shape[-1] <= _MOST_ROWS
+    )
     if solver.batch_size or not (is_small and NATIVE.supports(problem, Run(0, 0))):
         return None
     (lanes, p), steps = theta.shape, int(stage.max_steps.max()) + 1

@@ -102,6 +102,8 @@ class Pass:
         self._by_lane = [name for name in given if name not in _BY_ROW]
         controls = tuple((name, given[name]) for name in self._by_lane)
         controls += ("first_y", ()), ("first_x", (self.layout.predictors,))
+        if "rho" in given:  # The last row's values, for the tally and then for the moments.
+            controls += (("memory", (graph.p + 5,)),)
         arrays = tuple((name, given[name]) for name in self._by_row)
         kind = (graph.p, likelihood, controls, arrays, is_measured)
         self._tally = kept(("tally", kind), _compile_tally, self.layout, *kind)
@@ -132,6 +134,8 @@ class Pass:
         )
         y, x = first["y"], first.get("predictors", first["x"])[:, -MOST_PREDICTORS:]
         controls += (y[:, 0], x[..., 0]) if y.shape[1] else (y.sum(1), x.sum(2))
+        if data.rho is not None:
+            controls.append(np.zeros((1, self.p + 5)))
         if self.hoisted:
             with np.errstate(all="ignore"):
                 x = np.asarray(data.x, float).swapaxes(0, 1)
@@ -236,6 +240,7 @@ class _RowByRow(KernelBlock):
     size: Array  # of the run
     p: int
     first: tuple[Array, Array]
+    memory: ir.Array  # among the controls, which last from one run of a curve to the next
 
     def fold(self, add: Callable[[Carry, Data[Array], Array], Carry], start: Carry) -> Carry:
         visit, stride = self.visit, self.p + 1
@@ -271,11 +276,32 @@ class _RowByRow(KernelBlock):
         return self.first
 
     def preceding(self, last: Array, residual: Array) -> Array:
-        def write(last: list[Value], residual: list[Value]) -> list[Value]:
-            in_lane_before = ir.shuffled(*last, *residual, range(WIDTH - 1, 2 * WIDTH - 1))
-            return [where(self.visit.dealt > 0, in_lane_before, *last)]
+        return directly(lambda last, new: [self._shift(*last, *new)], 1, last, residual)
 
-        return directly(write, 1, last, residual)
+    def predict(self, rows: Data[Array], values: Array, live: Array, of_moments: bool) -> Array:
+        """A row that doesn't count passes on what was expected of it."""
+        memory = self.memory.at((self.p + 2) * of_moments)
+
+        def write(values: list[Value], live: list[Value], rho: list[Value]) -> list[Value]:
+            lasts, filled = [memory[j] for j in range(len(values))], ir.variables(*values)
+
+            def expect() -> list[Value]:
+                return [rho[0] * self._shift(last, filled[j]) for j, last in enumerate(lasts)]
+
+            if rows.weight is not None:  # Each turn carries the values one lane into a gap.
+                for _ in ir.loop(where((~live[0]).any(), 1 + (WIDTH - 1) * self.visit.dealt, 0)):
+                    for j, expected in enumerate(expect()):
+                        filled[j] = where(live[0], values[j], expected)
+            for j in range(len(values)):
+                memory[j] = filled[j]
+            return expect()
+
+        return directly(write, len(values), values, live, rows.rho)[:, None]
+
+    def _shift(self, last: Value, new: Value) -> Value:
+        """The entries for the row before each of the `new`."""
+        in_lane_before = ir.shuffled(last, new, range(WIDTH - 1, 2 * WIDTH - 1))
+        return where(self.visit.dealt > 0, in_lane_before, last)
 
 
 class _Buffer(Factorisation):
@@ -306,6 +332,7 @@ def _compile_tally(
 
     def block(size: Array, own: dict[str, Array]) -> KernelBlock:
         first = own.pop("first_y"), own.pop("first_x")
+        own.pop("memory", None)
         return _RowByRow(
             data=_Row(size, size, own["count"]).but(**own),  # Its rows come one at a time.
             likelihood=likelihood,
@@ -314,6 +341,7 @@ def _compile_tally(
             size=size,
             p=p,
             first=first,
+            memory=visit.controls.at(sum(math.prod(shape) for _, shape in controls[:-1])),
         )
 
     def tally(size: Array, own: dict[str, Array], latest: Array) -> Tally:

@@ -134,7 +134,7 @@ def _row_capacity(problem: Independent, least: int, on_cpu: bool) -> tuple[int, 
     rows = problem.data.y.shape[-1]
     if not problem.curve.pointwise or problem.data.whiten is not None:
         return rows, None
-    if rows <= LONG:
+    if rows <= LONG or not problem.is_rowwise:
         return next_power_of_two(rows, least), None
     step = next_power_of_two(rows) // 8  # finer, since padding now costs real memory
     p = problem.lower.shape[-1]
