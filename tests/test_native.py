@@ -212,7 +212,7 @@ class Scaled(Likelihood):
     """Its weights come in two factors: one for each row, and one for each lane."""
 
     def terms(self, fitted, rows):
-        return super().terms(fitted, rows._replace(weight=rows.limits[1] * rows.constants[1]))
+        return super().terms(fitted, rows._replace(weight=rows.limits[1] * rows.scale))
 
 
 def with_priors(problem):
@@ -306,9 +306,9 @@ def test_every_solver_fits_ar1_noise_alike():
 @pytest.mark.parametrize(("solver", "rows"), [(NATIVE, 40), (NATIVE, 300), (XLA, 40)])
 def test_a_likelihood_reads_its_own_arrays(solver, rows):
     (problem, starts), random = simulated(decay, rows), np.random.default_rng(0)
-    limits, constants = random.uniform(1, 2, (19, 2, rows)), random.uniform(1, 2, (19, 2))
-    own = problem.with_likelihood(Scaled()).with_data(limits=limits, constants=constants)
-    expected = ((problem.residuals(starts) * limits[:, 1] * constants[:, 1:]) ** 2).sum(1)
+    limits, scale = random.uniform(1, 2, (19, 2, rows)), random.uniform(1, 2, 19)
+    own = problem.with_likelihood(Scaled()).with_data(limits=limits, scale=scale)
+    expected = ((problem.residuals(starts) * limits[:, 1] * scale[:, None]) ** 2).sum(1)
     assert_allclose(solver.solve(own, starts, Run(0, 0)).cost, expected)
 
 

@@ -21,7 +21,6 @@ class Rows(NamedTuple):
     weight: Array  # ones, if the data have none
     scale: Array | None = None
     limits: Array | None = None
-    constants: Array | None = None
 
 
 @jax.tree_util.register_dataclass
@@ -41,7 +40,6 @@ class Data(Lanes, Generic[A]):
     whiten: A | None = None  # (rows, rows): the inverse Cholesky factor of a covariance
     scale: A | None = None  # of the likelihood, if it has one
     limits: A | None = None  # (any, rows): what else the likelihood needs of each row
-    constants: A | None = None  # (any,): the likelihood's own parameters, which the solver holds
     rho: A | None = None  # the correlation of adjacent rows, for AR(1) noise
 
     def map_rows(self, function: Callable[[A], A]) -> Self:

@@ -366,7 +366,7 @@ def _weight(rows: Data[Array]) -> Array:
 
 
 def _as_rows(rows: Data[Array]) -> Rows:
-    return Rows(rows.y, _weight(rows), rows.scale, rows.limits, rows.constants)
+    return Rows(rows.y, _weight(rows), rows.scale, rows.limits)
 
 
 def _rescale(columns: Columns, gain: Array, live: Array, free: Array) -> Columns:
