@@ -1,10 +1,8 @@
-"""The rates of A + A -> B <-> C from all three simulated species. It needs Diffrax."""
+"""The rates of A + A -> B <-> C from all three simulated species."""
 
-import diffrax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-from scipy.integrate import odeint
+from scipy.integrate import solve_ivp
 
 import jaxfit as jf
 
@@ -15,25 +13,12 @@ def change(t, amounts, rates):
 
 
 def species(t, a0, k1, k2, k3):
-    solution = diffrax.diffeqsolve(
-        diffrax.ODETerm(change),
-        diffrax.Tsit5(),
-        t0=0,
-        t1=t[-1],
-        dt0=None,
-        y0=(a0, 0.0, 0.0),
-        args=(k1, k2, k3),
-        saveat=diffrax.SaveAt(ts=t),
-        stepsize_controller=diffrax.PIDController(rtol=1e-8, atol=1e-10),
-        adjoint=diffrax.ForwardMode(),
-        max_steps=500,
-        throw=False,
-    )
-    return jnp.stack(solution.ys, axis=1)
+    options = {"t_eval": t, "args": [(k1, k2, k3)], "rtol": 1e-8, "atol": 1e-10}
+    return solve_ivp(change, (0, t[-1]), (a0, 0, 0), **options).y.T
 
 
 time = np.linspace(0, 20, 31)
-amounts = odeint(change, [1, 0, 0], time, ((0.35, 0.3, 0.08),), tfirst=True)
+amounts = species(time, 1, 0.35, 0.3, 0.08)
 amounts += np.random.default_rng(0).normal(0, 0.012, amounts.shape)
 
 if __name__ == "__main__":

@@ -253,7 +253,7 @@ def test_distributions_agree_with_scipy_in_and_out_of_their_domains(name):
     [
         (lambda x, a: a * x if a > 0 else x, "an `if`"),
         (lambda x, a: stats.skewnorm.pdf(x, a), "scipy.stats"),
-        (lambda x, a: integrate.odeint(lambda y, t: -a * y, 1, x), "scipy.integrate's odeint"),
+        (lambda x, a: integrate.quad(np.exp, 0, a)[0] * x, "scipy.integrate's quad"),
         (lambda x, a: a * x[x > 0], "parts of an array"),
         (lambda x, a: float(a) * x, "plain numbers"),
     ],
@@ -322,6 +322,7 @@ def decayed(t, k):
         (decayed, True),
         (lambda x, a: a * (x - x[0]), False),
         (lambda x, a: a * x / x.max(), False),
+        (lambda x, a: float(a) * x * np.diff(x).min(), False),
         (lambda x, a: float(a) * np.convolve(x, RESPONSE, "same"), False),
         (lambda x, a: a * X + x, False),
     ],
@@ -389,7 +390,7 @@ def test_a_copy_keeps_recursion_dataclasses_and_decorators():
 
 def kinetics(t, k1, k2, **tolerances):
     def rates(_, c):
-        return [-k1 * c[0] ** 2, k1 * c[0] ** 2 - k2 * c[1]]
+        return [-float(k1) * c[0] ** 2, k1 * c[0] ** 2 - k2 * c[1]]
 
     return integrate.solve_ivp(rates, (0, 10), [1, 0], t_eval=t, **tolerances).y[1]
 
@@ -431,3 +432,28 @@ def test_a_second_search_stays_near_the_start_of_a_host_model():
     result = jf.fit(model, X, y, p0=[2, 0.5])
     assert 0 <= min(seen.calls) < 0.1 and max(seen.calls) < 20
     assert list(result.params.values()) == approx(optimize.curve_fit(model, X, y)[0], rel=1e-4)
+
+
+@pytest.mark.parametrize("number", [lambda n: n, float], ids=["traced", "in Python"])
+def test_a_model_that_reads_its_grid_draws_the_fitted_curve_or_none(number):
+    def histogram(x, n, mu):
+        return number(n) * (x[1] - x[0]) * np.exp(-((x - mu) ** 2))
+
+    def pulse(x, a, mu):
+        return number(a) * (shape := np.exp(-((x - mu) ** 2))) / shape.max()
+
+    x, new = np.linspace(0, 10, 41), np.array([6.1, 6.6])
+    for model, height in (histogram, 25), (pulse, 100):
+        result = jf.fit(model, x, model(x, 100, 5), p0=[90, 5.05], search=False)
+        assert result.predict(new) == approx(height * np.exp(-((new - 5) ** 2)), rel=1e-4)
+    result = jf.fit(pulse, x, pulse(x, 100, 5.1), p0=[90, 5.05], search=False)
+    with pytest.raises(jf.InputError, match="rows depend on each other"):
+        result.predict([5.1])  # which would raise the maximum
+
+
+def test_rounding_at_wild_parameters_does_not_refute_a_trace():
+    def weibull(x, b, c, d, e):
+        return c + (d - c) * np.exp(-np.exp(b * (np.log(x) - np.log(e))))
+
+    for theta in [3.83, 8.8e7, 0.021, 1845.5], [3.83, 8.8e12, 0.021, 38000]:
+        assert not traced(weibull, theta).curve.numerical

@@ -3,10 +3,12 @@
 import jax.scipy.signal
 import numpy as np
 import pytest
+import scipy.optimize
 import scipy.signal
 from numpy.testing import assert_allclose
 from test_tracing import COMPLEX, JAX, NUMPY, check, reference, traced
 
+import jaxfit as jf
 from jaxfit.tracing.program import Program
 from jaxfit.tracing.staged import Staged
 
@@ -60,6 +62,7 @@ ANY_X = {
     "two": lambda m, t, a, tau, c: a * direct(m, t, 1, tau, 0) + direct(m, t, 2, c, 0) * t,
     "twice": lambda m, t, a, tau, c: m.cumsum(direct(m, t, a, tau, 0)[::-1]) + c,
     "normalised": lambda m, t, a, tau, c: a * (d := decay(m, t, 1, tau)) / d.sum() + c,
+    "peaked": lambda m, t, a, tau, c: a * (d := t * decay(m, t, 1, tau)) / d.max() + (c - d).min(),
     "shifted": lambda m, t, a, tau, c: decay(m, t - t[0], a, tau) + c * (t - t.mean()) / len(t),
     "table": lambda m, t, a, tau, c: a * m.interp(t, T, T**2) ** tau + c,
     "quadrature": lambda m, t, a, tau, c: decay(m, t[:, None], a, tau + NODES) @ WEIGHTS + c,
@@ -82,7 +85,7 @@ THIS_X = {
 @pytest.mark.parametrize("name", ANY_X | THIS_X)
 def test_stages_give_the_model_and_its_derivatives(name):
     curve = check((ANY_X | THIS_X)[name], THETA, T, kind=Staged, kernel=name == "fft")
-    for stage in curve.stages(T[None, None]).inner:
+    for stage in curve.stages(T[None, None]).inner if name != "peaked" else ():
         values = np.random.default_rng(0).random(stage.nodes.shape[-1])
         windows = values[stage.first[:, None] + np.arange(stage.band.shape[1])]
         assert_allclose((stage.band * windows).sum(1), stage.mapped(values))
@@ -117,6 +120,18 @@ def test_a_long_convolution_has_only_the_band_that_matters(mode):
 
     (stage,) = check(model, THETA, t, kind=Staged).stages(t[None, None]).inner
     assert stage.band.shape[1] < 60
+
+
+def test_a_batch_that_is_divided_by_its_maximum_fits_as_in_scipy():
+    def pulse(t, a, mu, s):
+        shape = np.exp(-(((t - mu) / s) ** 2))
+        return a * shape / np.max(shape)
+
+    y = pulse(T, 2, 3.03, 1) + np.random.default_rng(0).normal(0, 0.02, (10, len(T)))
+    batch = jf.fit_batch(pulse, T, y)
+    wanted, covariance = scipy.optimize.curve_fit(pulse, T, y[7], [2, 3.03, 1])
+    assert_allclose(list(batch[7].params.values()), wanted, 1e-6)
+    assert_allclose(list(batch[7].stderr.values()), np.sqrt(np.diag(covariance)), 1e-4)
 
 
 def test_it_runs_with_no_compiling(compilations):

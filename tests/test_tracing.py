@@ -95,6 +95,7 @@ def test_elementary_functions(name):
         lambda m, x, a, b: m.piecewise(x, [x < a], [lambda u: b * u, lambda u: m.log(u - a)]),
         lambda m, x, a, b: m.cumsum(m.tile(m.stack([a * x, b + x]), (2, 1)), 0)[np.r_[2, 3]].sum(0),
         lambda m, x, a, b: m.trapezoid(m.exp(-a * x[:, None] * X[:9] ** b), X[:9], axis=1),
+        lambda m, x, a, b: m.array([[a, b], [2.0, a * b]]).ravel(order="F")[1] * x + b,
     ],
 )
 def test_arrays_and_kinks_become_graphs(model):

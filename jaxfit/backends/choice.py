@@ -19,8 +19,10 @@ from jaxfit.solvers import lm, lstsq
 from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.solvers.descent import Descent, StageInput, StageOutput
 from jaxfit.tolerances import ILL_CONDITIONED, POLISHED, STATIONARY, WIDE
+from jaxfit.tracing import odes
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
+from jaxfit.tracing.integrator import System
 from jaxfit.tracing.staged import Staged
 
 _WORTH_COMPILING = 1 << 28  # values of Jacobians: what a core fits while a card's kernel compiles
@@ -59,6 +61,15 @@ def _load_native_backends() -> tuple[Backend, ...]:
     from jaxfit.backends.native.backend import NATIVE
 
     return NATIVE, DRIVEN
+
+
+def _compile_odes(system: System) -> odes.Routine | None:
+    if not _load_native_backends():
+        return None
+    return import_module("jaxfit.backends.native.odes").compile_system(system)
+
+
+odes.COMPILERS.append(_compile_odes)
 
 
 def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:

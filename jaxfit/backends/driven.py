@@ -26,13 +26,13 @@ _TABLE = 1 << 22  # values, for all the lanes that are solved together
 
 
 class Driven:
-    """Many curves, or a long one, repay XLA's compile. A model on the host never does."""
+    """Many curves, or a long one, repay XLA's compile. A Python model or an ODE never does."""
 
     def supports(self, problem: Independent, run: Run) -> bool:
         """Whether it can solve this problem in this way, and should."""
         data, curve = problem.data, problem.curve
         is_small = len(data.y) <= FEW and not problem.is_long
-        if data.x_sigma is not None or not (is_small or curve.numerical):
+        if data.x_sigma is not None or not (is_small or curve.numerical or curve.tolerance):
             return False
         stand_in = Block(_table_reader(curve.linear), data.but(whiten=None))
         return NATIVE.supports(problem.but(measured=stand_in), run)

@@ -9,6 +9,7 @@ from jaxfit.errors import InputError, ModelError
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.records import take
 from jaxfit.tracing.curve import Curve
+from jaxfit.tracing.program import FixedProgram, Program
 
 _SAME_CURVE = 1e-4  # of its range: how far other rows may move an adaptive solver
 
@@ -44,9 +45,10 @@ class Placer:
 
     @cached_property
     def is_independent(self) -> bool:
-        """Whether each value depends on its own point alone."""
-        if self.fit.problem.curve.pointwise:
-            return True
+        """Whether each value depends on its own point alone. Only if no trace tells is it tried."""
+        curve = self.fit.problem.curve
+        if curve.pointwise or (isinstance(curve, Program) and curve.mixes_rows):
+            return curve.pointwise
         return self.fit.plan.traced.rows_are_independent(self._whole(self.own).x, self._theta)
 
     def at(self, points: np.ndarray) -> Placement:
@@ -72,23 +74,31 @@ class Placer:
 
     def _beside_own(self, points: np.ndarray) -> Placement | None:
         """With the fit's own points in view, if the model then still draws the fitted curve."""
-        own, n = self.own, self.own.shape[1]
+        own, n, curve = (
+            _with_covariates(self.own, points),
+            self.own.shape[1],
+            self.fit.problem.curve,
+        )
         fitted = self._values(self._whole(own))
-        allowed = _SAME_CURVE * np.ptp(fitted[np.isfinite(fitted)])
+        # At other x a fixed program is SciPy's solution, and no longer ours.
+        share = self.fit.plan.traced.slack if isinstance(curve, FixedProgram) else 0
+        allowed = max(share, _SAME_CURVE) * np.ptp(fitted[np.isfinite(fitted)])
 
         def agree(a: np.ndarray, b: np.ndarray) -> bool:
             return a.shape == b.shape and np.allclose(a, b, 1e-12, allowed, equal_nan=True)
 
-        if points.shape[1] > n and np.allclose(points[:, :n], own, 1e-12, 0):
-            is_longer = agree(self._values(self._some(points, np.arange(n))), fitted)
-            return self._whole(points) if is_longer else None
+        is_longer = points.shape[1] > n and np.allclose(points[:, :n], own, 1e-12, 0)
+        if is_longer and agree(self._values(self._some(points, np.arange(n))), fitted):
+            return self._whole(points)
         # A model that reads only a landmark, such as x[0], isn't moved by points in between.
         both = np.concatenate([own, points], 1)
-        grid = _merged(own, points)
-        finer = _merged(own, np.concatenate([(grid[:, 1:] + grid[:, :-1]) / 2, points], 1))
-        coarse, fine = (self._values(self._among(x, both)) for x in (grid, finer))
-        if agree(coarse, fine) and agree(coarse[:, :n], fitted):
-            return self._among(grid, points)
+        ordered = _in_order(own, points)
+        more = np.concatenate([(ordered[:, 1:] + ordered[:, :-1]) / 2, points], 1)
+        for join in (_in_order, _between_copies):
+            grid = join(own, points)
+            coarse, fine = (self._values(self._among(x, both)) for x in (grid, join(own, more)))
+            if agree(coarse, fine) and agree(coarse[:, :n], fitted):
+                return self._among(grid, points)
         return None
 
     @property
@@ -116,10 +126,25 @@ class Placer:
         return self._some(grid, wanted) if (wanted < n).all() else None
 
 
-def _merged(own: np.ndarray, points: np.ndarray) -> np.ndarray:
-    """In order, if the fit's own points are."""
+def _with_covariates(own: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """A predictor that the fit held constant, such as a dose, takes the points' value."""
+    is_constant = (own == own[:, :1]).all(1)
+    return np.where(is_constant[:, None] & ~is_constant.all(), points[:, :1], own)
+
+
+def _in_order(own: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Sorted by a predictor along which the fit's own points rise, as a solver wants its times."""
     both = np.concatenate([own, points], 1)
-    return np.unique(both)[None] if len(own) == 1 and (np.diff(own) > 0).all() else both
+    rising = np.flatnonzero((np.diff(own) >= 0).all(1) & (own[:, -1] > own[:, 0]))
+    if not len(rising):
+        return both
+    both = np.unique(both, axis=1)
+    return both[:, np.argsort(both[rising[0]], kind="stable")]
+
+
+def _between_copies(own: np.ndarray, points: np.ndarray) -> np.ndarray:
+    """Which keeps what a model reads at either end of x, such as the width of a bin."""
+    return np.concatenate([own, points, own], 1)
 
 
 def predicted(fit: Fit, points: np.ndarray) -> np.ndarray:

@@ -41,6 +41,7 @@ class TracedModel:
         self.form: Form = source._form
         self.outputs: Outputs = found.subject.outputs
         self.obstacle: str = found.obstacle  # what stopped the trace, if anything did
+        self.slack: float = found.trace.slack  # of its range: how far the function may be from it
         self.model = source
         if source.is_live:
             if found.curve.numerical or found.trace not in _AS_TRACED:

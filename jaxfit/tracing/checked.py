@@ -5,6 +5,7 @@ import re
 import time
 import traceback
 from collections.abc import Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import lru_cache, partial
@@ -15,12 +16,13 @@ import numpy as np
 from jaxfit.errors import ModelError, printable
 from jaxfit.records import Record
 from jaxfit.tracing.calls import Shape, Subject, quiet
-from jaxfit.tracing.capture import Copy, frozen, is_library_frame
+from jaxfit.tracing.capture import Copy, is_library_frame
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Outputs, Region
 from jaxfit.tracing.host import HostCurve, along, difference
+from jaxfit.tracing.program import FixedProgram, holds_at
 from jaxfit.tracing.trace import trace
-from jaxfit.tracing.translate import Translation
+from jaxfit.tracing.translate import OutOfStepsError, Supervision, Translation
 
 Function = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -30,15 +32,20 @@ SINGLE_PRECISION = 1e-5  # of a curve's range: what arithmetic in float32 can le
 _SLOPE_ERROR = 1e-4  # of the steepest slope: well above the error of a difference
 _SOLVER_SLOPE_ERROR = 2e-2  # where an adaptive solver may run
 _LONG_STEP = 0.02
+_CHORD_ERROR = 2e-3  # of the steepest slope, over such a step to each side
+_NOISY = 4  # times the change that rounding was seen to make
 _SOLVER_ERROR = 1e-4  # of a curve's range: how far other rows may move an adaptive solver
+_GLOBAL_ERROR, _WORST_SOLVER = 100, 0.1  # times its tolerance, and at most: how far SciPy may stray
 _MOST_POINTS = 1024
 _SIZES_APART = 4
 _MOST_LANES = 16
 _ENTRIES_OF_AN_ARRAY = 4
 _FUNCTIONS_KEPT = 256
 _SIZES_KEPT = 256  # for a function whose rows mix, which is traced for each number of them
+_MOST_FIXED = 3  # traces with a fixed x; if each fit has its own, Python is the quicker
 _COMPILING = 0.02  # seconds: a call of a JAX function that takes longer has compiled something
 _SLOW_CALLS = 3  # the first may be slow because it is the first
+_ADJOINT = ". Give diffeqsolve adjoint=diffrax.ForwardMode(), and a right-hand side in jax.numpy"
 _DIFFERS = "JAX's version of it gives other values or derivatives than the function itself"
 
 
@@ -56,10 +63,11 @@ class Trace:
     """A function's trace, or what stopped it, and what checks have learnt of it so far."""
 
     curve: Curve | None
-    obstacle: str
+    obstacle: str  # what stopped it, or else what to say if it proves wrong
     unchecked: np.ndarray | None  # the entries of theta whose derivatives are yet to be confirmed
     is_pure_jax: bool = False  # nothing was translated, and any change would change its key
     uses_jax: bool = False  # so each of its operations compiles for each number of rows
+    may_hang: bool = False  # it calls solve_ivp
     slack: float = 1e-14  # the gap from the function that isn't a change in it
     slow_calls: int = 0
 
@@ -70,8 +78,8 @@ class Trace:
 
 
 @lru_cache(maxsize=_FUNCTIONS_KEPT)
-def _shelf(key: Hashable) -> dict[int | None, Trace]:
-    """A function's traces, by their number of rows. That of a pointwise one is None."""
+def _shelf(key: Hashable) -> dict[int | bytes | None, Trace]:
+    """A function's traces, by their number of rows or their fixed x. A pointwise one's is None."""
     return {}
 
 
@@ -90,7 +98,8 @@ class Checked(Record):
 
     def on(self, x: np.ndarray) -> "Checked":
         """For another x, which may have another number of rows."""
-        if self.curve.pointwise or self.curve.numerical or x.shape == self.x.shape:
+        is_alike = x.shape == self.x.shape and holds_at(self.curve, x)
+        if self.curve.pointwise or self.curve.numerical or is_alike:
             return self
         return find_curve(self.subject, self.key, x, self.region)
 
@@ -98,11 +107,18 @@ class Checked(Record):
         """Whether it is the function, at some of these lanes. If not, its trace is forgotten."""
         if self.subject.plain or (self.trace.is_trusted and not self.curve.numerical):
             return True
-        if self._agrees_with(self.subject, x, theta, live):
+        subject = self.subject
+        if self.trace.may_hang and self.origin is not Origin.LIVE:
+            subject = subject.but(function=Supervision(subject.function).value)
+        if holds_at(self.curve, x) and self._agrees_with(subject, x, theta, live):
             return True
         copy = Copy(self.subject.function)
         unjitted = self.subject.but(function=copy.value)
-        if copy.unwrapped_jit and self._agrees_with(unjitted, x, theta, live):
+        if (
+            copy.unwrapped_jit
+            and holds_at(self.curve, x)
+            and self._agrees_with(unjitted, x, theta, live)
+        ):
             return True
         _shelf(self.key).clear()
         return False
@@ -123,7 +139,7 @@ class Checked(Record):
             )
         origin = Origin.HOST if self.origin is Origin.NEW else Origin.LIVE
         curve = _host_curve(self.subject, x, self.region, origin)
-        return self.but(x=x, curve=curve, origin=origin, obstacle=self.obstacle or _DIFFERS)
+        return self.but(x=x, curve=curve, origin=origin, obstacle=self.trace.obstacle)
 
     @np.errstate(all="ignore")
     def _agrees_with(
@@ -136,7 +152,10 @@ class Checked(Record):
                 rows, counted = sample_rows(rows, counted, subject.outputs, known.uses_jax)
             rows, at = np.asarray(rows, float), np.asarray(theta[lane], float)
             started = time.perf_counter()
-            wanted = self._call(subject, rows, at)
+            try:
+                wanted = self._call(subject, rows, at)
+            except OutOfStepsError:  # It has no answer to compare with.
+                continue
             known.slow_calls += time.perf_counter() - started > _COMPILING
             if gap := measure_gap(self.curve, rows, at, wanted, counted, known.slack):
                 # An old trace may have missed a small change. A new one differs by precision alone.
@@ -158,7 +177,8 @@ class Checked(Record):
         entries = unchecked & (region.lower < theta) & (theta < region.upper)
         if not entries.any():
             return True
-        is_dear = known.slow_calls and known.is_pure_jax
+        # SciPy's solvers are too noisy to difference. Ours shows a switch that its slopes miss.
+        is_dear = (known.slow_calls and known.is_pure_jax) or self.curve.tolerance
         function = self.curve.values if is_dear else partial(self._call, subject)
         with quiet:
             confirmed = confirm_slopes(self.curve, function, x, theta, region, entries)
@@ -171,6 +191,8 @@ class Checked(Record):
         if not self.curve.numerical:
             try:
                 return subject(x, theta)
+            except OutOfStepsError:
+                raise
             except Exception:
                 pass  # It may refuse a NaN in x, or warn where warnings are errors.
         return HostCurve(subject, x, self.region).evaluate(x, theta)
@@ -179,27 +201,47 @@ class Checked(Record):
 def find_curve(subject: Subject, key: Hashable, x: np.ndarray, region: Region) -> Checked:
     """The best curve for a function, from the cache if `key` has been seen. x is one lane's."""
     shelf, origin = _shelf(key), Origin.CACHED
-    known = shelf.get(None) or shelf.get(x.shape[-1])
+    known = shelf.get(None) or shelf.get(x.shape[-1]) or shelf.get(x.tobytes())
     if known is None:
         if len(shelf) >= _SIZES_KEPT:
             shelf.clear()
-        known, origin = _try_tracing(subject, x), Origin.NEW
-        shelf[None if known.curve and known.curve.pointwise else x.shape[-1]] = known
+        may_fix_x = sum(isinstance(label, bytes) for label in shelf) < _MOST_FIXED
+        known, origin = _try_tracing(subject, x, may_fix_x), Origin.NEW
+        label = x.tobytes() if isinstance(known.curve, FixedProgram) else x.shape[-1]
+        shelf[None if known.curve and known.curve.pointwise else label] = known
     curve = known.curve
     if curve is None:
         curve, origin = _host_curve(subject, x, region, Origin.HOST), Origin.HOST
-    return Checked(subject, key, x, region, curve, origin, known.obstacle, known)
+    return Checked(
+        subject, key, x, region, curve, origin, "" if known.curve else known.obstacle, known
+    )
 
 
-def _try_tracing(subject: Subject, x: np.ndarray) -> Trace:
+def _try_tracing(subject: Subject, x: np.ndarray, may_fix_x: bool) -> Trace:
     copy = Translation(subject.function)
+    attempt = partial(trace, copy.value, subject.form, subject.shapes, x, subject.outputs)
+    curve, obstacle = None, ""
     try:
-        curve = trace(copy.value, subject.form, subject.shapes, x, subject.outputs, subject.plain)
+        curve = attempt(subject.plain)
     except Exception as error:
         # Whatever it was, a plain call either works or shows the real fault.
-        return Trace(None, _explain_obstacle(error), None)
-    is_pure_jax = copy.walk.is_complete and not copy.has_used_twins
-    return Trace(curve, "", entries_to_check(subject.shapes), is_pure_jax, copy.has_met_jax)
+        obstacle = _explain_obstacle(error)
+    if curve is None and copy.solvers and may_fix_x:  # In Python, it would be very slow.
+        supervised = subject.but(function=Supervision(subject.function).value)
+        far = np.full(sum(map(math.prod, subject.shapes)), np.inf)
+        elsewhere = HostCurve(supervised, x, Region(far * np.nan, -far, far))
+        with suppress(Exception):
+            curve = attempt(elsewhere=elsewhere)
+    names = copy.walk.names
+    advice = _ADJOINT if "diffeqsolve" in names and "ForwardMode" not in names else ""
+    known = Trace(
+        curve, (_DIFFERS if curve else obstacle) + advice, entries_to_check(subject.shapes)
+    )
+    known.uses_jax, known.may_hang = copy.has_met_jax, "solve_ivp" in copy.solvers
+    known.is_pure_jax = bool(curve) and copy.walk.is_complete and not copy.has_used_twins
+    if curve and curve.tolerance:
+        known.slack = np.clip(_GLOBAL_ERROR * curve.tolerance, SINGLE_PRECISION, _WORST_SOLVER)
+    return known
 
 
 def _host_curve(subject: Subject, x: np.ndarray, region: Region, origin: Origin) -> HostCurve:
@@ -207,13 +249,11 @@ def _host_curve(subject: Subject, x: np.ndarray, region: Region, origin: Origin)
         curve = HostCurve(subject, x, region)
         curve.require_an_answer()
         return curve
-    curve = HostCurve(subject.but(function=frozen(subject.function)), x, region)
+    curve = HostCurve(subject.but(function=Supervision(subject.function).value), x, region)
     try:
         curve.require_an_answer()
     except ModelError:
-        return _host_curve(
-            subject, x, region, Origin.LIVE
-        )  # unless the copy is at fault, it raises
+        return _host_curve(subject, x, region, Origin.LIVE)  # The copy may be at fault.
     return curve
 
 
@@ -224,7 +264,9 @@ def _explain_obstacle(error: Exception) -> str:
     called = [frame for frame, _ in frames[own[-1] + 1 :]] if own else []
     packages = ((frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame in called)
     foreign = [(m, name) for m, name in packages if not re.match(r"jax(fit|lib)?\b", m)]
-    if foreign:
+    if isinstance(error, NotImplementedError) and str(error).startswith("it"):
+        reason = str(error)
+    elif foreign:
         module, name = foreign[0]
         reason = f"JAX has no version of {module.partition('._')[0]}'s {name}"
     elif isinstance(error, jax.errors.TracerBoolConversionError):
@@ -290,12 +332,16 @@ def measure_gap(
     if not (rows := rows & np.isfinite(wanted)).any():
         return 0.0
     span = np.ptp(wanted[rows]) or abs(wanted[rows]).max()
+    span += 10 * curve.tolerance * abs(wanted[rows]).max() / slack  # A solver's error is relative.
     excess = abs(error) - ROUNDING * abs(wanted)
     if excess[rows].max() > slack * span and not curve.numerical:
         # Large terms that cancel leave the rounding of each.
         by_theta, by_x = curve.gradients(x, theta)
         terms = np.concatenate([by_theta * theta[:, None], by_x * x])
         excess -= ROUNDING * np.where(np.isfinite(terms), abs(terms), 0).sum(0)
+        # Where their derivatives cancel too, only a change in the last digits shows it.
+        nearby = theta * (1 + _LAST_DIGITS * np.random.default_rng(0).normal(size=(4, len(theta))))
+        excess -= _NOISY * np.nan_to_num(abs(curve.values(x, nearby) - got), posinf=0).max(0)
     return 0.0 if excess[rows].max() <= slack * span else excess[rows].max() / span
 
 
@@ -321,9 +367,10 @@ def confirm_slopes(
     confirmed = np.zeros_like(entries)
     for j in np.flatnonzero(entries).tolist():
         moved = along(partial(function, x), theta, j)
-        found = difference(moved, here, theta[j], region.lower[j], region.upper[j])
+        lower, upper = region.lower[j], region.upper[j]
+        found = difference(moved, here, theta[j], lower, upper)
         if curve.fragile:  # A solver's steps move with the parameters, which JAX rightly ignores.
-            longer = np.clip(theta[j] * (1 + _LONG_STEP), region.lower[j], region.upper[j])
+            longer = np.clip(theta[j] * (1 + _LONG_STEP), lower, upper)
             chord = (moved(longer) - here) / (longer - theta[j])
             found = found.but(doubt=found.doubt + 3 * abs(chord - found.slope).max())
         rows = np.isfinite(found.slope) & np.isfinite(columns[j])
@@ -331,15 +378,18 @@ def confirm_slopes(
         if slope.any():
             # A corner shows in its own row's doubt, and noise in that of most rows.
             allowed = tolerance * abs(slope).max() + doubt + 10 * np.median(doubt)
-            if (abs(claimed - slope) > allowed).any():
+            confirmed[j] = not (abs(claimed - slope) > allowed).any()
+        if slope.any() and not confirmed[j]:  # Rounding can spoil a short step, but not a long one.
+            ends = np.clip(theta[j] * (1 + _LONG_STEP * np.array([-1, 1])), lower, upper)
+            chord = ((moved(ends[1]) - moved(ends[0])) / (ends[1] - ends[0]))[rows]
+            if not (abs(claimed - chord) <= _CHORD_ERROR * abs(chord).max()).all():
                 return None
-            confirmed[j] = True
     return confirmed
 
 
 @np.errstate(all="ignore")
 def rows_are_independent(subject: Subject, x: np.ndarray, theta: np.ndarray) -> bool:
-    """Whether the function gives a row the same value in any subset of the rows."""
+    """Whether the function gives a row the same value in some subsets of the rows, and alone."""
     outputs = subject.outputs
     points = outputs.points(x)
     points = points[:, ~np.isnan(points).any(0)]
@@ -355,7 +405,8 @@ def rows_are_independent(subject: Subject, x: np.ndarray, theta: np.ndarray) -> 
         whole = at(every)
         finite = np.ma.masked_invalid(whole)
         allowed = _SOLVER_ERROR * finite.ptp(1) + ROUNDING * abs(finite).max(1)
-        for rows in (every[n // 3 :], every[: n - n // 3], some):
+        alone = np.argsort(whole[0])[[[0], [n // 2], [-1]]]  # where no spacing or maximum survives
+        for rows in (every[n // 3 :], every[: n - n // 3], some, *alone):
             if (abs(at(rows) - finite[:, rows]) > allowed[:, None]).any():
                 return False
     except Exception:  # It needs these very rows.

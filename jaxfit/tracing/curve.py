@@ -36,6 +36,7 @@ class Curve(Hashable, Protocol):
     consts: tuple[np.ndarray, ...]  # passed to a kernel as arguments
     numerical: bool  # JAX couldn't trace it
     fragile: bool  # it may hang or raise at wild parameters, as an adaptive solver does
+    tolerance: float  # what it asks of SciPy's solvers of ODEs, if ours stands in for them
     pointwise: bool  # its trace shows that each value depends on its own row of x alone
 
     @property
@@ -60,8 +61,11 @@ class Curve(Hashable, Protocol):
 
 def with_lanes(x: np.ndarray, theta: np.ndarray) -> tuple[tuple[int, ...], np.ndarray, np.ndarray]:
     """Their leading axes, and each with those as one. An x that all lanes share keeps one lane."""
-    lead, p = np.broadcast_shapes(x.shape[:-2], theta.shape[:-1]), theta.shape[-1]
+    lead, p = theta.shape[:-1], theta.shape[-1]
+    if x.shape[:-2] not in ((), lead, (1,) * len(lead)):
+        lead = np.broadcast_shapes(x.shape[:-2], lead)
+        theta = np.broadcast_to(theta, (*lead, p))
     x = x if math.prod(x.shape[:-2]) == 1 else np.broadcast_to(x, (*lead, *x.shape[-2:]))
     x = x.reshape(math.prod(x.shape[:-2]), *x.shape[-2:])
-    theta = np.broadcast_to(theta, (*lead, p)).reshape(math.prod(lead), p)
+    theta = theta.reshape(math.prod(lead), p)
     return lead, np.asarray(x, float), np.asarray(theta, float)

@@ -27,7 +27,7 @@ class Graph:
 
     consts: tuple[np.ndarray, ...] = ()
     numerical = fragile = False
-    pointwise = True
+    pointwise, tolerance = True, 0.0
 
     def __init__(self, value: Entry, k: int, p: int, parts: Sequence[Entry] = ()) -> None:
         """For k predictors and p parameters. `parts` of the value are finite all together."""

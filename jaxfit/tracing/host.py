@@ -36,7 +36,7 @@ class HostCurve:
     """The function is never called outside `region`, nor on a row whose x is NaN."""
 
     numerical = fragile = True
-    pointwise = False
+    pointwise, tolerance = False, 0.0
 
     def __init__(self, subject: Subject, x: np.ndarray, region: Region) -> None:
         self.subject, self.region = subject, region

@@ -194,7 +194,10 @@ def _tangents(eqn: JaxprEqn, moving: Sequence[int]) -> ClosedJaxpr:
         return jax.jvp(moved, [args[i] for i in moving], tangents)
 
     avals = [var.aval for var in eqn.invars]
-    return jax.make_jaxpr(jvp)(avals, [avals[i] for i in moving])
+    try:
+        return jax.make_jaxpr(jvp)(avals, [avals[i] for i in moving])
+    except Exception:  # A rule may refuse a tangent of x, which a program never asks for.
+        raise NotAGraphError from None
 
 
 def find_linear(steps: Iterable[tuple[str, Sequence[int]]], count: int) -> tuple[bool, ...]:

@@ -14,16 +14,18 @@ from jax import Array, lax
 from jax.core import eval_jaxpr
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal
 
-from jaxfit.runtime.compile import KERNELS_KEPT, call, primitives, tracing
-from jaxfit.runtime.devices import host_device
+from jaxfit.runtime.compile import KERNELS_KEPT, claim_xla, kept, primitives, tracing
+from jaxfit.runtime.threads import cores, in_threads
 from jaxfit.tolerances import WIDE
-from jaxfit.tracing.curve import with_lanes
+from jaxfit.tracing import odes
+from jaxfit.tracing.curve import Curve, with_lanes
 from jaxfit.tracing.jaxprs import Signature, find_linear, linear_name, walk
+from jaxfit.tracing.proxies import allows_assignment, setting
 
 _STEP = 1e-7  # relative, of the difference quotient that stands in for a lost derivative
 _FEWEST_ROWS = 256  # that a host's kernel is compiled for, so that one serves most calls
-_FEW_LANES = 8  # run one by one, since a kernel for many takes long to compile
-_LANES = 32  # in a host's kernel for many
+# For up to so many lanes, the width of a host's kernel. Each width takes long to compile.
+_WIDTHS, _ODE_WIDTHS = ((8, 1), (np.inf, 32)), ((1, 1), (32, 16), (np.inf, 128))
 _MOST_VALUES = 1 << 18  # that it computes at once, unless one lane has more
 
 
@@ -31,6 +33,7 @@ class Program:
     """A `Curve` that XLA compiles from its jaxpr."""
 
     numerical = False
+    mixes_rows = False  # its trace for any number of rows shows that they depend on each other
 
     def __init__(self, function: Callable, signature: Signature, rows: int | None) -> None:
         """`function` takes x, of shape (k, rows), and the parameters. No `rows` means pointwise."""
@@ -41,7 +44,8 @@ class Program:
         self.linear = _linear_entries(self.closed, signature)
         wide = self.pointwise and signature.size > WIDE
         self.reverse = wide or any("custom_vjp" in name for name in primitives(self.closed))
-        self.fragile = "while" in primitives(self.closed)
+        self.tolerance = odes.find_tolerance(self.closed)
+        self.fragile = "while" in primitives(self.closed) or self.tolerance > 0
         self._resized = lru_cache(8)(partial(Program, function, signature))
 
     @cached_property
@@ -50,6 +54,17 @@ class Program:
         with suppress(TypeError):  # a primitive's parameter has no hash
             return _token((self.rows, _structure(self.closed.jaxpr, with_constants=False)))
         return self
+
+    def require_derivatives(self) -> None:
+        """Raise now what a custom rule would, since it is traced only once it is used."""
+        if "custom_vjp_call" in primitives(self.closed):
+            x, theta = (
+                np.ones((self.signature.k, self.rows or 1, 1)),
+                np.ones((len(self.linear), 1)),
+            )
+            jax.eval_shape(
+                lambda c, *args: self.in_kernel(c).by_theta(*args), self.consts, x, theta
+            )
 
     def in_kernel(self, consts: Sequence[Array]) -> "DeviceProgram":
         return DeviceProgram(self, consts)
@@ -63,8 +78,17 @@ class Program:
             return columns, np.full((*columns.shape[:-2], *x.shape[-2:]), np.nan)
         return columns, self._on_host(DeviceProgram.by_x, x, theta)
 
+    @np.errstate(all="ignore")
     def linearised(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
-        return self._on_host(DeviceProgram.by_theta, x, theta)
+        both = self._on_host(DeviceProgram.by_theta, x, theta)
+        if np.isfinite(both).all() or not _is_lost(both[..., :1, :], both).any():
+            return both
+        steps = _STEP * np.where(theta == 0, 1, theta)[..., None]
+        moved = self.values(
+            x[..., None, :, :], theta[..., None, :] + steps * np.eye(theta.shape[-1])
+        )
+        both[..., 1:, :] = _mend(both[..., :1, :], both[..., 1:, :], moved, steps)
+        return both
 
     def _on_host(self, method: Callable, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """Run a method of the device's program, in few enough shapes that it is seldom compiled."""
@@ -78,18 +102,60 @@ class Program:
             with tracing():
                 program = self._resized(n)
 
-        def kernel(consts: Sequence[Array], x: Array, theta: Array) -> Array:
+        def kernel(x: Array, theta: Array, *consts: Array) -> Array:
             result = method(program.in_kernel(consts), jnp.moveaxis(x, 0, -1), theta.T)
             return jnp.moveaxis(result, -1, 0)
 
-        width = 1 if lanes <= _FEW_LANES else min(_LANES, max(_MOST_VALUES // x.shape[-1], 1))
-        parts = []
-        for first in range(0, lanes, width):
-            some = np.minimum(np.arange(first, first + width), lanes - 1)
-            args = (program.consts, x[some] if len(x) > 1 else x, theta[some])
-            key = (method, program.key, args[1].shape, width)
-            parts.append(np.asarray(call(key, lambda: kernel, args, host_device()))[..., :n])
+        claim_xla()
+        widths = _ODE_WIDTHS if self.tolerance else _WIDTHS
+        width = next(width for most, width in widths if lanes <= most)
+        width = min(width, max(_MOST_VALUES // x.shape[-1], 1))
+        if self.tolerance and lanes % width:  # Our solver spends nothing on a lane of NaN.
+            theta = np.pad(theta, [(0, -lanes % width), (0, 0)], constant_values=np.nan)
+
+        def run(first: int) -> np.ndarray:
+            some = np.arange(first, first + width)
+            own_x = x.take(some, 0, mode="clip") if len(x) > 1 else x
+            args = (own_x, theta.take(some, 0, mode="clip"), *program.consts)
+            key = (method, program.key, own_x.shape, width)
+            return kept(key, odes.SplitKernel, kernel, args)(args)[..., :n]
+
+        workers = cores() if self.tolerance and lanes > width else 1
+        parts = list(in_threads(run, range(0, lanes, width), workers))
         return np.concatenate(parts)[:lanes].reshape(*lead, *parts[0].shape[1:])
+
+
+class FixedProgram(Program):
+    """A program whose course depends on the values of x, as where a mask picks each dose's times.
+
+    It is traced with one x as a constant. In a kernel it is NaN at any other, and on the host
+    another curve serves `elsewhere`.
+    """
+
+    def __init__(
+        self, function: Callable, signature: Signature, x: np.ndarray, elsewhere: Curve
+    ) -> None:
+        self.x, self.elsewhere = np.array(x, float), elsewhere
+
+        def at_x(given: Array, *parameters: Array) -> Array:
+            with setting(allows_assignment, True):
+                values = function(self.x.copy(), *parameters)
+            return jnp.where((given == self.x).all(), values, np.nan)
+
+        super().__init__(at_x, signature, x.shape[1])
+
+    def _on_host(self, method: Callable, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        if holds_at(self, x):
+            return super()._on_host(method, x, theta)
+        other = self.elsewhere
+        return (other.values if method is DeviceProgram.values else other.linearised)(x, theta)
+
+
+def holds_at(curve: Curve | None, x: np.ndarray) -> bool:
+    """Whether a curve's trace is good for the values of every lane's x."""
+    if not isinstance(curve, FixedProgram):
+        return True
+    return x.shape[-2:] == curve.x.shape and bool((x == curve.x).all())
 
 
 class DeviceProgram:
@@ -106,8 +172,8 @@ class DeviceProgram:
 
     def by_theta(self, x: Array, theta: Array) -> Array:
         """The values, and under them their derivatives: (1 + p, rows, lanes)."""
-        values, columns = self._with_columns(x, theta)
-        return jnp.concatenate([values[None], columns])
+        columns, values = self._on_lanes(partial(self._jacobian, 1), x, theta)
+        return jnp.concatenate([values[None], columns.swapaxes(0, 1)])
 
     def by_x(self, x: Array, theta: Array) -> Array:
         return self.slopes(x, theta)[1]
@@ -136,23 +202,17 @@ class DeviceProgram:
         return values, lambda r: pull(lax.broadcast_in_dim(r, values.shape, (0, 1)))[0]
 
     def _with_columns(self, x: Array, theta: Array) -> tuple[Array, Array]:
-        """With a difference quotient where a finite value has no finite derivative."""
-        columns, values = self._on_lanes(partial(self._jacobian, 1), x, theta)
-        columns = columns.swapaxes(0, 1)
+        both = self.by_theta(x, theta)
+        values, columns, steps = both[0], both[1:], _STEP * jnp.where(theta == 0, 1, theta)
         if all(self.linear):
             return values, columns
 
-        def quotient(j: Array) -> Array:
-            step = _STEP * jnp.where(theta[j] == 0, 1, theta[j])
-            return (self.values(x, theta.at[j].add(step)) - values) / step
-
         def mended() -> Array:
-            quotients = lax.map(quotient, jnp.arange(len(theta)))
-            # NaN is a step past the edge of the domain, as in sqrt(x - c) where x is c.
-            return jnp.where(lost, jnp.where(jnp.isnan(quotients), 0, quotients), columns)
+            moves = np.eye(len(theta), dtype=theta.dtype)[..., None] * steps
+            moved = lax.map(lambda move: self.values(x, theta + move), moves)
+            return _mend(values, columns, moved, steps[:, None])
 
-        lost = jnp.isfinite(values) & ~jnp.isfinite(columns)
-        return values, lax.cond(lost.any(), mended, lambda: columns)
+        return values, lax.cond(_is_lost(values, columns).any(), mended, lambda: columns)
 
     def _one_lane(self, x: Array, theta: Array) -> Array:
         signature, jaxpr = self.program.signature, self.program.closed.jaxpr
@@ -178,6 +238,18 @@ class DeviceProgram:
         if x.shape[-1] == 1:
             return jax.vmap(one, (None, 1), -1)(x[..., 0], theta)
         return jax.vmap(one, -1, -1)(x, theta)
+
+
+def _is_lost(values: Any, columns: Any) -> Any:
+    xp = columns.__array_namespace__()
+    return xp.isfinite(values) & ~xp.isfinite(columns)
+
+
+def _mend(values: Any, columns: Any, moved: Any, steps: Any) -> Any:
+    """With a difference quotient where a finite value has no finite derivative."""
+    xp, quotients = columns.__array_namespace__(), (moved - values) / steps
+    # NaN is a step past the edge of the domain, as in sqrt(x - c) where x is c.
+    return xp.where(_is_lost(values, columns), xp.where(xp.isnan(quotients), 0, quotients), columns)
 
 
 @lru_cache(KERNELS_KEPT)

@@ -28,6 +28,7 @@ _MOST_COEFFICIENTS = 64  # of a basis whose product with them is written out
 # Weights this far below the largest are zeros: an FFT's round-off, or the far tail of a response.
 _NEGLIGIBLE = {"fft": 16 * np.finfo(float).eps, "conv_general_dilated": np.finfo(float).eps ** 2}
 _SUMS = ("reduce_sum", "dot_general")
+_EXTREMES = {"reduce_max": 1.0, "reduce_min": -1.0}
 # These mix rows, or else add ones that aren't worth computing.
 _MIXING = {"conv_general_dilated", "fft", "cumsum", "reduce_window_sum", "pad", "concatenate"}
 
@@ -51,6 +52,7 @@ class Mapped:
     size: int  # the number of nodes
     matrix: "Callable[[np.ndarray], csr_array]"  # for one lane's x
     on_x: bool  # the matrix depends on x
+    is_maximum: bool = False  # every row takes the largest value instead
 
 
 class Splitter(Builder):
@@ -89,6 +91,8 @@ class Splitter(Builder):
             return make("ne", found[0], 0.0) if value.kind == "b" else _join(found)
         if value.name in _SUMS and (summed := self._sum(value, places)) is not None:
             return summed
+        if value.name in _EXTREMES and value.size == 1 and not self.is_inner:
+            return self._extreme(value, len(places))
         if self.is_inner or not _is_linear(value):
             raise NotAGraphError
         sources = self._sources_of(value)
@@ -101,6 +105,15 @@ class Splitter(Builder):
                 response = _Response(Feature(value, places, part), source, sources)
                 found[i] += self.leaf(Mapped(inner, source.size, response.matrix, response.on_x))
         return _join(found)
+
+    def _extreme(self, value: Variable, rows: int) -> Entry:
+        """The largest or smallest entry of an array, by which a model is often normalised."""
+        (source,), sign = value.args, _EXTREMES[value.name]
+        inner = Splitter(self).entry(source, np.arange(source.size))
+        if isinstance(inner, Complex) or source.size > _MOST_RESPONSES:
+            raise NotAGraphError
+        first = _sparse((np.ones(rows), np.zeros(rows, int), np.arange(rows + 1)))
+        return sign * self.leaf(Mapped(sign * inner, source.size, lambda x: first, False, True))
 
     def _sum(self, value: Variable, places: Places) -> Scalar | None:
         """A long sum, unless it is a matrix times values that many of its rows share."""

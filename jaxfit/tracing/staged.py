@@ -21,7 +21,7 @@ from jaxfit.tracing.complexes import Complex
 from jaxfit.tracing.curve import with_lanes
 from jaxfit.tracing.graph import Graph, linear_set
 from jaxfit.tracing.jaxprs import NotAGraphError, Signature, Variable
-from jaxfit.tracing.nodes import Entry, Node, needed, shared
+from jaxfit.tracing.nodes import Entry, Node, make, needed, shared
 from jaxfit.tracing.program import DeviceProgram, Program
 from jaxfit.tracing.splitting import MOST_WEIGHTS, Feature, Mapped, Splitter, compute_feature
 
@@ -45,9 +45,12 @@ class MappedGraph:
     first: np.ndarray
     band: np.ndarray
     matrix: "csr_array"  # the same map
+    is_maximum: bool  # in place of that sum, every row takes the node with the largest value
 
     def mapped(self, values: np.ndarray) -> np.ndarray:
-        """(..., nodes) as (..., rows)."""
+        """(..., outputs, nodes) as what broadcasts to (..., outputs, rows)."""
+        if self.is_maximum:
+            return np.take_along_axis(values, values[..., :1, :].argmax(-1, keepdims=True), -1)
         flat = values.reshape(-1, values.shape[-1])
         return (self.matrix @ flat.T).T.reshape(*values.shape[:-1], len(self.band))
 
@@ -149,7 +152,10 @@ class _Layout:
         self.inner = [self._graph(each.inner, each.size, {}) for each in self.maps.values()]
         graphs = (graph for graph, _ in self.inner)
         self.outer = self._graph(value, result.size, dict(zip(self.maps, graphs, strict=True)))
-        whole = shared([value], {node: each.inner for node, each in self.maps.items()})
+        inners = {
+            n: make("abs", m.inner) if m.is_maximum else m.inner for n, m in self.maps.items()
+        }
+        whole = shared([value], inners)
         self.linear = linear_set(needed(shared(whole, bare=True)), signature.size)
         self.outer[0].linear, _ = self.linear, self.outer[0].columns  # which may be beyond a graph
         self._bands: dict[Mapped, _Band] = {}
@@ -184,11 +190,11 @@ class _Layout:
             if not each.on_x:
                 self._bands[each] = band
             nodes = _table(features, x).take(range(band[-1].shape[1]), -1, mode="wrap")
-            stages.append(MappedGraph(graph, nodes, *band))
+            stages.append(MappedGraph(graph, nodes, *band, each.is_maximum))
         return Stages(self.outer[0], _table(self.outer[1], x), tuple(stages))
 
     def sketch(self, x: np.ndarray) -> Graph:
-        """A map becomes its mean gain, and a feature other than x becomes a typical value."""
+        """A map becomes its mean gain, a maximum one, and a feature but for x a typical value."""
         swaps: dict[Node, Entry] = {}
         for node in needed([self.value, *(each.inner for each in self.maps.values())]):
             if not isinstance(feature := self.leaves.get(node), Feature):
@@ -201,7 +207,7 @@ class _Layout:
         for node, each in self.maps.items():
             matrix = self._bands[each][-1] if each in self._bands else each.matrix(x[0])
             gain = float(abs(matrix).sum()) / matrix.shape[0]
-            swaps[node] = shared([each.inner], swaps)[0] * gain
+            swaps[node] = 1.0 if each.is_maximum else shared([each.inner], swaps)[0] * gain
         return Graph(shared([self.value], swaps)[0], self.signature.k, self.signature.size)
 
 

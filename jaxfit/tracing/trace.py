@@ -20,7 +20,8 @@ from jaxfit.tracing.forms import Form, Outputs
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.jaxprs import NotAGraphError, Signature, Variable, bind, is_pointwise, walk
 from jaxfit.tracing.nodes import Entry, Node, make, where
-from jaxfit.tracing.program import Program
+from jaxfit.tracing.program import FixedProgram, Program
+from jaxfit.tracing.proxies import unwrap
 from jaxfit.tracing.staged import Staged
 
 _MOST_GRAPH_PARAMETERS = 64  # with more, matrix routines beat a column for each
@@ -34,14 +35,16 @@ def trace(
     x: np.ndarray,
     outputs: Outputs,
     plain: bool = False,
+    elsewhere: Curve | None = None,
 ) -> Curve:
     """`function` takes x in its `form`, then arrays of these shapes. `plain` says it is pointwise.
 
-    x is (predictors, rows), as `outputs.repeated` gives it.
+    x is (predictors, rows), as `outputs.repeated` gives it. With a curve for `elsewhere`, the
+    trace is for this x alone.
     """
 
     def on_points(x: Array, *arguments: Array) -> Array:
-        values = require_values(function(form.arrange(x), *arguments))
+        values = require_values(unwrap(function(form.arrange(x), *arguments)))
         return conform(jnp.asarray(values), x.shape[1], outputs)
 
     def on_rows(x: Array, *arguments: Array) -> Array:
@@ -49,19 +52,28 @@ def trace(
 
     (k, rows), several = x.shape, outputs.count > 1
     of_points, of_rows = Signature(k - several, tuple(shapes)), Signature(k, tuple(shapes))
-    is_narrow = of_rows.size <= _MOST_GRAPH_PARAMETERS
     with tracing(), quiet:
-        one_row = of_points.traced(on_points, 1) if plain else _if_pointwise(on_points, of_points)
-        pointwise = one_row is not None and not several
-        whole = on_rows if one_row is not None else _with_quick_convolutions(on_rows, of_rows, rows)
+        if elsewhere is not None:
+            return FixedProgram(on_rows, of_rows, x, elsewhere)
+        any_rows = (
+            of_points.traced(on_points, 1) if plain else _trace_any_rows(on_points, of_points)
+        )
+        is_row_by_row = any_rows is not None and (plain or is_pointwise(any_rows))
+        if any_rows is not None and is_row_by_row and of_rows.size <= _MOST_GRAPH_PARAMETERS:
+            with suppress(NotAGraphError, RecursionError):
+                return _graph(of_points.result(any_rows, 1), of_points)
+        whole = on_rows if is_row_by_row else _with_quick_convolutions(on_rows, of_rows, rows)
+        program = _program(whole, of_rows, x, pointwise=is_row_by_row and not several)
+        program.require_derivatives()
+        program.mixes_rows = any_rows is not None and not (is_row_by_row or program.tolerance)
+        return program
+
+
+def _program(function: Callable, signature: Signature, x: np.ndarray, pointwise: bool) -> Program:
+    if signature.size <= _MOST_GRAPH_PARAMETERS:
         with suppress(NotAGraphError):
-            if one_row is not None and is_narrow:
-                result = of_points.result(one_row, 1)
-                with suppress(NotAGraphError, RecursionError):
-                    return _graph(result, of_points)
-            if is_narrow:
-                return Staged(whole, of_rows, x, pointwise)
-        return Program(whole, of_rows, None if pointwise else rows)
+            return Staged(function, signature, x, pointwise)
+    return Program(function, signature, None if pointwise else x.shape[1])
 
 
 @lru_cache
@@ -69,11 +81,10 @@ def _any_number() -> Any:
     return jax.export.symbolic_shape("n")[0]
 
 
-def _if_pointwise(function: Callable, signature: Signature) -> ClosedJaxpr | None:
+def _trace_any_rows(function: Callable, signature: Signature) -> ClosedJaxpr | None:
     # Whatever stops this trace, one with a known number of rows works or shows the real error.
     with suppress(Exception):
-        closed = signature.traced(function, _any_number())
-        return closed if is_pointwise(closed) else None
+        return signature.traced(function, _any_number())
     return None
 
 

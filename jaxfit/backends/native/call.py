@@ -21,6 +21,7 @@ from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.solvers.objective import Linearisation, Moments, Sums
 
 ABREAST = 256  # rows; a curve with more is worth dealing out to the lanes
+_MOST_WORKSPACES = 64  # of a stepwise call, each of which has a vector of lanes under way
 _HISTORY = 1 << 10  # steps
 _NONE = dict.fromkeys(field.name for field in fields(Outcome))
 _BLANK = object.__new__(Outcome).but(**_NONE)
@@ -79,7 +80,8 @@ class Call:
         arrays = [np.ascontiguousarray(a, float) for a in given + rows]
         mappers = []
         for stage in measured.curve.stages if isinstance(measured.curve, Chain) else ():
-            mappers.append(kept(("map", stage.graph.key), Mapper, stage.graph))
+            key = "map", stage.graph.key, stage.is_maximum
+            mappers.append(kept(key, Mapper, stage.graph, stage.is_maximum))
             first = np.clip(stage.first, 0, stage.nodes.shape[-1] - stage.band.shape[-1])
             arrays += [np.ascontiguousarray(a, float) for a in (stage.nodes, first, stage.band)]
 
@@ -95,9 +97,13 @@ class Call:
         self._arrays = (*arrays, self._out, self._log)
         self._identities = array("q", map(id, self._arrays)).tobytes()
         if stepwise:
-            self._memory = np.zeros((self._layout.size + 1) * WIDTH)
-            start = (VECTOR - self._memory.ctypes.data % VECTOR) // 8
-            self._vectors = self._memory[start:][: self._layout.size * WIDTH].reshape(-1, WIDTH)
+            lanes, size = self._layout.lanes, self._layout.size * WIDTH
+            count = min(-(-lanes // WIDTH), _MOST_WORKSPACES)
+            ends = [lanes * i // count for i in range(count + 1)]
+            memory = np.zeros((count, size + WIDTH))
+            self._shares = list(zip(memory, map(range, ends, ends[1:]), strict=True))
+            start = (VECTOR - memory.ctypes.data % VECTOR) // 8
+            self._vectors = memory[:, start : start + size].reshape(count, -1, WIDTH)
             self.advance(rounds=0)
 
     def finish(self, lanes: range) -> None:
@@ -108,7 +114,8 @@ class Call:
 
     def advance(self, rounds: int = 1) -> bool:
         """Measure the trials and take a step. Returns whether any work is left."""
-        return self._run(self._memory, range(self._layout.lanes), rounds)
+        self._shares = [share for share in self._shares if self._run(*share, rounds)]
+        return bool(self._shares)
 
     def _run(self, memory: np.ndarray, lanes: range, rounds: int) -> bool:
         first, last = max(lanes.start, 0), min(lanes.stop, self._layout.lanes)
@@ -118,19 +125,19 @@ class Call:
     def trials(self) -> tuple[np.ndarray, np.ndarray]:
         """The lanes that the next round will measure, and where: (m,) and (m, p)."""
         places, at = self._driver.places, self._driver.steps.state.at
-        tickets, state = self._vectors[places.ticket], self._vectors[places.state :]
-        running = (tickets > 0) & (state[at.stop[0]] == Stop.RUNNING)
-        return tickets[running].astype(int) - 1, state[at.trial][:, running].T
+        tickets, state = self._vectors[:, places.ticket], self._vectors[:, places.state :]
+        running = (tickets > 0) & (state[:, at.stop[0]] == Stop.RUNNING)
+        return tickets[running].astype(int) - 1, state[:, at.trial].mT[running]
 
     def supply(self, there: Linearisation, moments: Moments) -> None:
         """For a lone lane, the totals of more rows at its trial. Their factor is R."""
         places, totals = self._driver.places, self._driver.steps.totals
-        lane = self._vectors[places.there :, 0]
+        lane = self._vectors[0, places.there :, 0]
         lane[COST] = there.cost
         for place, part in (totals.of_sums, there.sums), (totals.of_moments, moments):
             values = jax.tree.leaves(part)  # It may lack the last ones, which test the residuals.
             lane[place.start :][: len(values)] = values
-        self._vectors[places.rows :, 0][: self._driver.square] = there.factor.ravel()
+        self._vectors[0, places.rows :, 0][: self._driver.square] = there.factor.ravel()
 
     def outcome(self) -> Outcome[np.ndarray]:
         """Once all the lanes are solved."""
@@ -144,7 +151,7 @@ class Call:
 
     def totals(self) -> tuple[Moments, Sums]:
         """At a lone lane's best point, after a round."""
-        places, steps, lane = self._driver.places, self._driver.steps, self._vectors[:, 0]
+        places, steps, lane = self._driver.places, self._driver.steps, self._vectors[0, :, 0]
         moments = lane[places.moments : places.here]
         sums = lane[places.state :][jax.tree.leaves(steps.state.at.here.sums)]
         like = steps.totals.moments, steps.totals.sums

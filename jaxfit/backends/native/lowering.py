@@ -18,7 +18,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from jaxfit.backends.native import ir, vector_math
 from jaxfit.backends.native.ir import Operand, Value, where
 from jaxfit.runtime.compile import tracing
-from jaxfit.tracing.jaxprs import kind_of, walk
+from jaxfit.tracing.jaxprs import kind_of, name_of, walk
 from jaxfit.tracing.nodes import Node
 from jaxfit.tracing.operations import IDENTITIES, REARRANGEMENTS, REDUCTIONS, SCALAR, Trait, has
 
@@ -160,7 +160,7 @@ def _each(function: Callable, *arrays: object) -> np.ndarray:
 
 
 def _equation(eqn: JaxprEqn, operands: list) -> Sequence[np.ndarray]:
-    name, params = eqn.primitive.name, eqn.params
+    name, params = name_of(eqn), eqn.params
     args = [_objects(operand) for operand in operands]
     if name in ("while", "scan"):
         return _loop(eqn, args)

@@ -3,6 +3,7 @@
 Before each pass, every map leaves its values and derivatives among the outer graph's predictors.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -57,13 +58,13 @@ def unstaged(block: Block) -> Block:
 class Mapper:
     """The compiled stage for one inner graph. It maps the value and the nonzero columns."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, is_maximum: bool) -> None:
         wanted = stage_outputs(graph)
         module, self.k, self.outputs = ir.Module(), graph.k, len(wanted)
         with module.function("map", POINTER, POINTER, *[INDEX] * len(Map._fields)) as arguments:
             theta, memory, stage = *arguments[:2], Map(*arguments[2:])
             self._evaluate(wanted, theta, memory, stage)
-            self._multiply(memory, stage)
+            (self._maximise if is_maximum else self._multiply)(memory, stage)
         self._library = Library(str(module))
         self.address = self._library.address("map")
 
@@ -73,6 +74,17 @@ class Mapper:
             x = [memory[stage.nodes + k * stage.count + i] for k in range(self.k)]
             for j, output in enumerate(on_row(x)):
                 memory.at(stage.scratch + i * self.outputs)[j] = output
+
+    def _maximise(self, memory: ir.Array, stage: Map) -> None:
+        best = ir.variables(*[-math.inf] * self.outputs)
+        for i in ir.loop(stage.count):
+            values = memory.at(stage.scratch + i * self.outputs)
+            is_better = (values[0] > best[0]) | values[0].differs(values[0])
+            for j in range(self.outputs):
+                best[j] = ir.where(is_better, values[j], best[j])
+        for i in ir.loop(stage.rows):
+            for j in range(self.outputs):
+                memory[stage.mapped + j * stage.rows + i] = best[j]
 
     def _multiply(self, memory: ir.Array, stage: Map) -> None:
         for i in ir.loop(stage.rows):
