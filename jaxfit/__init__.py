@@ -10,6 +10,7 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from jaxfit import models
     from jaxfit.api.compare import compare_models
+    from jaxfit.api.discover import discover
     from jaxfit.api.fit import fit, guess, load
     from jaxfit.api.many import fit_batch, fit_groups
     from jaxfit.api.race import compare_solvers, performance_profile
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from jaxfit.pipeline.optimizers import Optax
     from jaxfit.results.batch import BatchResult
     from jaxfit.results.comparison import ModelComparison
+    from jaxfit.results.discovery import Discovery
     from jaxfit.results.fit import FitResult
     from jaxfit.results.groups import GroupResult
     from jaxfit.results.race import PerformanceProfile, SolverComparison
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
 # Each loads on first use, so that the command line's help doesn't wait for JAX.
 _HOMES = {
     "api.compare": ("compare_models",),
+    "api.discover": ("discover",),
     "api.fit": ("fit", "guess", "load"),
     "api.many": ("fit_batch", "fit_groups"),
     "api.race": ("compare_solvers", "performance_profile"),
@@ -39,15 +42,17 @@ _HOMES = {
     "pipeline.optimizers": ("Optax",),
     "results.batch": ("BatchResult",),
     "results.comparison": ("ModelComparison",),
+    "results.discovery": ("Discovery",),
     "results.fit": ("FitResult",),
     "results.groups": ("GroupResult",),
     "results.race": ("PerformanceProfile", "SolverComparison"),
 }
 __all__ = [
-    "BatchResult", "Estimate", "FitResult", "FitWarning", "GroupResult", "InputError", "Model",
-    "ModelComparison", "ModelError", "Optax", "PerformanceProfile", "Solution", "SolverComparison",
-    "compare_models", "compare_solvers", "curve_fit", "fit", "fit_batch", "fit_groups", "guess",
-    "load", "models", "performance_profile", "read_table", "solve",
+    "BatchResult", "Discovery", "Estimate", "FitResult", "FitWarning", "GroupResult", "InputError",
+    "Model", "ModelComparison", "ModelError", "Optax", "PerformanceProfile", "Solution",
+    "SolverComparison", "compare_models", "compare_solvers", "curve_fit", "discover", "fit",
+    "fit_batch", "fit_groups", "guess", "load", "models", "performance_profile", "read_table",
+    "solve",
 ]  # fmt: skip
 
 
