@@ -8,8 +8,8 @@ from pytest import approx
 from scipy.special import voigt_profile
 
 import jaxfit as jf
-from jaxfit.search.dictionary import Atoms, Remainder
 from jaxfit.search.rows import binned
+from jaxfit.search.scoring import Atoms, Target, score_atoms
 
 X = np.linspace(0, 10, 100)
 
@@ -229,12 +229,12 @@ def test_an_atoms_gain_is_that_of_least_squares():
     random = np.random.default_rng(0)
     y, weight = random.normal(size=(3, 100)), random.uniform(0, 2, (3, 100))
     columns = random.normal(size=(1, 2, 5, 100))
-    left = Remainder(problem_of("linear", X, y, weight=weight), np.zeros((1, 2)), (0, 1))
-    gains = left.gains(Atoms.of(columns.copy(), np.zeros((1, 1, 5))), 0)
+    target = Target(y * weight, weight, (X * weight, weight), None)
+    gains, before = score_atoms(Atoms.of(columns.copy(), np.zeros((1, 1, 5))), target)
     for lane, atom in np.ndindex(3, 5):
         design = np.c_[X, X**0, columns[0, :, atom].T] * weight[lane, :, None]
         rss = np.linalg.lstsq(design, y[lane] * weight[lane])[1][0]
-        assert left.squares[lane] - gains[lane, atom] == approx(rss)
+        assert before[lane] - gains[lane, atom] == approx(rss)
 
 
 @pytest.mark.parametrize(

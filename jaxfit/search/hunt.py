@@ -15,8 +15,9 @@ from jaxfit.problem.problem import Independent
 from jaxfit.records import Lanes
 from jaxfit.search import structure
 from jaxfit.search.candidates import candidates
-from jaxfit.search.dictionary import Dictionary, Shortlist
+from jaxfit.search.dictionary import Dictionary
 from jaxfit.search.rows import despike
+from jaxfit.search.scoring import Shortlist
 from jaxfit.search.structure import OFFSET, Parts, bits_of, members
 from jaxfit.search.survey import Survey
 from jaxfit.search.symmetry import conventional, symmetries

@@ -13,12 +13,12 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.problem import Independent
 from jaxfit.records import alike
-from jaxfit.search.dictionary import Shortlist
 from jaxfit.search.doubt import DOMINANT, is_in_doubt, measure_doubt
 from jaxfit.search.effects import from_plain, start_with_covariates, to_plain, untransform
 from jaxfit.search.evidence import no_signal
 from jaxfit.search.hunt import Halving, Multistart, allowed
 from jaxfit.search.rows import binned, shared, stand_in
+from jaxfit.search.scoring import Shortlist
 from jaxfit.search.structure import OFFSET, bits_of, is_periodic, parts_of
 
 _MEASURE = Run(0, 0, rough=True)

@@ -107,8 +107,9 @@ def basis(
     problem: Independent, x: np.ndarray, theta: np.ndarray, columns: tuple[int, ...]
 ) -> list[np.ndarray]:
     """Each of `columns`, shaped as `curve.values` would be. The free linear entries must be 0."""
-    curve = problem.curve
-    if isinstance(curve, Graph):
+    if not columns:
+        return []
+    if isinstance(curve := problem.curve, Graph):
         outputs = [curve.value if j == OFFSET else curve.columns[j] for j in columns]
         by_predictor, by_parameter = np.moveaxis(x, -2, 0), np.moveaxis(theta, -1, 0)[..., None]
         known = evaluate(needed(outputs), by_predictor, by_parameter, in_numpy, {})
