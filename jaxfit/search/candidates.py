@@ -13,7 +13,8 @@ import numpy as np
 from numpy.random import Generator
 
 from jaxfit.problem.problem import Independent
-from jaxfit.search.structure import WAVES, bits_of, fractions, graph_of, is_periodic, members
+from jaxfit.search import structure
+from jaxfit.search.structure import WAVES, bits_of, members, parameters_in
 from jaxfit.search.survey import Coverage
 from jaxfit.tracing.nodes import Entry, Node, in_numpy, on_x
 
@@ -29,6 +30,8 @@ _SPREADS = (0.4, 1.0, 2.0)  # of the logarithm of a size, about the one that was
 _POLE_DISTANCES = (-2.5, 0.7)  # powers of ten, in ranges of the sum
 _ANY_SIZE = (-4, 4)  # powers of ten, where nothing suggests a size
 _ZERO = 1e-3  # of its value one width away; an expression this small has its zero at the anchor
+_FAR = 2  # ranges of x, from the origin to their middle
+_SECANT_STEPS = 3
 _TYPICAL = 24  # candidates; enough that in one of them every part of a model shows
 
 _STEPS = {"exp", "exp2", "expm1", "tanh", "sinh", "cosh", "logistic", "erf", "erfc", "erfcx"}
@@ -53,7 +56,7 @@ def candidates(
 ) -> np.ndarray:
     """Starts of shape (lanes, count, p). `known` is (lanes, p), and NaN where a value is wanted."""
     sampler = _Sampler(problem, survey, known, random, count)
-    if (graph := graph_of(problem.curve)) is not None:
+    if (graph := structure.graph_of(problem.curve)) is not None:
         sampler.settle(graph.value, survey.height, Need.LEVEL, top=True)
     for j in members(sampler.open):
         sampler.assign(j, sampler.draw_blind())
@@ -81,7 +84,8 @@ class _Sampler:
         self.theta = list(known.T[..., None])
         self.lower, self.upper = problem.lower.T[..., None], problem.upper.T[..., None]
         self.open, self.linear = bits_of(np.isnan(known).any(0)), bits_of(problem.curve.linear)
-        self.periodic, self.fractions = is_periodic(problem.curve), fractions(problem.curve)
+        self.periodic = structure.is_periodic(problem.curve)
+        self.fractions = structure.fractions(problem.curve)
         self.look_elsewhere()
 
     def look_elsewhere(self) -> None:
@@ -124,7 +128,11 @@ class _Sampler:
         if not node.on_x:
             self.aim(node, size * self.jitter(), signed=False)
         elif op in _SUMS:
+            was_open = self.open & node.parameters & ~self.linear
             self._settle_sum(node, size, need, top, level)
+            is_shifted = any(not on_x(arg) and was_open & parameters_in([arg]) for arg in args)
+            if need is Need.CHANGE and op in ("add", "sub") and was_open and not is_shifted:
+                self._balance(node, members(was_open)[-1])
         elif op in ("mul", "div"):
             self._settle_product(node, size, need, top)
         elif op in WAVES:
@@ -168,6 +176,28 @@ class _Sampler:
         shift = self._shift(first, level, need, crosses=changes or not adds, keeps_off=sign < 0)
         return self.aim(second, sign * shift, signed=True)
 
+    def _balance(self, node: Node, j: int) -> None:
+        """Rescale parameter j until a sum's two terms cancel at the anchor, as in `x/f - 1`.
+
+        Far from the origin, no other value lets such a sum change much. The logarithm of the terms'
+        ratio is nearly linear in that of the parameter, so the secant method needs few steps.
+        """
+
+        def imbalance(theta: np.ndarray) -> np.ndarray:
+            self.theta[j], self.values = theta, {}
+            first, second = (self.value(arg) + 0 * self.x[0] for arg in node.args)
+            return np.log(first[0] / second[0] * (1 if node.op == "sub" else -1))
+
+        drawn, (_, _, low, high) = self.theta[j], self.x[_find_predictor(node)]
+        is_far = _FAR * (high - low) < abs(high + low) / 2
+        theta = np.where(np.isnan(imbalance(drawn)), -drawn, drawn)
+        for _ in range(_SECANT_STEPS):
+            here, there = imbalance(theta), imbalance(2 * theta)
+            theta = theta * 2 ** (here / (here - there))
+        is_allowed = np.isfinite(theta) & (theta >= self.lower[j]) & (theta <= self.upper[j])
+        is_taken = is_allowed & self.chance(np.where(is_far, 1 - _OTHER_SHIFT, _OTHER_SHIFT))
+        self.theta[j], self.values = np.where(is_taken, theta, drawn), {}
+
     def _shift(
         self, node: Node, level: Draws, need: Need, crosses: bool, keeps_off: bool
     ) -> np.ndarray:
@@ -184,18 +214,26 @@ class _Sampler:
         return np.where(crossing, level - anchor, np.where(stays_off, outside, alike))
 
     def _settle_product(self, node: Node, size: Draws, need: Need, top: bool) -> None:
-        # The factor that is best able to set the size goes last.
-        args, divides = node.args, node.op == "div"
-        first, last = sorted(range(2), key=lambda i: (self._reach(args[i]), not on_x(args[i])))
-        needs = [need, Need.POSITIVE if divides and on_x(args[1]) else need]
-        if self.is_open(args[first]) and not on_x(args[first]):
-            self.aim(args[first], self.draw_blind(), signed=False)
-        self.settle(args[first], 1.0, needs[first])
-        size = _invert(node.op, last, size, self.size(args[first], needs[first]))
-        size = np.where(np.isfinite(size) & (size > 0), size, 1)
-        if need is Need.WAVE and not on_x(args[last]):
-            self.aim(args[last], size, signed=False)  # A frequency must be just so.
-        self.settle(args[last], size, needs[last], top and not (divides and last == 1))
+        """The factor that is best able to set the size goes last, and makes up for the others."""
+        factors = _split_factors(node)
+
+        def rank(factor: tuple[Entry, int]) -> tuple[int, bool]:
+            varying = (each for each, _ in factors if each is not factor[0] and on_x(each))
+            return self._reach(factor[0], self.open & ~parameters_in(varying)), not on_x(factor[0])
+
+        def need_of(factor: Entry, power: int) -> Need:
+            return Need.POSITIVE if power < 0 and on_x(factor) else need
+
+        *others, (last, last_power) = sorted(factors, key=rank)
+        for factor, power in sorted(others, key=lambda each: not on_x(each[0])):
+            if self.is_open(factor) and not on_x(factor):
+                self.aim(factor, self.draw_blind(), signed=False)
+            self.settle(factor, 1.0, need_of(factor, power))
+            size = size / self.size(factor, need_of(factor, power)) ** power
+        size = np.where(np.isfinite(size) & (size > 0), size, 1) ** last_power
+        if need is Need.WAVE and not on_x(last):
+            self.aim(last, size, signed=False)  # A frequency must be just so.
+        self.settle(last, size, need_of(last, last_power), top and last_power > 0)
 
     def _settle_power(self, node: Node, size: Draws, need: Need) -> None:
         base, exponent = node.args if len(node.args) == 2 else (node.args[0], _POWERS[node.op])
@@ -213,13 +251,13 @@ class _Sampler:
             need = Need.CHANGE if folds else need if exponent >= 1 else Need.POSITIVE
             self.settle(base, size ** (1 / exponent), need)
 
-    def _reach(self, node: Entry) -> int:
-        """How freely open parameters can scale `node`: 0 if not at all, and 3 if linearly."""
-        if not isinstance(node, Node) or not self.is_open(node):
+    def _reach(self, node: Entry, among: int) -> int:
+        """How freely these parameters can scale `node`: 0 if not at all, and 3 if linearly."""
+        if not isinstance(node, Node) or not node.parameters & among:
             return 0
         if not node.on_x:
-            return 3 if node.parameters & self.open & self.linear else 2
-        reaches = [self._reach(arg) for arg in node.args]
+            return 3 if node.parameters & among & self.linear else 2
+        reaches = [self._reach(arg, among) for arg in node.args]
         if node.op in ("mul", "div", "neg", "integer_pow", *_POWERS):
             return max(reaches)
         return min(reaches) if node.op in ("add", "sub") else int(node.op == "exp")
@@ -232,7 +270,7 @@ class _Sampler:
         if op == "theta":
             self.assign(args[0], target if signed else abs(target) * self.sign())
         elif adds or op in ("mul", "div", "pow", "integer_pow"):
-            other, last = sorted(range(2), key=lambda i: self._reach(args[i]))
+            other, last = sorted(range(2), key=lambda i: self._reach(args[i], self.open))
             self.aim(args[other], (target if adds else 1) * self.jitter(), signed=False)
             exact = signed or adds or (op == "pow" and last == 1)
             self.aim(args[last], _invert(op, last, target, self.value(args[other])), exact)
@@ -280,7 +318,7 @@ class _Sampler:
     def uniform(self, low: float, high: float) -> np.ndarray:
         return self.random.uniform(low, high, self.count)
 
-    def chance(self, probability: float) -> np.ndarray:
+    def chance(self, probability: Draws) -> np.ndarray:
         return self.random.random(self.count) < probability
 
     def jitter(self) -> np.ndarray:
@@ -288,6 +326,15 @@ class _Sampler:
 
     def sign(self, negative: float = _NEGATIVE) -> np.ndarray:
         return np.where(self.chance(negative), -1, 1)
+
+
+def _split_factors(node: Entry, power: int = 1) -> list[tuple[Entry, int]]:
+    """A product's factors, each with its power of 1 or -1. What is constant in x stays whole."""
+    if not isinstance(node, Node) or not node.on_x or node.op not in ("mul", "div"):
+        return [(node, power)]
+    first, second = node.args
+    sign = 1 if node.op == "mul" else -1
+    return _split_factors(first, power) + _split_factors(second, sign * power)
 
 
 def _find_predictor(node: Node) -> int:

@@ -1,6 +1,8 @@
 """What a model's graph says of its make-up: its terms, its parts and its baseline."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 import numpy as np
@@ -45,7 +47,7 @@ def slipping(curve: Curve) -> int:
         return 0
     waves = [node for node in graph.nodes if node.op in WAVES and node.on_x]
     envelope = shared([graph.value], dict.fromkeys(waves, Node("x", 0)))[0] if waves else 0.0
-    return Node("all", *waves).parameters & getattr(envelope, "parameters", 0)
+    return parameters_in(waves) & parameters_in([envelope])
 
 
 def fractions(curve: Curve) -> int:
@@ -53,6 +55,11 @@ def fractions(curve: Curve) -> int:
     graph = graph_of(curve)
     complements = [n for n in graph.nodes if n.op == "sub" and n.args[0] == 1] if graph else []
     return sum({n.parameters for n in complements if n.args[1].op == "theta"})
+
+
+def parameters_in(entries: Iterable[Entry]) -> int:
+    """The set that any of them depends on."""
+    return reduce(or_, (entry.parameters for entry in entries if isinstance(entry, Node)), 0)
 
 
 def members(bits: int) -> tuple[int, ...]:
@@ -90,10 +97,10 @@ def parts_of(curve: Curve, wanted: int, solved: int) -> tuple[Submodel, ...]:
     graph = graph_of(curve)
     uses = dict.fromkeys((*members(solved), OFFSET), wanted)
     if graph is not None:
-        uses = {j: getattr(graph.columns[j], "parameters", 0) & wanted for j in members(solved)}
+        uses = {j: parameters_in([graph.columns[j]]) & wanted for j in members(solved)}
         zeros = {n: 0.0 for n in graph.nodes if n.op == "theta" and n.parameters & solved}
         if (offset := shared([graph.value], zeros)[0]) != 0:
-            uses[OFFSET] = getattr(offset, "parameters", 0) & wanted
+            uses[OFFSET] = parameters_in([offset]) & wanted
     shapes = {a for a in uses.values() if a and not any(a != b == a | b for b in uses.values())}
     parts = []
     for shape in (0, *sorted(shapes, key=lambda bits: (bits.bit_count(), bits))):
