@@ -9,9 +9,12 @@ from functools import lru_cache
 
 import numpy as np
 
+from jaxfit.backends.choice import place
 from jaxfit.problem.problem import Independent
 from jaxfit.records import take
+from jaxfit.runtime.devices import is_accelerated
 from jaxfit.runtime.threads import one_blas_thread
+from jaxfit.runtime.tiles import map_lanes
 from jaxfit.search.candidates import candidates
 from jaxfit.search.rows import binned, shared
 from jaxfit.search.scoring import Atoms, Shortlist, Target
@@ -23,6 +26,8 @@ _ATOMS = (256, 512, 1024)  # for a part with one, two, and more nonlinear parame
 _ATOMS_PER_ROW = 2.5  # so that some atom is close to any peak, however narrow
 _MOST_ROWS = 512  # longer curves are binned, as no finer feature could be covered
 _MOST_VALUES = 1 << 21  # in the atoms of one part, or of all the lanes that are handled together
+_SENT_VALUES = 1 << 23  # of y, in one call to an accelerator
+_MOST_PLACED = 3  # parts; it compiles a kernel for each number of them
 _SCORES = 1 << 17  # are held at once, so that they stay in the cache
 
 
@@ -63,7 +68,10 @@ class Dictionary:
         count, rows = self._count(part), self._problem.data.y.shape[-1]
         looked_at = max(int(wanted.share * count), 1)
         own = _MOST_VALUES // (count * rows * len(part.columns))
-        size = max(_SCORES // looked_at if self.is_shared else own, 1)
+        devices = place(self._problem, len(lanes)).devices
+        is_sent = self.is_shared and is_accelerated(devices) and len(placed) <= _MOST_PLACED
+        size = _SENT_VALUES // rows if is_sent else _SCORES // looked_at if self.is_shared else own
+        size = max(size, 1)
         if OFFSET in part.columns:  # Its gain may be negative.
             wanted = replace(wanted, narrowness=0)
         starts = np.empty((len(lanes), wanted.count, theta.shape[1]))
@@ -79,8 +87,10 @@ class Dictionary:
             target = _make_target(problem, np.where(self._linear, 0, here), standing, part)
             if part not in store:
                 store[part] = _make_atoms(problem, drawn[:, :count], part, store)
+            arrays = store[part].first(looked_at), target
             with one_blas_thread:
-                best = wanted(store[part].first(looked_at), target)[..., None]
+                best = map_lanes(wanted, arrays, devices) if is_sent and devices else wanted(arrays)
+            best = best[..., None]
             shapes = np.take_along_axis(drawn[..., part.shape], best, 1)
             starts[chunk] = here[:, None]
             starts[chunk, :, part.shape] = np.where(best < 0, np.nan, shapes)

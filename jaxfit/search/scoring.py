@@ -65,8 +65,9 @@ class Shortlist:
     share: float = 1  # of the dictionary, to look through
     narrowness: float = 0  # the power of an atom's width that its gain is divided by
 
-    def __call__(self, atoms: Atoms, target: Target) -> np.ndarray:
+    def __call__(self, arrays: tuple[Atoms, Target]) -> np.ndarray:
         """The best atoms, (lanes, count), each far from those before it. The rest are -1."""
+        atoms, target = arrays
         xp, (gains, rss) = target.y.__array_namespace__(), score_atoms(atoms, target)
         if self.narrowness:
             gains *= atoms.widths[:, -1] ** -self.narrowness
