@@ -5,8 +5,8 @@ meets first. So each fit is tried again with the point moved past its neighbouri
 """
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
-from itertools import pairwise
+from functools import lru_cache, reduce
+from itertools import chain, pairwise, product
 
 import numpy as np
 
@@ -14,20 +14,31 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.problem import Independent, Problem
 from jaxfit.search.structure import graph_of
+from jaxfit.search.survey import is_placed
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tolerances import STATIONARY
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.nodes import Entry, Node, make
+from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, make, shared
 
 Solved = Outcome[np.ndarray]
 Moves = Iterator[tuple[np.ndarray, np.ndarray]]  # some lanes, each once, and a start for each
+
+_OPPOSITES = {"lt": "ge", "le": "gt", "gt": "le", "ge": "lt"}
+_MONOTONE = {"add", "sub", "mul", "neg", "max", "min", "exp", "log", "sqrt", "logistic", "tanh"}
+_FOLDING = {"abs", "square", "integer_pow", "pow", "div"}  # monotone on each side of zero
 
 # Places in each gap between rows, from the nearest gap outwards. A root that has just taken in a
 # row has a minimum of its own, close beside that row.
 _PLACES = ((0.03, 0.97), (0.03, 0.97), (0.5,))
 _LEAPS = (0.7, 2)  # standard errors; where rows are dense, these reach past many of them
+_REACH = 10  # standard errors; no move takes a fit that far
 _MOST_HOPS = 20
+_MOST_EDGES = 4  # of one switch
+_OUTSIDE = 2.0 ** np.arange(-3, 5)  # ranges of x
+_WINDOWS = (1, 3, 9, 27, np.inf)  # gaps; the best of one may need a refit to show itself
+_RIDGE = 1e-9  # for edges that share all their parameters
+_NEWTON_STEPS = 3
 _TRIAL = Run(30, STATIONARY, rough=True)
 _BETTER = 1e-2  # variances; less is the same minimum, reached from elsewhere
 _SAMPLE = 8  # lanes; smoothness is a property of the formula, so a few speak for all
@@ -48,7 +59,7 @@ def switches(curve: Curve) -> list[Graph]:
 
 
 def _switch_of(node: Node) -> Entry | None:
-    if node.op in ("lt", "le", "gt", "ge", "max", "min"):
+    if node.op in (*_OPPOSITES, "max", "min"):
         return make("sub", *node.args)
     if node.op in ("floor", "ceil", "rem"):  # They jump at every whole number.
         turns = make("div", *node.args) if node.op == "rem" else node.args[0]
@@ -57,12 +68,70 @@ def _switch_of(node: Node) -> Entry | None:
 
 
 def breakpoint_moves(problem: Independent, outcome: Solved) -> Moves:
-    """Starts at which the zero of a switch s lies between other rows than it does in `outcome`.
+    """Starts at which the zero of a switch lies between other rows than it does in `outcome`."""
+    if len(near := np.flatnonzero(is_near_breakpoint(problem, outcome))):
+        problem, outcome = problem.take(near).on_host(), outcome.take(near)
+        for start in chain(_move_past_rows(problem, outcome), _move_jumps(problem, outcome.theta)):
+            if len(lanes := np.flatnonzero(np.isfinite(start).all(1))):
+                yield near[lanes], np.clip(start, problem.lower, problem.upper)[lanes]
+
+
+def past_breakpoints(
+    problem: Problem, outcome: Solved, run: Run, moves: Callable[[Problem, Solved], Moves]
+) -> Solved:
+    """Take each lane's best move, and solve from there by `run`, until no move helps."""
+    lanes = np.flatnonzero(np.isfinite(outcome.cost))
+    for _ in range(_MOST_HOPS if len(lanes) else 0):
+        is_all = len(lanes) == len(outcome.cost)  # A copy of y takes time.
+        part, here = (problem, outcome) if is_all else (problem.take(lanes), outcome.take(lanes))
+        theta, cost = here.theta.copy(), here.cost - _BETTER * here.dispersion
+        for some, start in moves(part, here):
+            trial = solve(part.take(some), start, _TRIAL)
+            better = trial.cost < cost[some]
+            theta[some[better]], cost[some[better]] = trial.theta[better], trial.cost[better]
+        moved = (theta != here.theta).any(1)
+        if not len(lanes := lanes[moved]):
+            break
+        outcome = outcome.put(lanes, solve(problem.take(lanes), theta[moved], run))
+    return outcome
+
+
+def is_near_breakpoint(problem: Independent, outcome: Solved) -> np.ndarray:
+    """Whether a switch may be zero among each lane's rows, as a guard against overflow never is."""
+    reach = _REACH * np.sqrt(outcome.variance * outcome.dispersion[:, None])
+    reach = np.where(problem.free, np.where(reach > 0, reach, np.inf), 0)
+    theta = np.stack([outcome.theta.T - reach.T, outcome.theta.T + reach.T], 1)
+    x = np.asarray(problem.data.x, float)
+    x = np.stack([np.fmin.reduce(x, -1).T, np.fmax.reduce(x, -1).T], 1)
+    is_near = np.zeros(len(reach), bool)
+    for switch in switches(problem.curve):
+        low, high = evaluate(switch.nodes, x, theta, _bound, {})[switch.value]
+        is_near |= ~((low > 0) | (high < 0))
+    return is_near
+
+
+def _bound(node: Node, *args: np.ndarray | float) -> np.ndarray:
+    """Interval arithmetic (Moore, 1966): a node's range, (2, lanes), from those of its arguments.
+
+    It is NaN if unknown. The operations here have their extremes at the ends, or at zero.
+    """
+    if node.op not in _MONOTONE and node.op not in _FOLDING:
+        return np.full((2, 1), np.nan)
+    points = [list(arg) if isinstance(arg, np.ndarray) else [arg] for arg in args]
+    if node.op in _FOLDING:
+        points = [[*ends, np.clip(0, ends[0], ends[-1])] for ends in points]
+    values = [in_numpy(node, *corner) for corner in product(*points)]
+    ends = np.array([reduce(np.minimum, values), reduce(np.maximum, values)])
+    return ends + 0 * (ends[0] + ends[1]) if node.op in _FOLDING else ends  # NaN across a pole
+
+
+def _move_past_rows(problem: Independent, outcome: Solved) -> Iterator[np.ndarray]:
+    """Move the zero of each switch s into each of the nearest gaps. NaN where there is none.
 
     To lower s by d, theta moves by `-d V g / (g'V g)`. That is the shortest step in standard
     errors, with g the gradient of s at the row that is passed, and V the diagonal of inv(J'J).
     """
-    problem, theta = problem.on_host(), outcome.theta
+    theta = outcome.theta
     variance = problem.free * np.nan_to_num(outcome.variance, nan=1, posinf=1e100)
     for switch in switches(problem.curve):
         if _is_smooth(switch, problem.take(slice(_SAMPLE)), theta[:_SAMPLE]):
@@ -77,28 +146,92 @@ def breakpoint_moves(problem: Independent, outcome: Solved) -> Moves:
                     leaps = np.outer(_LEAPS, np.sqrt(spread * outcome.dispersion))
                     distances += list(np.where(leaps > far, leaps, np.nan))
                 for distance in distances:
-                    start = theta - variance * slope * (side * distance / spread)[:, None]
-                    if len(lanes := np.flatnonzero(np.isfinite(start).all(1))):
-                        yield lanes, np.clip(start, problem.lower, problem.upper)[lanes]
+                    yield theta - variance * slope * (side * distance / spread)[:, None]
 
 
-def past_breakpoints(
-    problem: Problem, outcome: Solved, run: Run, moves: Callable[[Problem, Solved], Moves]
-) -> Solved:
-    """Take each lane's best move, and solve from there by `run`, until no move helps."""
-    lanes = np.flatnonzero(np.isfinite(outcome.cost))
-    for _ in range(_MOST_HOPS if len(lanes) else 0):
-        part, here = problem.take(lanes), outcome.take(lanes)
-        theta, cost = here.theta.copy(), here.cost - _BETTER * here.dispersion
-        for some, start in moves(part, here):
-            trial = solve(part.take(some), start, _TRIAL)
-            better = trial.cost < cost[some]
-            theta[some[better]], cost[some[better]] = trial.theta[better], trial.cost[better]
-        moved = (theta != here.theta).any(1)
-        if not len(lanes := lanes[moved]):
-            break
-        outcome = outcome.put(lanes, solve(problem.take(lanes), theta[moved], run))
-    return outcome
+def _move_jumps(problem: Independent, theta: np.ndarray) -> Iterator[np.ndarray]:
+    """Move each jump to the best gap in each window beside it, while the other jumps stay.
+
+    The cost has no slope there, and is a random walk from gap to gap. But each row that a jump
+    passes only changes branch, so one cumulative sum gives the cost at every gap.
+    """
+    jumps, data = _find_jumps(problem.curve), problem.data
+    if not jumps or data.x.shape[1] > 1 or data.whiten is not None:
+        return
+    x = np.where(is_placed(data), data.x[:, 0], np.nan)
+    low, high = np.fmin.reduce(x, -1)[:, None], np.fmax.reduce(x, -1)[:, None]
+    # Further rows, with no residuals, show any jump that has left the data.
+    x = np.hstack([x, low - _OUTSIDE * (high - low), high + _OUTSIDE * (high - low)])
+    order, x = np.argsort(x), np.sort(x)
+    middles = np.where(np.diff(x) > 0, x[:, :-1] + np.diff(x) / 2, np.nan)
+    squares, edges, moves = problem.residuals(theta) ** 2, [], []
+    for switch, flipped in jumps:
+        change = problem.measured.but(curve=flipped).residuals(theta) ** 2 - squares
+        change = np.pad(np.nan_to_num(change, posinf=0), [(0, 0), (0, 2 * len(_OUTSIDE))])
+        totals = np.cumsum(np.take_along_axis(change, order, -1), -1)[:, :-1]
+        crosses = np.diff(switch.values(x[:, None], theta) > 0) & np.isfinite(middles)
+        passed, is_open = np.cumsum(crosses, -1), ~crosses & np.isfinite(middles)
+        for number in range(1, min(int(np.max(passed)), _MOST_EDGES) + 1):
+            is_here = crosses & (passed == number)
+            offsets = np.arange(middles.shape[-1]) - is_here.argmax(-1)[:, None]
+            for side, (near, far) in product((-1, 1), pairwise(_WINDOWS)):
+                is_within = (near <= side * offsets) & (side * offsets < far)
+                is_within &= is_open & (passed == number - (side < 0))  # short of the next edge
+                moves.append((len(edges), _find_least(side * totals, is_within, middles)))
+            edges.append((switch, _find_least(totals, is_here, middles)))
+    for moved, place in moves:
+        steps = [place - at if i == moved else 0 * at for i, (_, at) in enumerate(edges)]
+        if (is_possible := np.isfinite(steps[moved])).any():
+            yield np.where(is_possible, _shift_edges(edges, steps, theta, problem.free), np.nan)
+
+
+def _find_least(costs: np.ndarray, among: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """The place, (lanes, 1), of the least of those costs. NaN if there are none."""
+    best = np.where(among, costs, np.inf).argmin(-1)[:, None]
+    return np.where(among.any(-1)[:, None], np.take_along_axis(places, best, -1), np.nan)
+
+
+def _shift_edges(
+    edges: list[tuple[Graph, np.ndarray]],
+    steps: list[np.ndarray],
+    theta: np.ndarray,
+    free: np.ndarray,
+) -> np.ndarray:
+    """Move each switch's zero by a step from its x, (lanes, 1), unless that is NaN.
+
+    By Gauss-Newton, whose first step is from the old places, as the new may lie past a corner.
+    """
+    for turn in range(_NEWTON_STEPS):
+        rows = []
+        for (switch, x), step in zip(edges, steps, strict=True):
+            here = (x + step * (turn > 0))[..., None]
+            by_theta, by_x = switch.gradients(here, theta)
+            miss = switch.values(here, theta) + by_x[:, 0] * step * (turn == 0)
+            rows.append(np.where(np.isfinite(miss), np.c_[by_theta[..., 0], miss], 0))
+        system = np.nan_to_num(np.stack(rows, 1), posinf=0, neginf=0)
+        slopes, misses = system[..., :-1], system[..., -1:]
+        sizes = np.linalg.norm(slopes, axis=1)
+        scale = np.where(sizes > 0, free / sizes, 0)
+        slopes = slopes * scale[:, None]
+        gram = slopes @ slopes.mT + _RIDGE * np.eye(len(edges))
+        theta = theta - scale * (slopes.mT @ np.linalg.solve(gram, misses))[..., 0]
+    return theta
+
+
+@lru_cache(16)
+def _find_jumps(curve: Curve) -> list[tuple[Graph, Graph]]:
+    """For each test that the parameters move: its switch, and the curve if it were reversed."""
+    if not isinstance(curve, Graph):
+        return []
+    jumps, sizes = [], (len(curve.slopes), len(curve.columns))
+    for node in curve.nodes:
+        if node.on_x and node.parameters and node.op in (*_OPPOSITES, "sign"):
+            opposite = -node if node.op == "sign" else Node(_OPPOSITES[node.op], *node.args)
+            flipped = shared([curve.value], {node: opposite})[0]
+            switch = _switch_of(node) or 0.0
+            switch = -switch if node.op in ("lt", "ge") else switch  # A zero counts as negative.
+            jumps.append((Graph(switch, *sizes), Graph(flipped, *sizes)))
+    return jumps
 
 
 def _walk_outwards(
