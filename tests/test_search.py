@@ -1,6 +1,8 @@
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
+import jax
 import numpy as np
 import pytest
 from helpers import decay, noisy, peak, problem_of, quietly, values
@@ -8,8 +10,10 @@ from pytest import approx
 from scipy.special import voigt_profile
 
 import jaxfit as jf
+from jaxfit.runtime.tiles import map_lanes
+from jaxfit.search.breakpoints import is_near_breakpoint
 from jaxfit.search.rows import binned
-from jaxfit.search.scoring import Atoms, Target, score_atoms
+from jaxfit.search.scoring import Atoms, Shortlist, Target, score_atoms
 
 X = np.linspace(0, 10, 100)
 
@@ -275,3 +279,75 @@ def test_an_onset_under_a_convolution_is_found_from_a_start():
     grid = np.array([model(X, 1, onset) for onset in np.linspace(4, 7, 3001)])
     least = (y * y).sum(1) - ((y @ grid.T) ** 2 / (grid * grid).sum(1)).max(1)
     assert (jf.fit_batch(model, X, y, p0=[1, 5.5]).rss <= least + 0.02 * 0.15**2).all()
+
+
+def notch(f, f0, q, qc, a, phase):
+    return a * np.exp(1j * phase) * (1 - q / qc / (1 + 2j * q * (f - f0) / f0))
+
+
+def tuned(f, f0, q, a, c):
+    return a / (1 + 4 * q**2 * (f / f0 - 1) ** 2) + c
+
+
+@pytest.mark.parametrize(("model", "rest"), [(notch, [2e6, 0.04, -2]), (tuned, [2, 1])])
+def test_a_narrow_resonance_far_from_the_origin(model, rest):
+    f = 4e9 + np.linspace(-2e4, 2e4, 151)
+    for offset in (-9e3, 1e3, 7e3):
+        truth = [4e9 + offset, 1e6, *rest]
+        assert values(jf.fit(model, f, model(f, *truth)).params) == approx(truth, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    "box", ["where(abs(x - m) <= w/2, a, 0)", lambda x, a, lo, hi: a * ((x > lo) & (x < hi))]
+)
+def test_both_edges_of_a_box_are_in_their_best_gaps(box):
+    y = peak(X, 2.5, 6, 0.9, 0) + np.random.default_rng(0).normal(0, 0.2, (12, 100))
+    sums, (i, j) = np.cumsum(np.pad(y, [(0, 0), (1, 0)]), 1), np.triu_indices(101, 1)
+    least = (y * y).sum(1) - ((sums[:, j] - sums[:, i]) ** 2 / (j - i)).max(1)
+    assert jf.fit_batch(box, X, y).rss == approx(least, rel=1e-4)
+    assert jf.fit(box, X, y[0]).rss == approx(least[0], rel=1e-4)
+
+
+def test_a_guard_is_a_breakpoint_only_where_it_may_act():
+    x, y = noisy(decay, [3, 0.5, 1])
+    problem = problem_of(lambda x, a, k, c: a * np.exp(np.clip(-k * x, -30, 30)) + c, x, y)
+    theta = np.array([[3, 0.5, 1], [3, 0.5, 1], [3, 5, 1], [3, -5, 1]])
+    variance = np.outer([1e-4, 1, 1e-4, 1e-4], np.ones(3))
+    outcome = SimpleNamespace(theta=theta, variance=variance, dispersion=np.ones(4))
+    assert list(is_near_breakpoint(problem, outcome)) == [False, True, True, True]
+
+
+@pytest.mark.parametrize(
+    "form", ["exp(a*exp(p*x) + b/(x + q) + c)", "c*exp(a*exp(p*x) + b/(x + q))"]
+)
+def test_a_sum_inside_an_exponential(form):
+    x = np.linspace(0.2, 60, 60)
+    mean = 10 * x / (2 + x + x**2 / 15)
+    y = mean * np.random.default_rng(0).normal(1, 0.02, (8, 60))
+    truth = {"a": 2, "p": -0.02, "b": -1.4, "q": 0.4, "c": 0.5}
+    best = jf.fit_batch(form, x, y, p0=truth, sigma=0.02 * mean, search=False)
+    assert (jf.fit_batch(form, x, y, sigma=0.02 * mean).rss < best.rss + 0.01).all()
+
+
+@pytest.mark.parametrize("slope", [1.5, -1.5])
+@pytest.mark.parametrize("form", ["hill", "bottom + (top - bottom)/(1 + 10**(n*log10(ec50/x)))"])
+def test_the_slope_of_a_dose_response_has_the_sign_and_top_is_above_bottom(form, slope):
+    x, truth = np.geomspace(0.01, 100, 20), {"bottom": 2, "top": 5, "ec50": 3, "n": slope}
+    assert jf.fit(form, x, jf.models.hill(x, **truth)).params == approx(truth)
+
+
+def test_a_width_stays_positive_in_a_falling_sigmoid():
+    found = jf.fit("a + (b - a)/(1 + exp((m - x)/w))", X, 5 - 3 / (1 + np.exp(2 * (4 - X))))
+    assert found.params == approx({"a": 5, "b": 2, "m": 4, "w": 0.5})
+
+
+@pytest.mark.parametrize("limits", [None, (np.zeros((1, 1)), np.ones((1, 1)))])
+def test_a_device_chooses_the_atoms_that_the_host_does(limits):
+    random = np.random.default_rng(0)
+    atoms = Atoms.of(random.normal(size=(1, 2, 64, 20)), random.random((1, 2, 64)))
+    y, standing = random.normal(size=(2, 50, 20))
+    arrays = atoms, Target(y, np.ones((1, 20)), (np.ones((1, 20)), standing), limits)
+    shortlist = Shortlist(3, margin=3, narrowness=0.3)
+    chosen = shortlist(arrays)
+    assert (chosen[:, -1] < 0).any() and (chosen[:, -1] >= 0).any()
+    assert (map_lanes(shortlist, arrays, (jax.devices()[0],)) == chosen).all()

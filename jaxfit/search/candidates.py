@@ -7,18 +7,23 @@ candidates have the right units, whatever the parameters are called or however t
 """
 
 from enum import Enum, auto
-from typing import TypeAlias
 
 import numpy as np
 from numpy.random import Generator
 
 from jaxfit.problem.problem import Independent
 from jaxfit.search import structure
-from jaxfit.search.structure import WAVES, bits_of, members, parameters_in
+from jaxfit.search.structure import (
+    INVERSES,
+    WAVES,
+    Numbers,
+    bits_of,
+    invert,
+    members,
+    parameters_in,
+)
 from jaxfit.search.survey import Coverage
 from jaxfit.tracing.nodes import Entry, Node, in_numpy, on_x
-
-Draws: TypeAlias = np.ndarray | float  # they broadcast to (lanes, candidates)
 
 # No reading of a model is right for all. These shares of the candidates take another.
 _OTHER_SIZE = 0.2  # an expression's level is taken for its change, or the reverse
@@ -35,10 +40,9 @@ _SECANT_STEPS = 3
 _TYPICAL = 24  # candidates; enough that in one of them every part of a model shows
 
 _STEPS = {"exp", "exp2", "expm1", "tanh", "sinh", "cosh", "logistic", "erf", "erfc", "erfcx"}
-_STEPS |= {"atan", "asinh", "faddeeva_real_part", "faddeeva_imag_part"}
+_STEPS |= {"sign", "atan", "asinh", "faddeeva_real_part", "faddeeva_imag_part"}
 _SUMS = {"add", "sub", "max", "min", "lt", "le", "gt", "ge", "eq", "ne", "atan2"}
 _POWERS = {"square": 2.0, "sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3, "abs": 1.0}
-_INVERSES = {"exp": np.log, "log": np.exp, "neg": np.negative, "expm1": np.log1p, "log1p": np.expm1}
 
 
 class Need(Enum):
@@ -92,7 +96,7 @@ class _Sampler:
         self.x = self.survey.probes(self.random, self.count)
         self.values: dict[Node, np.ndarray] = {}
 
-    def value(self, node: Entry) -> Draws:
+    def value(self, node: Entry) -> Numbers:
         """At each probe. All its parameters must have been assigned."""
         if not isinstance(node, Node):
             return np.float64(node)
@@ -102,7 +106,7 @@ class _Sampler:
             self.values[node] = in_numpy(node, *map(self.value, node.args))
         return self.values[node]
 
-    def size(self, node: Entry, need: Need) -> Draws:
+    def size(self, node: Entry, need: Need) -> Numbers:
         if not on_x(node):
             return abs(self.value(node))
         anchor, beside, low, high = self.value(node) + 0 * self.x[0]
@@ -116,7 +120,7 @@ class _Sampler:
         return isinstance(node, Node) and bool(node.parameters & self.open)
 
     def settle(
-        self, node: Entry, size: Draws, need: Need, top: bool = False, level: Draws = 0.0
+        self, node: Entry, size: Numbers, need: Need, top: bool = False, level: Numbers = 0.0
     ) -> None:
         """Assign the open parameters under `node`.
 
@@ -154,7 +158,7 @@ class _Sampler:
         for arg in args:  # any other function, and any argument that is left
             self.settle(arg, 1.0, Need.POSITIVE)
 
-    def _settle_sum(self, node: Node, size: Draws, need: Need, top: bool, level: Draws) -> None:
+    def _settle_sum(self, node: Node, size: Numbers, need: Need, top: bool, level: Numbers) -> None:
         first, second = sorted(node.args, key=lambda arg: (not on_x(arg), self.is_open(arg)))
         if not on_x(second) and not self.is_open(second):
             first, second = second, first
@@ -199,7 +203,7 @@ class _Sampler:
         self.theta[j], self.values = np.where(is_taken, theta, drawn), {}
 
     def _shift(
-        self, node: Node, level: Draws, need: Need, crosses: bool, keeps_off: bool
+        self, node: Node, level: Numbers, need: Need, crosses: bool, keeps_off: bool
     ) -> np.ndarray:
         """A constant to add to `node`: to cross `level`, to stay off zero, or to be like it."""
         anchor, _, low, high = self.value(node) + 0 * self.x[0]
@@ -210,10 +214,10 @@ class _Sampler:
         # One that another parameter has already made cross there needs something else.
         is_idle = (anchor == level) & (need is Need.POSITIVE or bool(node.parameters))
         crossing = (crosses ^ self.chance(_OTHER_SHIFT)) & ~is_idle
-        stays_off = self.chance(_POLE_OUTSIDE) | (keeps_off & ~is_idle)
+        stays_off = self.chance(_POLE_OUTSIDE) & ~(is_idle & crosses) | (keeps_off & ~is_idle)
         return np.where(crossing, level - anchor, np.where(stays_off, outside, alike))
 
-    def _settle_product(self, node: Node, size: Draws, need: Need, top: bool) -> None:
+    def _settle_product(self, node: Node, size: Numbers, need: Need, top: bool) -> None:
         """The factor that is best able to set the size goes last, and makes up for the others."""
         factors = _split_factors(node)
 
@@ -235,7 +239,7 @@ class _Sampler:
             self.aim(last, size, signed=False)  # A frequency must be just so.
         self.settle(last, size, need_of(last, last_power), top and last_power > 0)
 
-    def _settle_power(self, node: Node, size: Draws, need: Need) -> None:
+    def _settle_power(self, node: Node, size: Numbers, need: Need) -> None:
         base, exponent = node.args if len(node.args) == 2 else (node.args[0], _POWERS[node.op])
         if not on_x(base):
             if self.is_open(base):
@@ -262,7 +266,7 @@ class _Sampler:
             return max(reaches)
         return min(reaches) if node.op in ("add", "sub") else int(node.op == "exp")
 
-    def aim(self, node: Entry, target: Draws, signed: bool) -> None:
+    def aim(self, node: Entry, target: Numbers, signed: bool) -> None:
         """Make an expression of parameters equal `target` or, if not `signed`, be of that size."""
         if not isinstance(node, Node) or not self.is_open(node):
             return
@@ -273,11 +277,11 @@ class _Sampler:
             other, last = sorted(range(2), key=lambda i: self._reach(args[i], self.open))
             self.aim(args[other], (target if adds else 1) * self.jitter(), signed=False)
             exact = signed or adds or (op == "pow" and last == 1)
-            self.aim(args[last], _invert(op, last, target, self.value(args[other])), exact)
+            self.aim(args[last], invert(op, last, target, self.value(args[other])), exact)
         elif op in _POWERS:
             self.aim(args[0], abs(target) ** (1 / _POWERS[op]), signed=op != "abs")
-        elif op in _INVERSES:
-            argument = _INVERSES[op](abs(target) if op == "exp" else target)
+        elif op in INVERSES:
+            argument = INVERSES[op](abs(target) if op == "exp" else target)
             self.aim(args[0], argument, signed or op != "neg")
         elif op in ("select_n", "max", "min"):  # The other branch is often a guard, in like units.
             self.aim(args[-2] if self.is_open(args[-2]) else args[-1], target, signed=True)
@@ -286,7 +290,7 @@ class _Sampler:
         for j in members(self.open & node.parameters):  # A comparison tells nothing of units.
             self.assign(j, self.draw_blind() if op in _SUMS else self.jitter() * self.sign())
 
-    def assign(self, j: int, value: Draws) -> None:
+    def assign(self, j: int, value: Numbers) -> None:
         lower, upper = self.lower[j], self.upper[j]
         value = np.where(np.isfinite(value), value, self.jitter())
         if self.fractions >> j & 1:
@@ -318,7 +322,7 @@ class _Sampler:
     def uniform(self, low: float, high: float) -> np.ndarray:
         return self.random.uniform(low, high, self.count)
 
-    def chance(self, probability: Draws) -> np.ndarray:
+    def chance(self, probability: Numbers) -> np.ndarray:
         return self.random.random(self.count) < probability
 
     def jitter(self) -> np.ndarray:
@@ -342,14 +346,3 @@ def _find_predictor(node: Node) -> int:
     while node.op != "x":
         node = next(filter(on_x, node.args))
     return node.args[0]
-
-
-def _invert(op: str, position: int, result: Draws, other: Draws) -> Draws:
-    """The operand at `position` that gives `result`."""
-    if op in ("add", "mul"):
-        return result - other if op == "add" else result / other
-    if op == "sub":
-        return other - result if position else result + other
-    if op == "div":
-        return other / result if position else result * other
-    return np.log(abs(result)) / np.log(abs(other)) if position else abs(result) ** (1 / other)

@@ -56,7 +56,7 @@ class Multistart:
     def __init__(
         self, problem: Independent, rough: Independent, known: np.ndarray, height: float, seed: int
     ) -> None:
-        self.rough, self.known, self._seed, self._smooth = rough, known, seed, despike(rough)
+        self.rough, self.known, self.seed, self._smooth = rough, known, seed, despike(rough)
         live = rough.data.live()
         weight = live * (1.0 if rough.data.weight is None else rough.data.weight)
         self.rows = np.broadcast_to(live.sum(-1), len(known))
@@ -89,7 +89,7 @@ class Multistart:
             starts = self.dictionary.propose(lanes, theta, placed, self.parts[i], shortlist)
             row, slot = (~np.isnan(starts).any(-1) | (np.arange(shortlist.count) == 0)).nonzero()
             lanes, theta, placed = lanes[row], starts[row, slot], [*placed, self.parts[i]]
-        return self.polish(lanes, self._solve_linear(lanes, theta).theta)
+        return self.polish_shapes(lanes, theta)
 
     def _fit_alone(self, lanes: np.ndarray, theta: np.ndarray, parts: Parts) -> np.ndarray:
         absent = [part for part in self.parts if part not in parts]
@@ -119,7 +119,7 @@ class Multistart:
 
     def draw(self, lanes: np.ndarray, turn: int, count: int) -> np.ndarray:
         """Candidates, (lanes, count, p), best first, with their linear parameters solved."""
-        problem, random = self._smooth.take(lanes), np.random.default_rng([self._seed, turn])
+        problem, random = self._smooth.take(lanes), np.random.default_rng([self.seed, turn])
         signal, keeps = problem.data.y, turn % 2 == 1 and self.wanted.sum() > 1
         if keeps:
             left = signal - problem.curve.values(problem.data.x, self.best.theta[lanes])
@@ -149,7 +149,7 @@ class Multistart:
             if len(each := lanes[np.isfinite(radian[lanes])].repeat(len(_SLIPS))):
                 theta = best.theta[each]
                 theta[:, j] += radian[each] * np.resize(_SLIPS, len(each))
-                progress.append(self.polish(each, self._solve_linear(each, theta).theta))
+                progress.append(self.polish_shapes(each, theta))
         return np.unique(np.concatenate(progress))
 
     def mirror(self, lanes: np.ndarray) -> None:
@@ -158,6 +158,10 @@ class Multistart:
             theta, pair = self.best.theta[lanes], np.isin(range(len(self.linear)), (i, j))
             theta[:, [i, j]] = theta[:, [j, i]]
             self.polish(lanes, self._run(lanes, theta, _BRIEF, pair).theta)
+
+    def polish_shapes(self, lanes: np.ndarray, theta: np.ndarray) -> np.ndarray:
+        """`polish`, from starts whose linear parameters are yet to be solved."""
+        return self.polish(lanes, self._solve_linear(lanes, theta).theta)
 
     def polish(self, lanes: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Run LM from a start for each of `lanes`, which are in order and may repeat."""

@@ -17,9 +17,11 @@ from jaxfit.search.doubt import DOMINANT, is_in_doubt, measure_doubt
 from jaxfit.search.effects import from_plain, start_with_covariates, to_plain, untransform
 from jaxfit.search.evidence import no_signal
 from jaxfit.search.hunt import Halving, Multistart, allowed
+from jaxfit.search.links import unlink
 from jaxfit.search.rows import binned, shared, stand_in
 from jaxfit.search.scoring import Shortlist
 from jaxfit.search.structure import OFFSET, bits_of, is_periodic, parts_of
+from jaxfit.search.symmetry import symmetries
 
 _MEASURE = Run(0, 0, rough=True)
 _BINS = (1 << 12, 1 << 16, 1 << 20)  # for long data; the next is tried if these show nothing
@@ -148,6 +150,7 @@ def _explore(multistart: Multistart, incumbent: np.ndarray | None) -> None:
     if not count:
         return
     if len(lanes) and len(lanes := lanes[is_in_doubt(multistart, lanes)]):
+        _try_without_link(multistart, lanes)
         _resolve_doubts(multistart, lanes, backfits=not is_once)
     lanes = every
     for _ in range(0 if multistart.is_wide else _MOST_SLIPS):
@@ -167,6 +170,13 @@ def _screen(multistart: Multistart, lanes: np.ndarray, incumbent: np.ndarray | N
         lanes = lanes[is_in_doubt(multistart, lanes) | ~(multistart.best.explained > DOMINANT)]
         multistart.incumbents.forget(lanes)
     return lanes
+
+
+def _try_without_link(multistart: Multistart, lanes: np.ndarray) -> None:
+    """Where the dictionary can't span a model, search what lies inside its outermost function."""
+    if not multistart.dictionary.spans and (inner := unlink(multistart.rough.take(lanes))):
+        known = np.where(multistart.linear, np.nan, multistart.known[lanes])
+        multistart.polish_shapes(lanes, search(inner, known, multistart.seed).theta)
 
 
 def _resolve_doubts(multistart: Multistart, lanes: np.ndarray, backfits: bool) -> None:
@@ -190,6 +200,8 @@ def _backfit(multistart: Multistart, lanes: np.ndarray) -> None:
     # Neighbours may have to change places, or to share a feature differently.
     for i, j in pairwise(range(count * can_move)):
         moves += [{i: _SPLITTING, j: _BEST}, {j: several, i: _BEST}, {i: several, j: _BEST}]
+    if not can_move and not symmetries(multistart.rough, multistart.best.theta[0]).alike:
+        moves += [{j: _WIDER, i: _BEST} for i, j in pairwise(range(count))]  # or to trade roles
     idle, suspect = np.zeros(len(multistart.known), int), measure_doubt(multistart, lanes).parts
     for move in moves[:count] if count == 1 or multistart.is_wide else moves * _MOST_SWEEPS:
         going = (idle[lanes] < len(moves)) & suspect.any(1)

@@ -1,9 +1,9 @@
 """What a model's graph says of its make-up: its terms, its parts and its baseline."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from operator import or_
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from jaxfit.tracing.staged import Staged
 
 WAVES = {"sin", "cos", "tan", "j0", "j1", "jv", "y0", "y1", "yv"}
 CORNERS = {"abs", "max", "min", "select_n", "sign", "floor", "ceil", "rem"}
+INVERSES: dict[str, Callable] = {"exp": np.log, "log": np.exp, "expm1": np.log1p, "log1p": np.expm1}
+INVERSES |= {"neg": np.negative, "sqrt": np.square, "rsqrt": lambda y: y**-2.0}
 OFFSET = -1  # in place of a linear parameter: what is left of the curve when they all are zero
 
 
@@ -26,6 +28,7 @@ class Submodel(NamedTuple):
 
 
 Parts = Sequence[Submodel]
+Numbers: TypeAlias = np.ndarray | float
 
 
 def graph_of(curve: Curve) -> Graph | None:
@@ -137,6 +140,17 @@ def basis(
     }
     found[OFFSET] = there - sum(origin[..., j, None] * column for j, column in found.items())
     return [found[j] for j in columns]
+
+
+def invert(op: str, position: int, result: Numbers, other: Numbers) -> Numbers:
+    """The operand at `position` that gives `result`."""
+    if op in ("add", "mul"):
+        return result - other if op == "add" else result / other
+    if op == "sub":
+        return other - result if position else result + other
+    if op == "div":
+        return other / result if position else result * other
+    return np.log(abs(result)) / np.log(abs(other)) if position else abs(result) ** (1 / other)
 
 
 def is_polynomial(column: Entry) -> bool:

@@ -73,10 +73,11 @@ class Survey(Coverage):
     def probes(self, random: Generator, count: int) -> np.ndarray:
         """Most are at a run of rows whose mean stands out: at its middle, and at its start."""
         blind, (first, length) = super().probes(random, count), self._draw_bumps(random, count)
-        anchor, edge = (
+        edge, below, above = (
             np.take_along_axis(self._x, rows[:, None], -1).swapaxes(0, 1)
-            for rows in (first + length // 2, first)
+            for rows in (first, first + (length - 1) // 2, first + length // 2)
         )
+        anchor = (below + above) / 2 if len(edge) == 1 else above
         has_width = (edge != anchor) & (len(anchor) == 1)
         beside = np.where(has_width, edge, anchor + blind[:, 1] - blind[:, 0])
         aimed = np.stack(np.broadcast_arrays(anchor, beside, blind[:, 2], blind[:, 3]), 1)

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from jaxfit.problem.problem import Independent
-from jaxfit.search.structure import graph_of, is_periodic, members, terms_of
+from jaxfit.search.structure import graph_of, members, parameters_in, terms_of
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.nodes import Entry, Node
@@ -28,6 +28,7 @@ class Flip(NamedTuple):
     """`theta @ matrix + shifts` negates a parameter, and leaves the curve as it is."""
 
     parameter: int
+    positive: np.ndarray  # the mixture of the parameters that is usually above zero
     matrix: np.ndarray
     shifts: np.ndarray
 
@@ -68,7 +69,7 @@ def conventional(problem: Independent, theta: np.ndarray, known: np.ndarray) -> 
         return np.where(allowed.all(-1, keepdims=True), new, theta)
 
     for flip in found.flips:
-        if (negative := theta[..., flip.parameter, None] < 0).any():
+        if (negative := theta @ flip.positive[:, None] < 0).any():
             theta = adopt(np.where(negative, theta @ flip.matrix + flip.shifts, theta))
     for terms in found.alike:
         ordered, order = theta.copy(), theta[..., terms[:, :1]].argsort(2)
@@ -128,8 +129,8 @@ class _Trials:
         return (gaps <= _SAME * abs(self.reference[rows]).max(initial=0)).all(1) & rows.any()
 
     def find_symmetries(self) -> Symmetries:
-        tried = np.flatnonzero(self.matters & is_periodic(self.curve)).tolist()
-        phases = [j for j in tried if self.is_same(self.base + 2 * np.pi * self.unit[[j]])[0]]
+        tried = np.flatnonzero(self.matters)
+        phases = tried[self.is_same(self.base + 2 * np.pi * self.unit[tried])].tolist()
         alike = [each for each in _group_terms(self.curve) if self.is_same(self._roll(each))[0]]
         pairs = {pair for term in self.terms for pair in combinations(term, 2)}
         swaps = [pair for pair in sorted(pairs) if self._can_swap(*pair)]
@@ -153,11 +154,11 @@ class _Trials:
             signs = np.repeat([1 - 2 * self.unit[group].sum(0) for group in groups], len(turns), 0)
             shifts = np.tile(turns, (len(groups), 1))
             if len(found := np.flatnonzero(self.is_same(self.base * signs + shifts))):
-                yield Flip(j, np.diag(signs[found[0]]), shifts[found[0]])
+                yield Flip(j, self.unit[j], np.diag(signs[found[0]]), shifts[found[0]])
             elif not self.linear[j] and 0 < self.linear.sum() <= _MOST_PARAMETERS:
                 matrix = self._mix(j)
                 if self.is_same(self.base[None] @ matrix)[0]:
-                    yield Flip(j, matrix, turns[0])
+                    yield Flip(j, self._choose_positive(j, matrix), matrix, turns[0])
 
     def _columns(self, theta: np.ndarray) -> np.ndarray:
         """(rows, linear parameters): the curve with each of them alone."""
@@ -171,6 +172,24 @@ class _Trials:
         mix = np.linalg.lstsq(self._columns(self.base @ matrix), self._columns(self.base))[0]
         matrix[np.ix_(self.linear, self.linear)] = mix.T.round().clip(-2, 2)
         return matrix
+
+    def _choose_positive(self, j: int, matrix: np.ndarray) -> np.ndarray:
+        """Parameter j, unless it is the slope of a sigmoid `low + (high - low) * rise(x)`.
+
+        Then `high - low` is positive, and the slope's sign says whether the curve rises or falls.
+        """
+        traded = np.flatnonzero(self.linear & (np.diag(matrix) == 0))
+        nodes = graph.nodes if (graph := graph_of(self.curve)) else []
+        uses = [(node.op, *(parameters_in([arg]) for arg in node.args)) for node in nodes]
+        is_width = any(use[0] == "div" and use[2] == 1 << j for use in uses)
+        if len(traded) != 2 or is_width:
+            return self.unit[j]
+        step = self.unit[traded[0]] - self.unit[traded[1]]
+        values = self.values(np.where(self.linear, step, self.base)[None])[0]
+        is_rising = values[self.x[0].argmax()] > values[self.x[0].argmin()]
+        high, low = traded.tolist() if is_rising else traded[::-1].tolist()
+        has_span = ("sub", 1 << high, 1 << low) in uses
+        return self.unit[high] - self.unit[low] if has_span else self.unit[j]
 
     def _can_swap(self, i: int, j: int) -> bool:
         """Whether they can trade places at the price of a scale, as two rates in series can."""
