@@ -33,6 +33,7 @@ _MANY_VALUES = 1 << 18  # of y; a batch that fills slabs like this repays a comp
 _CPU_SLAB, _CPU_SLAB_LANES = 1 << 20, 1 << 14  # values of y, and curves
 _GPU_SLAB, _GPU_SLAB_LANES = 1 << 24, 1 << 19
 _MOST_GROWTH = 8  # of a slab, on many cores
+_MOST_SEARCHED = 1 << 21  # values of y
 _LEAST_SLAB = 1 / 8  # of a full one; with fewer curves, its overhead would show
 _MOST_WORKERS = 32  # more would only wait for the GIL
 _LINEAR_STEPS = 3  # one to solve, and the rest to win back what the normal equations lost
@@ -215,6 +216,11 @@ def slab_size(rows: int, p: int, devices: Devices | None, total: int = 0) -> int
     largest = size * min(max(cores() // 2, 1), _MOST_GROWTH)
     slabs = cores() * math.ceil(total / (largest * cores()))  # The cores get even shares.
     return max(math.ceil(total / slabs), int(size * _LEAST_SLAB))
+
+
+def most_searched(rows: int) -> int:
+    """How many curves one thread may search at once. That takes some 25 times their memory."""
+    return next_power_of_two(_MOST_SEARCHED // next_power_of_two(rows, 16), 16)
 
 
 def count_workers(slab: int, rows: int, p: int, devices: Devices | None) -> int:

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import numpy as np
 
-from jaxfit.backends.choice import choose_devices, count_workers, on_cpu, solve
+from jaxfit.backends.choice import choose_devices, count_workers, most_searched, on_cpu, solve
 from jaxfit.data.predictors import Shape
 from jaxfit.errors import InputError
 from jaxfit.pipeline.covariance import standard_errors
@@ -173,8 +173,12 @@ class _Fitter:
 
     def finish(self, alike: list[_Stragglers]) -> None:
         tasks, places = zip(*alike, strict=True)
-        found = Estimates.of(fit_task(_join(tasks))).blank_unfitted()
-        self.estimates.store(tuple(np.hstack(places)), found)
+        task, places = _join(tasks), np.hstack(places)
+        # With a quarter of a tile, a search still fills the kernel that is on the accelerator.
+        size = max(most_searched(task.problem.data.y.shape[-1]), task.problem.tile // 4)
+        for lanes in np.array_split(np.arange(len(task.start)), -(-len(task.start) // size)):
+            found = Estimates.of(fit_task(task.take(lanes))).blank_unfitted()
+            self.estimates.store(tuple(places[:, lanes]), found)
 
     def _first_pass(self, task: Task) -> tuple[Estimates, np.ndarray]:
         plain = fit_plain_lanes(task.problem, task.start, task.plan.options)
@@ -189,11 +193,13 @@ class _Fitter:
         """A trace gives out, if anywhere, at the extremes. Later slabs seldom have new ones."""
         if len(skip) == len(theta):
             return skip[:0]
-        if len(skip):  # They are to be fitted again, and meanwhile may as well copy another.
-            theta[skip] = theta[np.setdiff1d(np.arange(len(skip) + 1), skip)[0]]
+        if len(
+            skip
+        ):  # They are to be fitted again, and meanwhile may as well copy the first other.
+            theta[skip] = theta[np.count_nonzero(skip == np.arange(len(skip)))]
         p, before = theta.shape[1], self._checked.get(task.problem.curve, -np.inf)
         lanes = np.array([find(column) for find in (np.argmax, np.argmin) for column in theta.T])
-        records = theta[lanes, np.tile(np.arange(p), 2)] * np.repeat([1, -1], p)
+        records = np.concatenate([theta[lanes[:p]].diagonal(), -theta[lanes[p:]].diagonal()])
         self._checked[task.problem.curve] = np.maximum(records, before)
         is_new = (records > before) | (len(task.problem.data.x) > 1)
         return np.unique(lanes[is_new])

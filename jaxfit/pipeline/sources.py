@@ -8,7 +8,7 @@ from typing import Protocol, TypeAlias, cast
 
 import numpy as np
 
-from jaxfit.backends.choice import slab_size
+from jaxfit.backends.choice import most_searched, slab_size
 from jaxfit.data.columns import Stored, as_array
 from jaxfit.data.curves import Curves, match_curves
 from jaxfit.data.labels import align_to
@@ -77,6 +77,8 @@ class Batch(Record):
         size = times * slab_size(
             rows, plan.parameters.size, plan.options.devices, -(-total // times)
         )
+        if np.isnan(self.settings.at((0,) * len(curves.lead)).limits.start).any() and times == 1:
+            size = min(size, most_searched(rows))
         # HDF5 and Zarr decompress a whole chunk to give any part of it.
         chunks = getattr(curves.y, "chunks", None) or ()
         return slabs(curves.lead, size, () if hasattr(curves.y, "dask") else chunks)
