@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 from pytest import approx
 
+import jaxfit as jf
 from jaxfit.runtime.compile import tracing
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Stop, rank_noise
@@ -187,3 +188,11 @@ def test_each_reason_to_stop():
     for _ in range(30):
         state = step(state, linearised(state.trial, np.inf))
     assert state.stop == Stop.STALLED and state.memory.steps == 24 and not state.theta.any()
+
+
+def test_a_far_start_loses_no_rate():
+    """NIST's BoxBOD, from its far start. The first full step throws the rate to 100 or more."""
+    x, y = [1, 2, 3, 5, 7, 10], [109, 149, 149, 191, 213, 224]
+    for start in ([1, 1], [0.5, 2], [3, 1.5]):
+        result = jf.fit("a*(1 - exp(-k*x))", x, y, p0=start, search=False)
+        assert result.success and result.rss == approx(1168.0088766)

@@ -169,3 +169,11 @@ def test_a_sweep_matches_separate_runs():
         theta -= 3e-4 * design.T @ (design @ theta - Y) / len(Y)
     assert values(sweep["sgd, unscaled"].params) == approx(theta)
     assert list(sweep.runs["status"]) == ["max_steps", "max_steps", "diverged"]
+
+
+def test_large_residuals_cost_the_closed_form_no_digits():
+    """Sixth differences are orthogonal to every quintic, so the coefficients are exactly 1."""
+    x = np.arange(21.0)
+    y = np.polyval(np.ones(6), x) + 1e6 * np.tile([1, -6, 15, -20, 15, -6, 1], 3)
+    found = jf.fit(jf.models.polynomial(5), x, y).params
+    assert list(found.values()) == approx(np.ones(6), rel=1e-11)

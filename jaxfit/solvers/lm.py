@@ -35,6 +35,10 @@ _SLOW = 1e-3  # a gain that is more than this share of the last shows linear con
 _MOST_STRETCH = 10  # by which a secant may lengthen or shorten a step
 _NEARER = 0.9  # the share of the last promised gain that shows Gauss-Newton to be converging
 _MOST_RISE = 1e-3  # the share of a cost that a step may add and put down to rounding
+_FADED = 1e-6  # the share of its column's squared norm at which a parameter is all but lost
+_MOST_LEAP = 1e3  # by which one such trial may shorten that parameter's next step
+_SCALE_DECAY = 1.4  # the most by which a column's scale falls in a step
+_FREE = 0.1  # the share of a predicted fall that may be due to damping, if it is to show the way
 _SUMMING_ERROR = 16  # in a cost, as a multiple of the dtype's epsilon
 
 # A step's gain ratio is the fall in cost, as a share of the fall that was predicted.
@@ -62,6 +66,7 @@ class Proposal(NamedTuple):
     clipped: Array  # parameters that it took to a bound
     step: Array  # as the linearisation alone would have it
     is_retry: Array  # it is a second chance for the trial before
+    penalty: Array  # the damping's part in the predicted fall
 
 
 class State(NamedTuple):
@@ -89,6 +94,7 @@ class Judgement(NamedTuple):
     ratio: Array  # the gain ratio
     fell: Array  # the cost did, by more than its round-off
     roundoff: Array  # the change in cost that rounding could cause
+    leap: Array  # from `measure_leaps`
 
 
 def init(space: Space, theta: Array, robust: bool) -> State:
@@ -101,7 +107,7 @@ def init(space: Space, theta: Array, robust: bool) -> State:
     # An undamped first step is exact for linear parameters, but can throw others across a pole.
     is_linear = (no | ~space.free | space.linear).all(0)
     memory = Memory(still, zero + _FIRST_DAMPING, is_linear, here.cost, zero, zero)
-    return State(theta, here, Proposal(theta, zero, no, still, no[0]), memory, zero)
+    return State(theta, here, Proposal(theta, zero, no, still, no[0], zero), memory, zero)
 
 
 def begin(space: Space, theta: Array, layout: SumsLayout) -> State:
@@ -134,7 +140,8 @@ def judge(space: Space, moments: Moments, state: State, there: Linearisation) ->
     cost, proposal = state.here.cost, state.proposal
     is_first = cost == np.inf
     is_finite = jnp.isfinite(there.cost + space.algebra.squared_norms(there.factor).sum(0))
-    is_valid = is_finite & (state.stop == Stop.RUNNING)
+    leap = jnp.where(is_first, 1, measure_leaps(space, state, there))
+    is_valid = is_finite & (state.stop == Stop.RUNNING) & (leap == 1).all(0)
 
     # Near the optimum the cost stops resolving progress long before the parameters do.
     rounding = rounding_error(state.theta, space.algebra.squared_norms(state.here.factor), moments)
@@ -152,7 +159,21 @@ def judge(space: Space, moments: Moments, state: State, there: Linearisation) ->
     retry = is_valid & ~accepted & ~proposal.is_retry & (was_cut | space.linear.any(0))
     ratio = jnp.where(was_cut, (_FAIR + _GOOD) / 2, fall / proposal.predicted)
     ratio = jnp.where(unresolved, 1, ratio)
-    return Judgement(is_first, is_finite, accepted, retry, ratio, fall > roundoff, roundoff)
+    return Judgement(is_first, is_finite, accepted, retry, ratio, fall > roundoff, roundoff, leap)
+
+
+def measure_leaps(space: Space, state: State, there: Linearisation) -> Array:
+    """For each parameter that evaporates at the trial, its move over its size. Otherwise 1.
+
+    A rate with little effect can be thrown to where it has none, and no step brings it back
+    (Transtrum, Machta and Sethna, 2011). Such a trial is refused, even if the cost falls.
+    """
+    before, after = (space.algebra.squared_norms(each.factor)[:-1] for each in (state.here, there))
+    move, size = abs(state.trial - state.theta), abs(state.theta)
+    has_faded = (after < _FADED * before) & ~space.linear & ~state.proposal.clipped
+    return jnp.where(
+        has_faded & (move > size) & (size > 0), jnp.minimum(move / size, _MOST_LEAP), 1
+    )
 
 
 def adapt(state: State, judgement: Judgement, norms: Array, dof: Array) -> Memory:
@@ -162,19 +183,23 @@ def adapt(state: State, judgement: Judgement, norms: Array, dof: Array) -> Memor
     eased = jnp.where(ratio > _GOOD, 0.1, jnp.where(ratio > _FAIR, 0.7, 2))
     raised = jnp.minimum(3 + 3 * old.idle, 20)
     change = jnp.where(old.undamped, 1, jnp.where(accepted, eased, raised))
-    is_near = (predicted <= judgement.roundoff) | (predicted * dof < _NEAR * state.here.cost)
+    is_near = predicted * dof < _NEAR * state.here.cost
     is_on_course = (abs(ratio - 1) < 1 - _GOOD) & (old.damping <= _FIRST_DAMPING)
     is_on_course &= predicted * jnp.maximum(dof / _WITHIN_SIGHT, 1 / _NEARER) < state.here.cost
+    # A step that is short only for its damping says nothing of where the optimum is.
+    is_free = state.proposal.penalty <= _FREE * predicted
+    may_undamp = (predicted <= judgement.roundoff) | (is_free & (is_near | is_on_course))
     is_nearer = old.undamped & accepted & (predicted < _NEARER * old.nearest)
     new = old._replace(
         damping=jnp.maximum(old.damping * change, _LEAST_DAMPING),
-        undamped=accepted & jnp.where(old.undamped, ratio > _FAIR, is_near | is_on_course),
+        undamped=accepted & jnp.where(old.undamped, ratio > _FAIR, may_undamp),
         nearest=jnp.where(is_nearer, predicted, old.nearest),
         idle=jnp.where(accepted & (judgement.fell | is_nearer), 0, old.idle + 1),
         steps=old.steps + 1,
     )
     counts = (state.stop == Stop.RUNNING) & ~judgement.is_first & ~judgement.retry
-    scale = jnp.where(accepted, jnp.maximum(norms, old.scale / 2), old.scale)
+    scale = jnp.where(accepted, jnp.maximum(norms, old.scale / _SCALE_DECAY), old.scale)
+    scale *= jnp.where(old.undamped, 1, judgement.leap)
     return select(counts, new, old)._replace(scale=scale)
 
 
@@ -190,9 +215,10 @@ def propose(
     damping = jnp.where(space.linear, if_linear, damping) * memory.scale
     solution = space.algebra.solve(factor, damping, movable, space.rank_noise)
     aim = origin + solution.step
-    trial, predicted = space.clip(aim), solution.gain + (damping * solution.step**2).sum(0)
-    kept = select(retry, (last.predicted, last.clipped), (predicted, trial != aim))
-    return Proposal(trial, *kept, solution.step, retry)
+    trial, penalty = space.clip(aim), (damping * solution.step**2).sum(0)
+    new = solution.gain + penalty, trial != aim, penalty
+    predicted, clipped, penalty = select(retry, (last.predicted, last.clipped, last.penalty), new)
+    return Proposal(trial, predicted, clipped, solution.step, retry, penalty)
 
 
 def accelerate(

@@ -167,11 +167,39 @@ def _pseudo_inverse(triangle: np.ndarray, noise: float) -> tuple[np.ndarray, np.
 
 def _refine(design: Design, root: np.ndarray, change: np.ndarray) -> np.ndarray:
     """With large residuals, rounding in J'r costs twice the digits that QR does. Sum it finely."""
-    gradient = np.zeros(change.shape, np.longdouble)
+    parts = []
     for rows in design.every():
-        columns = rows.columns.astype(np.longdouble)
-        gradient += times(columns, rows.aim - times(columns.mT, change))
-    return change + times(root, times(root.mT, gradient)).astype(float)
+        fitted, lost = _dot_finely(rows.columns.mT, change[:, None])
+        residuals, more = _sum_finely(np.stack(np.broadcast_arrays(rows.aim, -fitted, -lost), -1))
+        parts += [*_dot_finely(rows.columns, residuals[:, None]), times(rows.columns, more)]
+    gradient = np.add(*_sum_finely(np.stack(parts, -1)))
+    return change + times(root, times(root.mT, np.where(np.isfinite(gradient), gradient, 0)))
+
+
+def _dot_finely(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Like `_sum_finely(a * b)`, with what each product loses to rounding (Dekker, 1971)."""
+
+    def split(array: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scaled = (2.0**27 + 1) * array
+        high = scaled - (scaled - array)
+        return high, array - high
+
+    (a_high, a_low), (b_high, b_low), products = split(a), split(b), a * b
+    lost = a_high * b_high - products + a_high * b_low + a_low * b_high + a_low * b_low
+    total, rest = _sum_finely(products)
+    return total, rest + lost.sum(-1)
+
+
+def _sum_finely(terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The sum along the last axis in two parts, which keep about twice float64's digits.
+
+    Terms that are rounded to one coarse grid add up exactly (Rump, Ogita and Oishi, 2008).
+    """
+    grid = np.ldexp(2.0, np.frexp(abs(terms).sum(-1, keepdims=True))[1])
+    coarse = (terms + grid) - grid
+    exact, rest = coarse.sum(-1), (terms - coarse).sum(-1)
+    total = exact + rest
+    return total, rest - (total - exact)
 
 
 def _measure_again(
