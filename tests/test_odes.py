@@ -1,5 +1,6 @@
 """Models that call SciPy's solvers of differential equations, against tight solves by SciPy."""
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -166,6 +167,13 @@ def test_events_run_in_python_where_an_endless_solve_is_stopped():
     supervised(T, 1.0)
     with pytest.raises(OutOfStepsError):
         supervised(T, 1e12)
+
+
+def test_second_derivatives_pass_through_the_solver():
+    model = jf.Model(lambda t, k: odeint(lambda y, _: -k * y, 1.0, t)[:, 0])
+    with jax.enable_x64(True):
+        found = jax.jit(jax.grad(jax.grad(lambda k: model(T, k).sum())))(0.3)
+    assert found == approx((T**2 * np.exp(-0.3 * T)).sum(), rel=1e-5)
 
 
 def test_a_fitted_switch_is_not_given_a_slope_of_zero():

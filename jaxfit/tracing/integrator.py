@@ -151,7 +151,7 @@ class Integrator:
     def _step(self, is_implicit: bool, target: Array, here: Progress) -> Progress:
         """Try a step, and size the next as h (tolerance / error)^(1 / order)."""
         t, z, gap = here.t, here.z, target - here.t
-        size = jnp.minimum(here.step, self.system.longest)
+        size = jnp.minimum(lax.stop_gradient(here.step), self.system.longest)
         arrives = abs(gap) <= size
         h = jnp.where(arrives, gap, jnp.where(gap > 0, size, -size))
         new, error, reach = (self._implicit if is_implicit else self._explicit)(t, z, h)

@@ -236,16 +236,16 @@ def _shape(times: ShapedArray, *_: ShapedArray, system: System, asked: float) ->
 
 def _solve(times: Array, *inputs: Array, system: System, asked: float) -> Array:
     each = jnp.vectorize(partial(integrate, system), signature="(i),(n)->(n,d,m)")
-    return each(jnp.stack(inputs, -1), times)
+    with tracing():  # A caller's own `jit` lowers this outside our scope.
+        return each(jnp.stack(inputs, -1), times)
 
 
 def _differentiate(
     primals: Sequence[Array], tangents: Sequence[Array], *, system: System, asked: float
 ) -> tuple[Array, Array]:
     """dy = S d(inputs) + f(t, y) dt, where S solves the sensitivity equations."""
-    if system.by:  # second derivatives, which are rare
-        every = [ad.instantiate_zeros(tangent) for tangent in tangents]
-        return jax.jvp(partial(_solve, system=system, asked=asked), list(primals), every)
+    if system.by:
+        return _differentiate_again(primals, tangents, partial(_solve, system=system, asked=asked))
     (times, *inputs), (dt, *moves) = primals, tangents
     by = tuple(i for i, move in enumerate(moves) if type(move) is not ad.Zero)
     z = _ode.bind(*primals, system=replace(system, by=by), asked=asked)
@@ -256,6 +256,22 @@ def _differentiate(
         slopes = rates([times, *jnp.unstack(z[..., 0], axis=-1)])
         terms.append(jnp.stack([slope * dt for slope in slopes], -1))
     return z[..., :1], sum(terms[1:], terms[0])[..., None]
+
+
+def _differentiate_again(
+    primals: Sequence[Array], tangents: Sequence[Array], solve: Callable
+) -> tuple[Array, Array]:
+    """Through the solver's loops. JAX can't reverse those, so it takes the whole Jacobian."""
+    moving = [i for i, tangent in enumerate(tangents) if type(tangent) is not ad.Zero]
+
+    def shifted(shifts: Array) -> tuple[Array, Array]:
+        moves = dict(zip(moving, shifts, strict=True))
+        return (solve(*(a + moves.get(i, 0) for i, a in enumerate(primals))),) * 2
+
+    jacobian, z = jax.jacfwd(shifted, has_aux=True)(jnp.zeros(len(moving), primals[0].dtype))
+    moves = (jnp.expand_dims(tangents[i], range(tangents[i].ndim, z.ndim)) for i in moving)
+    first, *others = (jacobian[..., j] * move for j, move in enumerate(moves))
+    return z, sum(others, first)
 
 
 def _add_lanes(args: Sequence[Array], axes: Sequence[int | None], **params: object) -> tuple:
