@@ -169,6 +169,21 @@ def test_events_run_in_python_where_an_endless_solve_is_stopped():
         supervised(T, 1e12)
 
 
+def test_a_loose_tolerance_hides_no_fault_in_the_trace():
+    def model(t, k):
+        y = alias = solve_ivp(lambda _, y: -k * y, (0, 12), [1], t_eval=t).y[0]
+        alias *= 1.01  # which changes y in NumPy, but not in JAX
+        return y
+
+    def stepped(t, k):
+        solution = solve_ivp(lambda _, y: -k * y, (0, 12), [1], max_step=0.5)
+        return np.interp(t, solution.t, solution.y[0])
+
+    for each in model, stepped:
+        result = jf.fit(each, T, each(T, 0.05), p0=[0.06], search=False)
+        assert result.params["k"] == approx(0.05, rel=1e-4)
+
+
 def test_second_derivatives_pass_through_the_solver():
     model = jf.Model(lambda t, k: odeint(lambda y, _: -k * y, 1.0, t)[:, 0])
     with jax.enable_x64(True):

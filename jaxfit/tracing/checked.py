@@ -36,6 +36,7 @@ _CHORD_ERROR = 2e-3  # of the steepest slope, over such a step to each side
 _NOISY = 4  # times the change that rounding was seen to make
 _SOLVER_ERROR = 1e-4  # of a curve's range: how far other rows may move an adaptive solver
 _GLOBAL_ERROR, _WORST_SOLVER = 100, 0.1  # times its tolerance, and at most: how far SciPy may stray
+_PRECISE_SLACK = 1e-4  # where SciPy has been told to be precise
 _MOST_POINTS = 1024
 _SIZES_APART = 4
 _MOST_LANES = 16
@@ -107,18 +108,17 @@ class Checked(Record):
         """Whether it is the function, at some of these lanes. If not, its trace is forgotten."""
         if self.subject.plain or (self.trace.is_trusted and not self.curve.numerical):
             return True
-        subject = self.subject
+        subject, slack = self.subject, self.trace.slack
         if self.trace.may_hang and self.origin is not Origin.LIVE:
-            subject = subject.but(function=Supervision(subject.function).value)
-        if holds_at(self.curve, x) and self._agrees_with(subject, x, theta, live):
+            # A loose tolerance could hide a fault in a new trace, or be the only fault.
+            is_precise = self.origin is Origin.NEW and slack > _PRECISE_SLACK
+            subject = subject.but(function=Supervision(subject.function, is_precise).value)
+            slack = _PRECISE_SLACK if is_precise else slack
+        agrees = partial(self._agrees_with, x=x, theta=theta, live=live, slack=slack)
+        if agrees(subject):
             return True
         copy = Copy(self.subject.function)
-        unjitted = self.subject.but(function=copy.value)
-        if (
-            copy.unwrapped_jit
-            and holds_at(self.curve, x)
-            and self._agrees_with(unjitted, x, theta, live)
-        ):
+        if copy.unwrapped_jit and agrees(self.subject.but(function=copy.value)):
             return True
         _shelf(self.key).clear()
         return False
@@ -143,9 +143,16 @@ class Checked(Record):
 
     @np.errstate(all="ignore")
     def _agrees_with(
-        self, subject: Subject, x: np.ndarray, theta: np.ndarray, live: np.ndarray | None
+        self,
+        subject: Subject,
+        x: np.ndarray,
+        theta: np.ndarray,
+        live: np.ndarray | None,
+        slack: float,
     ) -> bool:
         known = self.trace
+        if not holds_at(self.curve, x):
+            return False
         for order, lane in enumerate(sample_lanes(theta)):
             rows, counted = x[lane % len(x)], None if live is None else live[lane % len(live)]
             if self.curve.pointwise:
@@ -157,11 +164,11 @@ class Checked(Record):
             except OutOfStepsError:  # It has no answer to compare with.
                 continue
             known.slow_calls += time.perf_counter() - started > _COMPILING
-            if gap := measure_gap(self.curve, rows, at, wanted, counted, known.slack):
+            if gap := measure_gap(self.curve, rows, at, wanted, counted, slack):
                 # An old trace may have missed a small change. A new one differs by precision alone.
                 if self.origin is not Origin.NEW or not gap <= SINGLE_PRECISION:
                     return False
-                known.slack = min(30 * gap, SINGLE_PRECISION)
+                known.slack = slack = min(30 * gap, SINGLE_PRECISION)
             if order == 0 and not self._slopes_agree(subject, rows, at):
                 return False
             if known.is_trusted and not self.curve.numerical:
@@ -332,7 +339,7 @@ def measure_gap(
     if not (rows := rows & np.isfinite(wanted)).any():
         return 0.0
     span = np.ptp(wanted[rows]) or abs(wanted[rows]).max()
-    span += 10 * curve.tolerance * abs(wanted[rows]).max() / slack  # A solver's error is relative.
+    span += bool(curve.tolerance) * abs(wanted[rows]).max() / 10  # A solver's error is relative.
     excess = abs(error) - ROUNDING * abs(wanted)
     if excess[rows].max() > slack * span and not curve.numerical:
         # Large terms that cancel leave the rounding of each.

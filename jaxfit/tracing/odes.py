@@ -1,6 +1,6 @@
 """SciPy's `odeint` and `solve_ivp`, traced to one primitive whose right-hand side is a graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import replace
@@ -86,7 +86,7 @@ def solve_ivp(
     max_step: float = np.inf,
     **hints: object,
 ) -> SimpleNamespace:
-    """With no `t_eval`, it has only the two ends: the steps between are the solver's own affair."""
+    """With the attributes of SciPy's result that a model may read."""
     if events is not None:
         raise NotImplementedError("it gives solve_ivp events")
 
@@ -100,7 +100,28 @@ def solve_ivp(
         return solution(jnp.ravel(jnp.asarray(t))).T.reshape(-1, *np.shape(t))
 
     times = jnp.asarray(times, float)
-    return SimpleNamespace(t=times, y=at(times), sol=at, success=True, status=0, message="")
+    t, y = (_LastStep(a) if t_eval is None else a for a in (times, at(times)))
+    return SimpleNamespace(t=t, y=y, sol=at, success=True, status=0, message="")
+
+
+class _LastStep:
+    """An array whose last axis is SciPy's own steps. Of those, only the last is ours too."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+
+    def __iter__(self) -> Iterator["Array | _LastStep"]:
+        return (self[i] for i in range(len(self._array)))
+
+    def __getitem__(self, key: Any) -> "Array | _LastStep":
+        keys = key if isinstance(key, tuple) else (key,)
+        if len(keys) < self._array.ndim:
+            return _LastStep(self._array[key])
+        if keys[-1] != -1:
+            raise NotImplementedError(
+                "it reads solve_ivp's own steps, where t_eval could be traced"
+            )
+        return self._array[key]
 
 
 def _pose(
@@ -125,9 +146,8 @@ def _pose(
 
 def _entries(tree: object) -> list:
     """Each number apart, so that JAX sees which of them no parameter moves."""
-    return [
-        a for leaf in jax.tree.leaves(tree) for a in (leaf.ravel() if np.ndim(leaf) else [leaf])
-    ]
+    parts = (leaf.ravel() if np.ndim(leaf) else [leaf] for leaf in jax.tree.leaves(tree))
+    return [entry for part in parts for entry in part]
 
 
 def _trace_rates(rates: Callable, d: int) -> tuple[tuple[Graph, ...], list[Array]]:

@@ -110,19 +110,24 @@ class Program:
         widths = _ODE_WIDTHS if self.tolerance else _WIDTHS
         width = next(width for most, width in widths if lanes <= most)
         width = min(width, max(_MOST_VALUES // x.shape[-1], 1))
-        if self.tolerance and lanes % width:  # Our solver spends nothing on a lane of NaN.
-            theta = np.pad(theta, [(0, -lanes % width), (0, 0)], constant_values=np.nan)
 
-        def run(first: int) -> np.ndarray:
-            some = np.arange(first, first + width)
-            own_x = x.take(some, 0, mode="clip") if len(x) > 1 else x
-            args = (own_x, theta.take(some, 0, mode="clip"), *program.consts)
-            key = (method, program.key, own_x.shape, width)
+        def run(x: np.ndarray, theta: np.ndarray) -> np.ndarray:
+            key, args = (method, program.key, x.shape, width), (x, theta, *program.consts)
             return kept(key, odes.SplitKernel, kernel, args)(args)[..., :n]
 
-        workers = cores() if self.tolerance and lanes > width else 1
-        parts = list(in_threads(run, range(0, lanes, width), workers))
-        return np.concatenate(parts)[:lanes].reshape(*lead, *parts[0].shape[1:])
+        def run_from(first: int) -> np.ndarray:
+            some = np.arange(first, first + width)
+            own = theta.take(some, 0, mode="clip")
+            if self.tolerance:  # Our solver spends nothing on a lane of NaN.
+                own[lanes - first :] = np.nan
+            return run(x.take(some, 0, mode="clip") if len(x) > 1 else x, own)
+
+        if lanes == width:
+            result = run(x, theta).copy()
+        else:
+            workers = cores() if self.tolerance and lanes > width else 1
+            result = np.concatenate([*in_threads(run_from, range(0, lanes, width), workers)])
+        return result[:lanes].reshape(*lead, *result.shape[1:])
 
 
 class FixedProgram(Program):

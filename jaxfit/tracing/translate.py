@@ -45,6 +45,7 @@ _MOST_PIECES = 128  # of a table inside a system of ODEs, where each is tested i
 _LONGEST_FILTERED = 4096
 # A solve is stopped at so many times the usual calls of its equations, within these limits.
 _UNUSUAL, _MOST_CALLS = 30, (10_000, 300_000)
+_PRECISE = 1e-9
 _DENSITIES = ("pdf", "logpdf", "cdf", "logcdf", "sf", "logsf")
 
 
@@ -313,9 +314,13 @@ class _Either:
 
 
 class Supervision(Copy):
-    """A copy whose calls of `solve_ivp`, which has no limit of its own, can't go on for ever."""
+    """A copy whose calls of `solve_ivp`, which has no limit of its own, can't go on for ever.
 
-    def __init__(self, root: Any) -> None:
+    If it `is_precise` they also have tight tolerances, whatever the function asks for.
+    """
+
+    def __init__(self, root: Any, is_precise: bool = False) -> None:
+        self._is_precise = is_precise
         self._solves = self._calls = 0  # those that ended, and their calls of the right-hand side
         super().__init__(root)
 
@@ -335,6 +340,11 @@ class Supervision(Copy):
                 raise OutOfStepsError(f"solve_ivp didn't finish in {limit:.0f} calls")
             return fun(*arguments)
 
+        if self._is_precise and len(args) <= 2:
+            atol = np.multiply(
+                kwargs.get("atol", 1e-6), _PRECISE / np.max(kwargs.get("rtol", 1e-3))
+            )
+            kwargs |= {"method": "LSODA", "rtol": _PRECISE, "atol": np.minimum(atol, _PRECISE)}
         solution = solve_ivp(counted, *args, **kwargs)
         self._solves, self._calls = self._solves + 1, self._calls + next(calls)
         return solution
