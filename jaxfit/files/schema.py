@@ -40,7 +40,7 @@ OUTCOME = {
     "path": "path",
     "rival": "rival",
 }
-SPREAD = {"root": "root", "null": "null", "lost": "lost", "dof": "dof"}
+SPREAD = {"root": "root", "null": "null", "lost": "lost", "dof": "dof", "excess": "excess"}
 AXIS = {
     "label": "label",
     "origin": "origin",

@@ -23,28 +23,55 @@ _LEAST_SPARE = 1e-12  # of one less a row's leverage
 
 @dataclass(frozen=True)
 class Influence:
-    """How each row bears on each lane's estimates. A row that doesn't count has zeros."""
+    """How each row bears on each lane's estimates. A row that doesn't count has zeros.
 
-    unit: Covariance
-    residuals: np.ndarray  # (lanes, rows): y less the curve, in standard deviations
+    The basis is the weighted Jacobian in the coordinates of `unit.root`, where it is orthonormal.
+    A covariance in those coordinates is called a meat, as it is the middle of the sandwich.
+    """
+
+    unit: Covariance  # of theta, for residuals of variance 1
+    variance: np.ndarray  # (lanes,): that which the textbook's errors take a residual to have
+    live: np.ndarray  # (lanes, rows)
+    residuals: np.ndarray  # the same: y less the curve, in standard deviations
     scores: np.ndarray  # the same, as a robust loss feels them
-    basis: np.ndarray  # (lanes, p, rows): the weighted Jacobian, made orthonormal by `unit.root`
+    basis: np.ndarray  # (lanes, p, rows)
+    prior_scores: np.ndarray  # (lanes, p, priors), whose widths are taken at their word
 
     @property
     def one_less_leverage(self) -> np.ndarray:
         return np.maximum(1 - np.einsum("lpr,lpr->lr", self.basis, self.basis), _LEAST_SPARE)
 
+    @property
+    def prior_meat(self) -> np.ndarray:
+        return self.prior_scores @ self.prior_scores.mT
+
+    def take(self, lanes: np.ndarray) -> "Influence":
+        unit, *arrays = vars(self).values()
+        return Influence(unit.take(lanes), *(array[lanes] for array in arrays))
+
 
 @np.errstate(all="ignore")
-def measure_influence(fit: Fit) -> Influence:
-    problem, unit = fit.problem.on_host(), unscaled_covariance(fit)
-    residuals, columns = linearise(problem, fit.fits.theta)
-    basis = unit.root.mT @ columns
-    if problem.likelihood.loss is None:
-        return Influence(unit, residuals, residuals, basis)
-    weight, stiffness = robust_weights(problem, residuals)
-    root = np.sqrt(weight)
-    return Influence(unit, residuals, residuals * root / stiffness[:, None], basis * root[:, None])
+def measure_influence(fit: Fit, in_order: bool = False) -> Influence:
+    """With `in_order`, the rows are sorted as they were when the fit was judged."""
+    problem, theta = fit.problem.on_host(), fit.fits.theta
+    problem = problem.in_order() if in_order else problem
+    variance = np.ones(len(theta)) if problem.likelihood.known_variance else fit.fits.dispersion
+    if (joint := fit.covariance) is not None and joint.kind == "joint":
+        unit = joint.but(root=joint.root / np.sqrt(variance)[:, None, None], excess=None)
+    else:
+        unit = unscaled_covariance(fit)
+    residuals, columns = linearise(problem, theta)
+    scores, basis = residuals, unit.root.mT @ columns
+    if problem.likelihood.loss is not None:
+        weight, stiffness = robust_weights(problem, residuals)
+        if unit.kind == "joint":  # One curve may be too short to tell it.
+            stiffness = np.nanmean(stiffness, keepdims=True)
+        scores = residuals * np.sqrt(weight) / stiffness[:, None]
+        basis = basis * np.sqrt(weight)[:, None]
+    slopes = columns[..., :0] if problem.priors is None else problem.priors.jacobian(theta)
+    prior_scores = unit.root.mT @ slopes * np.sqrt(variance)[:, None, None]
+    live = np.broadcast_to(problem.data.live(), residuals.shape)
+    return Influence(unit, variance, live, residuals, scores, basis, prior_scores)
 
 
 def apply_loss_weights(problem: Independent, residuals: np.ndarray) -> np.ndarray:
@@ -83,15 +110,6 @@ def _weigh_scores(fit: Fit, rows: Influence, kind: str) -> np.ndarray:
     return rows.basis * scores[:, None]
 
 
-def _with_priors(fit: Fit, unit: Covariance, measured: np.ndarray) -> np.ndarray:
-    """The scores of the priors too, whose widths are taken at their word."""
-    priors, fits = fit.problem.priors, fit.fits
-    if priors is None:
-        return measured
-    size = np.sqrt(fits.noise_by_name.get("variance", np.ones(1)))[:, None, None]
-    return np.concatenate([measured, unit.root.mT @ priors.jacobian(fits.theta) * size], -1)
-
-
 def sandwich_covariance(fit: Fit, kind: str | None, clusters: np.ndarray | None) -> Covariance:
     """Of one lane. `clusters` numbers each row's, from zero."""
     kind = kind or ("hc3" if clusters is None else "hc1")
@@ -106,7 +124,7 @@ def sandwich_covariance(fit: Fit, kind: str | None, clusters: np.ndarray | None)
     else:
         measured = _by_cluster(fit, rows, kind, clusters)
         unit, kind = unit.but(dof=np.array([measured.shape[-1] - 1])), f"clustered ({kind})"
-    root = unit.root @ _with_priors(fit, unit, measured)
+    root = unit.root @ np.concatenate([measured, rows.prior_scores], -1)
     if find_correction(fit) is not None:  # Residuals that are all but zero show none of that doubt.
         variance = 1 if fit.problem.likelihood.known_variance else fit.fits.dispersion[:, None]
         lacking = (usual.root**2).sum(-1) - variance * (unit.root**2).sum(-1)

@@ -9,8 +9,8 @@ from jaxfit.backends.choice import solve
 from jaxfit.inference.bootstrap import Resampler, span, studentise, widen_to_wald
 from jaxfit.inference.intervals import Intervals, wald, warn_of_failures, within_bounds
 from jaxfit.inference.profile import REFIT, profile
-from jaxfit.inference.sandwich import Influence, linearise, robust_weights
-from jaxfit.pipeline.covariance import add_ties
+from jaxfit.inference.sandwich import measure_influence
+from jaxfit.pipeline.covariance import add_ties, standard_errors
 from jaxfit.pipeline.fits import FAILURES, Flag
 from jaxfit.pipeline.noise import hold_noise
 from jaxfit.pipeline.probes import Solved, verify_edge
@@ -108,24 +108,12 @@ def _profile_all(found: SharedFit, level: float) -> list[np.ndarray]:
     return limits
 
 
-@dataclass(frozen=True)
-class _SharedResampler(Resampler):
-    """For all of a part's lanes, whose leverages are those of the shared fit."""
-
-    rows: Influence
-
-    @cached_property
-    def _rows(self) -> Influence:
-        return self.rows
-
-
 @np.errstate(all="ignore")
 def _bootstrap(found: SharedFit, wanted: Intervals) -> list[np.ndarray]:
     """What was estimated of the noise is held."""
     fits, random = found.each, np.random.default_rng(wanted.seed)
     is_wild = Resampler(fits[0]).is_wild
-    errors, rows = _errors(found, is_wild)
-    resamplers = list(map(_SharedResampler, fits, rows))
+    errors, resamplers = _errors(found, is_wild), list(map(Resampler, fits))
     values = [fit.plan.parameters.expand(fit.fits.theta) for fit in fits]
     pivots, stopped = [], 0.0
     options = fits[0].plan.options.but(
@@ -140,7 +128,7 @@ def _bootstrap(found: SharedFit, wanted: Intervals) -> list[np.ndarray]:
         again = fit_shared(hold_noise(drawn, found.whole.theta, found.whole.noise_by_name), options)
         if not again.whole.has(FAILURES)[0]:
             moved = (p.plan.parameters.expand(p.theta) for p in again.problem.parts)
-            each = zip(moved, values, _errors(again, is_wild)[0], strict=True)
+            each = zip(moved, values, _errors(again, is_wild), strict=True)
             pivots.append([np.nan_to_num((new - old) / error) for new, old, error in each])
             stopped += any(own.has(Flag.AT_BOUND).any() for own in again.fits)
     warn_of_failures(1 - len(pivots) / wanted.n_samples)
@@ -160,27 +148,17 @@ def _bootstrap(found: SharedFit, wanted: Intervals) -> list[np.ndarray]:
     return limits
 
 
-def _errors(found: SharedFit, is_wild: bool) -> tuple[list[np.ndarray], list[Influence]]:
-    """For each part, the errors to studentise by, which are HC3's if `is_wild`, and its rows."""
-    variance = 1 if found.problem.likelihood.known_variance else found.whole.dispersion[0]
-    size, roots, meats, rows = found.covariance.common.root.shape[-1], [], [], []
-    for i, (part, covariance) in enumerate(
-        zip(found.problem.parts, found.covariance.each, strict=True)
-    ):
-        problem, unit = part.problem, covariance.root.mT / np.sqrt(variance)
-        residuals, columns = linearise(problem, part.theta)
-        weight = robust_weights(problem, residuals)[0] if problem.likelihood.loss else np.ones(1)
-        felt, basis = residuals * np.sqrt(weight), unit @ columns * np.sqrt(weight)[:, None]
-        rows.append(Influence(covariance, residuals, felt, basis))
-        scores = basis * (felt / rows[-1].one_less_leverage)[:, None]
-        meat = scores @ scores.mT / variance
-        if (priors := problem.priors) is not None:
-            scores = unit @ priors.jacobian(part.theta)
-            meat += scores @ scores.mT
-        roots.append(add_ties(Fit(part, found.fits[i]), covariance).root)
-        meats.append(meat if is_wild else np.eye(meat.shape[-1]))
-    if is_wild:  # Every curve's rows pull on the shared parameters, whose columns come last.
-        common = sum(meat[:, -size:, -size:].sum(0) for meat in meats)
-        for meat in meats:
-            meat[:, -size:, -size:] = common
-    return [np.sqrt(np.vecdot(r @ meat, r)) for r, meat in zip(roots, meats, strict=True)], rows
+def _errors(found: SharedFit, is_wild: bool) -> list[np.ndarray]:
+    """For each part, the errors to studentise by, which are HC3's if `is_wild`."""
+    if not is_wild:
+        return [standard_errors(fit) for fit in found.each]
+    parts, size = list(map(measure_influence, found.each)), found.covariance.common.root.shape[-1]
+    scores = [rows.basis * (rows.scores / rows.one_less_leverage)[:, None] for rows in parts]
+    meats = [each @ each.mT + rows.prior_meat for each, rows in zip(scores, parts, strict=True)]
+    # Every curve's rows pull on the shared parameters, whose columns come last.
+    common, errors = sum(meat[:, -size:, -size:].sum(0) for meat in meats), []
+    for fit, rows, meat in zip(found.each, parts, meats, strict=True):
+        meat[:, -size:, -size:] = common
+        root = add_ties(fit, rows.unit).root
+        errors.append(np.sqrt(np.vecdot(root @ meat, root)))
+    return errors

@@ -30,6 +30,7 @@ class Covariance(Lanes):
     lost: np.ndarray
     dof: np.ndarray  # of Student's t; infinite where the variance is known
     kind: str = "standard"
+    excess: np.ndarray | None = None  # a root that method="auto" adds, for a member of a shared fit
 
     @property
     def stderr(self) -> np.ndarray:
@@ -61,14 +62,29 @@ class Covariance(Lanes):
         root, null = (np.concatenate([vars(self)[k], vars(other)[k]], -1) for k in ("root", "null"))
         return self.but(root=root, null=null, lost=self.lost | other.lost)
 
+    def with_error(self, root: np.ndarray) -> "Covariance":
+        """With root @ root.mT added."""
+        return self.but(root=np.concatenate([self.root, root], -1), excess=None)
+
+    def without(self, unknown: np.ndarray) -> "Covariance":
+        """With nothing known of these (lanes, p) parameters."""
+        if not unknown.any():
+            return self
+        null = np.concatenate([self.null, np.eye(unknown.shape[1]) * unknown[:, None]], -1)
+        return self.but(null=null, lost=self.lost | unknown)
+
     def multiplier(self, level: float) -> np.ndarray:
         """The half-width of an interval, in standard errors, as (lanes, 1)."""
-        from scipy.special import stdtrit
-
         require_level(level)
-        dofs, which = np.unique(self.dof, return_inverse=True)
-        each = np.where(dofs > 0, stdtrit(np.clip(dofs, 1e-3, 1e15), (1 + level) / 2), np.inf)
-        return each[which, None]
+        return student_t(self.dof, level)[:, None]
+
+
+def student_t(dof: np.ndarray, level: float) -> np.ndarray:
+    """The two-sided quantile. It is slow to find, so each distinct `dof` is done once."""
+    from scipy.special import stdtrit
+
+    dofs, which = np.unique(dof, return_inverse=True)
+    return np.where(dofs > 0, stdtrit(np.clip(dofs, 1e-3, 1e15), (1 + level) / 2), np.inf)[which]
 
 
 def require_level(level: float) -> None:
@@ -98,12 +114,7 @@ def scale_covariance(
     """By the estimated variance, unless that is known, or there is nothing to estimate it from."""
     if problem.likelihood.known_variance:
         return unscaled.but(dof=np.full(len(unscaled.dof), np.inf))
-    unknowable = np.broadcast_to(has_no_dof[:, None] & problem.free, unscaled.lost.shape)
-    if unknowable.any():
-        null = np.concatenate(
-            [unscaled.null, np.eye(unknowable.shape[1]) * unknowable[:, None]], -1
-        )
-        unscaled = unscaled.but(null=null, lost=unscaled.lost | unknowable)
+    unscaled = unscaled.without(has_no_dof[:, None] & problem.free)
     with np.errstate(all="ignore"):
         return unscaled.but(root=unscaled.root * np.sqrt(dispersion)[:, None, None])
 

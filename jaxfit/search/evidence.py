@@ -39,6 +39,7 @@ _FASTER_WAVES = 7  # further chances for each of those, where x is at random and
 _OBVIOUS = 3  # times the gain that noise gives; past this, any measure of it would agree
 _PLAIN_SHARE, _PLAIN_ROWS = 0.25, 10  # noise never leaves so little, on so many rows a parameter
 _OUTLYING = 3  # median residuals, or 2 standard deviations; a robust fit counts no more than this
+_CONSTANT = 1e-6  # how nearly a sum of columns must equal 1, to be a baseline
 _TREND = Run(30, STATIONARY, rough=True)
 
 
@@ -145,6 +146,22 @@ def _no_signal(problem: Independent, outcome: Outcome[np.ndarray], signal: _Sign
     is_flat = outcome.total <= EXACT * outcome.rounding
     is_weak = (gains < by_chance) & (spare > 0)
     return (is_weak | is_flat) & (problem.n_free > signal.baseline)
+
+
+def find_baseline(problem: Independent, theta: np.ndarray) -> np.ndarray:
+    """Each lane's parameters with the signal taken away, as far as the linear ones can do that."""
+    signal, linear = _signal_of(problem.curve), np.array(problem.curve.linear)
+    if signal.amplitudes:
+        return np.where(np.isin(range(theta.shape[1]), signal.amplitudes), 0, theta)
+    live = problem.data.live()[:, None]
+    values, columns = problem.curve.values(problem.data.x, theta), problem.curve.gradients(problem.data.x, theta)[0]
+    columns = np.nan_to_num(columns[:, linear] * live, posinf=0, neginf=0)
+    ones = (np.linalg.pinv(columns.mT) @ (1.0 * live).mT)[..., 0]  # the mix that makes a constant
+    is_constant = abs((ones[:, None] @ columns - live)).max(-1) < _CONSTANT
+    level = np.where(live[:, 0], values, 0).sum(-1, keepdims=True) / live.sum(-1)
+    baseline = theta.copy()
+    baseline[:, linear] = np.where(is_constant, ones * level, 0)
+    return baseline
 
 
 def _deviances(problem: Independent, theta: np.ndarray, signal: _Signal) -> np.ndarray:

@@ -1,0 +1,237 @@
+"""The covariance behind method="auto": the textbook's, widened where a fit's flags call for it.
+
+With B the Jacobian in coordinates that make it orthonormal, and V the residuals' covariance, the
+estimates have the covariance M = B V B'. The textbook takes V = s**2 I. Under a doubt, V is
+D R D, for standard deviations D and correlations R[i, j] = rho**|i - j|. Only the positive part of
+M - s**2 I is added, so that no interval gets narrower.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxfit.inference.sandwich import Influence, measure_influence
+from jaxfit.pipeline.covariance import Covariance, estimate_covariance, student_t
+from jaxfit.pipeline.fits import DOUBTS, Flag
+from jaxfit.pipeline.shared.fit import SharedFit
+from jaxfit.pipeline.tasks import Fit
+from jaxfit.search.evidence import find_baseline
+
+_UNEVEN = int(Flag.UNEVEN_NOISE | Flag.OVERDISPERSED)
+_MOST_RHO = 0.995
+_RHO_STEPS = 5  # each takes off most of the bias that is left
+_UNBIASED = 1e-3  # parameters over independent rows; a fit with fewer hardly moves its residuals
+_FORGOTTEN = 1e-4  # a correlation that is as good as none
+_LEAST_SMOOTHING = 0.8  # a rho that averages the squares of about ten neighbours
+_LEAST_DOF = 3
+_MARGIN = 1 + 1e-9  # so that a limit which should hold a value does so in spite of rounding
+
+
+@np.errstate(all="ignore")
+def widen(fit: Fit, level: float, unbound: bool = True) -> Covariance:
+    """Of theta. With `unbound`, what a fit with no signal can't place has an infinite error."""
+    covariance, fits = estimate_covariance(fit), fit.fits
+    if covariance.kind == "standard" and len(lanes := np.flatnonzero(fits.has(DOUBTS))):
+        doubted = fit.take(lanes)
+        rows = measure_influence(doubted, in_order=True)
+        meat, dof = _estimate_meat([rows], [doubted.fits.flags], pooled=False)[0]
+        excess = np.zeros((*fits.theta.shape, meat.shape[-1]))
+        excess[lanes] = _excess(rows, meat * _allow_for_dof(dof, doubted)[:, None, None])
+        covariance = covariance.but(excess=excess)
+    if covariance.excess is not None:
+        covariance = covariance.with_error(covariance.excess)
+    if len(lanes := np.flatnonzero(fits.has(Flag.NO_SIGNAL))):
+        covariance = _allow_for_no_signal(fit, covariance, lanes, level, unbound)
+    return covariance
+
+
+@np.errstate(all="ignore")
+def widen_shared(found: SharedFit) -> tuple[Covariance, list[Covariance]]:
+    """The common covariance, widened, and each part's with its `excess`."""
+    common, each = found.covariance.common, found.covariance.each
+    flags = [fits.flags for fits in found.fits]
+    if not any((own & DOUBTS).any() for own in flags):
+        return common, each
+    parts, size = list(map(measure_influence, found.each)), common.root.shape[-1]
+    estimates = _estimate_meat(parts, flags, pooled=found.whole.has(DOUBTS)[0])
+    # Every curve's rows bear on the shared parameters, whose columns come last.
+    total = np.sum([meat[:, -size:, -size:].sum(0) for meat, _ in estimates], 0)
+    total_dof = np.array([sum(dof.sum() for _, dof in estimates)])
+    total = total * _allow_for_dof(total_dof, found.each[0])
+    widened = []
+    for rows, (meat, dof), fit, covariance in zip(parts, estimates, found.each, each, strict=True):
+        inflation = np.ones(meat.shape[:2])
+        inflation[:, :-size] = np.sqrt(_allow_for_dof(dof, fit))[:, None]
+        meat = meat * inflation[:, None] * inflation[..., None]
+        meat[:, -size:, -size:] = total
+        # The shared parameters' excess is taken apart, so that all the curves agree on it.
+        own = _excess(rows, meat, slice(-size))
+        excess = np.concatenate([own, _excess(rows, meat, slice(-size, None))], -1)
+        widened.append(covariance.but(excess=excess * fit.fits.has(DOUBTS)[:, None, None]))
+    if found.whole.has(DOUBTS)[0]:
+        variance = parts[0].variance[:1, None, None]
+        common = common.with_error(common.root @ _positive_root(total / variance - np.eye(size)))
+    return common, widened
+
+
+def _excess(rows: Influence, meat: np.ndarray, block: slice = slice(None)) -> np.ndarray:
+    """A root of what theta's covariance gains, from a block of M."""
+    meat = meat[:, block, block]
+    textbook = rows.variance[:, None, None] * np.eye(meat.shape[-1])
+    return rows.unit.root[..., block] @ _positive_root(meat - textbook)
+
+
+def _positive_root(matrix: np.ndarray) -> np.ndarray:
+    values, vectors = np.linalg.eigh(np.nan_to_num(matrix, posinf=0, neginf=0))
+    return vectors * np.sqrt(values.clip(0))[..., None, :]
+
+
+def _allow_for_dof(dof: np.ndarray, fit: Fit) -> np.ndarray:
+    """M rests on fewer degrees of freedom than s**2. This factor gives it their t at 95%."""
+    usual = np.full(1, np.inf) if fit.problem.likelihood.known_variance else fit.fits.used.sum()
+    if fit.covariance is None and not fit.problem.likelihood.known_variance:
+        usual = fit.fits.used - fit.problem.n_free
+    ratio = student_t(np.fmax(dof, _LEAST_DOF), 0.95) / student_t(np.atleast_1d(usual), 0.95)
+    return np.maximum(ratio, 1) ** 2
+
+
+def _estimate_meat(
+    parts: Sequence[Influence], flags: Sequence[np.ndarray], pooled: bool
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each part, M and its degrees of freedom. `pooled` curves have one correlation."""
+    meats, correlated = [], [np.flatnonzero(own & Flag.CORRELATED_RESIDUALS) for own in flags]
+    series = [rows.take(lanes) for rows, lanes in zip(parts, correlated, strict=True)]
+    for rows, own, lanes, some, (rho, variance) in zip(
+        parts, flags, correlated, series, _fit_autoregression(series, pooled), strict=True
+    ):
+        meat, dof = _meat_if_independent(rows, own & _UNEVEN != 0)
+        if len(lanes):
+            is_uneven = own[lanes] & _UNEVEN != 0
+            meat[lanes], dof[lanes] = _meat_if_correlated(some, rho, variance, is_uneven)
+        meats.append((meat + rows.prior_meat, dof))
+    return meats
+
+
+def _meat_if_independent(rows: Influence, is_uneven: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """HC3, with Satterthwaite's (1946) degrees of freedom for the parameter that has fewest."""
+    hc3 = rows.scores / rows.one_less_leverage
+    scores = rows.basis * np.where(is_uneven[:, None], hc3, rows.variance[:, None] ** 0.5)[:, None]
+    squares = (rows.unit.root @ scores) ** 2
+    # A normal residual's fourth power has the mean 3, in variances.
+    dof = np.fmin.reduce(3 * squares.sum(-1) ** 2 / (squares**2).sum(-1) - 2, 1)
+    return scores @ scores.mT, np.where(is_uneven & (dof > 0), dof, rows.live.sum(-1))
+
+
+def _meat_if_correlated(
+    rows: Influence, rho: np.ndarray, variance: np.ndarray, is_uneven: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    basis, used = rows.basis, rows.live.sum(-1)
+    if is_uneven.any():
+        smoothing = np.maximum(rho, _LEAST_SMOOTHING)
+        squares, counts = _correlate(np.stack([rows.scores**2, 1.0 * rows.live], 1), smoothing).swapaxes(0, 1)
+        shape = squares / counts * (used / np.vecdot(rows.scores, rows.scores))[:, None]
+        basis = basis * np.where(is_uneven[:, None], np.nan_to_num(shape) ** 0.5, 1)[:, None]
+    variance = variance * _long_memory(rows, rho)
+    meat = basis @ _correlate(basis, rho).mT * variance[:, None, None]
+    return meat, used * (1 - rho) / (1 + rho)
+
+
+def _fit_autoregression(
+    parts: Sequence[Influence], pooled: bool
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """rho and the noise's variance. The fit has taken up some of each, which is made good.
+
+    The residuals are (I - B'B) e. So rho is moved until the lag-1 correlation that they would then
+    be expected to have is the one that they show.
+    """
+
+    def total(each: list[np.ndarray]) -> list[np.ndarray]:
+        whole = np.sum([sums.sum(-1, keepdims=True) for sums in each], 0)
+        return [np.broadcast_to(whole, sums.shape) for sums in each] if pooled else each
+
+    seen = [np.array([_lagged(r.scores, r.scores), np.vecdot(r.scores, r.scores)]) for r in parts]
+    shown = [lagged / squares for lagged, squares in total(seen)]
+    rhos = [np.nan_to_num(each).clip(0, _MOST_RHO) for each in shown]
+    for _ in range(_RHO_STEPS):
+        expected = list(map(_expect_sums, parts, rhos))
+        gaps = [np.nan_to_num(s - e[0] / e[1]) for s, e in zip(shown, total(expected), strict=True)]
+        if all((abs(gap) < _UNBIASED * (1 - rho)).all() for gap, rho in zip(gaps, rhos, strict=True)):
+            break
+        rhos = [(rho + gap).clip(0, _MOST_RHO) for rho, gap in zip(rhos, gaps, strict=True)]
+    else:
+        expected = list(map(_expect_sums, parts, rhos))
+    return [(rho, s[1] / e[1]) for rho, s, e in zip(rhos, seen, expected, strict=True)]
+
+
+def _expect_sums(rows: Influence, rho: np.ndarray) -> np.ndarray:
+    """Of the residuals' lagged products and of their squares, for noise of variance 1."""
+    basis, live = rows.basis, rows.live
+    spread = _correlate(basis, rho) * live[:, None]
+    taken = basis @ spread.mT
+    squares = live.sum(-1) - np.trace(taken, 0, 1, 2)
+    lagged = rho * _lagged(1.0 * live, 1.0 * live) + _lagged(taken @ basis, basis).sum(-1)
+    lagged -= (_lagged(basis, spread) + _lagged(spread, basis)).sum(-1)
+    return np.array([lagged, squares])
+
+
+def _long_memory(rows: Influence, rho: np.ndarray) -> np.ndarray:
+    """The power at low frequencies that AR(1) leaves, as drift under white noise would.
+
+    It is Bartlett's estimate on the prewhitened residuals (Andrews and Monahan, 1992).
+    """
+    white = rows.scores[:, 1:] - rho[:, None] * rows.scores[:, :-1]
+    span = max(int(np.sqrt(rows.live.sum(-1).min())), 1)
+    sums = np.pad(white, [(0, 0), (span, span)]).cumsum(-1)
+    moving = sums[:, span:] - sums[:, :-span]
+    return np.fmax(np.vecdot(moving, moving) / (span * np.vecdot(white, white)), 1)
+
+
+def _lagged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.vecdot(first[..., 1:], second[..., :-1])
+
+
+def _correlate(values: np.ndarray, rho: np.ndarray) -> np.ndarray:
+    """R times (lanes, any, rows) values, by sums that reach twice as far at each pass."""
+    forward, backward, factor, reach = values.copy(), values.copy(), rho[:, None, None], 1
+    while reach < values.shape[-1] and (factor > _FORGOTTEN).any():
+        factor = np.where(factor > _FORGOTTEN, factor, 0)
+        forward[..., reach:] += factor * forward[..., :-reach]
+        backward[..., :-reach] += factor * backward[..., reach:]
+        factor, reach = factor * factor, 2 * reach
+    return forward + backward - values
+
+
+def _allow_for_no_signal(
+    fit: Fit, covariance: Covariance, lanes: np.ndarray, level: float, unbound: bool
+) -> Covariance:
+    """The intervals then hold the model's baseline, and leave the signal's shape open."""
+    problem, theta = fit.problem.take(lanes).on_host(), fit.fits.theta[lanes]
+    shape, p = fit.fits.theta.shape, theta.shape[1]
+    is_own = (covariance.root[lanes, :, :p] != 0).any(-1)  # neither fixed nor shared
+    needed = _MARGIN * abs(theta - find_baseline(problem, theta)) / covariance.multiplier(level)[lanes]
+    lacking, unplaced = np.zeros(shape), np.zeros(shape, bool)
+    lacking[lanes] = is_own * np.nan_to_num(needed**2 - covariance.stderr[lanes] ** 2, neginf=0)
+    unplaced[lanes] = is_own & problem.curved & unbound
+    if problem.priors is not None:
+        unplaced[lanes] &= (problem.priors.jacobian(theta) == 0).all(-1)
+    return covariance.with_error(np.eye(p) * np.sqrt(lacking.clip(0))[:, None]).without(unplaced)
+
+
+def local_scatter(fit: Fit, x: np.ndarray, fitted: np.ndarray) -> np.ndarray:
+    """How many times the assumed noise one lane's residuals show about new points: at least 1."""
+    from scipy.ndimage import gaussian_filter1d
+
+    if not fit.fits.has(_UNEVEN)[0]:
+        return np.ones(1)
+    rows, data = measure_influence(fit), fit.problem.data
+    live, runs = rows.live[0], fit.plan.layout.outputs.count
+    squares = rows.scores[0] ** 2 / rows.one_less_leverage[0] / rows.variance[0]
+    has_one_x = len(fit.plan.layout.x) == 1
+    old = np.asarray(data.x[0, 0]) if has_one_x else fit.problem.measured.values(fit.fits.theta)[0]
+    new, ratios = (x[0] if has_one_x else fitted[0]).reshape(runs, -1), []
+    for run in range(runs):
+        own = np.flatnonzero(live & (data.x[0, -1] == run if runs > 1 else True))
+        own = own[np.argsort(old[own], kind="stable")]
+        smooth = gaussian_filter1d(squares[own], min(np.sqrt(len(own)) / 2, 100))
+        ratios.append(np.interp(new[run], old[own], smooth))
+    return np.sqrt(np.fmax(np.concatenate(ratios), 1))
