@@ -183,6 +183,22 @@ def cost_variance(fit: Fit) -> np.ndarray:
     return variance
 
 
+def rescale_priors(fit: Fit, problem: Independent, variance: np.ndarray) -> tuple[Independent, np.ndarray]:
+    """With priors that rise by `variance` in one width, as the data do. Also gives the added cost.
+
+    Only a robust loss needs it. The means move so that the optimum stays where it is.
+    """
+    if (priors := problem.priors) is None or problem.likelihood.loss is None:
+        return problem, np.zeros(1)
+    theta, ratio = fit.fits.theta, variance[:, None]
+    if not problem.likelihood.known_variance:
+        ratio = ratio / fit.fits.dispersion[:, None]
+    values = priors.values(theta)
+    data = priors.data.reweighted(ratio**0.5).but(y=values + (priors.data.y - values) / ratio)
+    added = (priors.residuals(theta) ** 2 * (1 / ratio - 1)).sum(-1)
+    return problem.but(priors=priors.but(data=data)), added
+
+
 def minimise_in_range(problem: Independent, starts: np.ndarray) -> Solved:
     """From starts that may lie outside the bounds, or put a count's mean out of its range."""
     starts, likelihood = np.clip(starts, problem.lower, problem.upper), problem.likelihood
@@ -213,6 +229,7 @@ def profile(
     """The limits of the reported parameters, like `wald`, which stays where there is no profile."""
     fits, parameters = fit.fits, fit.plan.parameters
     problem, reported = fit.problem.on_host().but(dtype="float64"), add_ties(fit, covariance)
+    problem, added = rescale_priors(fit, problem, variance)
     errors, limits = reported.stderr, wald.copy()
     is_exact = (fits.cost <= EXACT * fits.rounding) & (not problem.likelihood.known_variance)
     has_profile = (errors > 0) & (errors < np.inf) & np.isfinite(wald[0]) & ~is_exact[:, None]
@@ -235,7 +252,8 @@ def profile(
     def walk(chosen: np.ndarray, walks: _Walks) -> None:
         for hold, is_held in (_Pin, position >= 0), (_Spring, position < 0):
             if len(some := np.flatnonzero(chosen & is_held)):
-                held = hold(fit, problem, minimise, variance, lane[some], entry[some], error[some])
+                each = lane[some], entry[some], error[some]
+                held = hold(fit, problem, minimise, fits.cost + added, variance, *each)
                 where = side[some], lane[some], entry[some]
                 limits[where], last_inside[where] = _find_crossings(walks.take(some), held.refit)
 
@@ -259,6 +277,7 @@ class _Pin:
     fit: Fit
     problem: Independent
     minimise: Minimiser
+    least: np.ndarray  # each lane's cost at its optimum
     variance: np.ndarray
     lane: np.ndarray
     entry: np.ndarray
@@ -273,7 +292,7 @@ class _Pin:
 
     def height(self, walks: np.ndarray, cost: np.ndarray) -> np.ndarray:
         lanes = self.lane[walks]
-        rise = (cost - self.fit.fits.cost[lanes]) / self.variance[lanes]
+        rise = (cost - self.least[lanes]) / self.variance[lanes]
         return np.where(np.isnan(rise), np.inf, np.sqrt(rise.clip(0)))
 
 
@@ -311,7 +330,9 @@ def profile_surface(
     plain[:, positions] = held
     follow = np.linalg.lstsq(root[positions].T, root.T)[0]  # the others' regression on these
     ahead = theta + (held - theta[:, positions]) @ follow
-    problem = problem.but(dtype="float64").holding(pinned, plain)
+    variance = cost_variance(fit)
+    problem, added = rescale_priors(fit, problem.but(dtype="float64"), variance)
+    problem = problem.holding(pinned, plain)
     cost = np.fmin(*(minimise_in_range(problem, starts).cost for starts in (ahead, plain)))
-    rise = (cost - fit.fits.cost) / cost_variance(fit)
+    rise = (cost - fit.fits.cost - added) / variance
     return rise.clip(0).reshape(values.shape[:-1])

@@ -8,7 +8,7 @@ import numpy as np
 from jaxfit.backends.choice import solve
 from jaxfit.inference.bootstrap import Resampler, span, studentise, widen_to_wald
 from jaxfit.inference.intervals import Intervals, wald, warn_of_failures, within_bounds
-from jaxfit.inference.profile import REFIT, profile
+from jaxfit.inference.profile import REFIT, profile, rescale_priors
 from jaxfit.inference.sandwich import measure_influence
 from jaxfit.pipeline.covariance import add_ties, standard_errors
 from jaxfit.pipeline.fits import FAILURES, Flag
@@ -49,9 +49,14 @@ def _profile_member(
     """One curve's limits, (2, parameters), for the chosen entries."""
     i, lane = found.where[number]
     covariance = found.covariance.each[i].take(np.array([lane]))
-    others = list(found.problem.parts)
-    part, rest = others.pop(i), np.flatnonzero(found.problem.parts[i].numbers != number)
-    others += [part.take(rest)] if len(rest) else []
+    rise, least, others = np.array([found.covariance.rise]), found.whole.cost, []
+    for part, fits in zip(found.problem.parts, found.fits, strict=True):
+        if len(rest := np.flatnonzero(part.numbers != number)):
+            other = part.take(rest)
+            problem, added = rescale_priors(Fit(other, fits.take(rest)), other.problem, rise)
+            others.append(other.but(problem=problem))
+            least = least + added.sum()
+    part = found.problem.parts[i]
     part, fits = part.take(np.array([lane])), found.fits[i].take(np.array([lane]))
 
     def minimise_one(problem: Independent, start: np.ndarray) -> Solved:
@@ -69,9 +74,9 @@ def _profile_member(
         lanes = (slice(i, i + 1) for i in range(len(starts)))
         return Outcome.joined([minimise_one(problem.take(one), starts[one]) for one in lanes])
 
-    fit = Fit(part, fits.but(cost=found.whole.cost, rounding=found.whole.rounding))
+    fit = Fit(part, fits.but(cost=least, rounding=found.whole.rounding))
     usual = np.where(entries & ~fits.has(FAILURES), wald(fit, covariance, level), np.nan)
-    return profile(fit, covariance, level, usual, np.array([found.covariance.rise]), minimise)[:, 0]
+    return profile(fit, covariance, level, usual, rise, minimise)[:, 0]
 
 
 @np.errstate(all="ignore")

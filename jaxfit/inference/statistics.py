@@ -8,6 +8,7 @@ from jaxfit.pipeline.covariance import unscaled_covariance
 from jaxfit.pipeline.fits import Flag
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.records import Lanes
+from jaxfit.solvers.orthogonal import at_feet
 from jaxfit.tolerances import UNRESOLVED
 
 
@@ -59,7 +60,9 @@ def criteria(fit: Fit) -> Criteria:
     n_noise = (not likelihood.known_variance) + len(fit.task.problem.likelihood.parameter_names)
     # Where the noise doesn't depend on the curve, the rss says all that the curve would.
     fitted = np.zeros((1, 1)) if likelihood.starts_anywhere else problem.measured.values(fits.theta)
-    value = likelihood.log_likelihood(problem.data, fitted, squares_of(fit, rank), fits.used)
+    # An error in x adds to the variance of y by the curve's slope.
+    block = problem.measured if problem.data.x_sigma is None else at_feet(problem.measured, fits.theta)
+    value = likelihood.log_likelihood(block.data, fitted, squares_of(fit, rank), fits.used)
     return Criteria(value, rank + n_noise, fits.used)
 
 

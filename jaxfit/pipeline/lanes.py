@@ -49,6 +49,8 @@ def fit_lanes(problem: Problem, start: np.ndarray, options: Options, detail: boo
     fits = _fit_from(problem, theta, options, detail)
     if len(lanes := _worth_a_search(problem, fits, start, options)):
         fits, rivals = _search_again(problem, fits, lanes, start, options, detail)
+    elif options.search is False:
+        fits = _check_runaways(problem, fits, start, options)
     seen = as_solved(problem, fits)
     if rivals is not None:
         fits = flag_rivals(seen, fits, rivals)
@@ -273,14 +275,25 @@ def _search_again(
     return fits.put(lanes[better], again.take(np.flatnonzero(better))), rivals
 
 
+def _check_runaways(problem: Problem, fits: Fits, start: np.ndarray, options: Options) -> Fits:
+    """That no finite optimum exists takes a search to say, even where its fit isn't wanted."""
+    if not len(lanes := np.flatnonzero(fits.has(Flag.NO_FINITE_OPTIMUM))):
+        return fits
+    found = _search_again(problem, fits, lanes, start, options.but(search="auto"), False)[0]
+    strayed = fits.flags & ~int(Flag.NO_FINITE_OPTIMUM) | int(Flag.NOT_CONVERGED)
+    exists = fits.has(Flag.NO_FINITE_OPTIMUM) & ~found.has(FAILURES)
+    return fits.but(flags=np.where(exists, strayed, fits.flags))
+
+
 def _is_better(problem: Problem, new: Fits, old: Fits) -> np.ndarray:
-    """By its cost. A fit that mends a failure need only be as good."""
+    """By its cost. A fit that mends a failure need only be as good, and no failure beats a sound fit."""
     cost = old.cost
     if needs_noise(problem):  # Costs compare only under the same weights.
         cost = solve(as_solved(problem, new), old.theta, EVALUATE).cost
     margin = _BETTER * new.cost + UNRESOLVED * new.rounding + 2 * STATIONARY**2 * new.dispersion
     mends = old.has(FAILURES) & ~new.has(FAILURES)
-    return np.isfinite(new.cost) & ~(cost <= new.cost + np.where(mends, -margin, margin))
+    spoils = new.has(FAILURES) & _is_sound(problem, old)
+    return np.isfinite(new.cost) & ~spoils & ~(cost <= new.cost + np.where(mends, -margin, margin))
 
 
 def _keep_near_start(problem: Problem, fits: Fits, start: np.ndarray) -> Problem:

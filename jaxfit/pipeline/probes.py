@@ -35,7 +35,7 @@ _RUNG, _RUNGS = 4.0, 40  # a ladder of offsets, which spans 24 decades
 _LOWEST_RUNG = 1e-6  # of the parameter
 _STEEPEST = 5  # near a fold the cost rises as the offset's square, and then as its fourth power
 _NEAR = 30  # times its size or its start; a fragile model isn't called farther out
-_STRETCHES = (4, 30, 1e-9)  # of a parameter, to see whether it is running away
+_STRETCHES = (4, 30, 1e-90)  # of a parameter; the last brings it back, however far it has run
 _NO_WORSE = 1e-6  # relatively, for the cost
 _NEARLY_EXACT = 1e-11  # of a constant's rss; a smaller cost tells no two fits apart
 
