@@ -11,7 +11,7 @@ import pandas as pd
 
 from jaxfit.cli.options import NAMED, Invocation
 from jaxfit.errors import FitWarning, InputError, ModelError, printable
-from jaxfit.inference.intervals import Method
+from jaxfit.inference.intervals import Delta, Intervals, Method
 from jaxfit.inference.wording import aligned_rows, to_its_error
 from jaxfit.results import summary
 from jaxfit.results.comparison import Comparison, ModelComparison
@@ -23,6 +23,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Fitted = FitResult | GroupResult
+_LIMITS = {
+    "auto": "confidence limits (Wald's, widened if the fit is in doubt)",
+    "wald": "Wald confidence limits",
+    "profile": "profile-likelihood confidence limits",
+    "bootstrap": "bootstrap confidence limits",
+}
 MEASURES = ("value", "stderr", "lower", "upper")
 BY_GROUP = "Each model's AICc in a group, less that of the group's best."
 _OF_A_FIT = ["cov", "success", "status", "message", "solver", "n_steps", "rss", "rmse", "r2"]
@@ -40,10 +46,13 @@ class EstimateTable:
 
     @property
     def caption(self) -> str:
-        name = {"wald": "Wald", "profile": "profile-likelihood"}.get(self.method, self.method)
-        differ = self.derived and self.method != "wald"
-        derived = ", and Wald limits for derived quantities" if differ else ""
-        return f"Lower and upper are {self.level * 100:g}% {name} confidence limits{derived}."
+        differ = self.derived and self.method != self.derived_method
+        derived = ", and the default ones for derived quantities" if differ else ""
+        return f"Lower and upper are {self.level * 100:g}% {_LIMITS[self.method]}{derived}."
+
+    @property
+    def derived_method(self) -> Delta:
+        return _delta_for(self.method)
 
     def to_frame(self) -> pd.DataFrame:
         """A row for each group and quantity, indexed by both."""
@@ -99,16 +108,16 @@ class EstimateTable:
 
 
 def tabulate_estimates(result: Fitted, asked: Invocation) -> EstimateTable:
-    level, method, notes = asked.confidence, cast(Method, asked.interval or "wald"), []
+    level, method, notes = asked.confidence, cast(Method, asked.interval or "auto"), []
     derived: dict[str, np.ndarray] = {}
     for text in asked.derive or ():
         name, formula = match.groups() if (match := NAMED.fullmatch(text)) else (text, text)
         if name in derived or name in result.params:
             raise InputError(f"--derive {text}: the name {name} is taken. Give it as NAME=FORMULA.")
-        derived[name] = _derive(result, formula.strip(), level)
-    if method != "wald" and not np.any(result.success):
+        derived[name] = _derive(result, formula.strip(), level, _delta_for(method))
+    if Intervals(level, method).needs_refits and not np.any(result.success):
         notes.append(f"A {method} interval needs a successful fit.")
-        method = "wald"
+        method = "auto"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FitWarning)
         limits = result.confint(level, method, seed=asked.seed)
@@ -122,8 +131,12 @@ def tabulate_estimates(result: Fitted, asked: Invocation) -> EstimateTable:
     return EstimateTable(parameters, derived, keys, level, method, notes)
 
 
-def _derive(result: Fitted, formula: str, level: float) -> np.ndarray:
-    found = result.derive(formula, level)
+def _delta_for(method: str) -> Delta:
+    return "wald" if method == "wald" else "auto"
+
+
+def _derive(result: Fitted, formula: str, level: float, method: Delta) -> np.ndarray:
+    found = result.derive(formula, level, method=method)
     cells = found.iloc[:, -4:] if isinstance(found, pd.DataFrame) else np.column_stack(found[:4])
     if len(cells) > np.size(result.success):
         raise InputError(f"--derive {formula} gives an array. Derive each entry by itself.")
@@ -210,7 +223,8 @@ class Findings:
         if not isinstance(result, FitResult):
             return self.estimates.add_to(result.to_frame()) if with_limits else result.to_frame()
         found = self.estimates
-        methods = [found.method] * len(found.parameters) + ["wald"] * len(found.derived)
+        methods = [found.method] * len(found.parameters)
+        methods += [found.derived_method] * len(found.derived)
         kinds = {"level": found.level, "interval": methods} if with_limits else {}
         return found.to_frame().assign(**kinds, flags=" ".join(sorted(result.flags)))
 

@@ -44,7 +44,7 @@ def read_arguments(
     from jaxfit.inference.intervals import Intervals, Method
 
     # A misspelt method shouldn't cost a fit.
-    Intervals(asked.confidence, cast(Method, asked.interval or "wald"), seed=asked.seed)
+    Intervals(asked.confidence, cast(Method, asked.interval or "auto"), seed=asked.seed)
     return arguments
 
 

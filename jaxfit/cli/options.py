@@ -67,7 +67,7 @@ class Invocation:
     seed: int = _fit("For the start search and the bootstrap.", default=0)
     backend: str = _fit("auto (default), or jax to run on JAX alone.", default="auto")
 
-    interval: Text = _estimates("wald (default), profile or bootstrap.", of="METHOD")
+    interval: Text = _estimates("auto (default), wald, profile or bootstrap.", of="METHOD")
     level: float | None = LEVEL
     derive: Texts = _estimates("A formula of parameters: 'half=log(2)/k'.", of="[NAME=]FORMULA")
 

@@ -9,11 +9,13 @@ import numpy as np
 from jaxfit.errors import FitWarning, require_count, unknown
 from jaxfit.inference.bootstrap import bootstrap
 from jaxfit.inference.profile import cost_variance, profile
+from jaxfit.inference.widening import widen
 from jaxfit.pipeline.covariance import Covariance, add_ties, estimate_covariance, require_level
 from jaxfit.pipeline.fits import FAILURES
 from jaxfit.pipeline.tasks import Fit
 
-Method = Literal["wald", "profile", "bootstrap"]
+Delta = Literal["auto", "wald"]  # the methods that need only a covariance
+Method = Literal[Delta, "profile", "bootstrap"]
 _MOST_FAILED = 0.05  # of the resamples, without a warning
 
 
@@ -22,7 +24,7 @@ class Intervals:
     """What is asked of them."""
 
     level: float
-    method: Method = "wald"
+    method: Method = "auto"
     n_samples: int = 2000
     seed: int = 0
 
@@ -33,9 +35,23 @@ class Intervals:
         require_count("n_samples", self.n_samples, 2)
         require_count("seed", self.seed, 0)
 
+    @property
+    def needs_refits(self) -> bool:
+        return self.method not in get_args(Delta)
+
+
+def choose_covariance(fit: Fit, method: Delta, level: float, unbound: bool = True) -> Covariance:
+    """Of theta. `unbound` is as for `widen`."""
+    require_level(level)
+    if method not in get_args(Delta):
+        raise unknown("method", method, get_args(Delta))
+    return widen(fit, level, unbound) if method == "auto" else estimate_covariance(fit)
+
 
 def limits(fit: Fit, wanted: Intervals) -> np.ndarray:
     """(2, lanes, parameters). A lane that failed has only Wald's, and otherwise NaN."""
+    if wanted.method == "auto":
+        return wald(fit, widen(fit, wanted.level), wanted.level)
     usual = wald(fit, covariance := estimate_covariance(fit), wanted.level)
     if wanted.method == "wald":
         return usual

@@ -1,7 +1,7 @@
 """The x at which one fitted curve reaches a given y."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,12 +18,17 @@ _STEP = 1e-5  # of the range of x, for the slope of a model whose rows have none
 _REACHES = np.split(np.geomspace(1e-3, 1e6, 400), [160, 240, 320])
 
 
+class NoRootError(InputError):
+    """The curve never reaches a y."""
+
+
 @dataclass(frozen=True)
 class Inverse:
     """Of one of the model's outputs."""
 
     placer: Placer
-    covariance: Covariance
+    textbook: Covariance  # for the standard error
+    covariance: Covariance  # for the interval
     wanted: Band
     output: int = 0
     covariates: tuple[float, ...] = ()
@@ -32,7 +37,8 @@ class Inverse:
     def of(self, y: float, within: np.ndarray | None) -> Estimate:
         """The interval runs to where the band leaves y."""
         root, (low, high) = self._root(y, within), self._range
-        error = self._band(np.array([root])).stderr[0] / abs(self._slope(root))
+        plain = replace(self, covariance=self.textbook, wanted=replace(self.wanted, scatter=None))
+        error = plain._band(np.array([root])).stderr[0] / abs(self._slope(root))
         reach = error * self.covariance.multiplier(self.wanted.level).item()
         unit = reach if 0 < reach < np.inf else high - low
         lower, upper = (self._edge(y, root, side * unit) if reach else root for side in (-1, 1))
@@ -82,7 +88,7 @@ class Inverse:
             found = roots(miss, np.union1d([low, *below], [high, *(high + beyond)]))
         if not found:
             values = self._curve(grid)
-            raise InputError(
+            raise NoRootError(
                 f"There is no root: the curve never reaches y = {y:g}. For x from "
                 f"{self._shown(low)} to {self._shown(high)} it spans "
                 f"{np.fmin.reduce(values):g} to {np.fmax.reduce(values):g}."
@@ -102,8 +108,10 @@ class Inverse:
 
     def _edge(self, y: float, root: float, unit: float) -> float:
         def side(x: np.ndarray) -> np.ndarray:
-            _, _, lower, upper, _ = self._band(x)
-            return np.select([(y < lower) | (y > upper), lower <= upper], [1, -1], np.nan)
+            value, _, lower, upper, _ = self._band(x)
+            # Where the model is undefined, as a power of a negative x is, the interval ends.
+            is_outside = (y < lower) | (y > upper) | np.isnan(value)
+            return np.select([is_outside, lower <= upper], [1, -1], np.nan)
 
         (low, high), last = self._range, root
         for reaches in _REACHES:

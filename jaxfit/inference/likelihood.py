@@ -24,7 +24,9 @@ from jaxfit.solvers.objective import KernelBlock, Space
 Function = Callable[[Array], Array]
 
 
-_COARSEST = 0.05  # of a parameter's width, or of the log-likelihood itself: rounding that would show
+_COARSEST = (
+    0.05  # of a parameter's width, or of the log-likelihood itself: rounding that would show
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,9 @@ def log_likelihood(fit: Fit) -> Function:
             fall, slope = jax.tree.map(jnp.add, (fall, slope), log_variances(theta))
         return jnp.where(jnp.isnan(fall), -np.inf, peak - fall / 2), -slope / 2
 
-    precise = _in_float64(lambda at: value_and_gradient(at)[0], lambda at: value_and_gradient(at)[1])
+    precise = _in_float64(
+        lambda at: value_and_gradient(at)[0], lambda at: value_and_gradient(at)[1]
+    )
 
     def function(theta: Array) -> Array:
         _require_precision(fit, np.dtype(theta.dtype), variance, peak)
@@ -89,14 +93,14 @@ def _rise_of(
     problem: Independent, likelihood: Likelihood, origin: np.ndarray
 ) -> Callable[[Array], tuple[Array, Array]]:
     """How far the cost at theta is above that at the origin, and its gradient."""
-    data = problem.data.map(lambda array: np.moveaxis(np.asarray(array, float), 0, -1))
-    anywhere = np.full((len(origin), 1), np.inf)
-    space = Space(-anywhere, anywhere, anywhere < 0, rank_noise(False), stable_factorisation(1))
 
     @jax.jit
     def measure(theta: Array) -> tuple[Array, Array]:
         curve = problem.curve.in_kernel([jnp.asarray(const) for const in problem.curve.consts])
-        block = KernelBlock(curve, data.map(jnp.asarray), likelihood)
+        data = jax.tree.map(lambda a: jnp.moveaxis(jnp.asarray(a, float), 0, -1), problem.data)
+        anywhere = jnp.full((len(origin), 1), np.inf)
+        space = Space(-anywhere, anywhere, anywhere < 0, rank_noise(False), stable_factorisation(1))
+        block = KernelBlock(curve, data, likelihood)
         cost, half_slope = block.cost_and_gradient(space, theta[:, None])
         return cost[0], 2 * half_slope[:, 0]
 

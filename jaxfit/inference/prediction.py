@@ -7,8 +7,9 @@ import numpy as np
 
 from jaxfit.errors import InputError, unknown
 from jaxfit.inference.curves import Placement
+from jaxfit.inference.widening import WIDENED, Scatter
 from jaxfit.models.quantities import Quantity
-from jaxfit.pipeline.covariance import Covariance
+from jaxfit.pipeline.covariance import Covariance, estimate_covariance
 from jaxfit.pipeline.noise import robust_deviation
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.problem.likelihoods import Observed
@@ -33,6 +34,7 @@ class Band:
     kind: str
     level: float
     weight: np.ndarray | None = None
+    scatter: Scatter | None = None
 
     def __post_init__(self) -> None:
         if self.kind not in _KINDS:
@@ -49,7 +51,8 @@ def band(fit: Fit, covariance: Covariance, at: Placement, wanted: Band) -> Estim
         weight = _new_weight(fit, fitted.shape[-1]) if wanted.weight is None else wanted.weight
         noise = fit.fits.noise_by_name
         deviation = likelihood.deviation(fitted, weight, noise) * _residual_deviation(fit)[:, None]
-        errors = np.hypot(errors, deviation)
+        ratio = 1 if wanted.scatter is None else wanted.scatter.at(at.x[..., 0, at.rows], fitted)
+        errors = np.hypot(errors, ratio * deviation)
         observed = Observed(weight, multiplier * deviation, wanted.level, noise)
     half = multiplier * np.where(np.isinf(multiplier), 1, errors)
     return Estimate(fitted, errors, *likelihood.band(fitted, half, observed))
@@ -84,11 +87,14 @@ def _residual_deviation(fit: Fit) -> np.ndarray:
     return robust_deviation(problem.residuals(fits.theta), problem.data.live(), problem.n_fitted)
 
 
-def derive(quantity: Quantity, theta: np.ndarray, covariance: Covariance, level: float) -> Estimate:
-    """Each field is (lanes, entries)."""
-    lanes, p = theta.shape
-    values = quantity.values(theta).reshape(lanes, -1)
-    return estimate(values, quantity.jacobian(theta).reshape(lanes, -1, p), covariance, level)
+def derive(quantity: Quantity, fit: Fit, covariance: Covariance, level: float) -> Estimate:
+    """Each field is (lanes, entries). `covariance` gives the limits, but not `stderr`."""
+    lanes, p = (theta := fit.fits.theta).shape
+    values, jacobian = quantity.values(theta), quantity.jacobian(theta).reshape(lanes, -1, p)
+    found = estimate(values.reshape(lanes, -1), jacobian, covariance, level)
+    if not fit.fits.has(WIDENED).any():
+        return found
+    return found._replace(stderr=estimate_covariance(fit).propagate(jacobian).stderr)
 
 
 def estimate(

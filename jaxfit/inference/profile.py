@@ -183,7 +183,9 @@ def cost_variance(fit: Fit) -> np.ndarray:
     return variance
 
 
-def rescale_priors(fit: Fit, problem: Independent, variance: np.ndarray) -> tuple[Independent, np.ndarray]:
+def rescale_priors(
+    fit: Fit, problem: Independent, variance: np.ndarray
+) -> tuple[Independent, np.ndarray]:
     """With priors that rise by `variance` in one width, as the data do. Also gives the added cost.
 
     Only a robust loss needs it. The means move so that the optimum stays where it is.

@@ -1,8 +1,5 @@
 """Profile and bootstrap intervals in a shared fit, where each refit moves all the curves."""
 
-from dataclasses import dataclass
-from functools import cached_property
-
 import numpy as np
 
 from jaxfit.backends.choice import solve

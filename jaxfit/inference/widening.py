@@ -7,6 +7,7 @@ M - s**2 I is added, so that no interval gets narrower.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,12 +18,14 @@ from jaxfit.pipeline.shared.fit import SharedFit
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.search.evidence import find_baseline
 
+WIDENED = DOUBTS | int(Flag.NO_SIGNAL)
 _UNEVEN = int(Flag.UNEVEN_NOISE | Flag.OVERDISPERSED)
 _MOST_RHO = 0.995
 _RHO_STEPS = 5  # each takes off most of the bias that is left
 _UNBIASED = 1e-3  # parameters over independent rows; a fit with fewer hardly moves its residuals
 _FORGOTTEN = 1e-4  # a correlation that is as good as none
 _LEAST_SMOOTHING = 0.8  # a rho that averages the squares of about ten neighbours
+_MOST_NEIGHBOURS = 100  # that many squares already give a variance to 7%
 _LEAST_DOF = 3
 _MARGIN = 1 + 1e-9  # so that a limit which should hold a value does so in spite of rounding
 
@@ -128,7 +131,9 @@ def _meat_if_correlated(
     basis, used = rows.basis, rows.live.sum(-1)
     if is_uneven.any():
         smoothing = np.maximum(rho, _LEAST_SMOOTHING)
-        squares, counts = _correlate(np.stack([rows.scores**2, 1.0 * rows.live], 1), smoothing).swapaxes(0, 1)
+        squares, counts = _correlate(
+            np.stack([rows.scores**2, 1.0 * rows.live], 1), smoothing
+        ).swapaxes(0, 1)
         shape = squares / counts * (used / np.vecdot(rows.scores, rows.scores))[:, None]
         basis = basis * np.where(is_uneven[:, None], np.nan_to_num(shape) ** 0.5, 1)[:, None]
     variance = variance * _long_memory(rows, rho)
@@ -155,7 +160,9 @@ def _fit_autoregression(
     for _ in range(_RHO_STEPS):
         expected = list(map(_expect_sums, parts, rhos))
         gaps = [np.nan_to_num(s - e[0] / e[1]) for s, e in zip(shown, total(expected), strict=True)]
-        if all((abs(gap) < _UNBIASED * (1 - rho)).all() for gap, rho in zip(gaps, rhos, strict=True)):
+        if all(
+            (abs(gap) < _UNBIASED * (1 - rho)).all() for gap, rho in zip(gaps, rhos, strict=True)
+        ):
             break
         rhos = [(rho + gap).clip(0, _MOST_RHO) for rho, gap in zip(rhos, gaps, strict=True)]
     else:
@@ -208,7 +215,9 @@ def _allow_for_no_signal(
     problem, theta = fit.problem.take(lanes).on_host(), fit.fits.theta[lanes]
     shape, p = fit.fits.theta.shape, theta.shape[1]
     is_own = (covariance.root[lanes, :, :p] != 0).any(-1)  # neither fixed nor shared
-    needed = _MARGIN * abs(theta - find_baseline(problem, theta)) / covariance.multiplier(level)[lanes]
+    needed = (
+        _MARGIN * abs(theta - find_baseline(problem, theta)) / covariance.multiplier(level)[lanes]
+    )
     lacking, unplaced = np.zeros(shape), np.zeros(shape, bool)
     lacking[lanes] = is_own * np.nan_to_num(needed**2 - covariance.stderr[lanes] ** 2, neginf=0)
     unplaced[lanes] = is_own & problem.curved & unbound
@@ -217,21 +226,37 @@ def _allow_for_no_signal(
     return covariance.with_error(np.eye(p) * np.sqrt(lacking.clip(0))[:, None]).without(unplaced)
 
 
-def local_scatter(fit: Fit, x: np.ndarray, fitted: np.ndarray) -> np.ndarray:
-    """How many times the assumed noise one lane's residuals show about new points: at least 1."""
-    from scipy.ndimage import gaussian_filter1d
+@dataclass(frozen=True)
+class Scatter:
+    """How many times the assumed noise one lane's residuals show, from place to place."""
 
-    if not fit.fits.has(_UNEVEN)[0]:
-        return np.ones(1)
-    rows, data = measure_influence(fit), fit.problem.data
-    live, runs = rows.live[0], fit.plan.layout.outputs.count
-    squares = rows.scores[0] ** 2 / rows.one_less_leverage[0] / rows.variance[0]
-    has_one_x = len(fit.plan.layout.x) == 1
-    old = np.asarray(data.x[0, 0]) if has_one_x else fit.problem.measured.values(fit.fits.theta)[0]
-    new, ratios = (x[0] if has_one_x else fitted[0]).reshape(runs, -1), []
-    for run in range(runs):
-        own = np.flatnonzero(live & (data.x[0, -1] == run if runs > 1 else True))
-        own = own[np.argsort(old[own], kind="stable")]
-        smooth = gaussian_filter1d(squares[own], min(np.sqrt(len(own)) / 2, 100))
-        ratios.append(np.interp(new[run], old[own], smooth))
-    return np.sqrt(np.fmax(np.concatenate(ratios), 1))
+    has_one_x: bool  # Otherwise a place is a fitted value.
+    places: list[np.ndarray]  # for each output, in order
+    variances: list[np.ndarray]
+
+    @classmethod
+    def of(cls, fit: Fit) -> "Scatter | None":
+        """By a moving average of the squares. None unless the fit is in such a doubt."""
+        from scipy.ndimage import gaussian_filter1d
+
+        if not fit.fits.has(_UNEVEN)[0]:
+            return None
+        rows, data, layout = measure_influence(fit), fit.problem.on_host().data, fit.plan.layout
+        squares = rows.scores[0] ** 2 / rows.one_less_leverage[0] / rows.variance[0]
+        has_one_x, places, variances = len(layout.x) == 1, [], []
+        along = data.x[0, 0] if has_one_x else fit.problem.measured.values(fit.fits.theta)[0]
+        output = data.x[0, -1] * (layout.outputs.count > 1)
+        for number in range(layout.outputs.count):
+            own = np.flatnonzero(rows.live[0] & (output == number))
+            own = own[np.argsort(along[own], kind="stable")]
+            places.append(along[own])
+            reach = np.clip(np.sqrt(len(own)) / 2, 1, _MOST_NEIGHBOURS)
+            variances.append(gaussian_filter1d(squares[own], reach))
+        return cls(has_one_x, places, variances)
+
+    def at(self, x: np.ndarray, fitted: np.ndarray) -> np.ndarray:
+        """At new rows, with their first predictor and their values. It is never below 1."""
+        new = np.reshape(x if self.has_one_x else fitted, (len(self.places), -1))
+        each = zip(new, self.places, self.variances, strict=True)
+        ratios = [np.interp(*run) if len(run[1]) else 0 * run[0] for run in each]
+        return np.sqrt(np.fmax(np.concatenate(ratios), 1))

@@ -120,7 +120,7 @@ class _Path:
     def band(self, wanted: prediction.Band) -> np.ndarray:
         """(runs, 2, points), with no runs where there is no such band."""
         with suppress(InputError):  # New points have no known weight.
-            found = prediction.band(self.result._fit, self.result._covariance, self.at, wanted)
+            found = self.result._band(self.at, wanted)
             ends = np.stack([self.runs(found.lower), self.runs(found.upper)], 1)
             if np.isfinite(ends).any():
                 return ends

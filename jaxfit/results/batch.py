@@ -9,7 +9,7 @@ import numpy as np
 from jaxfit.data.predictors import Shape
 from jaxfit.data.xarrays import is_xarray
 from jaxfit.errors import InputError
-from jaxfit.inference.intervals import Intervals, Method
+from jaxfit.inference.intervals import Delta, Intervals, Method
 from jaxfit.inference.prediction import Estimate
 from jaxfit.pipeline.fits import FAILURES
 from jaxfit.pipeline.many import Estimates
@@ -77,12 +77,14 @@ class BatchResult(ManyResults[Batch]):
         renamed = labelled.rename(dict(zip(labelled.dims[like.ndim :], names, strict=False)))
         return renamed.assign_coords(coords)
 
-    def derive(self, quantity: str | Callable[..., object], level: float = 0.95) -> Estimate:
+    def derive(
+        self, quantity: str | Callable[..., object], level: float = 0.95, *, method: Delta = "auto"
+    ) -> Estimate:
         """A formula or function of the parameters. Each field is an array, like one of `params`."""
-        return Estimate(*map(self._shaped, self._derived(quantity, level)[:4]))
+        return Estimate(*map(self._shaped, self._derived(quantity, level, method)[:4]))
 
     def confint(
-        self, level: float = 0.95, method: Method = "wald", *, n_samples: int = 2000, seed: int = 0
+        self, level: float = 0.95, method: Method = "auto", *, n_samples: int = 2000, seed: int = 0
     ) -> dict[str, Interval]:
         """By parameter, `lower` and `upper`, each like its entry in `params`.
 

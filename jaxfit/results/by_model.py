@@ -9,7 +9,7 @@ from numpy.lib.recfunctions import repack_fields
 
 from jaxfit.data.predictors import Shape
 from jaxfit.errors import InputError
-from jaxfit.inference.intervals import Method
+from jaxfit.inference.intervals import Delta, Method
 from jaxfit.models.quantities import expression
 from jaxfit.pipeline.groups import Groups
 from jaxfit.pipeline.many import Estimates
@@ -108,18 +108,22 @@ class GroupsByModel(GroupResult):
         return self._merged(lambda member: {"": member.predict(points(member, x))})[""]
 
     def confint(
-        self, level: float = 0.95, method: Method = "wald", *, n_samples: int = 2000, seed: int = 0
+        self, level: float = 0.95, method: Method = "auto", *, n_samples: int = 2000, seed: int = 0
     ) -> "pd.DataFrame":
         """A row for each group and each parameter of its model."""
         members = self._members
         frames = [m.confint(level, method, n_samples=n_samples, seed=seed) for m in members]
         return self._stacked(frames, members)
 
-    def derive(self, quantity: str | Callable[..., object], level: float = 0.95) -> "pd.DataFrame":
+    def derive(
+        self, quantity: str | Callable[..., object], level: float = 0.95, *, method: Delta = "auto"
+    ) -> "pd.DataFrame":
         """A formula or function of the parameters, for the groups whose models have those."""
         needed = set(expression(quantity, tuple(self.params)).names)
         able = [m for m in self._members if needed <= set(m.params)] or self._members
-        return self._stacked([member.derive(quantity, level) for member in able], able)
+        return self._stacked(
+            [member.derive(quantity, level, method=method) for member in able], able
+        )
 
     def _each_fit(self) -> Iterator[Fit]:
         return (fit for member in self._members for fit in member._each_fit())

@@ -1,6 +1,7 @@
 """`FitResult`."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -13,18 +14,20 @@ from numpy.typing import ArrayLike
 
 from jaxfit.data.columns import Table
 from jaxfit.data.predictors import Shape, read_points, read_unknowns
-from jaxfit.errors import InputError
+from jaxfit.errors import FitWarning, InputError
 from jaxfit.inference import intervals, prediction, reference
 from jaxfit.inference.comparison import FTest, lack_of_fit
 from jaxfit.inference.curves import Placement, Placer
-from jaxfit.inference.intervals import Intervals, Method
-from jaxfit.inference.inverse import Inverse
+from jaxfit.inference.intervals import Delta, Intervals, Method
+from jaxfit.inference.inverse import Inverse, NoRootError
 from jaxfit.inference.likelihood import log_likelihood
 from jaxfit.inference.peaks import MEASURES, peaks
 from jaxfit.inference.prediction import Band, Estimate
 from jaxfit.inference.sandwich import sandwich_covariance
 from jaxfit.inference.shared_intervals import find_member_limits
+from jaxfit.inference.widening import Scatter
 from jaxfit.models.traced import Component
+from jaxfit.pipeline.covariance import Covariance
 from jaxfit.pipeline.plan import Plan
 from jaxfit.pipeline.single import RowSelection, require_unchanged
 from jaxfit.pipeline.tasks import Fit
@@ -96,6 +99,7 @@ class FitResult(FitStatistics):
         sigma: ArrayLike | None = None,
         *,
         trials: ArrayLike | None = None,
+        method: Delta = "auto",
     ) -> tuple[np.ndarray, np.ndarray]:
         """`(lower, upper)`, on the scale of `predict`.
 
@@ -103,28 +107,45 @@ class FitResult(FitStatistics):
         """
         at, shape = self._placed(x)
         wanted = Band(kind, level, new_weights(self._plan, sigma, trials, shape))
-        found = prediction.band(self._fit, self._covariance, at, wanted)
+        found = self._band(at, wanted, method)
         return self._like_y(found.lower, shape)[()], self._like_y(found.upper, shape)[()]
 
+    def _band(self, at: Placement, wanted: Band, method: Delta = "auto") -> Estimate:
+        covariance, scatter = self._band_errors(method, wanted.level)
+        return prediction.band(self._fit, covariance, at, replace(wanted, scatter=scatter))
+
+    def _band_errors(self, method: Delta, level: float) -> tuple[Covariance, Scatter | None]:
+        covariance = self._choose_covariance(method, level, unbound=False)
+        return covariance, self._scatter if method == "auto" else None
+
+    @cached_property
+    def _scatter(self) -> Scatter | None:
+        return Scatter.of(self._fit)
+
     def confint(
-        self, level: float = 0.95, method: Method = "wald", *, n_samples: int = 2000, seed: int = 0
+        self, level: float = 0.95, method: Method = "auto", *, n_samples: int = 2000, seed: int = 0
     ) -> "pd.DataFrame":
-        """Intervals by parameter. `method` is "wald", "profile" or "bootstrap"."""
+        """Intervals by parameter. `method` is "auto", "wald", "profile" or "bootstrap".
+
+        "auto" is Wald's interval, widened if the fit's flags doubt its noise or its signal.
+        """
         found = self._limits(Intervals(level, method, n_samples, seed))
         lower, upper = self._plan.parameters.report(found)
         return self._by_parameter(lower=lower, upper=upper)
 
     def _limits(self, wanted: Intervals) -> np.ndarray:
         """(2, parameters), on theta's scales."""
-        if wanted.method != "wald" and self._member and self.success:
+        if wanted.method == "auto" or wanted.method == "wald":
+            covariance = self._choose_covariance(wanted.method, wanted.level)
+            return intervals.wald(self._fit, covariance, wanted.level)[:, 0]
+        if self._member and self.success:
             return find_member_limits(*self._member, wanted)
-        if wanted.method != "wald":
-            if self._covariance.kind != "standard" or not self.success:
-                raise InputError(
-                    f"A {wanted.method} interval needs a successful fit with its standard errors. "
-                    "Use 'wald'."
-                )
-            require_unchanged(self._fit)
+        if self._covariance.kind != "standard" or not self.success:
+            raise InputError(
+                f"A {wanted.method} interval needs a successful fit with its standard errors. "
+                "Use 'auto' or 'wald'."
+            )
+        require_unchanged(self._fit)
         return intervals.limits(self._fit, wanted)[:, 0]
 
     def _by_parameter(self, **columns: np.ndarray) -> "pd.DataFrame":
@@ -143,12 +164,14 @@ class FitResult(FitStatistics):
         trials: ArrayLike | None = None,
         output: int | str | None = None,
         covariates: Table | None = None,
+        method: Delta = "auto",
     ) -> Estimate:
         """The x at which the curve reaches `y`. Among several, choose with `within=(low, high)`.
 
-        `kind`, `sigma` and `trials` are those of the band that gives the interval. A model with
-        several outputs needs the number or name of one as `output`. A fit with covariates needs
-        their values: as `covariates={"drug": "B"}`, or as columns of `y` beside its own.
+        `kind`, `sigma`, `trials` and `method` are those of the band that gives the interval. A
+        model with several outputs needs the number or name of one as `output`. A fit with
+        covariates needs their values: as `covariates={"drug": "B"}`, or as columns of `y` beside
+        its own. In an array, a y that the curve never reaches gives NaN.
         """
         require_unchanged(self._fit)
         layout = self._plan.layout
@@ -162,25 +185,37 @@ class FitResult(FitStatistics):
                 raise InputError("within is a pair of finite values of x: (low, high).")
         one_output = self._plan.but(layout=replace(layout, outputs=ONE_OUTPUT))
         weights = new_weights(one_output, sigma, trials, targets.shape)
-        parts = np.empty((5, targets.size))
+        covariance, scatter = self._band_errors(method, level)
+        parts, missed = np.full((5, targets.size), np.nan), []
         for i, target in enumerate(targets.flat):
-            wanted = Band(kind, level, None if weights is None else weights[i])
-            inverse = Inverse(self._placer, self._covariance, wanted, run, tuple(settings[:, i]))
-            parts[:, i] = inverse.of(target, within)
+            wanted = Band(kind, level, None if weights is None else weights[i], scatter)
+            errors = self._covariance, covariance
+            inverse = Inverse(self._placer, *errors, wanted, run, tuple(settings[:, i]))
+            try:
+                parts[:, i] = np.nan if np.isnan(target) else inverse.of(target, within)
+            except NoRootError as error:
+                if not targets.ndim:
+                    raise
+                missed.append(error)
+        if missed:
+            message = f"{len(missed)} of {targets.size} values of y give NaN. {missed[0]}"
+            warnings.warn(message, FitWarning, stacklevel=2)
         value, error, lower, upper, outside = parts.reshape(5, *targets.shape)
         found = [value, error, lower, upper, outside > 0]
         value, error, lower, upper, outside = (a if a.ndim else a.item() for a in found)
         restore = layout.x[0].restore
         return Estimate(restore(value), error, restore(lower), restore(upper), outside)
 
-    def derive(self, quantity: str | Callable[..., object], level: float = 0.95) -> Estimate:
+    def derive(
+        self, quantity: str | Callable[..., object], level: float = 0.95, *, method: Delta = "auto"
+    ) -> Estimate:
         """A formula in the parameters, or a function of them by name, such as `"log(2)/k"`.
 
         If that gives an array, each field of the estimate is one.
         """
-        theta = self._fit.fits.theta
-        wanted = self._plan.parameters.quantity(quantity, theta[0])
-        found = prediction.derive(wanted, theta, self._covariance, level)[:4]
+        wanted = self._plan.parameters.quantity(quantity, self._fit.fits.theta[0])
+        covariance = self._choose_covariance(method, level)
+        found = prediction.derive(wanted, self._fit, covariance, level)[:4]
         return Estimate(*(a.reshape(wanted.shape) if wanted.shape else a.item() for a in found))
 
     def with_robust_errors(self, kind: str | None = None, *, cluster: object = None) -> "FitResult":
@@ -208,8 +243,8 @@ class FitResult(FitStatistics):
     def log_likelihood(self, params: Mapping[str, object]) -> jax.Array | float:
         """Of y, at a dict like `params`, without any priors. JAX can transform this function.
 
-        What was estimated of the noise is held. The work is done in float64, and traced values
-        give a result in their own precision.
+        An estimated variance is integrated out, and the rest of the noise's model is held. The work
+        is done in float64. Traced float32 values are refused if their rounding would show.
         """
         parameters, function = self._plan.parameters, self._log_likelihood
         if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(dict(params))):
@@ -230,9 +265,9 @@ class FitResult(FitStatistics):
             raise InputError("This curve was fitted with others. Check it in their result.")
         return reference.check(fit)
 
-    def table(self, level: float = 0.95) -> "pd.DataFrame":
-        """Each parameter's value, standard error and Wald interval."""
-        lower, upper = self._plan.parameters.report(self._limits(Intervals(level)))
+    def table(self, level: float = 0.95, method: Method = "auto") -> "pd.DataFrame":
+        """Each parameter's value, standard error and interval, as `confint` gives it."""
+        lower, upper = self._plan.parameters.report(self._limits(Intervals(level, method)))
         return self._by_parameter(value=self._values, stderr=self._errors, lower=lower, upper=upper)
 
     def plot(

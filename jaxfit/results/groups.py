@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxfit.inference.intervals import Intervals, Method
+from jaxfit.inference.intervals import Delta, Intervals, Method
 from jaxfit.inference.sharing import whole_criteria
 from jaxfit.inference.statistics import Criteria
 from jaxfit.inference.wording import describe_scales
@@ -63,7 +63,7 @@ class GroupResult(ManyResults[Groups]):
         return frame.assign(**columns)
 
     def confint(
-        self, level: float = 0.95, method: Method = "wald", *, n_samples: int = 2000, seed: int = 0
+        self, level: float = 0.95, method: Method = "auto", *, n_samples: int = 2000, seed: int = 0
     ) -> "pd.DataFrame":
         """A row for each group and parameter. A failed group has no profile or bootstrap limits."""
         found = self._report_limits(Intervals(level, method, n_samples, seed))
@@ -72,9 +72,11 @@ class GroupResult(ManyResults[Groups]):
             parameter=labels, value=self._reported.values, lower=found[..., 0], upper=found[..., 1]
         )
 
-    def derive(self, quantity: str | Callable[..., object], level: float = 0.95) -> "pd.DataFrame":
+    def derive(
+        self, quantity: str | Callable[..., object], level: float = 0.95, *, method: Delta = "auto"
+    ) -> "pd.DataFrame":
         """A formula or function of the parameters: a row for each group, and entry of an array."""
-        found = self._derived(quantity, level)
+        found = self._derived(quantity, level, method)
         entry = {"entry": np.arange(found.value[0].size)} if found.value.ndim > 1 else {}
         arrays = (array.reshape(len(self), -1) for array in found[:4])
         return self._tidy(**entry, **dict(zip(found._fields, arrays, strict=False)))

@@ -16,12 +16,13 @@ from jaxfit.data.predictors import Shape, read_points
 from jaxfit.errors import FitWarning, InputError, printable, unknown
 from jaxfit.inference.comparison import FTest
 from jaxfit.inference.curves import predicted
-from jaxfit.inference.intervals import Intervals, limits
+from jaxfit.inference.intervals import Delta, Intervals, choose_covariance, limits
 from jaxfit.inference.prediction import Estimate, derive
 from jaxfit.inference.shared_intervals import find_shared_limits
 from jaxfit.inference.sharing import SIGNIFICANT, sharing_test
+from jaxfit.inference.widening import widen_shared
 from jaxfit.inference.wording import tally_doubts
-from jaxfit.pipeline.covariance import estimate_covariance, require_level
+from jaxfit.pipeline.covariance import Covariance, require_level
 from jaxfit.pipeline.fits import FAILURES, UNFITTED, WARNED, Flag, flag_names, status_of
 from jaxfit.pipeline.many import Estimates, map_slabs, restore_fits
 from jaxfit.pipeline.plan import Plan
@@ -123,7 +124,8 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
 
         joint = self._require_joint()
         values, errors = joint.whole.theta[0], joint.covariance.common.stderr[0]
-        half = np.where(errors > 0, joint.covariance.common.multiplier(0.95)[0], 0) * errors
+        widened = self._widened[0]
+        half = np.where(errors > 0, widened.multiplier(0.95)[0], 0) * widened.stderr[0]
         lower, upper = np.clip(
             [values - half, values + half], joint.problem.lower, joint.problem.upper
         )
@@ -134,6 +136,10 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
         errors = errors * np.where(is_log & (errors < np.inf), values, 1)
         columns = {"value": values, "stderr": errors, "lower": lower, "upper": upper}
         return pd.DataFrame(columns, pd.Index(joint.labels, name="parameter"))
+
+    @cached_property
+    def _widened(self) -> tuple[Covariance, list[Covariance]]:
+        return widen_shared(self._require_joint())
 
     def sharing_test(self) -> FTest:
         """Compare with separate fits. A small `p_value` means that the curves really differ."""
@@ -179,7 +185,9 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
     def _along_x(self, values: np.ndarray, x: object, shape: Shape) -> Values:
         return values
 
-    def _derived(self, quantity: str | Callable[..., object], level: float) -> Estimate:
+    def _derived(
+        self, quantity: str | Callable[..., object], level: float, method: Delta
+    ) -> Estimate:
         """Each field has the result's shape, followed by the quantity's."""
         require_level(level)
         parameters = self._plan.parameters
@@ -187,7 +195,8 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
         wanted = parameters.quantity(quantity, theta[np.argmax(np.isfinite(theta).all(1))])
 
         def find(fit: Fit) -> np.ndarray:
-            return np.stack(derive(wanted, fit.fits.theta, estimate_covariance(fit), level)[:4], -1)
+            covariance = choose_covariance(fit, method, level)
+            return np.stack(derive(wanted, fit, covariance, level)[:4], -1)
 
         found = self._gather(find, (math.prod(wanted.shape), 4))
         return Estimate(*np.moveaxis(found, -1, 0).reshape(4, *self.shape, *wanted.shape))
@@ -198,7 +207,7 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
     def _limits(self, wanted: Intervals) -> np.ndarray:
         """The result's shape, followed by (parameters, 2)."""
         tail = len(self._labels), 2
-        if self._joint is None or wanted.method == "wald":
+        if self._joint is None or not wanted.needs_refits:
             return self._gather(lambda fit: np.moveaxis(limits(fit, wanted), 0, -1), tail)
         found = np.full((len(self._numbers), *tail), np.nan)
         pairs = zip(self._joint.given.parts, find_shared_limits(self._joint, wanted), strict=True)
@@ -220,7 +229,7 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
         for lanes, fit in restore_fits(self._plan, self._source, estimates, index):
             if self._joint is not None:
                 numbers = np.ravel(self._numbers.reshape(self.shape)[index])
-                fit = self._joint.as_member(fit, numbers[lanes])
+                fit = self._joint.as_member(fit, numbers[lanes], self._widened[1])
             yield lanes, fit
 
     def _gather(self, function: Callable[[Fit], np.ndarray], tail: Shape = ()) -> np.ndarray:

@@ -8,8 +8,16 @@ import numpy as np
 
 from jaxfit.data.predictors import Shape
 from jaxfit.inference import statistics, wording
+from jaxfit.inference.intervals import Delta, choose_covariance
+from jaxfit.inference.widening import WIDENED
 from jaxfit.models.model import Model
-from jaxfit.pipeline.covariance import Covariance, add_ties, estimate_covariance, standard_errors
+from jaxfit.pipeline.covariance import (
+    Covariance,
+    add_ties,
+    estimate_covariance,
+    require_level,
+    standard_errors,
+)
 from jaxfit.pipeline.fits import Fits, flag_names
 from jaxfit.pipeline.options import solver_name
 from jaxfit.pipeline.shared.fit import SharedFit
@@ -31,6 +39,20 @@ class FitStatistics(Result[float, bool, str]):
     @cached_property
     def _covariance(self) -> Covariance:
         return estimate_covariance(self._fit)
+
+    @cached_property
+    def _covariances(self) -> dict[tuple[Delta, float, bool], Covariance]:
+        return {}
+
+    def _choose_covariance(self, method: Delta, level: float, unbound: bool = True) -> Covariance:
+        require_level(level)
+        if method == "auto" and not self._lanes.has(WIDENED)[0]:
+            return self._covariance
+        if (key := (method, level, unbound)) not in self._covariances:
+            if method == "auto":
+                require_unchanged(self._fit)
+            self._covariances[key] = choose_covariance(self._fit, *key)
+        return self._covariances[key]
 
     @property
     def _lanes(self) -> Fits:

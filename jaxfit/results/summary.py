@@ -6,8 +6,10 @@ import numpy as np
 
 from jaxfit.errors import printable
 from jaxfit.inference import intervals
+from jaxfit.inference.widening import WIDENED
 from jaxfit.inference.wording import aligned_rows, describe_scales, to_its_error
 from jaxfit.pipeline.corrections import find_correction
+from jaxfit.pipeline.covariance import add_ties
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.results.statistics import FitStatistics
 
@@ -24,14 +26,25 @@ def heading(result: FitStatistics) -> str:
 
 
 def text(result: FitStatistics, notes: list[str]) -> str:
-    fit, rows = result._fit, [["", "value", "stderr", "95% lower", "95% upper"]]
-    labels, limits = fit.plan.parameters.labels, intervals.wald(fit, result._covariance, 0.95)[:, 0]
-    limits = fit.plan.parameters.report(limits)
-    free = np.append(fit.problem.free[0], True)[fit.plan.parameters.positions]
-    columns = labels[:_MOST_PRINTED], result._values, result._errors, limits.T, free
-    for label, value, error, ends, is_free in zip(*columns, strict=False):
-        value, *ends = (to_its_error(number, error) for number in (value, *ends))
-        rows.append([label, value, *([f"{error:.3g}", *ends] if is_free else ["fixed", "", ""])])
+    fit, covariance = result._fit, result._choose_covariance("auto", 0.95)
+    parameters, errors = fit.plan.parameters, {"stderr": result._errors}
+    if fit.fits.has(WIDENED)[0]:
+        widened = add_ties(fit, covariance).stderr[0]
+        errors["widened"] = parameters.report_errors(widened, result._entries)
+    limits = parameters.report(intervals.wald(fit, covariance, 0.95)[:, 0])
+    labels, rows = parameters.labels, [["", "value", *errors, "95% lower", "95% upper"]]
+    free = np.append(fit.problem.free[0], True)[parameters.positions]
+    columns = (
+        labels[:_MOST_PRINTED],
+        result._values,
+        np.transpose([*errors.values()]),
+        limits.T,
+        free,
+    )
+    for label, value, own, ends, is_free in zip(*columns, strict=False):
+        value, *ends = (to_its_error(number, own[0]) for number in (value, *ends))
+        cells = [*(f"{error:.3g}" for error in own), *ends]
+        rows.append([label, value, *(cells if is_free else ["fixed"] + [""] * (len(cells) - 1))])
     lines = [heading(result), "", *aligned_rows(rows)]
     if len(labels) > _MOST_PRINTED:
         lines.append(f"... and {len(labels) - _MOST_PRINTED} more: see table()")
@@ -58,6 +71,8 @@ def notes(result: FitStatistics) -> list[str]:
     lines += describe_scales(fit.plan)
     if result._covariance.kind != "standard":
         lines.append(f"The standard errors are {result._covariance.kind}.")
+    if fit.fits.has(WIDENED)[0]:
+        lines.append("The limits are widened for what is flagged below. stderr is the textbook's.")
     if result.success:
         lines += _caveats(fit)
     return [*lines, result.message]

@@ -154,10 +154,13 @@ def find_baseline(problem: Independent, theta: np.ndarray) -> np.ndarray:
     if signal.amplitudes:
         return np.where(np.isin(range(theta.shape[1]), signal.amplitudes), 0, theta)
     live = problem.data.live()[:, None]
-    values, columns = problem.curve.values(problem.data.x, theta), problem.curve.gradients(problem.data.x, theta)[0]
+    values, columns = (
+        problem.curve.values(problem.data.x, theta),
+        problem.curve.gradients(problem.data.x, theta)[0],
+    )
     columns = np.nan_to_num(columns[:, linear] * live, posinf=0, neginf=0)
     ones = (np.linalg.pinv(columns.mT) @ (1.0 * live).mT)[..., 0]  # the mix that makes a constant
-    is_constant = abs((ones[:, None] @ columns - live)).max(-1) < _CONSTANT
+    is_constant = abs(ones[:, None] @ columns - live).max(-1) < _CONSTANT
     level = np.where(live[:, 0], values, 0).sum(-1, keepdims=True) / live.sum(-1)
     baseline = theta.copy()
     baseline[:, linear] = np.where(is_constant, ones * level, 0)

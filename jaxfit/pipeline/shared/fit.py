@@ -11,6 +11,7 @@ import numpy as np
 from jaxfit.backends.choice import solve
 from jaxfit.data.columns import is_mapping
 from jaxfit.errors import InputError, unknown
+from jaxfit.pipeline.covariance import Covariance
 from jaxfit.pipeline.doubts import pooled_doubt_flags
 from jaxfit.pipeline.fits import DOUBTS, FAILURES, UNFITTED, Fits, Flag, where
 from jaxfit.pipeline.lanes import as_solved, fit_lanes, flag_residuals
@@ -68,10 +69,10 @@ class SharedFit:
         """Each part's."""
         return list(map(Fit, self.given.parts, self.fits, self.covariance.each))
 
-    def as_member(self, fit: Fit, numbers: np.ndarray) -> Fit:
-        """The curves of one part with these numbers, with the errors that they have in it."""
+    def as_member(self, fit: Fit, numbers: np.ndarray, each: list[Covariance]) -> Fit:
+        """The curves of one part with these numbers, with their errors among the parts' `each`."""
         parts, lanes = self.where[numbers].T
-        covariance = self.covariance.each[parts[0]].take(lanes)
+        covariance = each[parts[0]].take(lanes)
         variance = np.where(covariance.lost, np.inf, np.nan_to_num(fit.fits.variance, posinf=0))
         fits = fit.fits.but(dispersion=self.whole.dispersion.repeat(len(lanes)), variance=variance)
         return Fit(fit.task, fits, covariance)
