@@ -1,4 +1,5 @@
-"""How often 95% intervals hold the truth, for each method under each loss and noise model.
+"""How often 95% intervals hold the truth: for each method under each loss and noise model, and
+then for the default method under noise that is not as declared.
 
 Usage: python benchmarks/coverage.py [CURVES] [WORDS OF A CASE]...
 """
@@ -7,6 +8,7 @@ import sys
 import warnings
 
 import numpy as np
+from scipy.signal import lfilter
 
 import jaxfit as jf
 
@@ -14,7 +16,8 @@ X = np.linspace(0, 10, 30)
 NEW = 7  # the row at which the bands are read
 SIGMA = np.linspace(0.5, 2, len(X))
 COVARIANCE = 0.6 ** abs(np.subtract.outer(*[np.arange(len(X))] * 2))
-DOUBTS = ("may be wrong", "may be too small", "may not hold", "are rough")
+CAVEATS = ("are widened", "may be too small", "may not hold", "are rough")
+TRUTH, MEMBERS = np.array([30, 0.5, 10]), 5  # of the undeclared cases; curves in a shared fit
 
 
 def decay(x, a, k, c):
@@ -51,7 +54,6 @@ CASES = {
     "squared, `sigma`": case(normal(lambda _: SIGMA), band={"sigma": SIGMA[NEW]}, sigma=SIGMA),
     "squared, `absolute_sigma`": case(EVEN, sigma=1, absolute_sigma=True),
     "squared, a covariance matrix": case(correlated, band={"sigma": 1}, sigma=COVARIANCE),
-    "squared, uneven noise left undeclared": case(normal(lambda mean: mean**2 / 500)),
     "lognormal": case(lognormal, noise="lognormal"),
     "relative": case(normal(lambda mean: mean / 10), noise="relative"),
     "power": case(normal(lambda mean: mean**0.7 / 8), noise="power"),
@@ -77,29 +79,86 @@ def share(lower, upper, truth):
     return 100 * np.mean((lower <= truth) & (truth <= upper))
 
 
+def autoregressive(rho):
+    def draw(random, mean):
+        steps = random.normal(size=mean.shape) * np.sqrt(1 - rho**2)
+        steps[..., 0] /= np.sqrt(1 - rho**2)
+        return mean + lfilter([1], [1, -rho], steps)
+
+    return draw
+
+
+def drifting(random, mean):
+    return autoregressive(0.95)(random, mean) + random.normal(size=mean.shape)
+
+
+def overdispersed(ratio):
+    """Counts whose variance is this function of their mean, times that mean."""
+    return lambda random, mean: random.negative_binomial(mean / (ratio(mean) - 1), 1 / ratio(mean))
+
+
+UNDECLARED = {
+    "as declared": (EVEN, {}),
+    "uneven, as the curve": (normal(lambda mean: mean / 20), {}),
+    "uneven, as its square": (normal(lambda mean: mean**2 / 500), {}),
+    "uneven, as the curve, under huber": (normal(lambda mean: mean / 20), {"loss": "huber"}),
+    "correlated, 0.3": (autoregressive(0.3), {}),
+    "correlated, 0.7": (autoregressive(0.7), {}),
+    "correlated, 0.9": (autoregressive(0.9), {}),
+    "correlated, drift under white noise": (drifting, {}),
+    "overdispersed, counts 4 times": (overdispersed(lambda mean: 4), {"loss": "poisson"}),
+    "overdispersed, theta 10": (overdispersed(lambda mean: 1 + mean / 10), {"loss": "poisson"}),
+    "overdispersed, `sigma` half the truth": (EVEN, {"sigma": 0.5, "absolute_sigma": True}),
+}
+
+
+def span(shares):
+    return "-".join(dict.fromkeys([f"{min(shares):.0f}", f"{max(shares):.0f}"]))
+
+
+def undeclared_row(curves, draw, options):
+    cells, random = [], np.random.default_rng(0)
+    for points in 30, 300:
+        x = np.linspace(0, 10, points)
+        y = draw(random, np.tile(decay(x, *TRUTH), (curves, MEMBERS, 1))).astype(float)
+        alone = jf.fit_batch(decay, x, y[:, 0], p0=TRUTH, **options)
+        shared = [jf.fit_batch(decay, x, each, p0=TRUTH, shared="k", **options) for each in y[::4]]
+        for results, method in ([alone], "wald"), ([alone], "auto"), (shared, "auto"):
+            limits = np.concatenate([[*r.confint(method=method).values()] for r in results], -1)
+            cells.append(
+                span([share(*ends, true) for ends, true in zip(limits, TRUTH, strict=True)])
+            )
+    return cells
+
+
 def row(curves, draw, truth, band, options):
     random, mean = np.random.default_rng(0), decay(X, *truth)
     y, new = draw(random, np.tile(mean, (2, curves, 1)))
     batch = jf.fit_batch(decay, X, y, p0=truth, **options)
     cells = []
-    for method in "wald", "profile", "bootstrap":
+    for method in "auto", "profile", "bootstrap":
         found = batch.confint(method=method, n_samples=399).values()
         each = [share(*limits, true) for limits, true in zip(found, truth, strict=True)]
-        cells.append("-".join(dict.fromkeys([f"{min(each):.0f}", f"{max(each):.0f}"])))
+        cells.append(span(each))
     fits = [batch[i] for i in range(curves)]
     observed = new[:, NEW] / options.get("trials", 1)
     for kind, true in ("confidence", mean[NEW]), ("prediction", observed):
         ends = np.array([fit.band(X[NEW], kind, **band) for fit in fits])
         cells.append(f"{share(*ends.T, true):.0f}")
-    doubted = [any(doubt in text for doubt in DOUBTS) for text in map(str, fits)]
+    doubted = [any(doubt in text for doubt in CAVEATS) for text in map(str, fits)]
     return [*cells, f"{100 * np.mean(doubted):.0f}"]
 
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore", jf.FitWarning)
     count, words = int(sys.argv[1]) if sys.argv[1:] else 1000, sys.argv[2:] or [""]
-    print("| fit | Wald | profile | bootstrap | confidence band | prediction band | doubted |")
+    print("| fit | auto | profile | bootstrap | confidence band | prediction band | doubted |")
     print("|---" * 7 + "|")
     for name, parts in CASES.items():
         if any(word in name for word in words):
             print(f"| {' | '.join([name, *row(count, *parts)])} |", flush=True)
+    print("\n| noise | 30 points: Wald | auto | shared | 300 points: Wald | auto | shared |")
+    print("|---" * 7 + "|")
+    for name, parts in UNDECLARED.items():
+        if any(word in name for word in words):
+            print(f"| {' | '.join([name, *undeclared_row(count, *parts)])} |", flush=True)

@@ -26,8 +26,8 @@ def test_declared_noise_seldom_raises_a_doubt(rows):
     x, mean, noise = decays(rows)
     known = {"sigma": 0.02 * mean, "absolute_sigma": True}
     found = rates(DECAY, x, mean * (1 + 0.02 * noise), p0=[3, 0.5, 0.1], **known)
-    assert (found < 0.02).all() and (rows == 10 or (found > 0.003).all())
-    assert (rates("quadratic", x, x**2 + noise, sigma=1, absolute_sigma=True) < 0.02).all()
+    assert (found < [0.03, 0.02, 0.02]).all() and (rows == 10 or (found > 0.003).all())
+    assert (rates("quadratic", x, x**2 + noise, sigma=1, absolute_sigma=True) < 0.03).all()
 
 
 def test_each_fault_raises_its_own_doubt():

@@ -147,7 +147,7 @@ def _as_model(f: Callable, x: Any, y: np.ndarray, p: int) -> tuple[Callable, np.
         is_pandas(x)
         and x.shape == y.shape == (y.size,)
         and x.dtype == float
-        and np.isfinite(x).all()
+        and np.isfinite(np.asarray(x, float)).all()
     ):
         labels = None if x.index.equals(type(x)(y).index) else x.index
         return partial(_with_series, f, type(x), labels, x.name), x.to_numpy()

@@ -79,7 +79,7 @@ class Resampler:
             rows = np.flatnonzero(live[lane] & (runs[lane] == run))
             rows = rows[along[lane, rows].argsort(kind="stable")]
             sizes[lane, rows] = np.sqrt(gaussian_filter1d(squares[lane, rows], _NEIGHBOURS))
-        multipliers = np.nan_to_num(residuals / sizes, posinf=0, neginf=0)[live]
+        multipliers = np.nan_to_num(residuals / sizes, posinf=0, neginf=0)[live > 0]
         return sizes, np.concatenate([multipliers, -multipliers])
 
     @cached_property

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxfit.inference.autoregression import Autoregression, correlate, fit_autoregression
 from jaxfit.inference.sandwich import Influence, measure_influence
 from jaxfit.pipeline.covariance import Covariance, estimate_covariance, student_t
 from jaxfit.pipeline.fits import DOUBTS, Flag
@@ -20,10 +21,6 @@ from jaxfit.search.evidence import find_baseline
 
 WIDENED = DOUBTS | int(Flag.NO_SIGNAL)
 _UNEVEN = int(Flag.UNEVEN_NOISE | Flag.OVERDISPERSED)
-_MOST_RHO = 0.995
-_RHO_STEPS = 5  # each takes off most of the bias that is left
-_UNBIASED = 1e-3  # parameters over independent rows; a fit with fewer hardly moves its residuals
-_FORGOTTEN = 1e-4  # a correlation that is as good as none
 _LEAST_SMOOTHING = 0.8  # a rho that averages the squares of about ten neighbours
 _MOST_NEIGHBOURS = 100  # that many squares already give a variance to 7%
 _LEAST_DOF = 3
@@ -104,13 +101,13 @@ def _estimate_meat(
     """For each part, M and its degrees of freedom. `pooled` curves have one correlation."""
     meats, correlated = [], [np.flatnonzero(own & Flag.CORRELATED_RESIDUALS) for own in flags]
     series = [rows.take(lanes) for rows, lanes in zip(parts, correlated, strict=True)]
-    for rows, own, lanes, some, (rho, variance) in zip(
-        parts, flags, correlated, series, _fit_autoregression(series, pooled), strict=True
+    for rows, own, lanes, some, noise in zip(
+        parts, flags, correlated, series, fit_autoregression(series, pooled), strict=True
     ):
         meat, dof = _meat_if_independent(rows, own & _UNEVEN != 0)
         if len(lanes):
             is_uneven = own[lanes] & _UNEVEN != 0
-            meat[lanes], dof[lanes] = _meat_if_correlated(some, rho, variance, is_uneven)
+            meat[lanes], dof[lanes] = _meat_if_correlated(some, noise, is_uneven)
         meats.append((meat + rows.prior_meat, dof))
     return meats
 
@@ -126,86 +123,16 @@ def _meat_if_independent(rows: Influence, is_uneven: np.ndarray) -> tuple[np.nda
 
 
 def _meat_if_correlated(
-    rows: Influence, rho: np.ndarray, variance: np.ndarray, is_uneven: np.ndarray
+    rows: Influence, noise: Autoregression, is_uneven: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    basis, used = rows.basis, rows.live.sum(-1)
+    basis = rows.basis
     if is_uneven.any():
-        smoothing = np.maximum(rho, _LEAST_SMOOTHING)
-        squares, counts = _correlate(
-            np.stack([rows.scores**2, 1.0 * rows.live], 1), smoothing
-        ).swapaxes(0, 1)
-        shape = squares / counts * (used / np.vecdot(rows.scores, rows.scores))[:, None]
+        squares = np.stack([rows.scores**2, 1.0 * rows.live], 1)
+        near = correlate(squares, np.maximum(noise.rho, _LEAST_SMOOTHING))
+        everywhere = squares.sum(-1, keepdims=True)
+        shape = near[:, 0] / near[:, 1] * everywhere[:, 1] / everywhere[:, 0]
         basis = basis * np.where(is_uneven[:, None], np.nan_to_num(shape) ** 0.5, 1)[:, None]
-    variance = variance * _long_memory(rows, rho)
-    meat = basis @ _correlate(basis, rho).mT * variance[:, None, None]
-    return meat, used * (1 - rho) / (1 + rho)
-
-
-def _fit_autoregression(
-    parts: Sequence[Influence], pooled: bool
-) -> list[tuple[np.ndarray, np.ndarray]]:
-    """rho and the noise's variance. The fit has taken up some of each, which is made good.
-
-    The residuals are (I - B'B) e. So rho is moved until the lag-1 correlation that they would then
-    be expected to have is the one that they show.
-    """
-
-    def total(each: list[np.ndarray]) -> list[np.ndarray]:
-        whole = np.sum([sums.sum(-1, keepdims=True) for sums in each], 0)
-        return [np.broadcast_to(whole, sums.shape) for sums in each] if pooled else each
-
-    seen = [np.array([_lagged(r.scores, r.scores), np.vecdot(r.scores, r.scores)]) for r in parts]
-    shown = [lagged / squares for lagged, squares in total(seen)]
-    rhos = [np.nan_to_num(each).clip(0, _MOST_RHO) for each in shown]
-    for _ in range(_RHO_STEPS):
-        expected = list(map(_expect_sums, parts, rhos))
-        gaps = [np.nan_to_num(s - e[0] / e[1]) for s, e in zip(shown, total(expected), strict=True)]
-        if all(
-            (abs(gap) < _UNBIASED * (1 - rho)).all() for gap, rho in zip(gaps, rhos, strict=True)
-        ):
-            break
-        rhos = [(rho + gap).clip(0, _MOST_RHO) for rho, gap in zip(rhos, gaps, strict=True)]
-    else:
-        expected = list(map(_expect_sums, parts, rhos))
-    return [(rho, s[1] / e[1]) for rho, s, e in zip(rhos, seen, expected, strict=True)]
-
-
-def _expect_sums(rows: Influence, rho: np.ndarray) -> np.ndarray:
-    """Of the residuals' lagged products and of their squares, for noise of variance 1."""
-    basis, live = rows.basis, rows.live
-    spread = _correlate(basis, rho) * live[:, None]
-    taken = basis @ spread.mT
-    squares = live.sum(-1) - np.trace(taken, 0, 1, 2)
-    lagged = rho * _lagged(1.0 * live, 1.0 * live) + _lagged(taken @ basis, basis).sum(-1)
-    lagged -= (_lagged(basis, spread) + _lagged(spread, basis)).sum(-1)
-    return np.array([lagged, squares])
-
-
-def _long_memory(rows: Influence, rho: np.ndarray) -> np.ndarray:
-    """The power at low frequencies that AR(1) leaves, as drift under white noise would.
-
-    It is Bartlett's estimate on the prewhitened residuals (Andrews and Monahan, 1992).
-    """
-    white = rows.scores[:, 1:] - rho[:, None] * rows.scores[:, :-1]
-    span = max(int(np.sqrt(rows.live.sum(-1).min())), 1)
-    sums = np.pad(white, [(0, 0), (span, span)]).cumsum(-1)
-    moving = sums[:, span:] - sums[:, :-span]
-    return np.fmax(np.vecdot(moving, moving) / (span * np.vecdot(white, white)), 1)
-
-
-def _lagged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return np.vecdot(first[..., 1:], second[..., :-1])
-
-
-def _correlate(values: np.ndarray, rho: np.ndarray) -> np.ndarray:
-    """R times (lanes, any, rows) values, by sums that reach twice as far at each pass."""
-    forward, backward, factor, reach = values.copy(), values.copy(), rho[:, None, None], 1
-    while reach < values.shape[-1] and (factor > _FORGOTTEN).any():
-        factor = np.where(factor > _FORGOTTEN, factor, 0)
-        forward[..., reach:] += factor * forward[..., :-reach]
-        backward[..., :-reach] += factor * backward[..., reach:]
-        factor, reach = factor * factor, 2 * reach
-    return forward + backward - values
+    return basis @ correlate(basis, noise.rho).mT * noise.variance[:, None, None], noise.dof
 
 
 def _allow_for_no_signal(

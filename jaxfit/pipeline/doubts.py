@@ -1,7 +1,7 @@
 """Doubts about the declared noise: which flags a fit's residuals raise, and what to say of them.
 
 The solvers leave the scores of `solvers.diagnostics` in each outcome. A flag is raised on about
-1% of the fits whose noise is as declared, whatever their size.
+1% of the fits whose noise is as declared, or 2% for the correlation of a short curve.
 """
 
 from collections.abc import Iterable
@@ -17,6 +17,8 @@ from jaxfit.tolerances import EXACT
 
 _LEVEL = 0.01
 _ONE_SIDED = NormalDist().inv_cdf(1 - _LEVEL)
+_SHORT = 60  # rows; fewer often hide a correlation that halves the errors, so their level is double
+_LENIENT = NormalDist().inv_cdf(1 - 2 * _LEVEL)
 _STRICT = NormalDist().inv_cdf(1 - _LEVEL / 10)  # for a test that heavy tails would raise
 _BOWL_SHARE = 0.2  # of the level, for the squares of the predictors, which noise seldom follows
 _FEWEST_DOF = 0.3  # below this, the cube root of a chi-square is far from normal
@@ -30,7 +32,7 @@ def doubt_flags(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndarra
     """For each lane. The problem is as it was solved, with any weights that were estimated."""
     if outcome.serial is None:
         return np.zeros(len(outcome.cost), int)
-    flags = where(outcome.serial > _ONE_SIDED, Flag.CORRELATED_RESIDUALS)
+    flags = where(outcome.serial > _serial_limit(outcome.used), Flag.CORRELATED_RESIDUALS)
     if (trends := _trends(problem, outcome)) is not None:
         is_plain = abs(trends) > _trend_limits(trends.shape[1])
         if np.count_nonzero(is_plain):
@@ -61,7 +63,8 @@ def pooled_doubt_flags(pairs: Iterable[tuple[Independent, Outcome[np.ndarray]]])
             costs.append(np.stack([outcome.cost, dof], 1)[is_noisy])
 
     flags = 0
-    if serial and _is_plain_in_pool(np.vstack(serial), _ONE_SIDED, two_sided=False):
+    each = np.vstack([np.empty((0, 3)), *serial])
+    if _is_plain_in_pool(each, _serial_limit(each[:, 0].max(initial=0)), two_sided=False):
         flags |= Flag.CORRELATED_RESIDUALS
     for columns in {each.shape[1] for each in trends}:
         alike = np.vstack([each for each in trends if each.shape[1] == columns])
@@ -98,6 +101,10 @@ def describe_doubts(
             "check the model, and the size of the noise."
         )
     return lines
+
+
+def _serial_limit(rows: np.ndarray) -> np.ndarray:
+    return _ONE_SIDED - (rows < _SHORT) * (_ONE_SIDED - _LENIENT)
 
 
 def _describe_trend(problem: Independent, outcome: Outcome[np.ndarray]) -> str:

@@ -1,0 +1,120 @@
+"""The noise behind correlated residuals, as an AR(1) process: R[i, j] = rho**|i - j|.
+
+The residuals are (I - B'B) e, for the noise e and an orthonormal basis B of the Jacobian. The fit
+has thus taken up much of a slow noise. So each estimate here matches a sum that the residuals show
+to the one that they would be expected to show (Durbin and Watson, Biometrika 37, 1950).
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.inference.sandwich import Influence
+
+_FEWEST_SPANS = 2  # of the correlation, 1 / (1 - rho), in the rows: they can't show a longer one
+_MOST_STEPS = 5  # each takes off most of the bias that is left in rho
+_UNBIASED = 1e-3  # of 1 - rho
+_FORGOTTEN = 1e-4  # a correlation that is as good as none
+_FEWEST_BLOCKS = 6  # beyond one for each parameter
+_PLAIN_DRIFT = 2  # times the slow power of AR(1); that many blocks seldom show more by chance
+
+
+class Autoregression(NamedTuple):
+    """For each lane."""
+
+    rho: np.ndarray
+    variance: np.ndarray  # at which AR(1) has the slow power that the residuals show
+    dof: np.ndarray  # on which that rests
+
+
+def fit_autoregression(parts: Sequence[Influence], pooled: bool) -> list[Autoregression]:
+    """`pooled` curves have one correlation, and one amount of drift."""
+
+    def ratios(pairs: list[np.ndarray]) -> list[np.ndarray]:
+        """Of (2, lanes) sums."""
+        whole = np.sum([pair.sum(-1, keepdims=True) for pair in pairs], 0)
+        pairs = [np.broadcast_to(whole, pair.shape) for pair in pairs] if pooled else pairs
+        return [np.nan_to_num(above / below, posinf=0) for above, below in pairs]
+
+    seen = [np.array([_lagged(r.scores, r.scores), np.vecdot(r.scores, r.scores)]) for r in parts]
+    shown = ratios(seen)
+    rhos = list(map(_limit, parts, shown))
+    for step in range(_MOST_STEPS + 1):
+        expected = list(map(_expect_lagged_and_squared, parts, rhos))
+        gaps = map(np.subtract, shown, ratios(expected))
+        better = list(map(_limit, parts, map(np.add, rhos, gaps)))
+        is_settled = (abs(a - b) <= _UNBIASED * (1 - b) for a, b in zip(better, rhos, strict=True))
+        if step == _MOST_STEPS or all(lanes.all() for lanes in is_settled):
+            break
+        rhos = better
+    variances = [shows[1] / should[1] for shows, should in zip(seen, expected, strict=True)]
+    drifts = ratios(list(map(_measure_drift, parts, rhos, variances)))
+    return list(map(_allow_for_drift, parts, rhos, variances, drifts))
+
+
+def _limit(rows: Influence, rho: np.ndarray) -> np.ndarray:
+    return rho.clip(0, (1 - _FEWEST_SPANS / rows.live.sum(-1)).clip(0))
+
+
+def _expect_lagged_and_squared(rows: Influence, rho: np.ndarray) -> np.ndarray:
+    """The sums of the residuals' adjacent products and of their squares, for unit variance."""
+    basis, live = rows.basis, rows.live
+    spread = correlate(basis, rho) * live[:, None]
+    taken = basis @ spread.mT
+    squares = live.sum(-1) - np.trace(taken, 0, 1, 2)
+    lagged = rho * _lagged(1.0 * live, 1.0 * live) + _lagged(taken @ basis, basis).sum(-1)
+    lagged -= (_lagged(basis, spread) + _lagged(spread, basis)).sum(-1)
+    return np.array([lagged, squares])
+
+
+def _count_spare_blocks(rows: Influence) -> np.ndarray:
+    return np.maximum(np.cbrt(rows.live.sum(-1)) // 1, _FEWEST_BLOCKS)
+
+
+def _measure_drift(rows: Influence, rho: np.ndarray, variance: np.ndarray) -> np.ndarray:
+    """The squared sums of long blocks of residuals: as they are, and as AR(1) expects them.
+
+    White noise on top of a slow drift hides that drift from the lag-1 correlation, but not from
+    these (Ibragimov and Mueller, J. Bus. Econ. Stat. 28, 2010).
+    """
+    basis, live = rows.basis, rows.live
+    blocks = _count_spare_blocks(rows) + rows.basis.any(-1).sum(-1)
+    block = ((live.cumsum(-1) - 1).clip(0) * (blocks / live.sum(-1))[:, None]).astype(int)
+    most = int(blocks.max(initial=0))
+    places = (block + most * np.arange(len(block))[:, None]).ravel()
+
+    def add_up(values: np.ndarray) -> np.ndarray:
+        """(lanes, any, rows) to (lanes, any, blocks)."""
+        sums = [np.bincount(places, a.ravel(), most * len(block)) for a in values.swapaxes(0, 1)]
+        return np.reshape(sums, (len(sums), len(block), most)).swapaxes(0, 1)
+
+    spread = correlate(basis, rho) * live[:, None]
+    sums, sizes = add_up(np.stack([rows.scores, 1.0 * live], 1)).swapaxes(0, 1)
+    of_basis, r = add_up(basis), rho[:, None]
+    of_noise = sizes * (1 + r) / (1 - r) - 2 * r * (1 - r**sizes) / (1 - r) ** 2
+    taken = (of_basis * (2 * add_up(spread) - basis @ spread.mT @ of_basis)).sum(1)
+    return np.array([(sums**2).sum(-1) / variance, (of_noise - taken).sum(-1)])
+
+
+def _allow_for_drift(
+    rows: Influence, rho: np.ndarray, variance: np.ndarray, drift: np.ndarray
+) -> Autoregression:
+    dof = rows.live.sum(-1) * (1 - rho) / (1 + rho)
+    dof = np.where(drift > _PLAIN_DRIFT, np.minimum(dof, _count_spare_blocks(rows)), dof)
+    return Autoregression(rho, variance * np.maximum(drift, 1), dof)
+
+
+def _lagged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.vecdot(first[..., 1:], second[..., :-1])
+
+
+def correlate(values: np.ndarray, rho: np.ndarray) -> np.ndarray:
+    """R times (lanes, any, rows) values, by sums that reach twice as far at each pass."""
+    forward, backward, factor, reach = values.copy(), values.copy(), rho[:, None, None], 1
+    while reach < values.shape[-1] and (factor > _FORGOTTEN).any():
+        factor = np.where(factor > _FORGOTTEN, factor, 0)
+        forward[..., reach:] += factor * forward[..., :-reach]
+        backward[..., :-reach] += factor * backward[..., reach:]
+        factor, reach = factor * factor, 2 * reach
+    return forward + backward - values
