@@ -286,7 +286,7 @@ def _check_runaways(problem: Problem, fits: Fits, start: np.ndarray, options: Op
 
 
 def _is_better(problem: Problem, new: Fits, old: Fits) -> np.ndarray:
-    """By its cost. Mending a failure takes only as good a cost, and no failure beats a sound fit."""
+    """By its cost. An equal cost may mend a failure, and no failure beats a sound fit."""
     cost = old.cost
     if needs_noise(problem):  # Costs compare only under the same weights.
         cost = solve(as_solved(problem, new), old.theta, EVALUATE).cost
