@@ -52,9 +52,8 @@ def simulate(model, x, typical, curves, noise=0.05):
 
 def print_host_share(curves):
     """In processor time, over all threads. The kernels are those that a card would take over."""
-    from jaxfit.search.scoring import Shortlist
-
     from jaxfit.backends.native.call import Call
+    from jaxfit.search.scoring import Shortlist
 
     def timed(function):
         def wrapper(*args):

@@ -157,7 +157,7 @@ def test_every_output_names_its_limits(jaxfit, tmp_path):
     for text in (printed, (tmp_path / "r.html").read_text()):
         assert "90% bootstrap confidence limits" in text and "95% lower" not in text
     table = pd.read_csv("t.csv", index_col=0)
-    assert list(table["interval"]) == ["bootstrap"] * 3 + ["wald"]
+    assert list(table["interval"]) == ["bootstrap"] * 3 + ["auto"]
     assert table["value"]["half"] == approx(np.log(2) / EXPECTED["k"])
     slope = np.log(2) / EXPECTED["k"] ** 2
     assert table["stderr"]["half"] == approx(slope * table["stderr"]["k"])
@@ -191,7 +191,7 @@ def test_one_command_ranks_forms_over_the_nine_runs(jaxfit, tmp_path, shared_dat
     assert rmse["quadratic"] == approx((rss / len(crf)) ** 0.5)
     assert rmse["power_law (shared b)"] > rmse["power_law"]
     page = (tmp_path / "r.html").read_text()
-    assert all(text in page for text in ("AICc in a group", "95% Wald", "--try-shared b"))
+    assert all(text in page for text in ("AICc in a group", "95% confidence", "--try-shared b"))
 
 
 def test_elapsed_times_and_empty_columns(jaxfit, tmp_path):

@@ -111,8 +111,10 @@ COUNTS, COVARIANCE = np.round(10 * Y), 0.01 * 0.5 ** abs(np.subtract.outer(X, X)
 
 
 def spread_by(power):
+    """The best variance at each curve gives the same function as integrating it out."""
+
     def density(f, result):
-        sd = np.sqrt(np.mean((result.residuals / result.fitted ** power(result)) ** 2))
+        sd = np.sqrt(np.mean(((Y - f) / f ** power(result)) ** 2))
         return stats.norm.logpdf(Y, f, sd * f ** power(result))
 
     return density
@@ -124,7 +126,11 @@ def spread_by(power):
         (Y, {"priors": {"k": (0.4, 0.01)}}, spread_by(lambda _: 0)),
         (Y, {"noise": "relative"}, spread_by(lambda _: 1)),
         (Y, {"noise": "power"}, spread_by(lambda result: result.noise_power)),
-        (Y, {"noise": "lognormal"}, lambda f, r: stats.lognorm.logpdf(Y, r.rmse, scale=f)),
+        (
+            Y,
+            {"noise": "lognormal"},
+            lambda f, _: stats.lognorm.logpdf(Y, np.sqrt(np.mean(np.log(Y / f) ** 2)), scale=f),
+        ),
         (COUNTS, {"loss": "poisson"}, lambda f, _: stats.poisson.logpmf(COUNTS, f)),
         (
             Y,

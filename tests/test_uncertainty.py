@@ -205,8 +205,8 @@ def test_a_profile_holds_every_valley_below_its_threshold():
         -2.8,
         0,
     ]
-    limits = jf.fit("hill", doses, y).confint(method="profile")["upper"]
-    assert limits["n"] == np.inf and limits["ec50"] * 1e7 == approx(1, rel=2e-3)
+    limits = jf.fit("hill", doses, y).confint(method="profile")
+    assert limits.lower["n"] == -np.inf and limits.upper["ec50"] * 1e7 == approx(1, rel=2e-3)
 
 
 @pytest.mark.parametrize("bounds", [None, {"c": (0, None)}])
@@ -263,7 +263,10 @@ def test_lognormal_bands_are_those_of_a_line_through_the_logarithms():
     result = jf.fit("a*exp(-k*x)", X, Y, noise="lognormal")
     line = sm.OLS(np.log(Y), np.vander(X, 2)).fit().get_prediction()
     for kind in "confidence", "prediction":
-        assert approx(line.conf_int(kind == "prediction")) == np.log(result.band(X, kind)).T
+        assert (
+            approx(line.conf_int(kind == "prediction"))
+            == np.log(result.band(X, kind, method="wald")).T
+        )
 
 
 @pytest.mark.parametrize(("loss", "scale"), [("cauchy", 0.1), ("huber", 0.02), ("arctan", 0.3)])

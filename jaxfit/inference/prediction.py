@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxfit.errors import InputError, unknown
 from jaxfit.inference.curves import Placement
-from jaxfit.inference.widening import WIDENED, Scatter
+from jaxfit.inference.widening import Scatter, is_widened
 from jaxfit.models.quantities import Quantity
 from jaxfit.pipeline.covariance import Covariance, estimate_covariance
 from jaxfit.pipeline.noise import robust_deviation
@@ -92,7 +92,7 @@ def derive(quantity: Quantity, fit: Fit, covariance: Covariance, level: float) -
     lanes, p = (theta := fit.fits.theta).shape
     values, jacobian = quantity.values(theta), quantity.jacobian(theta).reshape(lanes, -1, p)
     found = estimate(values.reshape(lanes, -1), jacobian, covariance, level)
-    if not fit.fits.has(WIDENED).any():
+    if not is_widened(fit):
         return found
     return found._replace(stderr=estimate_covariance(fit).propagate(jacobian).stderr)
 

@@ -194,7 +194,7 @@ def rescale_priors(
         return problem, np.zeros(1)
     theta, ratio = fit.fits.theta, variance[:, None]
     if not problem.likelihood.known_variance:
-        ratio = ratio / fit.fits.dispersion[:, None]
+        ratio = ratio / fit.fits.noise_by_name["variance"][:, None]
     values = priors.values(theta)
     data = priors.data.reweighted(ratio**0.5).but(y=values + (priors.data.y - values) / ratio)
     added = (priors.residuals(theta) ** 2 * (1 / ratio - 1)).sum(-1)

@@ -19,12 +19,21 @@ from jaxfit.pipeline.shared.fit import SharedFit
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.search.evidence import find_baseline
 
-WIDENED = DOUBTS | int(Flag.NO_SIGNAL)
 _UNEVEN = int(Flag.UNEVEN_NOISE | Flag.OVERDISPERSED)
 _LEAST_SMOOTHING = 0.8  # a rho that averages the squares of about ten neighbours
 _MOST_NEIGHBOURS = 100  # that many squares already give a variance to 7%
 _LEAST_DOF = 3
 _MARGIN = 1 + 1e-9  # so that a limit which should hold a value does so in spite of rounding
+
+
+def is_widened(fit: Fit) -> bool:
+    """In any lane."""
+    return bool((fit.fits.has(DOUBTS) | _has_searched_noise(fit)).any())
+
+
+def _has_searched_noise(fit: Fit) -> np.ndarray:
+    """A linear model can't move to where the noise is, so its intervals hold without a signal."""
+    return fit.fits.has(Flag.NO_SIGNAL) & fit.task.problem.curved.any()
 
 
 @np.errstate(all="ignore")
@@ -40,7 +49,7 @@ def widen(fit: Fit, level: float, unbound: bool = True) -> Covariance:
         covariance = covariance.but(excess=excess)
     if covariance.excess is not None:
         covariance = covariance.with_error(covariance.excess)
-    if len(lanes := np.flatnonzero(fits.has(Flag.NO_SIGNAL))):
+    if len(lanes := np.flatnonzero(_has_searched_noise(fit))):
         covariance = _allow_for_no_signal(fit, covariance, lanes, level, unbound)
     return covariance
 

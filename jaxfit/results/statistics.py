@@ -9,7 +9,7 @@ import numpy as np
 from jaxfit.data.predictors import Shape
 from jaxfit.inference import statistics, wording
 from jaxfit.inference.intervals import Delta, choose_covariance
-from jaxfit.inference.widening import WIDENED
+from jaxfit.inference.widening import is_widened
 from jaxfit.models.model import Model
 from jaxfit.pipeline.covariance import (
     Covariance,
@@ -46,7 +46,7 @@ class FitStatistics(Result[float, bool, str]):
 
     def _choose_covariance(self, method: Delta, level: float, unbound: bool = True) -> Covariance:
         require_level(level)
-        if method == "auto" and not self._lanes.has(WIDENED)[0]:
+        if method == "auto" and not is_widened(self._fit):
             return self._covariance
         if (key := (method, level, unbound)) not in self._covariances:
             if method == "auto":

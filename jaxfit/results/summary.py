@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxfit.errors import printable
 from jaxfit.inference import intervals
-from jaxfit.inference.widening import WIDENED
+from jaxfit.inference.widening import is_widened
 from jaxfit.inference.wording import aligned_rows, describe_scales, to_its_error
 from jaxfit.pipeline.corrections import find_correction
 from jaxfit.pipeline.covariance import add_ties
@@ -28,7 +28,7 @@ def heading(result: FitStatistics) -> str:
 def text(result: FitStatistics, notes: list[str]) -> str:
     fit, covariance = result._fit, result._choose_covariance("auto", 0.95)
     parameters, errors = fit.plan.parameters, {"stderr": result._errors}
-    if fit.fits.has(WIDENED)[0]:
+    if is_widened(fit):
         widened = add_ties(fit, covariance).stderr[0]
         errors["widened"] = parameters.report_errors(widened, result._entries)
     limits = parameters.report(intervals.wald(fit, covariance, 0.95)[:, 0])
@@ -71,7 +71,7 @@ def notes(result: FitStatistics) -> list[str]:
     lines += describe_scales(fit.plan)
     if result._covariance.kind != "standard":
         lines.append(f"The standard errors are {result._covariance.kind}.")
-    if fit.fits.has(WIDENED)[0]:
+    if is_widened(fit):
         lines.append("The limits are widened for what is flagged below. stderr is the textbook's.")
     if result.success:
         lines += _caveats(fit)
