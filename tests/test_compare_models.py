@@ -1,5 +1,6 @@
 """Ranking forms, noise models and choices of shared parameters over groups."""
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 from pytest import approx
@@ -78,3 +79,38 @@ def test_a_faint_trend_is_cross_validated(options):
     y = np.random.default_rng(0).poisson(50 + 0.3 * x)
     ranking = jf.compare_models(["constant", "linear"], x, y, **options)
     assert list(ranking.table["cv_rmse"]) == approx(list(ranking.table["rmse"]), rel=0.1)
+
+
+def test_each_curve_of_a_batch_has_its_own_best_form():
+    xarray = pytest.importorskip("xarray")
+    x, forms = np.linspace(1, 5, 12), ["linear", "power_law", "exponential_decay"]
+    shapes = np.array([[2 * x + 3, x**3, 9 * np.exp(-x)], [x**0.5, np.exp(x) / 9 + 5, x * np.nan]])
+    curves = shapes + np.random.default_rng(0).normal(0, 0.01, shapes.shape)
+    coords = {"well": ["A", "B"], "depth": [10.0, 20, 40], "t": x}
+    found = jf.compare_models(forms, "t", xarray.DataArray(curves, coords))
+    alone = [jf.compare_models(forms, x, y) for y in curves.reshape(-1, 12)[:5]]
+    assert list(found.best_label.values.flat) == [*(each.best_label for each in alone), ""]
+    assert found.best_label.sel(well="A", depth=40) == "exponential_decay"
+    assert found.delta_aicc["linear"][0, 1] == approx(alone[1].table["delta_aicc"]["linear"])
+    assert found["power_law"].params["b"][0, 1] == approx(3, rel=0.01)
+    assert found.table["wins"].sum() == 5 and "1 have no sound fit" in str(found)
+    for ax in (found.plot(), found["linear"].plot().axes[0]):
+        assert ax.get_xlim() == (5, 50) and [t.get_text() for t in ax.get_yticklabels()] == [
+            "A",
+            "B",
+        ]
+    plain = jf.compare_models(forms, x, curves[0], mask=[True, True, False])
+    assert list(plain.best_label) == ["linear", "power_law", ""] and plain.plot().images
+    plt.close("all")
+
+
+def test_a_built_in_does_not_win_under_a_name_that_its_fit_belies():
+    x = np.linspace(0, 3, 30)
+    y = 2 * np.expm1(x) + np.random.default_rng(0).normal(0, 0.1, 30)
+    formula = jf.models.saturating_exponential.equation
+    ranking = jf.compare_models(["saturating_exponential", "exponential_growth", formula], x, y)
+    assert list(ranking) == [formula, "exponential_growth", "saturating_exponential"]
+    assert "belies its name" in str(ranking)
+    upper, lower = ranking.plot().figure.axes
+    assert lower.lines[0].get_ydata() == approx(ranking.best.residuals) and not upper.get_xlabel()
+    plt.close("all")

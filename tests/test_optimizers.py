@@ -234,6 +234,41 @@ def test_a_race_counts_exact_steps_and_reports_the_best_rate(race):
     assert [race[label].history[0] for label in race] == approx([race["lm"].history[0]] * 5)
 
 
+def test_the_plots_draw_the_tables_medians(race):
+    steps = race.table["steps_to_target"]["sgd"]
+    x, gaps = race.plot().lines[0].get_data()
+    assert x[np.argmax(gaps <= 1e-6)] == steps + 1
+    assert race.plot(kind="rates").lines[0].get_ydata()[2] == steps
+    plt.close("all")
+
+
+@pytest.mark.parametrize("max_steps", [100, 101])
+def test_passing_through_the_target_is_not_solving(max_steps):
+    """Steps of one size land on the mean of y at every other step."""
+    hopper = optax.chain(optax.scale_by_sign(), optax.scale(-0.25))
+    y = 1 + 1e-5 + np.tile([-0.1, 0.1], 10)
+    race = jf.compare_solvers(
+        "constant", np.arange(20), y, p0=[0], solvers=[hopper], max_steps=max_steps
+    )
+    assert race.table["solved"].iloc[0] == 0
+
+
+def test_a_budget_ranks_by_the_final_cost():
+    start = {"solvers": ["sgd", "lm"], "starts": [[0, 0]], "precondition": False}
+    race = jf.compare_solvers(
+        "linear", LINE, ON_LINE, learning_rates=[0.01, 0.1, 50], budget=7, **start
+    )
+    design, theta = np.c_[LINE, np.ones(len(LINE))], np.zeros(2)
+    for _ in range(7):
+        theta -= 0.1 * design.T @ (design @ theta - ON_LINE) / len(LINE)
+    ratio = np.sum((design @ theta - ON_LINE) ** 2) / np.linalg.lstsq(design, ON_LINE)[1][0]
+    assert list(race) == ["lm", "sgd"] and list(race.table["cost_ratio"]) == approx([1, ratio])
+    assert "after 7 steps" in str(race) and race.plot(kind="rates").lines and race.plot().lines
+    plt.close("all")
+    blown = jf.compare_solvers("linear", LINE, ON_LINE, learning_rates=[50], **start)
+    assert list(blown.table["diverged"]) == [1, 0] and "diverged from 100%" in str(blown)
+
+
 @pytest.mark.parametrize("p0", [None, [3, 0.5, 1]])
 def test_no_drawn_start_is_near_the_optimum_or_out_of_bounds(p0):
     race = jf.compare_solvers(DECAY, X, Y, solvers=["lm"], starts=50, p0=p0, bounds={"c": (0.5, 9)})

@@ -1,22 +1,34 @@
 """`compare_models`."""
 
+import math
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxfit.api.arguments import Columns, FitArguments, ModelLike, spell_out
 from jaxfit.api.many import fit_request
+from jaxfit.data.columns import are_names
+from jaxfit.data.curves import Measurements, match_curves
 from jaxfit.data.predictors import Layout
+from jaxfit.data.reading import read
+from jaxfit.data.xarrays import from_xarray, is_xarray
 from jaxfit.errors import FitWarning, InputError, ModelError, require_count, unknown
 from jaxfit.inference import comparison
 from jaxfit.inference.wording import tally_doubts
 from jaxfit.models import as_model
 from jaxfit.pipeline.fits import Flag, flag_names
-from jaxfit.pipeline.plan import Request
+from jaxfit.pipeline.many import fit_all
+from jaxfit.pipeline.plan import DEFAULTS, Request
 from jaxfit.pipeline.single import fit_one, plan_one, read_rows
+from jaxfit.pipeline.sources import plan_batch
+from jaxfit.problem.data import Data
+from jaxfit.results.batch import BatchResult
+from jaxfit.results.batch_comparison import BatchComparison
 from jaxfit.results.comparison import ModelComparison
 from jaxfit.results.fit import FitResult
 from jaxfit.results.groups import GroupResult
@@ -26,6 +38,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _Row = dict[str, object]
+_SAMPLED = 16  # curves of a batch, by which to choose the built-ins that suit it
 _COLUMNS = ["aicc", "delta_aicc", "weight", "bic", "rmse", "r2", "cv_rmse", "n_params"]
 _COLUMNS += ["success", "flags", "message"]
 
@@ -33,12 +46,14 @@ _COLUMNS += ["success", "flags", "message"]
 @spell_out()
 def compare_models(
     models: Iterable[ModelLike] | Mapping[str, ModelLike] | None,
-    x: Columns,
+    x: Columns | None,
     y: Columns,
     *,
     by: Columns | None = None,
     shared: str | Sequence[str] | Sequence[Sequence[str]] = (),
     folds: int = 10,
+    mask: ArrayLike | None = None,
+    dim: str | None = None,
     **arguments: Unpack[FitArguments],
 ) -> ModelComparison:
     """Fit several models to the same rows, and rank them. The other arguments are those of `fit`.
@@ -48,51 +63,95 @@ def compare_models(
 
     Args:
         models: A list, a dict by label, or None for the built-ins that suit the data.
+        y: One curve, or a batch as in `fit_batch`. Each curve of that has its own best model.
         by: Groups, as in `fit_groups`. Each model is then ranked over all of them together.
         shared: The parameters that the groups share. A list of lists ranks each choice, so
             `[[], ["b"]]` tries each model with and without a shared b.
         noise: A list ranks each model under each noise model.
-        folds: For the cross-validation.
+        folds: For the cross-validation of one curve.
+        mask: For a batch, the curves to fit.
+        dim: For an xarray `DataArray`, the dimension to fit along.
 
     Example:
         >>> x = [1, 2, 3, 4, 5, 6]
         >>> compare_models(["linear", "power_law"], x, [1.1, 3.9, 9.2, 16, 24.8, 36]).best_label
         'power_law'
     """
-    noise = arguments.get("noise", "constant")
     require_count("folds", folds, 2)
+    given, template = {**DEFAULTS, **arguments, "x": x, "y": y, "mask": mask, "dim": dim}, None
+    if is_xarray(y) and (y.ndim > 1 or x is None or isinstance(x, str)):
+        template, given = from_xarray(given)
+    noise = arguments.get("noise", "constant")
     noises: list[str] = [noise] if isinstance(noise, str) else list(noise)
-    requests = {kind: Request.of(None, x, y, arguments | {"noise": kind}) for kind in noises}
+
+    def request_for(kind: str) -> Request:
+        own = {name: given[name] for name in arguments} | {"noise": kind}
+        return Request.of(None, given["x"], given["y"], own)
+
+    requests = {kind: request_for(kind) for kind in noises}
     if not requests:
         raise InputError("noise= is empty. Name at least one noise model.")
     if shared and by is None:
         raise InputError("shared= needs groups. Name them with by=.")
     # Bad data are an error, unless they are so only for some of the noise models.
-    plain = (
-        requests[noises[0]]
-        if len(requests) == 1
-        else Request.of(None, x, y, arguments | {"noise": "constant"})
-    )
-    curves, table = read_rows(plain)
+    plain = requests[noises[0]] if len(requests) == 1 else request_for("constant")
+    is_batch = by is None and (template.ndim if template is not None else _is_batch(plain, mask))
+    if not is_batch and mask is not None:
+        raise InputError("mask= chooses among the curves of a batch, and takes no by=.")
+    layout, samples = _sample_batch(plain) if is_batch else _read_curve(plain)
     if models is None:
-        models = comparison.suitable_models(table.but(y=plain.options.likelihood.decode(table.y)))
+        decode = plain.options.likelihood.decode
+        suitable = (comparison.find_suitable_models(s.but(y=decode(s.y))) for s in samples)
+        models = {model.name: model for each in suitable for model in each}
     candidates = _list_candidates(
-        label_each(models, label_model), requests, _list_choices(shared), curves.layout
+        label_each(models, label_model), requests, _list_choices(shared), layout
     )
+    if is_batch:
+        ranking = _compare_batch(candidates, given["mask"], template)
+    else:
+        attempt = partial(_fit_candidate, by=by, folds=folds)
+        found = dict(zip(candidates, in_threads(attempt, candidates.items(), cores()), strict=True))
+        table = rank_rows({label: row for label, (_, row) in found.items()})
+        fitted = {label: result for label, (result, _) in found.items() if result is not None}
+        ranking = ModelComparison(table if by is None else table.drop(columns="cv_rmse"), fitted)
+    if not ranking.table["success"].any():
+        message = "No model gave a sound fit. See the table's messages."
+        warnings.warn(message, FitWarning, stacklevel=2)
+    return ranking
 
-    def attempt(candidate: _Candidate) -> tuple[FitResult | GroupResult | None, _Row]:
-        if candidate.error:
-            return None, _describe_failure(candidate.error)
-        return fit_entrant(candidate.request, by, candidate.shared, folds)
 
-    results, rows = zip(*in_threads(attempt, candidates.values(), cores()), strict=True)
-    ranking = rank_rows(dict(zip(candidates, rows, strict=True)))
-    if not ranking["success"].any():
-        warnings.warn(
-            "No model gave a sound fit. See the table's messages.", FitWarning, stacklevel=2
-        )
-    fitted = {label: r for label, r in zip(candidates, results, strict=True) if r is not None}
-    return ModelComparison(ranking if by is None else ranking.drop(columns="cv_rmse"), fitted)
+def _is_batch(request: Request, mask: object) -> bool:
+    """Unless y can only be one curve with several outputs, or is one image over a grid."""
+    given = request.measurements
+    if (
+        isinstance(given.y, str)
+        or getattr(given.y, "ndim", 2) < 2
+        or are_names(given.y, given.data)
+    ):
+        return False
+    try:
+        curves = match_curves(Measurements(given.x, given.y, given.data), batch=True)
+    except InputError:
+        return False
+    is_image = len(curves.x) > 1 and any(len(x.shape) > len(curves.points) for x in curves.x)
+    return bool(curves.lead) and (mask is not None or not is_image)
+
+
+def _read_curve(request: Request) -> tuple[Layout, list[Data[np.ndarray]]]:
+    curves, rows = read_rows(request)
+    return curves.layout, [rows]
+
+
+def _sample_batch(request: Request) -> tuple[Layout, Iterator[Data[np.ndarray]]]:
+    """Some sound curves from all over it, which are read only if they are wanted."""
+    curves, options = (
+        match_curves(request.measurements, True, request.fewest_points),
+        request.options,
+    )
+    numbers = np.unique(np.linspace(0, math.prod(curves.lead) - 1, _SAMPLED).astype(int))
+    indexes = (tuple(map(int, np.unravel_index(number, curves.lead))) for number in numbers)
+    found = (read(curves, index, options.likelihood, omit_nan=True) for index in indexes)
+    return curves.layout, (data for data, faults in found if not faults and data.live().sum() > 2)
 
 
 @dataclass(frozen=True)
@@ -141,6 +200,49 @@ def _list_candidates(
 
 def _with_notes(label: str, notes: Sequence[str]) -> str:
     return f"{label} ({'; '.join(notes)})" if notes else label
+
+
+def _fit_candidate(
+    labelled: tuple[str, _Candidate], by: Columns | None, folds: int
+) -> tuple[FitResult | GroupResult | None, _Row]:
+    label, candidate = labelled
+    if candidate.error:
+        return None, _describe_failure(candidate.error)
+    result, row = fit_entrant(candidate.request, by, candidate.shared, folds)
+    for name, is_wrong in () if result is None else _find_misnomers(label, result).items():
+        if row["success"] and is_wrong.any():
+            reason = f"Its {name} is negative, which belies its name. To rank it, give its formula."
+            row |= {"success": False, "message": reason}
+    return result, row
+
+
+def _find_misnomers(
+    label: str, result: FitResult | GroupResult | BatchResult
+) -> dict[str, np.ndarray]:
+    model = result._plan.traced.model
+    is_named = model.name in str(label)
+    return comparison.find_misnomers(model, result.params, result.stderr) if is_named else {}
+
+
+def _compare_batch(
+    candidates: Mapping[str, _Candidate], mask: object, template: object
+) -> BatchComparison:
+    results, sound, errors = {}, {}, {}
+    for label, candidate in candidates.items():  # Each takes all the cores.
+        try:
+            if candidate.error:
+                raise candidate.error
+            plan, batch = plan_batch(candidate.request, mask)
+            plan, estimates = fit_all(plan, batch)
+        except (InputError, ModelError) as error:
+            errors[label] = str(error)
+            continue
+        results[label] = result = BatchResult(plan, batch, estimates, template)
+        misnomers = list(_find_misnomers(label, result).values())
+        sound[label] = np.asarray(result.success) & ~np.any(misnomers, 0)
+    if not results:
+        raise InputError(f"No model could be fitted. {next(iter(errors.values()))}")
+    return BatchComparison(results, sound, errors)
 
 
 def fit_entrant(

@@ -11,7 +11,7 @@ from jaxfit.api.arguments import Columns, FitArguments, ModelLike, Solver, spell
 from jaxfit.api.compare import label_each
 from jaxfit.data.constraints import Constraints
 from jaxfit.errors import InputError, ModelError, require_count, unknown
-from jaxfit.inference.race import Entry, Track, entry, honest_starts
+from jaxfit.inference.race import SolverRuns, Track, draw_starts, run_solver
 from jaxfit.pipeline.optimizers import (
     Optax,
     Precondition,
@@ -42,6 +42,7 @@ def compare_solvers(
     starts: int | ArrayLike | Iterable[Mapping[str, Any]] | None = None,
     precondition: Precondition | None = None,
     target: float = 1e-6,
+    budget: int | None = None,
     **arguments: Unpack[FitArguments],
 ) -> SolverComparison:
     """Race solvers from the same starts, with no restart. The other arguments are those of `fit`.
@@ -54,7 +55,8 @@ def compare_solvers(
             `p0` alone, if it is complete, and otherwise 20.
         precondition: As in `Optax`, for each optimizer that doesn't set its own. By default a
             transformation runs as written, and the others get "diagonal".
-        target: A run is solved once its cost is within this of the optimum's, relatively.
+        target: A run is solved once its cost stays within this of the optimum's, relatively.
+        budget: Gives every run this many steps, and ranks the solvers by their final costs.
         max_steps: For each run. By default 10,000, and 1,000 for "lm".
 
     Example:
@@ -64,8 +66,13 @@ def compare_solvers(
     """
     if "solver" in arguments or "search" in arguments:
         raise InputError("A race has no search, and takes its solvers as solvers=[...].")
+    if budget is not None:
+        require_count("budget", budget, 1)
+        if arguments.get("max_steps") is not None:
+            raise InputError("budget= is the number of steps for each run. Leave out max_steps.")
+        arguments["max_steps"] = int(budget)
     request = Request.of(model, x, y, arguments)
-    rates = _checked_rates(learning_rates)
+    rates = _check_rates(learning_rates)
     require_precondition(precondition)
     if not (isinstance(target, Real) and 0 < target < np.inf):
         raise InputError(f"target is a relative gap in cost, above 0, not {target!r}.")
@@ -73,9 +80,8 @@ def compare_solvers(
     unlimited = request.but(options=request.options.but(max_steps=None, tol=None))
     task, rows = plan_one(unlimited)
     plan, optimum = task.plan, fit_one(task, rows)
-    track = Track(
-        optimum, rows, _starts(starts, optimum, plan.options.seed), float(target), request.options
-    )
+    chosen = _read_starts(starts, optimum, plan.options.seed)
+    track = Track(optimum, rows, chosen, float(target), request.options, budget is not None)
     closed = plan.options.solver_for(optimum.task.problem)
     if solvers is None:
         solvers = dict.fromkeys(["sgd", "adam", "lbfgs", "lm", str(closed)]).keys()
@@ -90,9 +96,9 @@ def compare_solvers(
             solver, plan.parameters, Constraints(task.start, task.problem.lower, task.problem.upper)
         )
 
-    def attempt(solver: str | Descent) -> Entry | Exception:
+    def attempt(solver: str | Descent) -> SolverRuns | Exception:
         try:
-            return entry(track, solver, rates)
+            return run_solver(track, solver, rates)
         except (InputError, ModelError) as error:
             return error
 
@@ -104,7 +110,7 @@ def compare_solvers(
     return SolverComparison(track, dict(zip(entrants, entries, strict=True)))
 
 
-def _checked_rates(given: ArrayLike | None) -> np.ndarray | None:
+def _check_rates(given: ArrayLike | None) -> np.ndarray | None:
     if given is None:
         return None
     rates = np.atleast_1d(given)
@@ -114,15 +120,15 @@ def _checked_rates(given: ArrayLike | None) -> np.ndarray | None:
     return np.unique(rates.astype(float))
 
 
-def _starts(given: Any, optimum: Fit, seed: int) -> np.ndarray:
+def _read_starts(given: Any, optimum: Fit, seed: int) -> np.ndarray:
     problem, known = optimum.problem, optimum.task.start[0]
     if given is None and not np.isnan(known[problem.free[0]]).any():
         return np.where(problem.free, known, problem.lower)
     if given is None or isinstance(given, Real | str):
         count: Any = _STARTS if given is None else given
         require_count("starts", count, 1)
-        return honest_starts(optimum, known, int(count), seed)
-    listed = optimum.plan.parameters.to_theta(_listed_starts(given, optimum))
+        return draw_starts(optimum, known, int(count), seed)
+    listed = optimum.plan.parameters.to_theta(_read_listed_starts(given, optimum))
     starts = np.where(problem.free, listed, problem.lower)
     allowed = (np.isfinite(starts) & (starts >= problem.lower) & (starts <= problem.upper)).all(1)
     if not allowed.all():
@@ -132,7 +138,7 @@ def _starts(given: Any, optimum: Fit, seed: int) -> np.ndarray:
     return starts
 
 
-def _listed_starts(given: Any, optimum: Fit) -> np.ndarray:
+def _read_listed_starts(given: Any, optimum: Fit) -> np.ndarray:
     """From rows, dicts or a table, with or without the fixed parameters."""
     parameters, free = optimum.plan.parameters, optimum.problem.free[0]
     labels = np.array(parameters.free_labels)

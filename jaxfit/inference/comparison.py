@@ -1,8 +1,10 @@
 """Evidence for choosing between models: cross-validation, nesting and F-tests."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jaxfit.errors import InputError
 from jaxfit.inference.sandwich import apply_loss_weights
@@ -17,6 +19,16 @@ from jaxfit.search.survey import Survey
 from jaxfit.tolerances import EXACT
 
 _IMITATED = 1e-10  # of a curve's variance; a model that leaves less can draw it
+# The parameters that must be positive for a built-in to be what its name says.
+_POSITIVE = {
+    **dict.fromkeys(("exponential_decay", "exponential_growth"), ("k",)),
+    **dict.fromkeys(("saturating_exponential", "damped_sine"), ("k",)),
+    "double_exponential": ("k1", "k2"),
+    "stretched_exponential": ("tau", "beta"),
+    "michaelis_menten": ("km",),
+    "arrhenius": ("ea",),
+}
+_PLAINLY = 2.0  # standard errors; nearer to zero than this, a value has no sign
 _FOLD_VALUES = 1 << 22  # in the folds that are fitted at once
 
 
@@ -103,7 +115,16 @@ def cross_validated_rmse(fit: Fit, folds: int) -> float:
     return float(np.sqrt(total / live.sum()))
 
 
-def suitable_models(data: Data[np.ndarray]) -> list[Model]:
+def find_misnomers(
+    model: Model, params: Mapping[str, ArrayLike], stderr: Mapping[str, ArrayLike]
+) -> dict[str, np.ndarray]:
+    """For each parameter that a built-in's name makes positive, which fits plainly don't."""
+    is_built_in = model.name in _POSITIVE and model.equation == BUILT_IN[model.name].equation
+    names = _POSITIVE[model.name] if is_built_in else ()
+    return {n: np.asarray(params[n]) < -_PLAINLY * np.asarray(stderr[n]) for n in names}
+
+
+def find_suitable_models(data: Data[np.ndarray]) -> list[Model]:
     """The built-ins whose domain and general shape match one curve."""
     if data.x.shape[1] != 1:
         raise InputError("With several predictors or outputs, list the models to compare.")
@@ -122,5 +143,6 @@ def suitable_models(data: Data[np.ndarray]) -> list[Model]:
     if "trend" in traits and x.min() >= 0:
         traits |= {"from zero", *(["positive"] if x.min() > 0 else [])}
     models = [BUILT_IN[name] for name, trait in SUITS.items() if trait in traits]
+    models += [BUILT_IN["exponential_growth"]] * (not peak)
     models += [BUILT_IN[name] + BUILT_IN["constant"] for name in ("gaussian", "lorentzian") if peak]
     return [model for model in models if len(model.param_names) <= max(n - 3, 2)]

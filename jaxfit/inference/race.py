@@ -17,7 +17,7 @@ from jaxfit.pipeline.stages import MEASURE, column_norms, feature_scales
 from jaxfit.pipeline.tasks import Fit, Task
 from jaxfit.pipeline.verdict import diagnose
 from jaxfit.runtime.compile import compile_time
-from jaxfit.solvers.assess import Outcome
+from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.solvers.descent import Descent
 from jaxfit.tolerances import EXACT
 
@@ -37,6 +37,7 @@ class Track:
     starts: np.ndarray  # (starts, p)
     target: float
     options: Options
+    has_budget: bool = False  # runs are judged by their last costs, and not by their steps
 
     @property
     def goal(self) -> float:
@@ -49,17 +50,28 @@ class Track:
 
 
 @dataclass(frozen=True)
-class Entry:
+class SolverRuns:
     """One solver's runs."""
 
     solver: str | Descent
     rates: np.ndarray  # NaN for one that takes none
-    sweep: Outcome[np.ndarray]  # each rate from each start, as far as the goal
-    reached: np.ndarray  # (rates, starts): the steps to the goal, or NaN
+    sweep: Outcome[
+        np.ndarray
+    ]  # each rate from each start, with the steps to the goal where it stayed there
+    reached: np.ndarray  # (rates, starts): the steps from which it stayed at the goal, or NaN
     best: int  # of the rates
     runs: list[Outcome[np.ndarray]]  # at that rate from each start, to the end and with histories
     timed: Callable[[], Outcome[np.ndarray]] | None  # a sample of its work, which isn't pickled
     compile_seconds: float
+
+    @property
+    def final_costs(self) -> np.ndarray:
+        """Like `reached`. One that diverged has no bound, whatever it saw on the way."""
+        return _find_final_costs(self.sweep).reshape(self.reached.shape)
+
+    @property
+    def diverged(self) -> np.ndarray:
+        return (self.sweep.stop == Stop.DIVERGED).reshape(self.reached.shape)
 
     def first_fit(self, track: Track) -> Fit:
         """Its run from the first start."""
@@ -70,10 +82,10 @@ class Entry:
         return Fit(task, fits.but(noise=optimum.fits.noise))
 
     def seconds_per_step(self) -> float:
-        """Of one run among others. A compiled loop has no clock, so all steps count the same."""
+        """Of one run, with the starts side by side. A compiled loop has no clock of its own."""
         assert self.timed is not None
         times = []
-        for _ in range(2):  # The first may pay for loading a kernel.
+        for _ in range(2):  # The first may pay for compiling.
             start = time.perf_counter()
             steps = self.timed().steps
             times.append(time.perf_counter() - start)
@@ -81,17 +93,17 @@ class Entry:
 
 
 @np.errstate(all="ignore")
-def entry(track: Track, solver: str | Descent, rates: np.ndarray | None) -> Entry:
+def run_solver(track: Track, solver: str | Descent, rates: np.ndarray | None) -> SolverRuns:
     """Run a solver from every start and, if it takes a rate, at each of them."""
     require_suitable(track.optimum.problem, solver, track.optimum.plan.parameters.free_labels)
     if not isinstance(solver, Descent):
-        return _classical(track, track.options.run(solver), solver)
+        return _run_classical(track, track.options.run(solver), solver)
     if not solver.takes_rate:
         rates = np.full(1, np.nan)
-    return _swept(track, solver, _wide_grid(track, solver) if rates is None else rates)
+    return _sweep(track, solver, _choose_rates(track, solver) if rates is None else rates)
 
 
-def _classical(track: Track, run: Run, name: str) -> Entry:
+def _run_classical(track: Track, run: Run, name: str) -> SolverRuns:
     problem, starts, clock = track.optimum.problem, track.starts, compile_time.seconds
     runs = [solve(problem, start[None], run.but(detail=True)) for start in starts]
     if name == "lstsq":  # It takes one step, from anywhere.
@@ -104,7 +116,7 @@ def _classical(track: Track, run: Run, name: str) -> Entry:
         return solve(problem, starts, run)
 
     rates, compiling = np.full(1, np.nan), compile_time.seconds - clock
-    return Entry(name, rates, Outcome.joined(runs), reached, 0, runs, timed, compiling)
+    return SolverRuns(name, rates, Outcome.joined(runs), reached, 0, runs, timed, compiling)
 
 
 def history_of(run: Outcome[np.ndarray]) -> np.ndarray:
@@ -112,7 +124,7 @@ def history_of(run: Outcome[np.ndarray]) -> np.ndarray:
     return run.history[0, : int(run.steps[0]) + 1]
 
 
-def _swept(track: Track, solver: Descent, rates: np.ndarray) -> Entry:
+def _sweep(track: Track, solver: Descent, rates: np.ndarray) -> SolverRuns:
     """Rates and starts are lanes of one kernel. Each start has its own seed for minibatches."""
     problem, starts, options = track.optimum.problem, track.starts, track.options
     clock, seeds = compile_time.seconds, options.seed + np.arange(len(starts))
@@ -121,27 +133,35 @@ def _swept(track: Track, solver: Descent, rates: np.ndarray) -> Entry:
     if options.max_steps is None:
         course = course.but(max_steps=_STEPS)
     if options.tol is None:
-        course = course.but(tol=min(course.tol, track.target**0.5 / 10))
+        course = course.but(tol=0 if track.has_budget else min(course.tol, track.target**0.5 / 10))
 
     rate, start = np.divmod(np.arange(len(rates) * len(starts)), len(starts))
     to_goal = course.but(rate=rates[rate], seed=seeds[start], goal=track.goal)
     sweep = driven(problem, starts[start], to_goal)
-    reached = np.where(sweep.cost <= track.goal, sweep.steps, np.nan).reshape(len(rates), -1)
-    costs = np.nan_to_num(sweep.cost, nan=np.inf).reshape(reached.shape)
+    is_solved = (sweep.cost <= track.goal) & (sweep.stop == Stop.TOLERANCE)
+    reached = np.where(is_solved, sweep.steps, np.nan).reshape(len(rates), -1)
+    costs = np.median(_find_final_costs(sweep).reshape(reached.shape), 1)
     steps = np.nan_to_num([median_steps(row) for row in reached])
-    best = int(np.lexsort([np.median(costs, 1), steps, np.isnan(reached).sum(1)])[0])
+    keys = [costs, steps, np.isnan(reached).sum(1)]  # the last counts the most
+    best = int(np.lexsort(keys + [np.maximum(costs, track.goal)] * track.has_budget)[0])
 
     course = course.but(rate=rates[best])
     whole = driven(problem, starts, course.but(seed=seeds, detail=True))
     runs = [whole.take(slice(i, i + 1)) for i in range(len(starts))]
 
     def timed() -> Outcome[np.ndarray]:
-        """A full tile, with none of the extra looks that exact steps take of a minibatch run."""
+        """At the width of the starts alone, and without a minibatch run's extra looks."""
         length = int(min(steps[best] or course.max_steps, _TIMED_STEPS))
-        sample = course.but(max_steps=length, every=_TIMED_STEPS)
-        return driven(problem, np.resize(starts, (tiles.width, starts.shape[1])), sample)
+        sample = course.but(max_steps=length, every=_TIMED_STEPS, tiles=None)
+        return driven(problem, starts, sample)
 
-    return Entry(solver, rates, sweep, reached, best, runs, timed, compile_time.seconds - clock)
+    return SolverRuns(
+        solver, rates, sweep, reached, best, runs, timed, compile_time.seconds - clock
+    )
+
+
+def _find_final_costs(runs: Outcome[np.ndarray]) -> np.ndarray:
+    return np.where((runs.stop == Stop.DIVERGED) | np.isnan(runs.cost), np.inf, runs.cost)
 
 
 def median_steps(reached: np.ndarray) -> float:
@@ -149,7 +169,7 @@ def median_steps(reached: np.ndarray) -> float:
     return np.nan if np.isnan(reached).all() else float(np.nanmedian(reached))
 
 
-def _wide_grid(track: Track, solver: Descent) -> np.ndarray:
+def _choose_rates(track: Track, solver: Descent) -> np.ndarray:
     """1, 2, 5, 10 and so on, about the natural rates of both kinds of optimizer, in any units.
 
     One like SGD needs a rate near the inverse curvature. One like Adam moves about one rate in a
@@ -171,10 +191,10 @@ def _wide_grid(track: Track, solver: Descent) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def honest_starts(optimum: Fit, known: np.ndarray, count: int, seed: int) -> np.ndarray:
+def draw_starts(optimum: Fit, known: np.ndarray, count: int, seed: int) -> np.ndarray:
     """Every parameter is far from its optimum. The first has the `known` values, if those are."""
     problem, random = optimum.problem, np.random.default_rng(seed)
-    drawn = _scattered(optimum, random, max(_DRAWN * count, 40))
+    drawn = _scatter(optimum, random, max(_DRAWN * count, 40))
     drawn[0] = np.where(np.isnan(known), drawn[0], known)
     there = solve(problem, drawn, Run(0, 0, rough=True))
     usable = np.flatnonzero(np.isfinite(there.cost + there.rounding))
@@ -186,7 +206,7 @@ def honest_starts(optimum: Fit, known: np.ndarray, count: int, seed: int) -> np.
     return drawn[np.resize(usable[is_far[usable]], count)]
 
 
-def _scattered(optimum: Fit, random: np.random.Generator, count: int) -> np.ndarray:
+def _scatter(optimum: Fit, random: np.random.Generator, count: int) -> np.ndarray:
     best, problem = optimum.fits, optimum.problem
     theta, lower, upper = best.theta, problem.lower, problem.upper
     reach = _REACH * np.sqrt(best.total) / column_norms(best)

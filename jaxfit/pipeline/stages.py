@@ -17,6 +17,7 @@ from jaxfit.solvers.descent import LONGEST_STAGE, Descent, StageInput, StageOutp
 
 MEASURE = Run(0, 0, detail=True)
 _SHORT_STAGE = 50  # steps; a whitened stage has so many, and fewer show no trend
+_SHORTEST_STAY = 9  # steps under a goal: one fewer than a run spends at rest before it stops
 _BLOW_UP = 1e12  # times the first cost
 _OVERSHOOT = 1e3  # the same for a whitened stage, which is cheap to try again
 _PATIENCE = 40  # whitened stages with no progress
@@ -37,7 +38,7 @@ class Course(Record):
     rate: np.ndarray | float = np.nan
     detail: bool = False  # keep the histories and paths, filled out with their last entries
     keep_best: bool = False  # end at the best point seen, and not at the last
-    goal: float = -np.inf  # a cost to stop at
+    goal: float | None = None  # a cost; a lane that stays under it reports its steps to there
     every: int | None = None  # steps between a minibatch run's looks at all its rows
     tiles: Tiles | None = None  # so that several descents share a kernel
 
@@ -55,24 +56,50 @@ class _Progress(Lanes):
     norms: np.ndarray  # of the Jacobian's columns: at the start or, if whitened, the largest yet
     damping: np.ndarray
     idle: np.ndarray  # stages with no progress
+    arrival: np.ndarray  # the step after the last whose cost was above the goal
 
 
 @np.errstate(all="ignore")
 def descend(problem: Independent, starts: np.ndarray, course: Course) -> Outcome[np.ndarray]:
     """From each row of `starts`, until it arrives, settles, diverges or runs out of steps."""
     tiles = course.tiles or Tiles(problem, len(starts))
-    here = _measured(problem, np.clip(starts, problem.lower, problem.upper))
-    progress = _begun(problem, here, course)
+    here = _measure(problem, np.clip(starts, problem.lower, problem.upper))
+    progress = _begin(problem, here, course)
     logs = _Logs(here) if course.detail else None
     while len(lanes := np.flatnonzero(progress.stop == Stop.RUNNING)):
         part, before, so_far = problem.take(lanes), here.take(lanes), progress.take(lanes)
-        leg = tiles.run(course.solver, part, before.theta, _stage(part, before, so_far, course))
-        after, so_far = _concluded(part, before, leg, so_far, course)
+        leg = tiles.run(
+            course.solver, part, before.theta, _plan_stage(part, before, so_far, course)
+        )
+        after, so_far = _conclude(part, before, leg, so_far, course)
         here, progress = here.put(lanes, after), progress.put(lanes, so_far)
         if logs:
             logs.extend(lanes, leg, after, so_far.stop != Stop.DIVERGED)
     here = here.but(steps=progress.steps, stop=progress.stop)
-    return logs.added_to(here) if logs else here
+    if course.goal is not None:
+        here = _count_to_goal(here, progress.arrival, course)
+    return logs.add_to(here) if logs else here
+
+
+def _count_to_goal(
+    end: Outcome[np.ndarray], arrival: np.ndarray, course: Course
+) -> Outcome[np.ndarray]:
+    """A lane that has stayed under the goal stops with TOLERANCE. A short stay may be a passing."""
+    needed = 0 if course.solver.whitens else np.minimum(_SHORTEST_STAY, end.steps // 2)
+    is_under = (end.cost <= course.goal) & (end.stop != Stop.DIVERGED)
+    has_stayed = is_under & (end.steps - arrival >= needed)
+    stop = np.where(has_stayed, Stop.TOLERANCE, np.where(is_under, Stop.MAX_STEPS, end.stop))
+    return end.but(steps=np.where(has_stayed, arrival, end.steps), stop=stop)
+
+
+def _find_arrival(
+    leg: StageOutput, so_far: _Progress, ending: np.ndarray, goal: float
+) -> np.ndarray:
+    """`ending` is the cost that the next stage starts from, which may be at an earlier point."""
+    ticks, last = np.arange(leg.history.shape[1]), leg.steps[:, None]
+    is_above = ~(np.where(ticks == last, ending[:, None], leg.history) <= goal) & (ticks <= last)
+    after = np.max(np.where(is_above, ticks + 1, 0), 1)
+    return np.where(after > 0, so_far.steps + after, so_far.arrival)
 
 
 def column_norms(outcome: Outcome[np.ndarray]) -> np.ndarray:
@@ -86,11 +113,11 @@ def feature_scales(norms: np.ndarray, used: np.ndarray) -> np.ndarray:
     return np.where((norms > 0) & (norms < np.inf), norms / np.sqrt(used[:, None]), 1)
 
 
-def _measured(problem: Independent, theta: np.ndarray) -> Outcome[np.ndarray]:
+def _measure(problem: Independent, theta: np.ndarray) -> Outcome[np.ndarray]:
     return solve(problem, theta, MEASURE).but(history=None, path=None)
 
 
-def _begun(problem: Independent, here: Outcome[np.ndarray], course: Course) -> _Progress:
+def _begin(problem: Independent, here: Outcome[np.ndarray], course: Course) -> _Progress:
     (lanes, p), zero = here.theta.shape, np.zeros(len(here.cost))
     stop = np.where((here.distance <= course.tol) & course.solver.whitens, Stop.TOLERANCE, zero)
     is_quadratic = problem.likelihood.is_least_squares and not problem.curved.any()
@@ -106,14 +133,15 @@ def _begun(problem: Independent, here: Outcome[np.ndarray], course: Course) -> _
         norms=column_norms(here),
         damping=zero + (0 if is_quadratic or not course.solver.whitens else _FIRST_DAMPING),
         idle=zero,
+        arrival=zero,
     )
 
 
-def _stage(
+def _plan_stage(
     problem: Independent, here: Outcome[np.ndarray], so_far: _Progress, course: Course
 ) -> StageInput:
     solver, p, one = course.solver, here.theta.shape[1], np.ones(len(here.cost))
-    gradient, root = _quadratic(problem, here, so_far)
+    gradient, root = _expand_cost(problem, here, so_far)
     left = course.max_steps - so_far.steps
     # Stages of equal length, so that the last is long enough to show whether the run has settled.
     length, unit = np.ceil(left / np.maximum(np.ceil(left / LONGEST_STAGE), 1)), here.used
@@ -122,7 +150,7 @@ def _stage(
         # Enough steps to repay a factorisation, and for minibatches to see each row once.
         enough = np.maximum(max(_SHORT_STAGE, p), here.used // (solver.batch_size or np.inf))
         length, ceiling = np.minimum(length, enough), _OVERSHOOT * here.cost
-        basis, unit = _whitening(root, gradient, solver.batch_size)
+        basis, unit = _whiten(root, gradient, solver.batch_size)
     elif solver.precondition:
         basis = 1 / feature_scales(so_far.norms, here.used)
     is_tested = (course.tol > 0) & (so_far.idle == 0)  # or false alarms could end every stage
@@ -139,12 +167,11 @@ def _stage(
         root=root,
         tolerance=np.where(is_tested, course.tol**2 / 2 / here.used, -np.inf),
         rounding=here.rounding,
-        goal=one * course.goal,
         ceiling=ceiling,
     )
 
 
-def _quadratic(
+def _expand_cost(
     problem: Independent, here: Outcome[np.ndarray], so_far: _Progress
 ) -> tuple[np.ndarray, np.ndarray]:
     """Half the gradient, and a root of the damped inverse Hessian in the movable parameters."""
@@ -158,7 +185,7 @@ def _quadratic(
     return gradient, np.linalg.inv(triangle).mT * scale
 
 
-def _whitening(
+def _whiten(
     root: np.ndarray, gradient: np.ndarray, batch_size: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """A stage's basis and unit."""
@@ -169,7 +196,7 @@ def _whitening(
     return root.mT * np.sqrt(unit)[:, None, None], unit
 
 
-def _concluded(
+def _conclude(
     problem: Independent,
     before: Outcome[np.ndarray],
     leg: StageOutput,
@@ -183,17 +210,19 @@ def _concluded(
     is_better = (leg.least <= so_far.least) | whitens
     best = np.where(is_better[:, None], leg.best, so_far.best)
     goes_back = diverged | whitens | (course.keep_best & (steps >= course.max_steps))
-    after = _measured(problem, np.where(goes_back[:, None], best, leg.theta))
+    after = _measure(problem, np.where(goes_back[:, None], best, leg.theta))
 
+    if course.goal is not None:
+        so_far = so_far.but(arrival=_find_arrival(leg, so_far, after.cost, course.goal))
     stop = np.where(steps >= course.max_steps, Stop.MAX_STEPS, Stop.RUNNING)
     if whitens:
-        so_far = _adapted(so_far, before, after, last)
+        so_far = _adapt(so_far, before, after, last)
         stop = np.where(so_far.idle >= _PATIENCE, Stop.STALLED, stop)
     else:
         so_far = so_far.but(idle=leg.steps < _SHORT_STAGE)
         is_settled = _has_settled(leg, after, stop == Stop.MAX_STEPS) & (not course.keep_best)
         stop = np.where(is_settled, Stop.SETTLED, stop)
-    has_arrived = (after.distance <= course.tol) & (course.tol > 0) | (after.cost <= course.goal)
+    has_arrived = (after.distance <= course.tol) & (course.tol > 0)
     stop = np.where(diverged, Stop.DIVERGED, np.where(has_arrived, Stop.TOLERANCE, stop))
     least = np.fmin(leg.least, so_far.least)
     return after, so_far.but(
@@ -201,7 +230,7 @@ def _concluded(
     )
 
 
-def _adapted(
+def _adapt(
     so_far: _Progress, before: Outcome[np.ndarray], after: Outcome[np.ndarray], last: np.ndarray
 ) -> _Progress:
     """With more damping if the stage ended well above its best point, and otherwise less."""
@@ -250,7 +279,7 @@ class _Logs:
         for lane, own, count in zip(lanes, log, steps, strict=True):
             self._pieces[lane].append(own[1 : count + 1].copy())
 
-    def added_to(self, outcome: Outcome[np.ndarray]) -> Outcome[np.ndarray]:
+    def add_to(self, outcome: Outcome[np.ndarray]) -> Outcome[np.ndarray]:
         every = np.arange(int(outcome.steps.max()) + 1)
         log = np.stack([np.concatenate(own).take(every, 0, mode="clip") for own in self._pieces])
         return outcome.but(history=log[..., 0], path=log[..., 1:] if self._width > 1 else None)

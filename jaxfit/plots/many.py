@@ -3,12 +3,15 @@
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
+from matplotlib.cm import ScalarMappable
+from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from jaxfit.errors import InputError, printable, require_count, unknown
 from jaxfit.pipeline.fits import UNFITTED
@@ -24,6 +27,8 @@ if TYPE_CHECKING:
 
 Where: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
 _TITLE_WIDTH = 38  # characters, over a small panel
+NO_FIT = "0.8"  # the colour of its cell in a map
+_MOST_TICKS = 12  # on an axis of labels
 _MOST_PARAMETERS = 16  # that a batch shows unasked
 
 
@@ -136,20 +141,52 @@ def batch(
             )
             label(each, name, "Curves")
             continue
-        colours = colormaps["viridis"].with_extremes(bad="0.8")
-        image = each.imshow(
-            np.where(good, values, np.nan),
-            colours,
-            vmin=low,
-            vmax=high,
-            origin="lower",
-            aspect="auto" if max(values.shape) > 4 * min(values.shape) else "equal",
-        )
+        colours = colormaps["viridis"].with_extremes(bad=NO_FIT)
+        shown = np.where(good, values, np.nan)
+        image = draw_map(each, result, shown, name, cmap=colours, vmin=low, vmax=high)
         each.figure.colorbar(image, ax=each, shrink=0.85)
-        rows, columns = (
-            ("Row", "Column")
-            if result._template is None
-            else (f"{dim} index" for dim in result._template.dims)
-        )
-        label(each, columns, rows, name)
     return figure_of(axes[0])
+
+
+def draw_map(
+    ax: Axes, result: "BatchResult", values: np.ndarray, title: str = "", **style: Any
+) -> ScalarMappable:
+    """A cell for each curve of a batch with one or two axes, at its coordinates if it has any."""
+    like, grid = result._template, np.atleast_2d(values)
+    names = (["Row", "Column"] if values.ndim == 2 else ["Curve"]) if like is None else like.dims
+    axes = [ax.yaxis, ax.xaxis][-values.ndim :]
+    places, words = [np.arange(size) for size in grid.shape], ["", ""]
+    for i, (axis, name) in enumerate(zip(axes, names, strict=True), 2 - values.ndim):
+        words[i] = str(name)
+        if like is None or name not in like.indexes:
+            axis.set_major_locator(MaxNLocator(integer=True))
+            continue
+        index, unit = like.indexes[name], like[name].attrs.get("units")
+        words[i] += f" ({unit})" if unit else ""
+        is_ordered = index.is_monotonic_increasing or index.is_monotonic_decreasing
+        if index.dtype.kind in "fiuM" and is_ordered and index.is_unique and len(index) > 1:
+            places[i] = index.to_numpy()
+            if index.dtype.kind == "M":
+                axis.set_major_locator(dates := AutoDateLocator(minticks=3, maxticks=8))
+                axis.set_major_formatter(ConciseDateFormatter(dates))
+        else:
+            ticks = places[i][:: -(-len(index) // _MOST_TICKS)]
+            axis.set_ticks(ticks, [printable(index[at]) for at in ticks], parse_math=False)
+    if values.ndim == 1:
+        ax.set_yticks([])
+    if like is None:
+        aspect = "auto" if max(grid.shape) > 4 * min(grid.shape) else "equal"
+        image = ax.imshow(grid, origin="lower", aspect=aspect, interpolation="nearest", **style)
+    else:
+        edges = [_find_edges(centres) for centres in reversed(places)]
+        image = ax.pcolormesh(*edges, np.ma.masked_invalid(grid), rasterized=True, **style)
+    label(ax, words[1], words[0], title)
+    return image
+
+
+def _find_edges(centres: np.ndarray) -> np.ndarray:
+    """Half way between them, and as far again past the ends."""
+    halves = np.diff(centres) / 2 if len(centres) > 1 else np.array([0.5])
+    return np.append(
+        centres[0] - halves[0], centres + np.append(halves, halves[-1])[: len(centres)]
+    )

@@ -1,5 +1,6 @@
 """Plots of a race of solvers. A solver has the same colour and dashes in all of them."""
 
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.errors import InputError, unknown
 from jaxfit.inference.race import history_of
+from jaxfit.inference.reference import cost_ratio
 from jaxfit.plots.drawing import INK, LINE_STYLES, axes_for, label
 from jaxfit.plots.legends import legend
 from jaxfit.solvers.assess import Stop
@@ -21,6 +23,7 @@ if TYPE_CHECKING:
 _QUARTILES = (0.25, 0.5, 0.75)
 _POINTS = 400  # of a curve, evenly spaced on its log axis
 _LONG_PATH = 50  # steps; a longer one is drawn thin, or its zigzag would hide the others
+_WIDEST_GAP = 1e30
 _GRID = 80  # points along each side of the contours
 
 
@@ -48,15 +51,26 @@ def _gaps(race: "SolverComparison", ax: Axes, by_time: bool) -> Axes:
     track, table, entries = race._track, race._table, []
     floor, highest = track.target / 100, 1.0
     for name, entry in race._entries.items():
-        histories, style = list(map(history_of, entry.runs)), _style(table.index, name)
-        counts = np.unique(np.geomspace(1, max(map(len, histories)), _POINTS).round().astype(int))
+        is_solved, steps = np.isfinite(entry.reached[entry.best]), table["steps_to_target"][name]
+        by_steps = is_solved.any() and not track.has_budget  # as the table's median is
+        runs = compress(entry.runs, is_solved) if by_steps else entry.runs
+        histories = list(map(history_of, runs))
+        if by_steps:  # The worst cost from each step on crosses the target where a run is solved.
+            histories = [np.maximum.accumulate(history[::-1])[::-1] for history in histories]
+        counts = np.geomspace(1, max(map(len, histories)), _POINTS).round()
+        counts = np.unique(np.r_[counts, [steps, steps + 1] if by_steps else []].clip(1)).astype(
+            int
+        )
         costs = np.array([history.take(counts - 1, mode="clip") for history in histories])
-        gaps = np.clip(np.nan_to_num(track.ratio(costs) - 1, nan=np.inf), floor / 2, 1e100)
-        low, median, high = np.quantile(gaps, _QUARTILES, axis=0)
+        low, median, high = np.quantile(_measure_gaps(race, costs), _QUARTILES, axis=0)
         pace = table["run_seconds"][name] / max(table["n_steps"][name], 1) if by_time else 1
+        style, words = _style(table.index, name), _with_rate(race, name)
+        if by_steps:
+            ax.scatter((steps + 1) * pace, track.target, 18, style["color"], zorder=3)
+            words += f", {is_solved.mean():.0%} solved" * (not is_solved.all())
         ax.fill_between(counts * pace, low, high, color=style["color"], alpha=0.18, linewidth=0)
-        entries.append((ax.plot(counts * pace, median, **style)[0], _with_rate(race, name)))
-        highest = max(highest, high[0])
+        entries.append((ax.plot(counts * pace, median, **style)[0], words))
+        highest = max(highest, min(high[0], _WIDEST_GAP))
     ax.hlines(track.target, 0, 1, INK, ":", transform=ax.get_yaxis_transform(), linewidth=0.8)
     ax.set_ylim(floor, 30 * highest)
     label(ax, "Time for one run (s)" if by_time else "Step + 1", "Cost / optimal cost − 1")
@@ -64,22 +78,39 @@ def _gaps(race: "SolverComparison", ax: Axes, by_time: bool) -> Axes:
     return ax
 
 
+def _measure_gaps(race: "SolverComparison", costs: np.ndarray) -> np.ndarray:
+    track = race._track
+    ratios = cost_ratio(costs, race._best_known) if track.has_budget else track.ratio(costs)
+    return np.clip(np.nan_to_num(ratios - 1, nan=np.inf), track.target / 200, _WIDEST_GAP)
+
+
 def _rates(race: "SolverComparison", ax: Axes | None) -> Axes:
+    """The table's medians at each rate. A hollow marker's is of only some of the starts."""
     swept = {name: entry for name, entry in race._entries.items() if entry.rates[0] > 0}
     if not swept:
         raise InputError("No solver in this race takes a learning rate.")
-    ax, entries = axes_for(ax, logx=True, logy=True), []
-    longest = max(entry.sweep.steps.max() for entry in swept.values())
-    unsolved = 2 * max(longest, 1)  # where the rates that fail are drawn
+    ax, entries, has_budget = axes_for(ax, logx=True, logy=True), [], race._track.has_budget
+    scores = {
+        name: _measure_gaps(race, entry.final_costs) if has_budget else entry.reached.clip(1)
+        for name, entry in swept.items()
+    }
+    known = np.concatenate([each[each < _WIDEST_GAP] for each in scores.values()])
+    failed = 4 * np.max(known, initial=1)  # where the rates that fail are drawn
     for name, entry in swept.items():
-        steps, style = np.nan_to_num(entry.reached, nan=unsolved), _style(race._table.index, name)
-        low, median, high = np.quantile(steps.clip(1), _QUARTILES, axis=1, method="lower")
+        own, style = np.minimum(scores[name], failed), _style(race._table.index, name)
+        own[np.isnan(own).all(1)] = failed
+        low, median, high = np.nanquantile(own, _QUARTILES, axis=1)
         ax.fill_between(entry.rates, low, high, color=style["color"], alpha=0.18, linewidth=0)
-        entries.append((ax.plot(entry.rates, median, marker=".", **style)[0], str(name)))
+        entries.append((ax.plot(entry.rates, median, **style)[0], str(name)))
+        faces = ["white" if np.isnan(row).any() else style["color"] for row in own]
+        ax.scatter(entry.rates, median, 14, faces, edgecolors=style["color"], zorder=3)
     above: dict[str, Any] = {"xycoords": ax.get_yaxis_transform(), "textcoords": "offset points"}
-    ax.annotate("not solved", (0, unsolved), (4, 5), fontsize="small", color=INK, **above)
-    ax.set_ylim(top=2 * unsolved)
-    label(ax, "Learning rate", "Steps to the target")
+    words = "diverged" if has_budget else "not solved"
+    ax.annotate(words, (0, failed), (4, 5), fontsize="small", color=INK, **above)
+    ax.set_ylim(top=2 * failed)
+    label(
+        ax, "Learning rate", "Final cost / best cost − 1" if has_budget else "Steps to the target"
+    )
     legend(ax, entries)
     return ax
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Result = TypeVar("Result")
-_CLOSE = 2.0  # a difference in AICc that the data can't be said to support
+CLOSE = 2.0  # a difference in AICc that the data can't be said to support
 
 
 class Comparison(Immutable, Generic[Result]):
@@ -47,6 +47,9 @@ class Comparison(Immutable, Generic[Result]):
         return self._results[label]
 
     def _notes(self) -> list[str]:
+        return self._list_failures()
+
+    def _list_failures(self) -> list[str]:
         return [
             f"{label}: {text}"
             for label, text in self._table["message"][~self._table["success"]].items()
@@ -118,10 +121,10 @@ class ModelComparison(Comparison[Any]):
 
     def _notes(self) -> list[str]:
         table = self._table
-        leaders = list(map(str, table.index[table["success"] & ~(table["delta_aicc"] >= _CLOSE)]))
+        leaders = list(map(str, table.index[table["success"] & ~(table["delta_aicc"] >= CLOSE)]))
         if len(leaders) > 1:
             verdict = f"The data can't separate {', '.join(leaders[:-1])} and {leaders[-1]}: "
-            verdict += f"they are within {_CLOSE:g} in AICc."
+            verdict += f"they are within {CLOSE:g} in AICc."
         else:
             verdict = (
                 f"Best: {leaders[0]}, with an Akaike weight of {table['weight'].iloc[0]:.2f}."
@@ -134,7 +137,7 @@ class ModelComparison(Comparison[Any]):
                 f" But even the best leaves residuals that are flagged {' and '.join(doubts)}:"
                 " its form, or the declared noise, may be wrong."
             )
-        return [verdict, *super()._notes()]
+        return [verdict, *self._list_failures()]
 
     def plot(
         self,
@@ -145,14 +148,16 @@ class ModelComparison(Comparison[Any]):
         most: int = 16,
         logx: bool = False,
         logy: bool = False,
+        residuals: bool = True,
     ) -> "Axes":
-        """The data with the `top` models' curves or, with several predictors and no `x`, residuals.
+        """The data with the `top` models' curves, and under them their `residuals`.
 
+        With several predictors and no `x`, there are only residuals, against the fitted values.
         Over groups, each of the first `most` has a panel. The first is returned: use its `figure`.
         """
         from jaxfit.plots.comparisons import models, models_by_group
         from jaxfit.plots.drawing import axes_for
 
         if self._is_of_groups:
-            return models_by_group(self, ax, top, x, most, (logx, logy))
-        return models(self, axes_for(ax, logx, logy), top, x)
+            return models_by_group(self, ax, top, x, most, (logx, logy), residuals)
+        return models(self, axes_for(ax, logx, logy), top, x, residuals)

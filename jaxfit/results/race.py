@@ -7,17 +7,19 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from jaxfit.errors import printable
-from jaxfit.inference.race import Entry, Track, median_steps
+from jaxfit.inference.race import SolverRuns, Track, median_steps
+from jaxfit.inference.reference import cost_ratio
 from jaxfit.results.comparison import Comparison
 from jaxfit.results.core import Immutable, as_html
 from jaxfit.results.fit import FitResult
-from jaxfit.solvers.assess import Stop
+from jaxfit.solvers.assess import Outcome, Stop
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-_SHOWN = ["precondition", "learning_rate", "solved", "steps_to_target", "seconds_to_target"]
+_SHOWN = ["precondition", "learning_rate", "solved", "diverged", "steps_to_target"]
+_SHOWN += ["seconds_to_target", "cost_ratio"]
 _OF_ONE_RUN = ["rss", "rss_ratio", "n_steps", "compile_seconds", "run_seconds"]
 _OF_ONE_RUN += ["success", "status", "message"]
 
@@ -29,16 +31,19 @@ class SolverComparison(Comparison[FitResult]):
     """
 
     _track: Track
-    _entries: Mapping[str, Entry]
+    _best_known: Outcome[np.ndarray]  # the optimum, with any lower cost that a run has found
+    _entries: Mapping[str, SolverRuns]
 
-    def __init__(self, track: Track, entries: Mapping[str, Entry | Exception]) -> None:
+    def __init__(self, track: Track, entries: Mapping[str, SolverRuns | Exception]) -> None:
         import pandas as pd
 
-        ran = {label: entry for label, entry in entries.items() if isinstance(entry, Entry)}
+        ran = {label: entry for label, entry in entries.items() if isinstance(entry, SolverRuns)}
         results = {label: FitResult(e.first_fit(track), track.rows) for label, e in ran.items()}
+        least = min([track.optimum.fits.cost[0], *(np.min(e.final_costs) for e in ran.values())])
+        best_known = track.optimum.fits.but(cost=np.array([least]))
         rows = [
-            _row(track, entry, results[label])
-            if isinstance(entry, Entry)
+            _make_row(track, entry, results[label], best_known)
+            if isinstance(entry, SolverRuns)
             else {
                 "solved": 0.0,
                 "success": False,
@@ -48,11 +53,14 @@ class SolverComparison(Comparison[FitResult]):
             for label, entry in entries.items()
         ]
         table = pd.DataFrame(rows, pd.Index(list(entries), name="solver"), _SHOWN + _OF_ONE_RUN)
-        super().__init__(table, results, _track=track, _entries=ran)
+        if track.has_budget:  # Those that reach the target tie, and then the quickest leads.
+            ratios = table["cost_ratio"].clip(1 + track.target)
+            table = table.iloc[np.lexsort([table["steps_to_target"], ratios])]
+        super().__init__(table, results, _track=track, _entries=ran, _best_known=best_known)
 
     @property
     def runs(self) -> "pd.DataFrame":
-        """A row for each solver, rate and start. A run ends here once it is solved."""
+        """A row for each solver, rate and start."""
         import pandas as pd
 
         frames = []
@@ -103,8 +111,9 @@ class SolverComparison(Comparison[FitResult]):
 
         Args:
             kind: "steps" or "time": the gap to the optimum, as the median and the middle half of
-                the starts. "rates": the steps to the target at each learning rate. "paths": the
-                first start's runs over the cost's contours, for two free parameters.
+                the runs in the table. "rates": the steps to the target or, with a budget, the
+                final gap, at each learning rate. "paths": the first start's runs over the cost's
+                contours, for two free parameters.
         """
         from jaxfit.plots.race import race
 
@@ -126,28 +135,38 @@ class SolverComparison(Comparison[FitResult]):
     def _notes(self) -> list[str]:
         track, messages = self._track, self._table["message"]
         notes = [
-            f"Solved: the cost came within {track.target:g} of the optimum, from "
+            f"Solved: the cost stayed within {track.target:g} of the optimum, from "
             f"{len(track.starts)} start{'s' * (len(track.starts) > 1)}."
         ]
+        if track.has_budget:
+            notes.insert(0, f"Ranked by the median cost after {track.options.max_steps} steps.")
         for label in self:
             entry = self._entries.get(label)
-            if entry is None or np.isnan(entry.reached[entry.best]).all():
+            if entry is not None and (share := entry.diverged[entry.best].mean()):
+                notes.append(f"{label}: It diverged from {share:.0%} of the starts.")
+            if entry is None or (
+                np.isnan(entry.reached[entry.best]).all() and not track.has_budget
+            ):
                 notes.append(f"{label}: {messages[label]}")
             elif len(entry.rates) > 1 and entry.best in (0, len(entry.rates) - 1):
                 notes.append(f"{label}: Its best rate is at an end of those tried.")
         return notes
 
     def _shown(self) -> "pd.DataFrame":
-        table = self._table[[*_SHOWN, "rss_ratio"]]
+        table = self._table[_SHOWN]
         return table.assign(precondition=table["precondition"].astype("string").fillna(""))
 
 
-def _row(track: Track, entry: Entry, result: FitResult) -> dict[str, Any]:
+def _make_row(
+    track: Track, entry: SolverRuns, result: FitResult, best_known: Outcome[np.ndarray]
+) -> dict[str, object]:
     reached, pace = entry.reached[entry.best], entry.seconds_per_step()
     return {name: getattr(result, name, None) for name in _OF_ONE_RUN} | {
         "precondition": getattr(entry.solver, "precondition", None),
         "learning_rate": entry.rates[entry.best],
         "solved": np.isfinite(reached).mean(),
+        "diverged": entry.diverged[entry.best].mean(),
+        "cost_ratio": cost_ratio(np.median(entry.final_costs[entry.best]), best_known),
         "steps_to_target": median_steps(reached),
         "seconds_to_target": median_steps(reached) * pace,
         "rss_ratio": track.ratio(entry.runs[0].cost[0]),

@@ -64,8 +64,7 @@ class StageInput(NamedTuple, Generic[A]):
     root: A  # of the inverse Hessian, so the cost can fall by about |root @ gradient|^2
     tolerance: A  # the lane stops once that is less than this share of the cost
     rounding: A  # plus this
-    goal: A  # or once its cost is below this
-    ceiling: A  # or above this
+    ceiling: A  # or once its cost is above this
 
 
 @jax.tree_util.register_dataclass
@@ -158,7 +157,7 @@ class Descent(Record):
             gain < stage.tolerance * seen.cost + stage.rounding, loop.at_rest + 1, 0
         )
         is_done = is_last | (at_rest >= (1 if self.whitens else _STEPS_AT_REST))
-        is_done |= ~(seen.cost <= stage.ceiling) | (seen.cost <= stage.goal)
+        is_done |= ~(seen.cost <= stage.ceiling)
         log = write_log(loop.log, loop.tick, seen.cost, seen.theta)
         running = loop.running & ~(is_done & due)
         return loop._replace(running=running, seen=seen, best=best, at_rest=at_rest, log=log)
