@@ -235,6 +235,40 @@ def test_a_damaged_column_is_not_passed_over_as_labels(jaxfit, tmp_path):
     assert "-x and -y" in jaxfit("fit", "ports.csv", "-m", "linear", status=2)
 
 
+def test_a_log_scale_and_a_covariate_from_fit_to_unknowns(jaxfit):
+    plate = np.tile([10, 2], 20)
+    y = np.where(plate == 2, 1, 3) * X + Y - decay(X, 3, 0.5, 1)
+    pd.DataFrame({"t": X, "plate": plate, "od": y}).to_csv("std.csv", index=False)
+    options = "-m a*t --log a --covariate a=plate --labels plate --save f.json --plot p.png --json"
+    found = jaxfit("fit", "std.csv", *options.split())["params"]
+    low, high = (X[plate == p] @ y[plate == p] / np.sum(X[plate == p] ** 2) for p in (2, 10))
+    assert found == approx({"a": low, "a_plate_10": np.log(high / low)})
+    assert jaxfit("predict", "f.json", "2,10", "--json")["predicted"] == approx([2 * high])
+
+    unknowns = {"well": ["A1", "A2", "A3"], "plate": [2, 10, 2], "signal": [4, 9, np.nan]}
+    pd.DataFrame(unknowns).to_csv("new.csv", index=False)
+    printed = jaxfit("predict", "f.json", "--invert", "--data", "new.csv", "--out", "t.csv")
+    table = pd.read_csv("t.csv", index_col="well")
+    assert list(table["value"]) == approx([4 / low, 9 / high, np.nan], nan_ok=True)
+    upper = jf.load("f.json").band({"t": table["lower"]["A1"], "plate": "2"}, "prediction")[1]
+    assert upper == approx(4) and "none for 1" in printed
+    assert jaxfit("predict", "f.json", "--invert", "4,2", "--json")["value"] == approx([4 / low])
+
+
+def test_a_plot_against_one_of_several_predictors(jaxfit, tmp_path):
+    options = "-x t=time -x error -y signal -m a*exp(-k*t)+c*error --plot p.svg --against"
+    jaxfit("fit", "runs.csv", *options.split(), "t")
+    assert "<!-- time -->" in (tmp_path / "p.svg").read_text()
+
+
+def test_discover_and_a_budget(jaxfit):
+    pd.DataFrame({"x": X, "y": 2 * X + Y - decay(X, 3, 0.5, 1)}).to_csv("line.csv", index=False)
+    found = jaxfit("discover", "line.csv", "--effort", "0.1", "--json", "--report", "r.html")
+    assert list(found["fit"]["params"].values()) == approx([2], rel=0.01)
+    options = ["-m", "linear", "--solver", "sgd,lm", "--budget", "2", "--json"]
+    assert jaxfit("solvers", "line.csv", *options)["solvers"][0]["solver"] == "lm"
+
+
 def test_a_failed_write_costs_no_other_output(jaxfit, tmp_path, capsys):
     (tmp_path / "t.csv").symlink_to("missing/t.csv")
     assert run(["fit", "run.csv", "-m", "linear", "--out", "t.csv", "--save", "f.json"]) == 2
@@ -284,6 +318,8 @@ def test_an_untrustworthy_fit_exits_with_1(jaxfit):
         ("compare run.csv --try-shared b", "--by"),
         ("compare runs.csv --by group --save f.json", "one fit"),
         ("fit run.csv -m linear --backend xla", "backend"),
+        ("fit run.csv -m linear --covariate time", "ec50=drug"),
+        ("predict run.csv", "--data"),
         ("predict run.csv 1", "not a saved result"),
     ],
 )

@@ -15,7 +15,7 @@ from json import dumps
 import typer
 
 import jaxfit as jf
-from jaxfit.cli.options import JSON, LEVEL, OUT, Invocation, Text, Texts, add_common_options, option
+from jaxfit.cli.options import JSON, Invocation, Query, Texts, add_common_options, option
 from jaxfit.errors import printable
 
 app = typer.Typer(
@@ -106,11 +106,33 @@ def compare(
 
 @app.command()
 @add_common_options
+def discover(
+    asked: Invocation,
+    by: Texts = BY,
+    include: Texts = option("Model", "A model of your own to rank with the rest.", of="MODEL"),
+    effort: float = option("Model", "1 by default. More searches further.", default=1.0),
+) -> int:
+    """Find equations for the data, and rank them by description length.
+
+    \b
+    Examples:
+      jaxfit discover run.csv -x rate -y loss --plot forms.png
+      jaxfit discover runs.csv -x rate -y loss --by run --include forchheimer
+    """
+    from jaxfit.cli import inputs, outputs
+
+    arguments = inputs.read_arguments(asked, by)
+    return outputs.deliver(asked, jf.discover(include=include, effort=effort, **arguments))
+
+
+@app.command()
+@add_common_options
 def solvers(
     asked: Invocation,
     model: str = MODEL,
     solver: Texts = option("Model", f"{_SOLVERS} Repeat for more."),
     starts: int | None = option("Model", "How many starts: 20 by default."),
+    budget: int | None = option("Model", "Give each run this many steps, and rank by the cost."),
 ) -> int:
     """Race solvers from the same starts, each at its best learning rate.
 
@@ -121,36 +143,23 @@ def solvers(
     from jaxfit.cli import inputs, outputs
 
     arguments = inputs.read_arguments(asked)
-    arguments.update(solvers=inputs.split_commas(solver) or None, starts=starts)
+    arguments.update(solvers=inputs.split_commas(solver) or None, starts=starts, budget=budget)
     return outputs.deliver(asked, jf.compare_solvers(model, **arguments))
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
-def predict(
-    result: str = typer.Argument(help="A fit saved with --save.", metavar="RESULT.json"),
-    values: Texts = typer.Argument(
-        help="Values of x. Join several predictors with commas.", metavar="VALUE..."
-    ),
-    level: float | None = LEVEL,
-    band: str = option("Estimates", "confidence (default) or prediction.", default="confidence"),
-    sigma: float | None = option("Estimates", "Of new points, after a weighted fit."),
-    trials: int | None = option("Estimates", "Of new points, after a binomial fit."),
-    json: bool = JSON,
-    out: Text = OUT,
-) -> int:
-    """Evaluate a saved fit, with its band.
+@add_common_options
+def predict(asked: Query) -> int:
+    """Evaluate a saved fit with its band, or read unknowns off it.
 
     \b
-    Example:
+    Examples:
       jaxfit predict fit.json 10 20 50 --band prediction
+      jaxfit predict standards.json --invert --data plate.csv -y od --out doses.csv
     """
-    from jaxfit.cli import outputs, prediction
+    from jaxfit.cli.prediction import deliver_predictions
 
-    outputs.check_paths(result, out=out)
-    loaded, level = jf.load(result), 0.95 if level is None else level
-    wanted = {"kind": band, "level": level, "sigma": sigma, "trials": trials}
-    prediction.deliver_predictions(loaded, values or [], wanted, json, out)
-    return int(not loaded.success)
+    return deliver_predictions(asked)
 
 
 @app.command()

@@ -248,6 +248,7 @@ class Findings:
             for ax, kind in zip(axes, ("steps", "time", "paths"), strict=False):
                 result.plot(ax, kind)
             return figure
+        options["x"] = self.asked.against
         if isinstance(result, ModelComparison):
             return cast("Figure", result.plot(**options).figure)
         assert not isinstance(result, Comparison)

@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Callable, Hashable
+from itertools import chain
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import pandas as pd
 
-from jaxfit.cli.options import NAMED, Invocation, Texts
+from jaxfit.cli.options import NAMED, Invocation, ReadingOptions, Texts
 from jaxfit.cli.outputs import check_paths
 from jaxfit.errors import InputError
+from jaxfit.files.cells import MISSING
 from jaxfit.files.table import find_column, read_table
 
 T = TypeVar("T")
@@ -36,6 +38,7 @@ def read_arguments(
         ),
         "tied": _parse_assignments("--tied", split_commas(asked.tied), str.strip, "'k2=2*k1'"),
         "priors": _parse_assignments("--prior", asked.prior or [], _parse_prior, "k=0.5,0.1"),
+        "log": split_commas(asked.log) or None,
         "noise": noises if noises[1:] else noises[0],
         "nan_policy": "omit",
         **asked.pick("absolute_sigma loss max_steps seed backend"),
@@ -48,6 +51,13 @@ def read_arguments(
     return arguments
 
 
+def read_file(
+    asked: ReadingOptions, path: str, columns: list[str] | None, labels: list[str]
+) -> pd.DataFrame:
+    options = asked.pick("decimal dayfirst encoding sep sheet table header_line skip_footer")
+    return read_table(path, columns=columns, labels=labels, na_values=asked.na or (), **options)
+
+
 def _read_data(asked: Invocation, by: list[str]) -> dict[str, Any]:
     predictors = [
         match.groups() if (match := NAMED.fullmatch(text)) else (None, text)
@@ -56,22 +66,19 @@ def _read_data(asked: Invocation, by: list[str]) -> dict[str, Any]:
     given = asked.pick("sigma x_sigma trials")
     amounts = {role: float(text) for role, text in given.items() if text and _is_amount(role, text)}
     columns = {role: text for role, text in given.items() if text and role not in amounts}
+    covariates = _parse_covariates(asked.covariate or [])
     named = [key for _, key in predictors] + [key for key in (asked.y, *columns.values()) if key]
-    table = read_table(
-        asked.file,
-        columns=named if predictors and asked.y else None,
-        labels=by,
-        na_values=asked.na or (),
-        **asked.pick("decimal dayfirst encoding sep sheet table header_line skip_footer"),
-    )
+    labels = asked.labels or []
+    table = read_file(asked, asked.file, named if predictors and asked.y else None, by + labels)
     if (count := asked.trials or "").isdecimal() and 0 < int(count) <= table.shape[1]:
         raise InputError(
             f"--trials {count} could be a number or a position. Write {count}.0 for the number, "
             f"or {table.columns[int(count) - 1]!r} for the column."
         )
     keys = list(dict.fromkeys(find_column(table, key) for key in by))
-    taken = [*keys, *(find_column(table, key) for key in named)]
-    spare = _find_spare_columns(table, taken, (not predictors) + (not asked.y))
+    covariates = {k: [find_column(table, key) for key in each] for k, each in covariates.items()}
+    taken = [*keys, *(find_column(table, key) for key in named), *chain(*covariates.values())]
+    spare = find_spare_columns(table, taken, (not predictors) + (not asked.y))
     table, units = _choose_rows(table, asked.rows), table.attrs["units"]
 
     def get_column(key: Hashable) -> pd.Series:
@@ -87,8 +94,33 @@ def _read_data(asked: Invocation, by: list[str]) -> dict[str, Any]:
     y = get_column(asked.y or spare[-1])
     if y.dtype.kind == "m":
         y = y.dt.total_seconds().rename(f"{y.name} (s)")
-    others = amounts | {role: get_column(key) for role, key in columns.items()}
+    others: dict[str, object] = amounts | {role: get_column(key) for role, key in columns.items()}
+    if covariates:
+        as_labels = [*keys, *(find_column(table, key) for key in labels)]
+        used = {
+            name: _read_covariate(table[name], name in as_labels)
+            for name in chain(*covariates.values())
+        }
+        others |= {"covariates": covariates, "data": used}
     return {"x": x, "y": y, **others} | ({"by": table[keys].apply(_order_labels)} if by else {})
+
+
+def _parse_covariates(texts: list[str]) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for text in texts:
+        if not (match := NAMED.fullmatch(text)):
+            raise InputError(f"Can't read --covariate {text}. Write it as ec50=drug.")
+        found.setdefault(match[1], []).extend(split_commas([match[2]]))
+    return found
+
+
+def _read_covariate(cells: pd.Series, is_labels: bool) -> pd.Series:
+    if not is_labels and _is_partly_numbers(cells):
+        raise InputError(
+            f"The covariate {cells.name} has both numbers and text. Correct it or, if they are "
+            f"labels, add --labels {cells.name}."
+        )
+    return _order_labels(cells if is_labels else cells.mask(cells.isin(MISSING)))
 
 
 def _order_labels(cells: pd.Series) -> pd.Series:
@@ -96,9 +128,8 @@ def _order_labels(cells: pd.Series) -> pd.Series:
 
     def rank(label: str) -> tuple[float, str]:
         number = pd.to_numeric(label, errors="coerce")
-        return np.inf if pd.isna(number) else number, re.sub(
-            r"\d+", lambda n: n[0].zfill(30), label
-        )
+        padded = re.sub(r"\d+", lambda digits: digits[0].zfill(30), label)
+        return np.inf if pd.isna(number) else number, padded
 
     if cells.dtype.kind != "O":
         return cells
@@ -110,7 +141,7 @@ def _is_amount(role: str, text: str) -> bool:
     return bool(_AMOUNT.fullmatch(text)) or (role == "trials" and text.isdecimal())
 
 
-def _find_spare_columns(table: pd.DataFrame, taken: list[Hashable], wanted: int) -> list[Hashable]:
+def find_spare_columns(table: pd.DataFrame, taken: list[Hashable], wanted: int) -> list[Hashable]:
     """Those that stand in for a missing -x and -y. Text, and then clock times, may be labels."""
     if not wanted:
         return []

@@ -32,8 +32,29 @@ OUT = _output("Write the table: .csv, .tsv or .xlsx.", of="PATH")
 LEVEL = _estimates("Of the limits: 0.95 by default.")
 
 
+@dataclass(kw_only=True)
+class ReadingOptions:
+    """How to read a table, as text."""
+
+    decimal: Text = _reading("The decimal mark, . or , where the file is ambiguous.")
+    dayfirst: bool | None = _reading(
+        "The order of dates such as 03/04/2024.", "--dayfirst/--monthfirst"
+    )
+    na: Texts = _reading("A value that means missing. Repeat for more.")
+    encoding: Text = _reading("The text encoding, if it is unusual.")
+    sep: Text = _reading("The separator: a character, tab or space.")
+    sheet: Text = _reading("The worksheet, by name or position.")
+    table: Text = _reading("One of several tables, from 1, or all to stack them.", of="N")
+    header_line: int | None = _reading("The header's line, from 1, or 0 for none.")
+    skip_footer: int | None = _reading("How many rows to leave out at the end.")
+
+    def pick(self, names: str) -> dict[str, Any]:
+        """The options that a Python call takes as they are, as its keyword arguments."""
+        return {name: getattr(self, name) for name in names.split()}
+
+
 @dataclass
-class Invocation:
+class Invocation(ReadingOptions):
     """A fitting command's file and options, as text."""
 
     context: typer.Context  # Its `obj` is the command line as typed.
@@ -49,6 +70,7 @@ class Invocation:
     )
     x_sigma: Text = _data("The same for x.", of="COL")
     trials: Text = _data("For the binomial loss, the tries: a column or a number.", of="COL")
+    labels: Texts = _data("A covariate whose numbers are labels, such as a plate's.", of="COL")
     rows: Text = _data("The data rows to use, from 0, without the last: 0:19.", of="A:B")
 
     p0: Texts = _fit("A start: a=1. Repeat, or use commas.", "--p0", "--start", of="NAME=V")
@@ -56,6 +78,8 @@ class Invocation:
     fixed: Texts = _fit("Hold a parameter: c=0.", "--fixed", "--fix", of="NAME=V")
     tied: Texts = _fit("Tie a parameter to others: 'mu_2=mu_1+1.2'.", of="NAME=FORMULA")
     prior: Texts = _fit("A normal prior: k=0.5,0.1. Repeat for more.", of="NAME=MEAN,SD")
+    log: Texts = _fit("Estimate a positive parameter as its logarithm.", "--log", of="NAME")
+    covariate: Texts = _fit("Let a parameter depend on columns: ec50=drug,weight.", of="NAME=COL")
     absolute_sigma: bool = _fit(
         "Don't scale the errors by the residuals.", "--absolute-sigma", default=False
     )
@@ -73,23 +97,12 @@ class Invocation:
 
     json: bool = JSON
     plot: Text = _output("Write a figure: .png, .svg or .pdf.", of="PATH")
+    against: Text = _output("Of several predictors, the one to draw against.", of="COL")
     logx: bool = _output("Draw x on a log axis.", "--logx", default=False)
     logy: bool = _output("Draw y on a log axis.", "--logy", default=False)
     report: Text = _output("Write a self-contained HTML page.", of="PATH")
     save: Text = _output("Save the (best) fit as JSON, for predict.", of="PATH")
     out: Text = OUT
-
-    decimal: Text = _reading("The decimal mark, . or , where the file is ambiguous.")
-    dayfirst: bool | None = _reading(
-        "The order of dates such as 03/04/2024.", "--dayfirst/--monthfirst"
-    )
-    na: Texts = _reading("A value that means missing. Repeat for more.")
-    encoding: Text = _reading("The text encoding, if it is unusual.")
-    sep: Text = _reading("The separator: a character, tab or space.")
-    sheet: Text = _reading("The worksheet, by name or position.")
-    table: Text = _reading("One of several tables, from 1, or all to stack them.", of="N")
-    header_line: int | None = _reading("The header's line, from 1, or 0 for none.")
-    skip_footer: int | None = _reading("How many rows to leave out at the end.")
 
     @property
     def asks_for_limits(self) -> bool:
@@ -99,19 +112,38 @@ class Invocation:
     def confidence(self) -> float:
         return 0.95 if self.level is None else self.level
 
-    def pick(self, names: str) -> dict[str, Any]:
-        """The options that a Python call takes as they are, as its keyword arguments."""
-        return {name: getattr(self, name) for name in names.split()}
+
+@dataclass
+class Query(ReadingOptions):
+    """What `predict` is to find from a saved fit."""
+
+    result: str = typer.Argument(help="A fit saved with --save.", metavar="RESULT.json")
+    values: Texts = typer.Argument(
+        None,
+        help="Values of x, or of y to invert. Join any other predictors or covariates with commas.",
+        metavar="[VALUE]...",
+    )
+    invert: bool = _data("Find the x of each y: an unknown's dose.", "--invert", default=False)
+    data: Text = _data("Take the values from this table, and keep its columns.", of="FILE")
+    column: Text = _data("Its column of x, or of y to invert.", "--column", "-x", "-y", of="COL")
+    within: Text = _data("The range of x to invert in, if there are several roots.", of="LO:HI")
+    level: float | None = LEVEL
+    band: Text = _estimates("confidence, or prediction, which is the default with --invert.")
+    sigma: float | None = _estimates("Of new points, after a weighted fit.")
+    trials: int | None = _estimates("Of new points, after a binomial fit.")
+    json: bool = JSON
+    out: Text = OUT
 
 
 def add_common_options(command: Callable[..., int]) -> Callable[..., int]:
-    """Give a command all the options of an `Invocation`, which becomes its first argument."""
-    common = inspect.signature(Invocation).parameters
-    _, *own = inspect.signature(command).parameters.values()
+    """Give a command an option for each field of its first argument."""
+    first, *own = inspect.signature(command).parameters.values()
+    common = inspect.signature(first.annotation).parameters
 
     @wraps(command)
     def collect(**arguments: Any) -> int:
-        return command(Invocation(**{name: arguments.pop(name) for name in common}), **arguments)
+        asked = first.annotation(**{name: arguments.pop(name) for name in common})
+        return command(asked, **arguments)
 
     every = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *common.values())]
     vars(collect)["__signature__"] = inspect.Signature(every)
