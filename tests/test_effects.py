@@ -187,6 +187,15 @@ def test_bad_input_names_its_cause(options, words):
         jf.fit(MODEL, "dose", "y", data=table, **options)
 
 
-def test_covariates_need_rows_that_stand_alone():
-    with pytest.raises(jf.InputError, match="rows depend"):
-        jf.fit(lambda x, a: np.cumsum(a * x), "dose", "y", data=TABLE, covariates={"a": "drug"})
+def test_rows_that_depend_on_each_other_need_covariates_that_are_constant_in_a_curve():
+    def total(x, a):
+        return a * np.cumsum(x)
+
+    table = TABLE.assign(y=np.repeat([3, 2, 5], 12) * np.tile(np.cumsum(ONE["dose"]), 3))
+    options = {"data": table, "covariates": {"a": "drug"}}
+    with pytest.raises(jf.ModelError, match="rows depend"):
+        jf.fit(total, "dose", "y", **options)
+    found = jf.fit_groups(
+        total, "dose", "y", by="drug", shared=["a", "a_drug_B", "a_drug_C"], **options
+    )
+    assert list(found.shared["value"]) == close([2, 1, 3])

@@ -13,19 +13,23 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxfit.errors import InputError, unknown
+from jaxfit.errors import InputError, ModelError, unknown
 from jaxfit.models.parameters import ParameterMap
 from jaxfit.models.quantities import Arguments
 from jaxfit.models.structures import SCALAR, Tensor
 from jaxfit.tracing.capture import Key
-from jaxfit.tracing.forms import Form
+from jaxfit.tracing.forms import Form, Outputs, Region
 from jaxfit.tracing.translate import namespace
+
+if TYPE_CHECKING:
+    from jaxfit.models.model import Model
+    from jaxfit.models.traced import TracedModel
 
 Levels = Mapping[str, tuple[str, ...]]  # each covariate's, or none for one of numbers
 
@@ -72,19 +76,22 @@ class TransformedMap(ParameterMap):
         log: tuple[str, ...],
         covariates: Mapping[str, tuple[str, ...]],
         levels: Levels,
+        by_curve: bool = False,
     ) -> None:
+        """If `by_curve`, the model gets one value of such a parameter, and not one for each row."""
+        self._by_curve = by_curve
         self._plain, self.covariates, self._levels = plain, covariates, levels
         self.slopes = _list_slopes(plain, covariates, levels)
         structures, ties, near = plain.ingredients()
         super().__init__(structures | {slope.name: SCALAR for slope in self.slopes}, ties, near)
-        self.key = Key(plain.key, log, self.slopes, len(levels))
+        self.key = Key(plain.key, log, self.slopes, len(levels), by_curve)
         self.arguments = _Transformed(self.arguments.free, self.tied, log, self.slopes)
         self.log, self.n_covariates = log, len(levels)
         for name in log:
             self.is_log[self.slices[name]] = True
 
     def ingredients(self) -> tuple:
-        return self._plain, self.log, self.covariates, self._levels
+        return self._plain, self.log, self.covariates, self._levels, self._by_curve
 
     @property
     def plain(self) -> ParameterMap:
@@ -94,7 +101,8 @@ class TransformedMap(ParameterMap):
         if not self._levels:
             return super().bind(function, names, form)
         whole = Form("rows", (*form.names, *self._levels))
-        return partial(_call_with_covariates, function, names, self.arguments, form), whole
+        call = partial(_call_with_covariates, function, names, self.arguments, form, self._by_curve)
+        return call, whole
 
     def pack(self, params: Mapping[str, object]) -> jax.Array:
         values = super().pack(params)
@@ -110,12 +118,48 @@ def _call_with_covariates(
     names: tuple[str, ...],
     arguments: Callable,
     form: Form,
+    by_curve: bool,
     x: Any,
     *leaves: Any,
 ) -> Any:
     k = len(form.names)
-    values = arguments(leaves, [x[i] for i in range(k, len(x))])
-    return function(form.arrange(x[:k]), *(values[name] for name in names))
+    values = arguments(leaves, [x[i].ravel()[0] if by_curve else x[i] for i in range(k, len(x))])
+    curve = function(form.arrange(x[:k]), *(values[name] for name in names))
+    if not by_curve:
+        return curve
+    settings = x[k:].reshape(len(x) - k, -1)  # A curve in which they change has no value.
+    return curve + namespace(x).where((settings == settings[:, :1]).all(), 0.0, np.nan)
+
+
+def trace_effects(
+    model: "Model",
+    form: Form,
+    parameters: ParameterMap,
+    x: np.ndarray,
+    region: Region,
+    outputs: Outputs,
+) -> "TracedModel":
+    """As `Model.trace`. An ODE and its kind can take covariates only if those are constant in x."""
+    if not parameters.covariates:
+        return model.trace(form, parameters, x, region, outputs)
+    try:
+        traced, probe = (
+            model.trace(form, parameters, x, region, outputs),
+            np.nan_to_num(region.start, nan=1.0),
+        )
+        if traced.rows_are_independent(x, np.clip(probe, region.lower, region.upper)):
+            return traced
+        obstacle = "This model's rows depend on each other."
+    except ModelError as error:
+        obstacle = str(error)
+    if np.ptp(x[len(form.names) :][: parameters.n_covariates], axis=1).any():
+        raise ModelError(
+            f"Covariates make {', '.join(parameters.covariates)} an array, which failed. "
+            f"{obstacle} Fit groups in which they are constant, and share the parameters."
+        )
+    return model.trace(
+        form, TransformedMap(*parameters.ingredients()[:-1], by_curve=True), x, region, outputs
+    )
 
 
 def add_effects(

@@ -13,7 +13,7 @@ from jaxfit.data.parameters import ParameterArguments, read_parameters
 from jaxfit.data.predictors import Layout, Shape
 from jaxfit.errors import InputError, unknown
 from jaxfit.models import Model, as_model
-from jaxfit.models.effects import list_covariates, list_names, name_slopes
+from jaxfit.models.effects import list_covariates, list_names, name_slopes, trace_effects
 from jaxfit.models.parameters import ParameterMap, order_ties
 from jaxfit.models.quantities import expression
 from jaxfit.models.traced import TracedModel
@@ -193,27 +193,18 @@ def _find_plan(
     )
     if len(made) == 2:
         return made[1]
-    traced = model.trace(layout.form, parameters, x, region, layout.outputs)
+    traced = trace_effects(model, layout.form, parameters, x, region, layout.outputs)
     if layout.outputs.is_complex:
         _require_complex(traced, x, region)
-    if parameters.covariates and not traced.rows_are_independent(x, _probe(region)):
-        raise InputError(
-            "Covariates give a parameter a value in each row, but this model's rows depend on each "
-            "other. Fit each setting as a group, with shared parameters."
-        )
     plan = Plan(traced, layout, options)
     if traced.curve.pointwise:
         made[:] = [*(old for old in made[:1] if old.traced.curve is traced.curve), plan]
     return plan
 
 
-def _probe(region: Region) -> np.ndarray:
-    theta = np.nan_to_num(region.start, nan=1.0) * 1.001 + 1e-9  # not at a special value
-    return np.clip(theta, region.lower, region.upper)
-
-
 def _require_complex(traced: TracedModel, x: np.ndarray, region: Region) -> None:
-    values = traced.curve.values(x, _probe(region))
+    theta = np.nan_to_num(region.start, nan=1.0) * 1.001 + 1e-9  # not at a special value
+    values = traced.curve.values(x, np.clip(theta, region.lower, region.upper))
     if not traced.outputs.restored(values).imag.any():
         raise InputError(
             "y is complex, but the model is real. Fit y.real, y.imag or abs(y), or return complex "
