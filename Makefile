@@ -13,7 +13,8 @@ test: $(VENV)/with-test
 # The checks that are kept with the reference data: accuracy, known faults and released promises.
 check: $(VENV)/with-test
 	for name in score faults released; do $(BIN)/python ../shared/tools/$$name.py || exit 1; done
-	$(BIN)/python ../shared/tools/open_faults.py paths llvm_does_not_load
+	$(BIN)/python ../shared/tools/open_faults.py
+	$(BIN)/python ../shared/tools/likelihoods.py noise mixed
 
 lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/ruff check .

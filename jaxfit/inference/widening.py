@@ -27,8 +27,9 @@ _MARGIN = 1 + 1e-9  # so that a limit which should hold a value does so in spite
 
 
 def is_widened(fit: Fit) -> bool:
-    """In any lane."""
-    return bool((fit.fits.has(DOUBTS) | _has_searched_noise(fit)).any())
+    """In any lane. Sandwich errors that the user chose are taken to answer the doubts."""
+    is_textbook = fit.covariance is None or fit.covariance.kind == "joint"
+    return bool((fit.fits.has(DOUBTS) & is_textbook | _has_searched_noise(fit)).any())
 
 
 def _has_searched_noise(fit: Fit) -> np.ndarray:
