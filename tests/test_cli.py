@@ -255,6 +255,18 @@ def test_a_log_scale_and_a_covariate_from_fit_to_unknowns(jaxfit):
     assert jaxfit("predict", "f.json", "--invert", "4,2", "--json")["value"] == approx([4 / low])
 
 
+@pytest.mark.parametrize("command", ["fit", "fit --level 0.9", "fit --by half", "compare"])
+def test_every_output_carries_the_doubts(jaxfit, tmp_path, command):
+    pd.DataFrame({"x": X, "y": Y, "half": [1, 2] * 20}).to_csv("bent.csv", index=False)
+    arguments = [*command.split(), "bent.csv", "-x", "x", "-y", "y", "-m", "linear"]
+    printed = jaxfit(*arguments, "--out", "t.csv", "--report", "r.html")
+    document = json.dumps(jaxfit(*arguments, "--json"))
+    for text in (document, (tmp_path / "t.csv").read_text()):
+        assert "correlated_residuals" in text
+    for text in (printed, (tmp_path / "r.html").read_text()):
+        assert "correlated" in text.lower()
+
+
 def test_a_plot_against_one_of_several_predictors(jaxfit, tmp_path):
     options = "-x t=time -x error -y signal -m a*exp(-k*t)+c*error --plot p.svg --against"
     jaxfit("fit", "runs.csv", *options.split(), "t")

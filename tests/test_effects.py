@@ -187,7 +187,7 @@ def test_bad_input_names_its_cause(options, words):
         jf.fit(MODEL, "dose", "y", data=table, **options)
 
 
-def test_rows_that_depend_on_each_other_need_covariates_that_are_constant_in_a_curve():
+def test_rows_that_depend_on_each_other_need_covariates_that_are_constant_in_a_curve(tmp_path):
     def total(x, a):
         return a * np.cumsum(x)
 
@@ -199,3 +199,5 @@ def test_rows_that_depend_on_each_other_need_covariates_that_are_constant_in_a_c
         total, "dose", "y", by="drug", shared=["a", "a_drug_B", "a_drug_C"], **options
     )
     assert list(found.shared["value"]) == close([2, 1, 3])
+    found["C"].save(tmp_path / "c.json")
+    assert jf.load(tmp_path / "c.json", total).fitted == close(table["y"][24:].to_numpy())

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -37,6 +37,7 @@ from jaxfit.runtime.threads import cores, in_threads
 if TYPE_CHECKING:
     import pandas as pd
 
+Item = TypeVar("Item")
 _Row = dict[str, object]
 _SAMPLED = 16  # curves of a batch, by which to choose the built-ins that suit it
 _COLUMNS = ["aicc", "delta_aicc", "weight", "bic", "rmse", "r2", "cv_rmse", "n_params"]
@@ -305,11 +306,11 @@ def rank_rows(rows: dict[str, _Row]) -> "pd.DataFrame":
     return table
 
 
-def label_each(items: Any, label_of: Callable[[Any], str]) -> dict[str, Any]:
+def label_each(items: Any, label_of: Callable[[Item], str]) -> dict[str, Item]:
     """A mapping as it is, or a list by label, with repeats numbered."""
     if isinstance(items, Mapping):
         return dict(items)
-    by_label: dict[str, Any] = {}
+    by_label: dict[str, Item] = {}
     is_list = (
         isinstance(items, Iterable) and not isinstance(items, str) and not hasattr(items, "init")
     )

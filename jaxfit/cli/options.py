@@ -128,6 +128,7 @@ class Query(ReadingOptions):
     column: Text = _data("Its column of x, or of y to invert.", "--column", "-x", "-y", of="COL")
     within: Text = _data("The range of x to invert in, if there are several roots.", of="LO:HI")
     level: float | None = LEVEL
+    interval: str = _estimates("auto (default) or wald.", of="METHOD", default="auto")
     band: Text = _estimates("confidence, or prediction, which is the default with --invert.")
     sigma: float | None = _estimates("Of new points, after a weighted fit.")
     trials: int | None = _estimates("Of new points, after a binomial fit.")

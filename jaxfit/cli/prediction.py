@@ -33,7 +33,7 @@ def deliver_predictions(asked: Query) -> int:
         asked.band or ("prediction" if asked.invert else "confidence"),
     )
     band: dict[str, Any] = {"kind": kind, "level": 0.95 if asked.level is None else asked.level}
-    band |= asked.pick("sigma trials")
+    band |= asked.pick("sigma trials") | {"method": asked.interval}
     axes = (
         {layout.y: Axis(layout.y)}
         if asked.invert

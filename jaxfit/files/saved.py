@@ -18,7 +18,7 @@ from jaxfit.files import schema
 from jaxfit.files.output import write_atomically
 from jaxfit.files.schema import FORMAT, VERSION, Document
 from jaxfit.models import Model, as_model
-from jaxfit.models.effects import add_effects
+from jaxfit.models.effects import add_effects, trace_effects
 from jaxfit.pipeline.covariance import Covariance
 from jaxfit.pipeline.fits import Fits, Flag, flag_names, pack_noise
 from jaxfit.pipeline.options import SOLVERS, Options, likelihood_of, solver_name
@@ -163,7 +163,7 @@ def decode(document: Document, code: Code) -> tuple[Fit, RowSelection]:
             f"but this model has {list(parameters.names)}."
         )
     region = Region(theta, lower[0], upper[0])
-    traced = model.trace(layout.form, parameters, data.x[0], region, layout.outputs)
+    traced = trace_effects(model, layout.form, parameters, data.x[0], region, layout.outputs)
     while not traced.matches(data.x, theta[None], data.live()):
         traced = traced.fallback(data.x[0])
     prior_keys = tuple(document["priors"]["on"]) if document["priors"] else ()

@@ -80,7 +80,7 @@ def require_precondition(given: object) -> None:
         raise unknown("precondition", given, (False, "diagonal", True))
 
 
-def _is_transformation(given: Any) -> bool:
+def _is_transformation(given: object) -> bool:
     return hasattr(given, "init") and hasattr(given, "update")
 
 
@@ -136,7 +136,7 @@ def on_parameters(solver: Descent, parameters: ParameterMap, limits: Constraints
     return solver.but(layouts=tuple(dict.fromkeys(layouts)))
 
 
-def _layout(places: Any) -> ParameterTree:
+def _layout(places: object) -> ParameterTree:
     leaves, definition = jax.tree.flatten(places)
     return ParameterTree(
         definition, tuple((int(a.flat[0]) if a.size else 0, a.shape) for a in leaves)
