@@ -158,7 +158,7 @@ def on_cpu(problem: Independent) -> Independent:
 def _choose_backend(problem: Independent, run: Run) -> tuple[Backend, Run]:
     """With QR at once, where a second solve would cost more than the normal equations save."""
     p, is_lm = problem.lower.shape[-1], run.solver is lm.minimise
-    if is_lm and is_native_allowed(problem.backend, p):
+    if is_lm and is_native_allowed(problem.backend, 0):
         native, driven = _load_native_backends()
         if native.supports(problem, run):
             return native, run

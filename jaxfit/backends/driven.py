@@ -19,6 +19,7 @@ from jaxfit.problem.problem import Block, Independent
 from jaxfit.runtime.threads import stop_if_cancelled
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.design import linearised, moments_of, weigh
+from jaxfit.tolerances import WIDE
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import Node
 
@@ -33,6 +34,8 @@ class Driven:
         data, curve = problem.data, problem.curve
         is_small = len(data.y) <= FEW and not problem.is_long
         if data.x_sigma is not None or not (is_small or curve.numerical or curve.tolerance):
+            return False
+        if problem.lower.shape[1] > WIDE:  # XLA's matrix routines are the quicker.
             return False
         stand_in = Block(_table_reader(curve.linear), data.but(whiten=None))
         return NATIVE.supports(problem.but(measured=stand_in), run)

@@ -24,7 +24,7 @@ from jaxfit.tracing.program import FixedProgram, Program
 from jaxfit.tracing.proxies import unwrap
 from jaxfit.tracing.staged import Staged
 
-_MOST_GRAPH_PARAMETERS = 64  # with more, matrix routines beat a column for each
+_MOST_GRAPH_PARAMETERS = 200  # with more, matrix routines beat a column for each
 _MOST_PRODUCTS = 1 << 17  # in a convolution that is done directly, and so with no round-off at zero
 
 

@@ -17,12 +17,12 @@ from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.objective import Linearisation, Moments, add_up
-from jaxfit.tolerances import WIDE
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import needed
 from jaxfit.tracing.staged import Staged
 
+_WIDEST = 200  # parameters; with more, a step is quicker in LAPACK than in each lane
 _SHARE = 1 << 18  # entries of a Jacobian that are worth a thread's while
 _SLAB = 1 << 18  # rows of a long curve that a thread takes at once
 
@@ -32,7 +32,7 @@ class Native:
 
     def supports(self, problem: Independent, run: Run) -> bool:
         """Whether it can solve this problem in this way."""
-        if run.solver is not lm.minimise or not 0 < problem.lower.shape[-1] <= WIDE:
+        if run.solver is not lm.minimise or not 0 < problem.lower.shape[-1] <= _WIDEST:
             return False
         if problem.devices and not all(map(is_cpu, problem.devices)):
             return False

@@ -12,9 +12,10 @@ from jaxfit.backends.native.job import RUN, Job
 from jaxfit.backends.native.machine import WIDTH, Library
 from jaxfit.backends.native.measure import Measurer
 from jaxfit.backends.native.steps import Steps
-from jaxfit.backends.native.triangles import Detail, Triangles
+from jaxfit.backends.native.triangles import SCRATCH, Detail, Triangles
 from jaxfit.solvers.assess import Stop
 from jaxfit.solvers.objective import SumsLayout
+from jaxfit.tolerances import WIDE
 
 LOGGED = 3  # numbers for each step: the cost, and the first two parameters
 Part = TypeVar("Part", int, Array)
@@ -30,6 +31,7 @@ class Workspace(NamedTuple, Generic[Part]):
     here: Part  # the triangle at the best point
     there: Part  # the totals at the trial
     rows: Part  # the buffer of a pass
+    spare: Part  # the totals of a curve that is dealt out, or the outcomes
     inputs: Part  # those of `Steps`. The job lays out all that follows.
 
 
@@ -49,14 +51,16 @@ class Driver:
         self.columns = steps.assessed.columns()
         moments, totals = len(steps.totals.of_moments), steps.totals.triangle + self.square
         rows = max(RUN * (p + 2), self.square)
-        sizes = (1, 1, steps.state.size, moments, self.square, totals, rows)
+        here, spare = (1 + SCRATCH) * self.square, max(totals, self.root) + self.square
+        sizes = (1, 1, steps.state.size, moments, here, totals, rows, spare)
         self.places = Workspace(*accumulate(sizes, initial=0))
         with (
             module.function("run", POINTER, POINTER, *[INDEX] * 4) as arguments,
             ir.without_subnormals(),
         ):
             _LaneLoop(self, Job(*arguments[:3]), *arguments[3:5]).run(arguments[5])
-        self._library = Library(str(module))
+        # A wide fit spends little time here, and allocating its registers well would take much.
+        self._library = Library(str(module), quick=p > WIDE)
         signature = CFUNCTYPE(None, c_char_p, c_char_p, py_object, c_int64, c_int64, c_int64)
         self.run = signature(self._library.address("run"))
 
@@ -115,7 +119,7 @@ class _LaneLoop:
     def _retire(self) -> None:
         """Assess the lanes that have finished, and hand over their outcomes."""
         header, work, driver = self.job.header, self.work, self.driver
-        outcome, solve = ir.variables(size=driver.root + driver.square), self.job.routines.solve
+        outcome, solve = work.spare, self.job.routines.solve
         ir.call("assess", work.inputs, work.state, work.moments, work.here, outcome, solve)
         with ir.when(header.log_length > 0):
             norms = [work.state[i] for i in self.at.here.factor[: self.p]]
@@ -168,7 +172,7 @@ class _LaneLoop:
         with ir.when(header.dealt > 0):
             for lane in ir.lanes_where(running):
                 fresh = is_fresh.lane(lane).cast("zext", INDEX)
-                measurer.dealt(point, lane, self._curve(lane), fresh)
+                measurer.dealt(point, lane, self._curve(lane), fresh, work.spare)
         moments = self.totals.of_moments
         _replace(work.moments, is_fresh, work.there.at(moments.start), len(moments))
 

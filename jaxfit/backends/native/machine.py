@@ -25,9 +25,10 @@ if hasattr(os, "register_at_fork"):
 kept = partial(compile.kept, lock=_compiling)
 
 
-def _machine() -> llvm.TargetMachine:
+def _machine(level: int = 1) -> llvm.TargetMachine:
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(llvm.get_host_cpu_name(), FEATURES.flatten(), 1, jit=True)
+    name = llvm.get_host_cpu_name()
+    return target.create_target_machine(name, FEATURES.flatten(), level, jit=True)
 
 
 _MACHINE = _machine()  # One that has compiled holds most of a megabyte, so all kernels share it.
@@ -47,11 +48,11 @@ def object_code(text: str, machine: llvm.TargetMachine) -> bytes:
 
 
 class Library:
-    """Machine code, which is freed with this object."""
+    """Machine code, which is freed with this object. A `quick` one is slower, but made sooner."""
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, quick: bool = False) -> None:
         with _compiling:
-            code = object_code(text, _MACHINE)
+            code = object_code(text, _machine(0) if quick else _MACHINE)
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             self._engine.finalize_object()

@@ -46,12 +46,11 @@ class Measurer:
                 copy[0] = controls[0] - spread(first)
                 self._visit(block, point, self.totals, ir.least(longest - first, RUN), fresh, 0)
 
-    def dealt(self, points: Array, lane: Value, curve: Value, fresh: Value) -> None:
-        """One lane, on its curve's rows where they lie."""
+    def dealt(self, points: Array, lane: Value, curve: Value, fresh: Value, parts: Array) -> None:
+        """One lane, on its curve's rows where they lie. Each lane adds up its own `parts`."""
         point, size = ir.variables(size=2 * self.p), self.places.triangle + (self.p + 1) ** 2
         for j in ir.loop(2 * self.p):
             point[j] = spread(points.lane(j, lane)[0])
-        parts = ir.variables(size=size)
         ir.clear(parts, size)
         for block in self.job.blocks():
             controls, copy = self._controls(block)

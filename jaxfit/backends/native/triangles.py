@@ -4,9 +4,12 @@ A triangle is the upper half of a square, stored row by row. Decomposed, it has 
 diagonal and the rest of a unit triangle U above, such that [J r]'[J r] = U'DU.
 """
 
+import math
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
+from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from jaxfit.backends.native import ir
@@ -14,8 +17,10 @@ from jaxfit.backends.native.ir import INDEX, POINTER, Array, Operand, Value, whe
 from jaxfit.backends.native.machine import WIDTH, Library
 from jaxfit.solvers.assess import rank_noise
 
+SCRATCH = 4  # squares of room that must follow `here` in `solve`. One follows `parts` in `collect`
 _UNDERFLOWING = 1e-290  # a smaller sum of squares may have lost some of them
 _UNROLLED = 8  # columns; with more, loops over them stay rolled, to compile quickly
+_UNROLLED_TILES = 16  # the same for the tiles of the normal equations
 _SUMS_AT_ONCE = 24 if WIDTH == 8 else 10  # they stay in registers
 
 
@@ -67,7 +72,7 @@ class Triangles:
         `out` is the step and its gain, and then any more `Detail`.
         """
         p, size = self.p, self.size
-        chosen, floor = ir.variables(size=size * size), ir.variables(size=size)
+        chosen, floor = self._scratch(here, 1), ir.variables(size=size)
         for i in self.upper():
             chosen[i] = where(asked[0].differs(0), there[i], here[i])
         for k in self.each(p):
@@ -110,6 +115,11 @@ class Triangles:
             for j in self.each(1, self.size - k):
                 out[diagonal + j] = root * unit[diagonal + j]
 
+    def _scratch(self, square: Array, squares: int) -> Array:
+        """Room in the registers, or else after this square: a thread's stack may be small."""
+        area = self.size**2
+        return ir.variables(size=squares * area) if self.size <= _UNROLLED else square.at(area)
+
     def upper(self) -> Iterator[Operand]:
         for k in self.each(self.size):
             for j in self.each(k, self.size):
@@ -122,17 +132,31 @@ class NormalEquations(Triangles):
     noise = rank_noise(numerical=False)
 
     def absorb(self, triangle: Array, rows: Array, count: Operand) -> None:
-        pairs = [(i, j) for i in range(self.size) for j in range(i, self.size)]
-        pairs.sort(key=lambda pair: (pair[0] // 4, pair[1]))  # neighbours share columns
-        for first in range(0, len(pairs), _SUMS_AT_ONCE):
-            some = pairs[first : first + _SUMS_AT_ONCE]
-            sums = ir.variables(*[0] * len(some))
+        for left, right, pairs in self._tiles():
+            places = [left[a] * self.size + right[b] for a, b in pairs]
+            sums = ir.variables(*[0] * len(pairs))
             for start in ir.loop(0, count * self.size, self.size):
-                row = {j: rows.at(start)[j] for j in set().union(*some)}
-                for n, (i, j) in enumerate(some):
-                    sums[n] += row[i] * row[j]
-            for n, (i, j) in enumerate(some):
-                triangle[i * self.size + j] += sums[n]
+                row = cache(rows.at(start).__getitem__)
+                for n, (a, b) in enumerate(pairs):
+                    sums[n] += row(left[a]) * row(right[b])
+            totals = [triangle[place] + sums[n] for n, place in enumerate(places)]
+            for place, total in zip(places, totals, strict=True):
+                triangle[place] = total
+
+    def _tiles(self) -> Iterator[tuple[Sequence, Sequence, list[tuple[int, int]]]]:
+        """Two lists of columns, and the pairs of them whose sums fit in the registers together."""
+        every = range(self.size)
+        if self.size <= _UNROLLED_TILES:
+            pairs = [(i, j) for i in every for j in every[i:]]
+            pairs.sort(key=lambda pair: (pair[0] // 4, pair[1]))  # Neighbours share columns.
+            for first in range(0, len(pairs), _SUMS_AT_ONCE):
+                yield every, every, pairs[first : first + _SUMS_AT_ONCE]
+            return
+        side = range(math.isqrt(_SUMS_AT_ONCE))
+        for i in ir.loop(0, self.size, len(side)):
+            for j in ir.loop(i, self.size, len(side)):  # A tile at the edge repeats the last column.
+                left, right = ([ir.least(k + a, self.p) for a in side] for k in (i, j))
+                yield left, right, list(product(side, side))
 
     def collect(self, triangle: Array, parts: Array, lane: Value) -> None:
         is_lane = ir.LANE_NUMBERS.equals(ir.spread(lane))
@@ -204,7 +228,7 @@ class Reflections(Triangles):
     def collect(self, triangle: Array, parts: Array, lane: Value) -> None:
         is_lane = ir.LANE_NUMBERS.equals(ir.spread(lane))
         for half in [*ir.HALVES, 0]:
-            rows = ir.variables(size=self.size**2)
+            rows = self._scratch(parts, 1)
             ir.clear(rows, self.size**2)
             self._root(parts, rows)
             for i in ir.loop(self.size**2):
@@ -228,7 +252,8 @@ class Reflections(Triangles):
 
     def decompose(self, triangle: Array, damping: Array, floor: Array) -> Array:
         p, size = self.p, self.size
-        rows, unit = ir.variables(size=(size + p) * size), ir.variables(size=size * size)
+        unit = self._scratch(triangle, 1)
+        rows = self._scratch(unit, 2)
         ir.clear(rows, (size + p) * size)
         ir.clear(unit, size * size)
         self._root(triangle, rows)
