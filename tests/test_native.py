@@ -27,7 +27,7 @@ from jaxfit.problem.counts import Binomial, Poisson
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import LEAST_SQUARES, Likelihood, LogNormal, Relative
 from jaxfit.problem.losses import ROBUST, own_loss
-from jaxfit.problem.problem import Block, Independent
+from jaxfit.problem.problem import Block, Independent, unbounded
 from jaxfit.runtime import compile
 from jaxfit.solvers import lstsq
 from jaxfit.solvers.linalg import GRAM
@@ -203,6 +203,12 @@ def with_x_sigma(problem):
     return problem.with_data(x_sigma=np.full_like(problem.data.x, 0.3))
 
 
+def with_covariance(problem):
+    lags = abs(np.subtract.outer(*[np.arange(problem.data.y.shape[-1])] * 2))
+    covariance = np.where(lags[0] < 30, 1 / (1 + lags), 0) * (lags[0] < 30)[:, None] + 0.5**lags
+    return problem.with_data(whiten=np.tril(np.linalg.inv(np.linalg.cholesky(covariance)))[None])
+
+
 def with_ar1(problem):
     return problem.with_data(rho=np.linspace(-0.5, 0.9, len(problem.data.y)))
 
@@ -248,6 +254,7 @@ def assert_alike(ours, theirs):
         (peak, 40, Relative(), False, None),
         (blurred, 70, LEAST_SQUARES, True, None),
         (decay, 70, Likelihood(ROBUST["huber"]), True, with_ar1),
+        (decay, 300, LEAST_SQUARES, False, with_covariance),
         (waves, 100, LEAST_SQUARES, True, None),
     ],
 )
@@ -362,6 +369,18 @@ def test_qr_keeps_the_digits_that_the_normal_equations_lose():
         assert_allclose(found.variance[0], (np.linalg.inv(wanted) ** 2).sum(1), rtol=1e-6)
 
 
+@pytest.mark.parametrize("stable", [False, True])
+def test_a_wide_model_is_solved_natively(stable):
+    x, random = np.linspace(0, np.pi, 400), np.random.default_rng(0)
+    curve = curve_of(lambda x, *b: sum(c * jnp.cos(i * x) for i, c in enumerate(b)), 37, x)
+    design, y = np.cos(x[:, None] * np.arange(37)), random.normal(size=(3, 400))
+    problem = Independent(Block(curve, Data(x[None, None], y, np.array([400]))), *unbounded(37))
+    found = NATIVE.solve(problem, np.zeros((3, 37)), RUN.but(stable=stable, detail=True))
+    assert_allclose(found.theta, np.linalg.lstsq(design, y.T)[0].T, atol=1e-12)
+    assert_allclose(found.variance[0], np.linalg.inv(design.T @ design).diagonal())
+    assert_allclose((found.factor.mT @ found.factor)[0, :-1, :-1], design.T @ design, atol=1e-10)
+
+
 def test_no_steps_only_measures_and_no_limit_sizes_a_buffer():
     problem, starts = simulated(decay, 20)
     measured = NATIVE.solve(problem, starts, Run(0, 0))
@@ -388,7 +407,7 @@ def test_what_it_cannot_write_is_left_to_xla():
     branching = own_loss(lambda r: jax.lax.while_loop(lambda a: a > 9, jnp.sqrt, r * r))
     assert not NATIVE.supports(problem.but(measured=problem.measured.but(curve=sorting)), RUN)
     assert not NATIVE.supports(problem.with_likelihood(Likelihood(branching)), RUN)
-    assert not NATIVE.supports(problem.with_data(whiten=np.eye(20)[None]), RUN)
+    assert not NATIVE.supports(simulated(decay, 600)[0].with_data(whiten=np.eye(600)[None]), RUN)
 
 
 def test_threads_compile_and_solve_at_once_with_no_help_from_xla(compilations):

@@ -37,3 +37,24 @@ def test_a_curve_too_steep_to_measure_has_no_small_cost():
     x = np.linspace(1, 5, 20)
     with pytest.raises(jf.ModelError, match="overflows"):
         jf.fit("a*x", x, 2 * x, sigma=1, x_sigma=0.1, p0=[1e184], search=False)
+
+
+@pytest.mark.parametrize("start", [None, [1.0], [100.0]])
+def test_a_slope_is_followed_past_the_vertical(start):
+    x, y = np.array([30, 36, 53]), np.array([33.5, 79, 35.5])
+    sigma, x_sigma = np.array([4.5, 6, 23]), np.array([9, 13, 25.5])
+    result = jf.fit("a*x + 50", x, y, sigma=sigma, x_sigma=x_sigma, p0=start)
+    slopes = np.linspace(-10, 10, 20_001)[:, None]
+    costs = ((slopes * x + 50 - y) ** 2 / (sigma**2 + (slopes * x_sigma) ** 2)).sum(1)
+    assert result.success and result.params["a"] == approx(slopes[costs.argmin(), 0], abs=1e-3)
+
+
+def test_lines_with_vague_x_reach_the_best_of_their_minima():
+    random = np.random.default_rng(0)
+    t, (sigma, x_sigma) = random.uniform(0, 3, (60, 6)), random.uniform(0.2, 3, (2, 60, 6))
+    x, y = random.normal(t, x_sigma), random.normal(1 + 3 * t, sigma)
+    slopes = np.tan(np.linspace(-1.57, 1.57, 2001))[:, None, None]
+    weights, gaps = 1 / (sigma**2 + (slopes * x_sigma) ** 2), y - slopes * x
+    gaps -= np.average(gaps, -1, weights, keepdims=True)
+    batch = jf.fit_batch("a*x + b", x, y, sigma=sigma, x_sigma=x_sigma, p0=[1, 1])
+    assert (batch.rss < (weights * gaps**2).sum(-1).min(0) + 1e-6).all()

@@ -12,7 +12,7 @@ from jaxfit.pipeline.fits import FAILURES, UNSURE, Fits, Flag, pack_noise, where
 from jaxfit.pipeline.noise import estimate_noise, hold_noise, needs_noise
 from jaxfit.pipeline.optimizers import optimize
 from jaxfit.pipeline.options import Options
-from jaxfit.pipeline.probes import EVALUATE, Solved, is_clean
+from jaxfit.pipeline.probes import EVALUATE, Solved, has_vague_x, is_clean, past_infinity
 from jaxfit.pipeline.verdict import are_distinct, diagnose, flag_clean, flag_rivals
 from jaxfit.problem.problem import Independent, Nested, Problem, SomeProblem
 from jaxfit.records import alike
@@ -168,6 +168,8 @@ def _minimise(problem: Problem, theta: np.ndarray, options: Options, detail: boo
         if len(lanes := np.flatnonzero(doubtful)):
             part = problem.take(lanes).map_members(lambda member: member.but(dtype="float64"))
             outcome = outcome.put(lanes, solve(part, theta[lanes], careful))
+    if options.max_steps is None and problem.members[0].data.x_sigma is not None:
+        outcome = past_infinity(problem, outcome, theta, careful)
     if not _has_breakpoints(problem, options):
         return outcome
     return past_breakpoints(problem, outcome, careful, _breakpoint_moves)
@@ -209,7 +211,7 @@ def _minimise_quickly(
     steps = min(_careful_run(problem, options).max_steps, _QUICK_STEPS)
     tol, is_double = options.run("lm", STATIONARY).tol, problem.members[0].dtype == "float64"
     outcome = solve(problem, theta, Run(steps, tol, rough=is_double))
-    doubtful = ~is_clean(outcome) | (outcome.inflation > _LOOSE)
+    doubtful = ~is_clean(outcome) | (outcome.inflation > _LOOSE) | has_vague_x(problem)
     if options.search is not False and problem.curved.any():
         doubtful |= leaves_signal(problem, outcome)
     return outcome, doubtful

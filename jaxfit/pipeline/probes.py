@@ -36,6 +36,8 @@ _LOWEST_RUNG = 1e-6  # of the parameter
 _STEEPEST = 5  # near a fold the cost rises as the offset's square, and then as its fourth power
 _NEAR = 30  # times its size or its start; a fragile model isn't called farther out
 _STRETCHES = (4, 30, 1e-90)  # of a parameter; the last brings it back, however far it has run
+_VAGUE = 0.15  # of the range of x; an error in x this large may give the cost several minima
+_MIRRORED = (-3, -30, 3, 30)  # times its start: how far a fit with such errors is moved
 _NO_WORSE = 1e-6  # relatively, for the cost
 _NEARLY_EXACT = 1e-11  # of a constant's rss; a smaller cost tells no two fits apart
 
@@ -313,3 +315,34 @@ def find_runaways(problem: Problem, outcome: Solved) -> np.ndarray:
             refits = probe(problem, outcome.theta, lane, which, trials[lane, which], run)
             runs[lane, which] = (refits.cost <= ceiling[lane]) == (stretch > 1)
     return runs
+
+
+def has_vague_x(problem: Problem) -> np.ndarray | bool:
+    """For each curve, whether an error in x rivals the range of x."""
+    if not isinstance(problem, Independent) or (data := problem.data).x_sigma is None:
+        return False
+    x, errors = (np.where(data.live()[:, None], a, np.nan) for a in (data.x, data.x_sigma))
+    span = np.fmax.reduce(x, -1) - np.fmin.reduce(x, -1)
+    return (np.fmax.reduce(errors, -1) > _VAGUE * span).any(1)
+
+
+def past_infinity(problem: Problem, outcome: Solved, start: np.ndarray, run: Run) -> Solved:
+    """With errors in x, a line can steepen for ever, and go on improving beyond the vertical.
+
+    So a lane that hasn't converged starts again on each side of its start. So does one with
+    a vague x, as its cost may have several minima.
+    """
+    is_unsure = has_vague_x(problem) | ~is_clean(outcome)
+    if not len(lanes := np.flatnonzero(is_unsure & np.isfinite(outcome.cost))):
+        return outcome
+    part, best, start = problem.take(lanes), outcome.take(lanes), start[lanes]
+    move = best.theta - start
+    reach = (abs(move) / np.where(start == 0, 1, abs(start))).max(1, keepdims=True)
+    for sizes in _MIRRORED:
+        mirrored = np.clip(start + move * (sizes / reach), part.lower, part.upper)
+        again = solve(part, mirrored, run)
+        if len(
+            better := np.flatnonzero(is_clean(again) & (again.cost < best.cost * (1 - _NO_WORSE)))
+        ):
+            best = best.put(better, again.take(better))
+    return outcome.put(lanes, best)

@@ -23,6 +23,7 @@ from jaxfit.tracing.nodes import needed
 from jaxfit.tracing.staged import Staged
 
 _WIDEST = 200  # parameters; with more, a step is quicker in LAPACK than in each lane
+_MOST_WHITENED = 512  # rows; past this, BLAS applies a covariance matrix the quicker
 _SHARE = 1 << 18  # entries of a Jacobian that are worth a thread's while
 _SLAB = 1 << 18  # rows of a long curve that a thread takes at once
 
@@ -40,7 +41,9 @@ class Native:
             return False
         if problem.priors is not None and not _can_write(problem.priors.curve):
             return False
-        return problem.data.whiten is None and (_can_write(problem.curve) or _can_stage(problem))
+        if problem.data.whiten is not None and problem.data.y.shape[-1] > _MOST_WHITENED:
+            return False
+        return _can_write(problem.curve) or _can_stage(problem)
 
     def solve(self, problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
         """From `starts`, (lanes, p). A lane's outcome doesn't depend on the other lanes."""
@@ -49,7 +52,8 @@ class Native:
             block = unstaged(problem.measured)
             features = Features(**vars(block.data), predictors=problem.data.x)
             problem = problem.but(measured=block.but(data=features))
-        if rows > ABREAST and problem.curve.pointwise and problem.data.count.min() <= ABREAST:
+        can_shorten = problem.curve.pointwise and problem.data.whiten is None
+        if rows > ABREAST and can_shorten and problem.data.count.min() <= ABREAST:
             return self._solve_padded(problem, starts, run)
         if rows > _SLAB and problem.data.rho is None:
             each = (slice(i, i + 1) for i in range(lanes))

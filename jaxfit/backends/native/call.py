@@ -86,7 +86,8 @@ class Call:
             arrays += [np.ascontiguousarray(a, float) for a in (stage.nodes, first, stage.band)]
 
         shapes = tuple([a.shape for a in arrays])
-        dealt = not mappers and (stepwise or measured.data.y.shape[-1] > ABREAST)
+        is_by_row = not mappers and measured.data.whiten is None
+        dealt = is_by_row and (stepwise or measured.data.y.shape[-1] > ABREAST)
         length = min(run.max_steps + 1, _HISTORY) if run.detail else 0
         self._ready = _Prepared(
             tuple(passes), tuple(mappers), shapes, run.stable, dealt, supplied, length
@@ -114,7 +115,7 @@ class Call:
 
     def advance(self, rounds: int = 1) -> bool:
         """Measure the trials and take a step. Returns whether any work is left."""
-        self._shares = [share for share in self._shares if self._run(*share, rounds)]
+        self._shares = [(m, lanes) for m, lanes in self._shares if self._run(m, lanes, rounds)]
         return bool(self._shares)
 
     def _run(self, memory: np.ndarray, lanes: range, rounds: int) -> bool:

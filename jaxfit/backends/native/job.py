@@ -46,6 +46,7 @@ class BlockEntry(NamedTuple):
     table: Operand  # the place for the addresses of its arrays of rows
     first_array: Operand
     last_array: Operand
+    whiten: Operand  # the number of its covariance's W, if it has one
 
 
 class ArrayEntry(NamedTuple):
@@ -161,7 +162,14 @@ class JobLayout:
         table, last = self.size, len(self._arrays)
         self.size += sum(map(math.prod, visit.arrays)) // WIDTH + 1
         self._work += WIDTH * (rows + RUN)
-        return BlockEntry(visit.address, rows, controls, visit.n_controls, table, first, last)
+        whiten = 0
+        if visit.whitens:
+            if self._peek(0) != (1, rows, rows):
+                raise ValueError(f"A matrix of {self._peek(0)} can't whiten {rows} rows.")
+            whiten, self._next = self._next, self._next + 1
+            self._work += WIDTH * rows * rows // 8
+        where = controls, visit.n_controls, table, first, last
+        return BlockEntry(visit.address, rows, *where, whiten)
 
     def _add_map(self, mapper: Mapper, mapped: int, rows: int) -> Map:
         count, width = self._peek(0)[-1], self._peek(2)[-1]

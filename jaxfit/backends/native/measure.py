@@ -77,6 +77,7 @@ class Measurer:
             for start in ir.loop(0, entry.size, block.rows):
                 yield table.at(done[0]), entry, done[0] - before, start
                 done[0] += 1
+        table[done[0]] = self.job.floats(block.whiten).address()
 
     def _point_at(self, block: BlockEntry, curve: Value, first: Value, rows: Value) -> None:
         """Fill the table with the addresses of these rows of a curve."""

@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.backends.native import ir
-from jaxfit.backends.native.ir import INDEX, POINTER, Operand, Value, where
+from jaxfit.backends.native.ir import INDEX, POINTER, SCALAR, Operand, Value, where
 from jaxfit.backends.native.lowering import CHEAP, directly, lane_array, lowered, written
 from jaxfit.backends.native.machine import WIDTH, Library, kept
 from jaxfit.backends.native.vector_math import power
@@ -34,6 +34,7 @@ from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, needed
 
 COST, LATEST = range(2)  # the places of the cost and of the latest residual, among the totals
 _FEET_AT_ONCE = 4  # rows; each one's search is a long chain, so several fill the processor
+_NEGLIGIBLE = 1e-15  # of the diagonal entry above it, for an entry of W
 _BY_ROW = (*PER_ROW, "predictors")
 _SIGNATURE = (*[POINTER] * 5, *[INDEX] * 3)
 Shapes = tuple[tuple[str, tuple[int, ...]], ...]  # of named arrays, without the lanes and the rows
@@ -44,7 +45,7 @@ class Visit(NamedTuple):
 
     theta: ir.Array
     controls: ir.Array  # each lane's own numbers, of which the first is the count of rows left
-    table: ir.Array  # the address of each array of rows
+    table: ir.Array  # the address of each array of rows, and then of any covariance's W
     rows: ir.Array  # room for p + 2 vectors a row
     totals: ir.Array
     size: Operand  # of the run, in vectors
@@ -85,7 +86,7 @@ class Features(Data):
 def compiled_pass(block: Block, is_measured: bool) -> "Pass":
     """For a block whose curve is a graph."""
     given = [(name, array.shape) for name, array in vars(block.data).items() if array is not None]
-    shapes = [(name, shape[1:-1] if name in _BY_ROW else shape[1:]) for name, shape in given]
+    shapes = [(name, shape[1:-1] if name in _BY_ROW else ()) for name, shape in given]
     kind = (block.likelihood, tuple(shapes), is_measured)
     return kept((block.curve.key, kind), Pass, block.curve, *kind)
 
@@ -99,16 +100,19 @@ class Pass:
         self.k, self.p, given = graph.k, graph.p, dict(shapes)
         self.layout = SumsLayout.of(likelihood, given.get("predictors", (graph.k,))[0])
         self._by_row = [name for name in given if name in _BY_ROW]
-        self._by_lane = [name for name in given if name not in _BY_ROW]
+        self._by_lane = [name for name in given if name not in (*_BY_ROW, "whiten")]
         controls = tuple((name, given[name]) for name in self._by_lane)
         controls += ("first_y", ()), ("first_x", (self.layout.predictors,))
         if "rho" in given:  # The last row's values, for the tally and then for the moments.
             controls += (("memory", (graph.p + 5,)),)
         arrays = tuple((name, given[name]) for name in self._by_row)
+        self.whitens = "whiten" in given
+        if self.whitens:  # Each row's part of W, and room for all the rows before it.
+            arrays += ("band", (2,)), ("history", (graph.p + 3,))
         kind = (graph.p, likelihood, controls, arrays, is_measured)
         self._tally = kept(("tally", kind), _compile_tally, self.layout, *kind)
 
-        is_fixed_x = graph.pointwise and "x_sigma" not in given
+        is_fixed_x = graph.pointwise and not given.keys() & {"x_sigma", "whiten"}
         self.hoisted = _worth_hoisting(graph) if is_fixed_x else []
         self._nodes = needed(self.hoisted)
         if self.hoisted:
@@ -126,16 +130,17 @@ class Pass:
         self.address = self._library.address("pass")
 
     def inputs(self, data: Data, whole: Data | None = None) -> tuple[list, list]:
-        """Its `controls` and its `arrays`. If the rows are a slab, `whole` has the first row."""
+        """Its `controls`, and its `arrays` with any W. A slab's first row is in its `whole`."""
         own, first = vars(data), vars(whole or data)
-        controls, arrays = (
-            [own[name] for name in self._by_lane],
-            [own[name] for name in self._by_row],
-        )
+        controls = [own[name] for name in self._by_lane]
+        arrays = [own[name] for name in self._by_row]
         y, x = first["y"], first.get("predictors", first["x"])[:, -MOST_PREDICTORS:]
         controls += (y[:, 0], x[..., 0]) if y.shape[1] else (y.sum(1), x.sum(2))
         if data.rho is not None:
             controls.append(np.zeros((1, self.p + 5)))
+        if data.whiten is not None:
+            history = np.zeros((1, self.p + 3, data.y.shape[-1]))
+            arrays += _find_band(data.whiten[0]), history, data.whiten
         if self.hoisted:
             with np.errstate(all="ignore"):
                 x = np.asarray(data.x, float).swapaxes(0, 1)
@@ -176,6 +181,13 @@ class Pass:
                 for n, entry in enumerate([*columns, fitted + shift[j, 0]]):
                     visit.rows.at(i * (self.p + 1))[n] = entry
                 visit.rows.at(visit.size * (self.p + 1))[i] = weight[j, 0]
+
+
+def _find_band(lower: np.ndarray) -> np.ndarray:
+    """Where each row's entries start in the flat triangle, and their number, past any round-off."""
+    rows, diagonal = np.arange(len(lower)), abs(lower.diagonal())
+    firsts = np.minimum((abs(lower) > _NEGLIGIBLE * diagonal).argmax(1), rows)
+    return np.array([[rows * len(lower) + firsts, rows - firsts + 1]])
 
 
 def _worth_hoisting(graph: Graph) -> list[Node]:
@@ -228,6 +240,7 @@ def _reader(visit: Visit, arrays: Shapes) -> Callable[[Value], dict[str, np.ndar
 class _Row(Data):
     model: Array | None = None  # its row of [J f], and then any weight at its foot
     predictors: Array | None = None
+    place: Array | None = None  # in the run
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -258,7 +271,8 @@ class _RowByRow(KernelBlock):
         def add_row(i: Array, both: tuple[Carry, Array]) -> tuple[Carry, Array]:
             carry, left = both
             parts = zip(shapes, lax.split(directly(load, sum(sizes), i), sizes), strict=True)
-            row = self.data.but(**{name: a.reshape(*shape, 1, 1) for (name, shape), a in parts})
+            loaded = {name: part.reshape(*shape, 1, 1) for (name, shape), part in parts}
+            row = self.data.but(place=i, **loaded)
             live = left > 0 if row.weight is None else (left > 0) & (row.weight != 0)
             return add(carry, row, live), left - 1
 
@@ -277,6 +291,34 @@ class _RowByRow(KernelBlock):
 
     def preceding(self, last: Array, residual: Array) -> Array:
         return directly(lambda last, new: [self._shift(*last, *new)], 1, last, residual)
+
+    def whiten(
+        self, rows: Data[Array], values: Array, live: Array, of_moments: bool = False
+    ) -> Array:
+        """A covariance's W is triangular, so a row needs only those before it."""
+        if rows.whiten is None:
+            return super().whiten(rows, values, live, of_moments)
+        table, arrays = self.visit.table.viewed(INDEX), sum(math.prod(s) for _, s in self.arrays)
+        first = arrays - 2 if of_moments else arrays - 3 - self.p
+
+        def write(values: list[Value], band: list[Value], place: list[Value]) -> list[Value]:
+            start, width = (entry.index(0) for entry in band)
+            factors = ir.at_address(table[arrays], SCALAR).at(start)
+            history = [ir.at_address(table[first + j]).at(*place) for j in range(len(values))]
+            for past, value in zip(history, values, strict=True):
+                past[0] = value
+            oldest, sums = (
+                [past.at(1 - width) for past in history],
+                ir.variables(*[0] * len(values)),
+            )
+            for i in ir.loop(width):
+                factor = ir.spread(factors[i])
+                for j, past in enumerate(oldest):
+                    sums[j] += factor * past[i]
+            return [sums[j] for j in range(len(values))]
+
+        own = vars(rows)
+        return directly(write, len(values), values, own["band"], own["place"])[:, None]
 
     def predict(self, rows: Data[Array], values: Array, live: Array, of_moments: bool) -> Array:
         """A row that doesn't count passes on what was expected of it."""
@@ -333,6 +375,8 @@ def _compile_tally(
     def block(size: Array, own: dict[str, Array]) -> KernelBlock:
         first = own.pop("first_y"), own.pop("first_x")
         own.pop("memory", None)
+        if "band" in dict(arrays):
+            own["whiten"] = size  # The matrix itself stays outside JAX.
         return _RowByRow(
             data=_Row(size, size, own["count"]).but(**own),  # Its rows come one at a time.
             likelihood=likelihood,

@@ -154,7 +154,9 @@ class NormalEquations(Triangles):
             return
         side = range(math.isqrt(_SUMS_AT_ONCE))
         for i in ir.loop(0, self.size, len(side)):
-            for j in ir.loop(i, self.size, len(side)):  # A tile at the edge repeats the last column.
+            for j in ir.loop(
+                i, self.size, len(side)
+            ):  # A tile at the edge repeats the last column.
                 left, right = ([ir.least(k + a, self.p) for a in side] for k in (i, j))
                 yield left, right, list(product(side, side))
 
