@@ -351,3 +351,12 @@ def test_a_device_chooses_the_atoms_that_the_host_does(limits):
     chosen = shortlist(arrays)
     assert (chosen[:, -1] < 0).any() and (chosen[:, -1] >= 0).any()
     assert (map_lanes(shortlist, arrays, (jax.devices()[0],)) == chosen).all()
+
+
+def test_a_dozen_peaks_of_which_some_overlap():
+    random, x = np.random.default_rng([12, 5]), np.linspace(0, 12, 600)
+    centres = np.arange(12) + random.uniform(0.1, 0.9, 12)
+    heights, widths = 0.4 * 25 ** random.random(12), random.uniform(0.04, 0.2, 12)
+    y = (heights / (1 + ((x[:, None] - centres) / widths) ** 2)).sum(1)
+    found = jf.fit(" + ".join(["lorentzian"] * 12), x, y + random.normal(0, 0.05, 600))
+    assert values(found.params)[1::3] == approx(centres, abs=0.04)

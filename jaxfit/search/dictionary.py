@@ -7,13 +7,14 @@ import weakref
 from dataclasses import replace
 from functools import lru_cache
 
+import jax
 import numpy as np
 
 from jaxfit.backends.choice import place
 from jaxfit.problem.problem import Independent
 from jaxfit.records import take
 from jaxfit.runtime.devices import is_accelerated
-from jaxfit.runtime.threads import one_blas_thread
+from jaxfit.runtime.threads import cores, one_blas_thread
 from jaxfit.runtime.tiles import map_lanes
 from jaxfit.search.candidates import candidates
 from jaxfit.search.rows import binned, shared
@@ -26,6 +27,9 @@ _ATOMS = (256, 512, 1024)  # for a part with one, two, and more nonlinear parame
 _ATOMS_PER_ROW = 2.5  # so that some atom is close to any peak, however narrow
 _MOST_ROWS = 512  # longer curves are binned, as no finer feature could be covered
 _MOST_VALUES = 1 << 21  # in the atoms of one part, or of all the lanes that are handled together
+_CROWD = 8  # parts; more are each the narrower, so rows and atoms grow in proportion
+_FEW_MISSING = 3  # parts; a constant stands for more, or an atom would be spent on their mean
+_FINEST = 8  # up to so many times
 _SENT_VALUES = 1 << 23  # of y, in one call to an accelerator
 _MOST_PLACED = 3  # parts; it compiles a kernel for each number of them
 _SCORES = 1 << 17  # are held at once, so that they stay in the cache
@@ -37,8 +41,10 @@ class Dictionary:
     def __init__(
         self, problem: Independent, known: np.ndarray, parts: Parts, height: float, seed: int
     ) -> None:
-        self._problem, self._height, self._seed = binned(problem, _MOST_ROWS), height, seed
         self._baseline, *self._parts = parts
+        self._fineness = float(np.clip(len(self._parts) / _CROWD, 1, _FINEST))
+        self._problem = binned(problem, int(self._fineness * _MOST_ROWS))
+        self._height, self._seed = height, seed
         self._linear = problem.free[0] & problem.curve.linear
         self._known = shared(np.where(self._linear, np.nan, known))
         data = self._problem.data
@@ -66,39 +72,40 @@ class Dictionary:
     ) -> np.ndarray:
         """Theta, (lanes, count, p), with `part` at its best atoms that are far apart, or NaN."""
         count, rows = self._count(part), self._problem.data.y.shape[-1]
-        looked_at = max(int(wanted.share * count), 1)
-        own = _MOST_VALUES // (count * rows * len(part.columns))
+        standing = tuple(j for other in (self._baseline, *placed) for j in other.columns)
         devices = place(self._problem, len(lanes)).devices
-        is_sent = self.is_shared and is_accelerated(devices) and len(placed) <= _MOST_PLACED
-        size = _SENT_VALUES // rows if is_sent else _SCORES // looked_at if self.is_shared else own
-        size = max(size, 1)
+        if not (self.is_shared and is_accelerated(devices) and len(placed) <= _MOST_PLACED):
+            devices = None
+        values = rows * (1 + len(standing) if self.is_shared else count * len(part.columns))
+        size = max((_SENT_VALUES if devices else _MOST_VALUES) // values, 1)
         if OFFSET in part.columns:  # Its gain may be negative.
             wanted = replace(wanted, narrowness=0)
         starts = np.empty((len(lanes), wanted.count, theta.shape[1]))
-        standing = tuple(j for other in (self._baseline, *placed) for j in other.columns)
-        for chunk in (slice(i, i + size) for i in range(0, len(lanes), size)):
-            problem = self._problem.take(lanes[chunk])
+        for block in (slice(i, i + size) for i in range(0, len(lanes), size)):
+            problem = self._problem.take(lanes[block])
             store = self._store if self.is_shared else {}
             if "candidates" not in store:
-                store["candidates"] = self._draw(problem, take(self._known, lanes[chunk]))
+                store["candidates"] = self._draw(problem, take(self._known, lanes[block]))
             drawn = store["candidates"]
-            # Parts that aren't placed yet wait at the first candidate.
-            here = np.where(np.isnan(theta[chunk]), drawn[:, 0], theta[chunk])
-            target = _make_target(problem, np.where(self._linear, 0, here), standing, part)
             if part not in store:
                 store[part] = _make_atoms(problem, drawn[:, :count], part, store)
-            arrays = store[part].first(looked_at), target
-            with one_blas_thread:
-                best = map_lanes(wanted, arrays, devices) if is_sent and devices else wanted(arrays)
-            best = best[..., None]
-            shapes = np.take_along_axis(drawn[..., part.shape], best, 1)
-            starts[chunk] = here[:, None]
-            starts[chunk, :, part.shape] = np.where(best < 0, np.nan, shapes)
+            # Parts that aren't placed yet wait at the first candidate.
+            here = np.where(np.isnan(theta[block]), drawn[:, 0], theta[block])
+            target = _make_target(problem, np.where(self._linear, 0, here), standing, part)
+            if len(self._parts) - len(placed) > _FEW_MISSING:
+                target = target._replace(standing=(target.weight, *target.standing))
+            arrays = store[part].first(max(int(wanted.share * count), 1)), target
+            best = map_lanes(wanted, arrays, devices) if devices else _choose(wanted, *arrays)
+            shapes = np.take_along_axis(drawn[..., part.shape], best[..., None], 1)
+            starts[block] = here[:, None]
+            starts[block, :, part.shape] = np.where(best[..., None] < 0, np.nan, shapes)
         return starts
 
     def _count(self, part: Submodel) -> int:
         room = _MOST_VALUES // (self._problem.data.y.shape[-1] * len(part.columns))
-        return max(min(_ATOMS[min(len(part.shape), len(_ATOMS)) - 1], room), 1)
+        return max(
+            int(self._fineness * min(_ATOMS[min(len(part.shape), len(_ATOMS)) - 1], room)), 1
+        )
 
     def _draw(self, problem: Independent, known: np.ndarray) -> np.ndarray:
         """(lanes, candidates, p), with the free linear parameters at zero."""
@@ -117,6 +124,19 @@ class Dictionary:
 def _get_store(*key: object) -> dict:
     """Where a dictionary's candidates and atoms are kept from call to call."""
     return {}
+
+
+def _choose(wanted: Shortlist, atoms: Atoms, target: Target) -> np.ndarray:
+    """On the host, a few lanes at a time. With many threads, each call waits long for the GIL."""
+    lanes = max(map(len, jax.tree.leaves((atoms, target))))
+    size = max(_SCORES * int(np.clip(cores() // 2, 1, 16)) // atoms.peaks.shape[-1], 1)
+
+    def choose(first: int) -> np.ndarray:
+        some = slice(first, first + size)
+        return wanted(jax.tree.map(lambda array: take(array, some), (atoms, target)))
+
+    with one_blas_thread:
+        return np.concatenate([choose(first) for first in range(0, lanes, size)])
 
 
 def _make_atoms(problem: Independent, theta: np.ndarray, part: Submodel, store: dict) -> Atoms:

@@ -65,14 +65,16 @@ def measure_doubt(search: Multistart, lanes: np.ndarray) -> Doubt:
     for applies, rounds in patience_by_cause:
         patience = np.maximum(patience, np.where(applies, rounds, -1))
     parts = np.repeat(patience[:, None] >= 0, len(search.parts), 1)
+    is_suspect = not is_lone and _is_weak_or_overlapping(search, lanes, best)
     if not is_lone:
-        parts |= _is_weak_or_overlapping(search, lanes, best)
+        parts |= is_suspect
         patience = np.maximum(patience, parts.any(1) & (not spans))
     if_confirmed = np.where(spans & ~may_hide_narrow_feature, 0, 2)
     patience = np.where(is_confirmed, np.minimum(patience, if_confirmed), patience)
     if search.is_wide:  # It can always be made to follow more of the noise, and each try is dear.
         is_poor = has_pattern | ~(best.explained > 1)
-        parts, patience = parts & is_poor[:, None], is_poor * 1
+        parts = parts & is_poor[:, None] | is_suspect & dictionary.is_dense
+        patience = np.where(is_poor & (not spans), 1, 0)
     # Nothing can beat an exact fit, but a sound one may equal it.
     return Doubt(parts & ~best.is_exact[:, None], np.where(best.is_exact, ~best.is_sound, patience))
 
@@ -84,11 +86,16 @@ def _is_weak_wave_on_trend(search: Multistart, best: Optima, spare: np.ndarray) 
     return has_both & (((best.theta / best.errors)[:, amplitudes] ** 2).sum(1) < spare)
 
 
+def measure_strengths(search: Multistart, best: Optima) -> np.ndarray:
+    """(lanes, parts): the largest of each one's amplitudes, in standard errors."""
+    sizes = np.nan_to_num(abs(best.theta) / best.errors, posinf=0)
+    sizes = np.c_[sizes, np.full(len(sizes), np.inf)]  # for OFFSET, which nothing switches off
+    return np.stack([sizes[:, part.columns].max(1) for part in search.parts], 1)
+
+
 def _is_weak_or_overlapping(search: Multistart, lanes: np.ndarray, best: Optima) -> np.ndarray:
     """Those parts may be fitting noise, or doing the work of two, and leave no pattern."""
-    clear = abs(best.theta) > _CLEAR * best.errors
-    weak = [OFFSET not in p.columns and ~clear[:, p.columns].any(1) for p in search.parts]
-    suspect = np.stack(np.broadcast_arrays(*weak, lanes)[:-1], 1)
+    suspect = measure_strengths(search, best) <= _CLEAR
     can_move = np.array([len(part.shape) > 1 for part in search.parts])  # as a rate alone is not
     if can_move.any() and len(crowded := np.flatnonzero(best.inflation > _CROWDED)):
         problem, theta = search.rough.take(lanes[crowded]), best.theta[crowded]

@@ -20,7 +20,7 @@ from jaxfit.search.rows import despike
 from jaxfit.search.scoring import Shortlist
 from jaxfit.search.structure import OFFSET, Parts, bits_of, members
 from jaxfit.search.survey import Survey
-from jaxfit.search.symmetry import conventional, symmetries
+from jaxfit.search.symmetry import symmetries, tidy
 from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.tolerances import EXACT, WIDE
 
@@ -29,6 +29,7 @@ _BRIEF = Run(25, 3e-3, rough=True)  # most runs that take longer are lost
 _FINAL = _BRIEF.but(max_steps=200)
 _WITHIN_REACH = 10  # variances behind the leader, for a slow run to be worth finishing
 _MOST_VALUES = 1 << 21  # of y, counting a copy for each candidate, in one round
+_MOST_REFITS = 8  # while many parts are placed; most of them lie too far apart to interfere
 _BY_TERM = 0.85  # of the candidates that keep part of a fit, the share that redraw one whole term
 _SPARSE = 0.25  # of the rows with no count; least squares is then far from the likelihood
 _SLIPS = np.pi * np.array([-2, -1, -0.5, 0.5, 1, 2])  # radians
@@ -82,9 +83,10 @@ class Multistart:
         """Take these parts out of the best fit, and put them back in turn from the dictionary."""
         placed = [part for i, part in enumerate(self.parts) if i not in move]
         theta = (self.best.theta if placed else self.known)[lanes]
+        stride = 1 + len(move) // _MOST_REFITS
         for i, shortlist in move.items():
             # Without two parts the rest would go astray, and one alone can't mislead the other.
-            if placed and len(move) != 2:
+            if placed and len(move) != 2 and (len(move) == 1 or len(placed) % stride == 0):
                 theta = self._fit_alone(lanes, theta, placed)
             starts = self.dictionary.propose(lanes, theta, placed, self.parts[i], shortlist)
             row, slot = (~np.isnan(starts).any(-1) | (np.arange(shortlist.count) == 0)).nonzero()
@@ -98,7 +100,7 @@ class Multistart:
         held = np.zeros(len(self.linear), bool)
         held[[j for part in absent for j in part.shape + part.columns]] = True
         held[[j for part in parts for j in part.shape]] = False
-        return self._run(lanes, self._solve_linear(lanes, theta, held).theta, _BRIEF, held).theta
+        return self._run(lanes, self.solve_linear(lanes, theta, held).theta, _BRIEF, held).theta
 
     def halve(self, lanes: np.ndarray, turn: int, counts: Halving) -> np.ndarray:
         """A round of successive halving (Jamieson and Talwalkar, 2016), with LM's steps as budget.
@@ -127,7 +129,7 @@ class Multistart:
         theta = candidates(problem, Survey(problem.data, signal), self.known[lanes], random, count)
         if keeps:
             theta = np.where(self._choose_kept(random, count), self.best.theta[lanes, None], theta)
-        return _sort_by_cost(self._solve_linear(lanes.repeat(count), np.concatenate(theta)), count)
+        return _sort_by_cost(self.solve_linear(lanes.repeat(count), np.concatenate(theta)), count)
 
     def _choose_kept(self, random: np.random.Generator, count: int) -> np.ndarray:
         """Which parameters each candidate keeps: all but one term's, or else a random half."""
@@ -161,7 +163,7 @@ class Multistart:
 
     def polish_shapes(self, lanes: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """`polish`, from starts whose linear parameters are yet to be solved."""
-        return self.polish(lanes, self._solve_linear(lanes, theta).theta)
+        return self.polish(lanes, self.solve_linear(lanes, theta).theta)
 
     def polish(self, lanes: np.ndarray, starts: np.ndarray) -> np.ndarray:
         """Run LM from a start for each of `lanes`, which are in order and may repeat."""
@@ -181,7 +183,8 @@ class Multistart:
             # On the edge of its domain, a likelihood has optima that don't look like any.
             found = true.but(inflation=np.fmin(found.inflation, true.inflation))
         limits = self.rough.with_data(y=self.rough.data.y[:1], weight=None).take(lanes)
-        found = found.but(theta=conventional(limits, found.theta[:, None], self.known[lanes])[:, 0])
+        theta, places = tidy(limits, found.theta, self.known[lanes])
+        found = found.but(theta=theta, errors=np.take_along_axis(found.errors, places, 1))
         turns = np.arange(len(lanes)) - np.searchsorted(lanes, lanes)
         rounds = (np.flatnonzero(turns == turn) for turn in np.unique(turns))
         return np.concatenate([self.incumbents.offer(lanes[i], found.take(i)) for i in rounds])
@@ -192,7 +195,7 @@ class Multistart:
         outcome = allowed(true.take(lanes), self.rough.take(lanes), starts, _FINAL)
         return Optima.of(outcome, true.likelihood.is_discrete)
 
-    def _solve_linear(
+    def solve_linear(
         self, lanes: np.ndarray, theta: np.ndarray, zero: np.ndarray | bool = False
     ) -> Outcome[np.ndarray]:
         return self._run(lanes, np.where(self.linear, 0, theta), _LINEAR, zero | ~self.linear)

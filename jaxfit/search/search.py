@@ -13,10 +13,10 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.problem import Independent
 from jaxfit.records import alike
-from jaxfit.search.doubt import DOMINANT, is_in_doubt, measure_doubt
+from jaxfit.search.doubt import DOMINANT, is_in_doubt, measure_doubt, measure_strengths
 from jaxfit.search.effects import from_plain, start_with_covariates, to_plain, untransform
 from jaxfit.search.evidence import no_signal
-from jaxfit.search.hunt import Halving, Multistart, allowed
+from jaxfit.search.hunt import Halving, Multistart, Optima, allowed
 from jaxfit.search.links import unlink
 from jaxfit.search.rows import binned, shared, stand_in
 from jaxfit.search.scoring import Shortlist
@@ -30,8 +30,11 @@ _HEIGHT_STEP = 4.0  # curves whose heights are within this factor share a dictio
 _CLOSE = Shortlist(4, margin=6)  # LM seldom makes up more variances than that
 _COARSE = Shortlist(4, margin=40)  # but it does where atoms are far apart
 _GLANCE = Shortlist(1, share=0.5, narrowness=0.3)  # for each of several parts; none should take two
-_BEST, _WIDER, _RATES = Shortlist(1), Shortlist(5), Shortlist(2)  # the last, for rates alone
+_BEST, _WIDER, _TWO = Shortlist(1), Shortlist(5), Shortlist(2)
+_NARROW = Shortlist(3, narrowness=0.3)  # for one among many
 _SPLITTING = Shortlist(5, narrowness=0.6)  # for the first of a pair, to take half of a feature
+_MOST_FAILURES = 4  # moves in a row, among many parts
+_WORTH_MOVING = 10  # variances; a part that is moved to a spike of noise gains less
 _TRIAL, _SMALL, _FULL = Halving(24, 2, 1), Halving(48, 6, 2), Halving(192, 16, 3)
 _MOST_ROUNDS, _MOST_SWEEPS, _MOST_SLIPS = 40, 4, 4
 
@@ -184,7 +187,7 @@ def _resolve_doubts(multistart: Multistart, lanes: np.ndarray, backfits: bool) -
     changed, idle = lanes, np.zeros(len(multistart.known), int)  # rounds that brought nothing
     for turn in range(_MOST_ROUNDS):
         if len(changed) and backfits and (turn == 0 or len(multistart.parts) > 1):
-            _backfit(multistart, changed)
+            (_replace_weakest if multistart.is_wide else _backfit)(multistart, changed)
         if not len(lanes := lanes[idle[lanes] < measure_doubt(multistart, lanes).patience]):
             break
         changed = np.unique(multistart.halve(lanes, turn, _FULL if turn else _SMALL))
@@ -192,10 +195,33 @@ def _resolve_doubts(multistart: Multistart, lanes: np.ndarray, backfits: bool) -
         idle[changed] = 0
 
 
+def _replace_weakest(multistart: Multistart, lanes: np.ndarray) -> None:
+    """Backfitting for many parts: place the least needed afresh, alone or with a neighbour."""
+    count, failures = len(multistart.parts), np.zeros(len(multistart.known), int)  # in a row
+    for _ in range(3 * count):
+        lanes = lanes[failures[lanes] < min(_MOST_FAILURES, 2 * count - 1)]
+        if not len(lanes) or not len(lanes := lanes[is_in_doubt(multistart, lanes)]):
+            break
+        before = multistart.best.take(lanes).map(np.array)
+        # A failed fit may lack errors. Those of its linear parameters alone are a lower bound.
+        linear = Optima.of(multistart.solve_linear(lanes, before.theta))
+        errors = np.fmax(np.nan_to_num(before.errors, posinf=0), linear.errors)
+        strengths = measure_strengths(multistart, before.but(errors=errors))
+        each, (rank, is_paired) = np.arange(len(lanes)), np.divmod(failures[lanes], 2)
+        weakest = np.argsort(strengths, kind="stable")[each, rank]
+        is_beside = abs(np.arange(count) - weakest[:, None]) == 1
+        partner = np.where(is_paired, np.where(is_beside, strengths, np.inf).argmin(1), weakest)
+        for same in alike(np.c_[weakest, partner]):
+            i, j = int(weakest[same[0]]), int(partner[same[0]])
+            multistart.place(lanes[same], {i: _NARROW} if i == j else {i: _SPLITTING, j: _BEST})
+        has_gained = before.cost - multistart.best.cost[lanes] > _WORTH_MOVING * before.variance
+        failures[lanes] = np.where(has_gained, 0, failures[lanes] + 1)
+
+
 def _backfit(multistart: Multistart, lanes: np.ndarray) -> None:
     """Place each suspect part afresh on what the others leave (Friedman and Stuetzle, 1981)."""
     count, can_move = len(multistart.parts), any(len(part.shape) > 1 for part in multistart.parts)
-    several = _WIDER if can_move or count == 1 else _RATES
+    several = _WIDER if can_move or count == 1 else _TWO
     moves = [{i: several} for i in range(count)]
     # Neighbours may have to change places, or to share a feature differently.
     for i, j in pairwise(range(count * can_move)):
@@ -203,7 +229,7 @@ def _backfit(multistart: Multistart, lanes: np.ndarray) -> None:
     if not can_move and not symmetries(multistart.rough, multistart.best.theta[0]).alike:
         moves += [{j: _WIDER, i: _BEST} for i, j in pairwise(range(count))]  # or to trade roles
     idle, suspect = np.zeros(len(multistart.known), int), measure_doubt(multistart, lanes).parts
-    for move in moves[:count] if count == 1 or multistart.is_wide else moves * _MOST_SWEEPS:
+    for move in moves if count == 1 else moves * _MOST_SWEEPS:
         going = (idle[lanes] < len(moves)) & suspect.any(1)
         lanes, suspect = lanes[going], suspect[going]
         idle[lanes] += 1

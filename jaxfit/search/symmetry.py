@@ -60,22 +60,35 @@ def symmetries(problem: Independent, theta: np.ndarray) -> Symmetries:
 
 def conventional(problem: Independent, theta: np.ndarray, known: np.ndarray) -> np.ndarray:
     """Tidy theta, (lanes, count, p), where that moves no `known` value and breaks no bound."""
-    found = symmetries(problem, theta[0, 0])
+    return tidy(problem, theta[:, 0], known)[0][:, None]
 
-    def adopt(new: np.ndarray) -> np.ndarray:
-        new[..., found.phases] -= 2 * np.pi * np.round(new[..., found.phases] / (2 * np.pi))
-        allowed = (new >= problem.lower[:, None]) & (new <= problem.upper[:, None])
-        allowed &= np.isnan(known[:, None]) | (new == theta)
-        return np.where(allowed.all(-1, keepdims=True), new, theta)
+
+def tidy(
+    problem: Independent, theta: np.ndarray, known: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The usual theta, where that moves no `known` value and breaks no bound.
+
+    With it comes the place that each parameter had before like terms were put in order.
+    """
+    found, places = symmetries(problem, theta[0]), np.indices(theta.shape)[1]
+
+    def adopt(new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        new[:, found.phases] -= 2 * np.pi * np.round(new[:, found.phases] / (2 * np.pi))
+        allowed = (
+            (new >= problem.lower) & (new <= problem.upper) & (np.isnan(known) | (new == theta))
+        )
+        allowed = allowed.all(-1, keepdims=True)
+        return np.where(allowed, new, theta), allowed
 
     for flip in found.flips:
         if (negative := theta @ flip.positive[:, None] < 0).any():
-            theta = adopt(np.where(negative, theta @ flip.matrix + flip.shifts, theta))
+            theta = adopt(np.where(negative, theta @ flip.matrix + flip.shifts, theta))[0]
     for terms in found.alike:
-        ordered, order = theta.copy(), theta[..., terms[:, :1]].argsort(2)
-        ordered[..., terms] = np.take_along_axis(theta[..., terms], order, 2)
-        theta = adopt(ordered)
-    return adopt(theta.copy()) if found.phases else theta
+        order = np.indices(theta.shape)[1]
+        order[:, terms] = terms[theta[:, terms[:, 0]].argsort(1)]
+        theta, allowed = adopt(np.take_along_axis(theta, order, 1))
+        places = np.where(allowed, np.take_along_axis(places, order, 1), places)
+    return adopt(theta.copy())[0] if found.phases else theta, places
 
 
 def with_signs_of_start(problem: Independent, outcome: Solved, start: np.ndarray) -> Solved:
