@@ -4,15 +4,21 @@ A lane is one minimisation: a curve of a batch, a group, a candidate start or a 
 """
 
 from collections.abc import Callable, Sequence
+from types import ModuleType
 from typing import Self, TypeAlias, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 A = TypeVar("A", np.ndarray, Array)  # on the host, or inside a kernel
 LaneIndex: TypeAlias = np.ndarray | slice
 _GATHERED = 4096  # lanes; fewer leave a device no sooner
+
+
+def namespace(array: np.ndarray | Array) -> ModuleType:
+    return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
 class Record:

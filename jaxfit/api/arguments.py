@@ -40,6 +40,8 @@ class FitArguments(TypedDict, total=False):
     covariates: Mapping[str, Names] | None
     loss: Loss
     noise: NoiseName | Sequence[NoiseName]
+    correlation: Literal["ar1"] | None
+    censored: tuple[Column | None, Column | None] | None
     trials: Column | None
     solver: Solver
     search: bool | Literal["auto"]

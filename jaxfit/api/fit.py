@@ -34,9 +34,13 @@ def fit(model: ModelLike, x: Columns, y: Columns, **arguments: Unpack[FitArgumen
         priors: Normal priors on parameters or formulas of them: `{"k": (mean, sd)}`.
         log: The parameters that are positive, and are estimated as their logarithms.
         covariates: The columns of `data` that each parameter depends on: `{"k": ["drug"]}`.
-        loss: "squared", "huber", "soft_l1", "cauchy", "arctan", "poisson", "binomial", or a
-            function of the scaled residual.
-        noise: How the scatter grows with the curve: "constant", "lognormal", "relative" or "power".
+        loss: "squared", "huber", "soft_l1", "cauchy", "arctan", "poisson", "binomial",
+            "negative_binomial", or a function of the scaled residual.
+        noise: How the scatter grows with the curve: "constant", "lognormal", "relative", "power",
+            or "combined", which is additive plus relative.
+        correlation: "ar1", for noise that is correlated between neighbours in the order of x.
+        censored: `(lower, upper)`. A y at or past a limit is only known to lie there. Each is a
+            number, an array like y, a column's name or None.
         trials: For the binomial loss, the number of tries behind each y.
         solver: "auto", "lstsq", "lm", "sgd", "adam", "lbfgs", an Optax transformation or `Optax`.
         search: "auto" looks for a start if one is missing or leads nowhere. Or True, or False.

@@ -78,6 +78,8 @@ def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]
     if isinstance(problem, Nested):
         return problem.minimise(starts, run)
     assert isinstance(problem, Independent)
+    if problem.data.rho is not None:
+        problem = problem.in_order()
     if run.solver is lstsq.solve:
         return _solve_linear(problem, starts, run)
     # A batch has one kernel on its accelerator, which is for plain LM.

@@ -49,6 +49,7 @@ class Measurements(Record):
     x_sigma: object = None
     trials: object = None
     covariates: object = None
+    censored: object = None
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Curves(Record):
     sigma: Stored | None = None
     x_sigma: tuple[Stored, ...] | None = None
     trials: Stored | None = None
+    limits: tuple[Stored, ...] | None = None  # of censoring: the lower and the upper
     covariance: np.ndarray | None = None
     sigma_label: str = "sigma"
     row_labels: "pd.Index | None" = None
@@ -106,6 +108,9 @@ def match_curves(given: Measurements, batch: bool = False, fewest: int = 2) -> C
             for spread, axis in zip(_split_by_predictor(given.x_sigma, form), axes, strict=True)
         )
         curves = curves.but(x_sigma=tuple(map(match.like_x, each)))
+    if given.censored is not None:
+        limits = _find_limits(given.censored, given.data)
+        curves = curves.but(limits=tuple(match.like_y(limit.in_unit(unit)) for limit in limits))
     if given.covariates is not None:
         curves = _add_covariates(curves, given, match)
     if match.rows is None:
@@ -123,7 +128,12 @@ def _match_plain(given: Measurements) -> Curves | None:
         and 2 <= y.size <= COPY_LIMIT
         and x.dtype.kind in "fiu"
         and y.dtype.kind in "fiu"
-        and given.sigma is given.x_sigma is given.trials is given.covariates is None
+        and given.sigma
+        is given.x_sigma
+        is given.trials
+        is given.covariates
+        is given.censored
+        is None
     )
     return Curves(_PLAIN, (), y.shape, y.astype(float), (x.astype(float),)) if is_plain else None
 
@@ -151,6 +161,18 @@ def _find_amount(value: object, table: Table | None, role: str) -> NamedColumn:
     if isinstance(value, bool | np.bool_):
         raise InputError(f"{role} takes numbers, or the name of a column, and not {value}.")
     return look_up(value, table, role)
+
+
+def _find_limits(censored: object, table: Table | None) -> list[NamedColumn]:
+    if not isinstance(censored, tuple | list) or len(censored) != 2:
+        raise InputError(
+            "censored takes the limits of y, as (lower, upper). Each is a number, an array or "
+            "None, as in censored=(0.5, None)."
+        )
+    return [
+        _find_amount(np.nan if limit is None else limit, table, f"The {side} limit")
+        for limit, side in zip(censored, ("lower", "upper"), strict=True)
+    ]
 
 
 def _store(column: NamedColumn, batch: bool, complex_too: bool = False) -> Stored:

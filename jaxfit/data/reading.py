@@ -70,8 +70,15 @@ def _read(
     given = curves.sigma, curves.trials
     sigma, trials = (None if a is None else np.asarray(reader.like_y(a)) for a in given)
 
+    limits = None if curves.limits is None else reader.limits(curves.limits)
+    if limits is not None:  # What lies past a limit may be anything, such as zero or infinity.
+        y = namespace(y).clip(y, limits[:, 0], limits[:, 1])
+
     left_out = reader.masks if sigma is None else [*reader.masks, sigma == np.inf]
     checks = _find_faults(curves, x, y, sigma, x_sigma, trials, likelihood)
+    if limits is not None:
+        lower, upper = limits.swapaxes(0, 1)
+        checks = [Fault("The lower limit", lower, lower >= upper, "below the upper one"), *checks]
     faults = [fault for fault in checks if fault.wrong.any()]
     if omit_nan:
         left_out += [namespace(fault.values).isnan(fault.values) for fault in faults]
@@ -79,11 +86,13 @@ def _read(
     if sigma is not None or not likelihood.is_least_squares:
         with np.errstate(all="ignore"):
             y, weight = likelihood.encoded(y, sigma, trials)
+            if limits is not None:  # One that is outside the range of y is none.
+                limits = np.fmax(likelihood.encoded(limits, None, None)[0], -np.inf)
     if left_out and (out := reduce(or_, left_out)).any():
         weight = namespace(out).where(out, np.zeros(1), 1.0 if weight is None else weight)
         faults = [Fault(f.label, f.values, f.wrong & ~out, f.wanted) for f in faults]
         faults = [fault for fault in faults if fault.wrong.any()]
-    return Data(x, y, np.array([y.shape[-1]]), weight, x_sigma), faults
+    return Data(x, y, np.array([y.shape[-1]]), weight, x_sigma, limits=limits), faults
 
 
 def _find_faults(
@@ -131,6 +140,11 @@ class _SlabReader:
         if not numbered and self.outputs.count > 1:
             x[:, -1] = 0
         return x
+
+    def limits(self, both: tuple[Stored, ...]) -> np.ndarray:
+        """As (lanes, 2, rows). A missing limit is an infinite one."""
+        lower, upper = (np.asarray(self.like_y(limit), float) for limit in both)
+        return np.stack(np.broadcast_arrays(np.fmax(lower, -np.inf), np.fmin(upper, np.inf)), 1)
 
     def like_y(self, array: Stored) -> np.ndarray:
         part = self._read_slab(array, self.outputs.shape)

@@ -99,6 +99,8 @@ def encode(fit: Fit, rows: RowSelection) -> Document:
         "own_loss": likelihood.loss not in (None, *ROBUST.values()),
         "noise": likelihood.noise,
         "absolute_sigma": likelihood.known_variance,
+        "censored": likelihood.is_censored,
+        "correlation": "ar1" if likelihood.is_serial else None,
     }
     priors = problem.priors and {
         "on": [str(key) for key in plan.prior_keys],
@@ -275,7 +277,8 @@ def _options(section: Document, own_loss: object) -> Options:
     loss, solver = section["loss"], section["solver"]
     if section["own_loss"]:
         loss = own_loss or "huber"
-    likelihood = likelihood_of(loss, section["noise"], section["absolute_sigma"])
+    more = section.get("censored", False), section.get("correlation")
+    likelihood = likelihood_of(loss, section["noise"], section["absolute_sigma"], *more)
     if section["own_loss"] and own_loss is None:
         likelihood = likelihood.but(loss=Loss(section["loss"], _not_saved, 1.0))
     solver = solver if solver in SOLVERS else Descent(solver, _not_saved, True, None)

@@ -17,6 +17,7 @@ DATA = {
     "x_sigma": "x_sigma",
     "whiten": "whiten",
     "f_scale": "scale",
+    "limits": "limits",  # of censoring, encoded as y is
 }
 OUTCOME = {
     "theta": "theta",

@@ -23,6 +23,7 @@ from jaxfit.runtime.threads import cores, in_threads
 from jaxfit.solvers.orthogonal import at_feet
 
 _NEIGHBOURS = 2.5  # rows to either side, as a standard deviation, that share a size of noise
+_ESTIMATED_AFRESH = ("variance", "sigma", "rho")
 _WORTH_THREADS = 200_000  # values in all the resamples
 
 
@@ -41,7 +42,7 @@ class Resampler:
     def is_wild(self) -> bool:
         likelihood = self.fit.problem.likelihood
         is_known = likelihood.known_variance and likelihood.loss is None
-        return not is_known and self.fit.problem.data.x_sigma is None
+        return not is_known and not likelihood.is_censored and self.fit.problem.data.x_sigma is None
 
     @cached_property
     def _problem(self) -> Independent:
@@ -95,7 +96,7 @@ class Resampler:
 
     @np.errstate(all="ignore")
     def draw(self, count: int, random: np.random.Generator) -> Independent:
-        """`count` lanes, to be fitted afresh. Of the noise, only the priors' weight is free."""
+        """`count` lanes, to be fitted afresh. A variance's shape and a robust scale are held."""
         problem, fits = self._problem, self.fit.fits
         data, likelihood = problem.data, problem.likelihood
         fitted, shape = self._fitted, (count, data.y.shape[-1])
@@ -110,7 +111,7 @@ class Resampler:
         if data.x_sigma is not None:
             x = self._x + size * data.x_sigma * random.standard_normal((count, *x.shape[1:]))
         fresh = self.fit.task.problem.on_host().but(dtype="float64")
-        held = {name: a for name, a in fits.noise_by_name.items() if name != "variance"}
+        held = {name: a for name, a in fits.noise_by_name.items() if name not in _ESTIMATED_AFRESH}
         fresh = hold_noise(fresh, fits.theta, held).with_data(x=x, y=y)
         if (priors := fresh.priors) is None:
             return fresh

@@ -60,9 +60,10 @@ def lack_of_fit(fit: Fit) -> FTest:
     """The residuals' means at each x, against their scatter about those (Fisher, 1922)."""
     problem, theta = fit.problem.on_host(), fit.fits.theta
     data, live = problem.data, problem.data.live()[0]
-    if problem.measured.is_correlated or data.x_sigma is not None:
+    if problem.measured.is_correlated or data.x_sigma is not None or problem.likelihood.is_censored:
         raise InputError(
-            "lack_of_fit needs independent replicates at exact x: no x_sigma or covariance matrix."
+            "lack_of_fit needs independent, measured replicates at exact x: no x_sigma, covariance "
+            "matrix, correlation or censoring."
         )
     fitted = problem.measured.values(theta)
     excess, gain = problem.likelihood.standardised(fitted, data.y, data.weights)
@@ -95,7 +96,7 @@ def cross_validated_rmse(fit: Fit, folds: int) -> float:
     """The error on held-out points, weighted like `rmse`. Each refit starts from the full fit."""
     problem, outputs = fit.task.problem.on_host(), fit.plan.layout.outputs
     data, live = problem.data, problem.data.live()
-    if problem.measured.is_correlated:
+    if fit.problem.measured.is_correlated:
         return np.nan  # Correlated rows can't be held out from each other.
     options = fit.plan.options.but(search=False, max_steps=100, tol=1e-4)
     options = options if options.solver in ("auto", "lstsq") else options.but(solver="lm")

@@ -58,12 +58,13 @@ def log_likelihood(fit: Fit) -> Function:
             f"{fit.plan.traced.obstacle.rstrip('.')}. Write the model in jax.numpy."
         )
     claim_xla()
-    problem, theta, used = fit.problem.on_host(), fit.fits.theta[0], float(fit.fits.used[0])
+    problem, given = fit.problem.on_host().in_order(), fit.task.problem.likelihood
+    theta, used = fit.fits.theta[0], float(fit.fits.used[0])
     likelihood, variance, log_variances = problem.likelihood, float(cost_variance(fit)[0]), None
     is_known = likelihood.known_variance
     if likelihood.loss is None and not is_known:
         variance = float(squares_of(fit, rank_of(fit))[0]) / used
-    if likelihood.loss is None and fit.task.problem.likelihood.noise in ("relative", "power"):
+    if given.as_constant().is_least_squares and given.noise in ("relative", "power"):
         power = float(fit.fits.noise_by_name.get("power", [1.0])[0])
         problem, likelihood = fit.task.problem.on_host(), _Following(power=power)
         log_variances = _rise_of(problem, likelihood.but(is_squares=False), theta)

@@ -10,7 +10,7 @@ from jaxfit.inference.curves import Placement
 from jaxfit.inference.widening import Scatter, is_widened
 from jaxfit.models.quantities import Quantity
 from jaxfit.pipeline.covariance import Covariance, estimate_covariance
-from jaxfit.pipeline.noise import robust_deviation
+from jaxfit.pipeline.scales import robust_deviation
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.problem.likelihoods import Observed
 
@@ -50,7 +50,7 @@ def band(fit: Fit, covariance: Covariance, at: Placement, wanted: Band) -> Estim
     if wanted.kind == "prediction":
         weight = _new_weight(fit, fitted.shape[-1]) if wanted.weight is None else wanted.weight
         noise = fit.fits.noise_by_name
-        deviation = likelihood.deviation(fitted, weight, noise) * _residual_deviation(fit)[:, None]
+        deviation = likelihood.deviation(fitted, weight, noise) * estimate_sigma(fit)[:, None]
         ratio = 1 if wanted.scatter is None else wanted.scatter.at(at.x[..., 0, at.rows], fitted)
         errors = np.hypot(errors, ratio * deviation)
         observed = Observed(weight, multiplier * deviation, wanted.level, noise)
@@ -77,7 +77,7 @@ def _new_weight(fit: Fit, rows: int) -> np.ndarray:
     )
 
 
-def _residual_deviation(fit: Fit) -> np.ndarray:
+def estimate_sigma(fit: Fit) -> np.ndarray:
     """Of a new standardised residual, which is no outlier."""
     problem, fits = fit.problem, fit.fits
     if problem.likelihood.known_variance:

@@ -83,9 +83,9 @@ def apply_loss_weights(problem: Independent, residuals: np.ndarray) -> np.ndarra
 
 def robust_weights(problem: Independent, residuals: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each row's weight, and the cost's curvature over that of least squares with those weights."""
-    loss, scale, live = problem.likelihood.loss, problem.data.scale, problem.data.live()
-    assert loss is not None and scale is not None
-    _, weight, curvature = shape_of(loss, residuals / scale[:, None])
+    loss, live = problem.likelihood.loss, problem.data.live()
+    assert loss is not None
+    _, weight, curvature = shape_of(loss, residuals / problem.likelihood.scales(problem.data))
     return weight, (curvature * live).sum(-1) / (weight * live).sum(-1)
 
 

@@ -15,9 +15,14 @@ from jaxfit.solvers.assess import Stop
 _MOST_NAMED = 12  # parameters in a message
 _MEANINGS = {
     Flag.NO_SIGNAL: "they show no signal, as the model would fit pure noise about as well",
-    Flag.CORRELATED_RESIDUALS: "the model may be missing something, or the noise be correlated",
-    Flag.UNEVEN_NOISE: "their scatter is uneven, which sigma= or noise= would model",
-    Flag.OVERDISPERSED: "they scatter more than their counts, or their sigma, allow",
+    Flag.CORRELATED_RESIDUALS: (
+        'the model may be missing something, or the noise call for correlation="ar1"'
+    ),
+    Flag.UNEVEN_NOISE: 'their scatter is uneven, which sigma= or noise="combined" would model',
+    Flag.OVERDISPERSED: (
+        'they scatter more than their counts or sigma allow. Counts take loss="negative_binomial", '
+        "and sigma can go without absolute_sigma"
+    ),
 }
 
 
@@ -113,6 +118,8 @@ def _verdict(fit: Fit, flags: Flag, is_closed: bool) -> str:
 def _at_bound(fit: Fit) -> str:
     if names := _names(fit, fit.problem.at_bounds(fit.fits.theta)):
         return f"At a bound: {names}."
+    if fit.fits.noise_by_name.get("alpha") == 0:
+        return "The counts show no overdispersion: theta is infinite, and this is the Poisson fit."
     return "At the edge of what the model can draw, as where a mean or a square is zero."
 
 

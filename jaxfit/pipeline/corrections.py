@@ -12,8 +12,8 @@ import numpy as np
 
 from jaxfit.backends.choice import solve
 from jaxfit.pipeline.fits import Fits, Flag
-from jaxfit.pipeline.noise import robust_deviation
 from jaxfit.pipeline.probes import MEASURE
+from jaxfit.pipeline.scales import robust_deviation
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.problem.likelihoods import LEAST_SQUARES
 from jaxfit.problem.losses import Loss, shape_of
@@ -53,8 +53,8 @@ def find_correction(fit: Fit) -> Correction | None:
     """For the lanes that need one, if any do."""
     given = fit.task.problem
     if given.likelihood.is_discrete:
-        return _add_one_count(fit.problem, fit.fits)
-    if given.data.scale is not None and given.data.x_sigma is None:
+        return _add_one_count(given, fit.fits)
+    if given.likelihood.loss and given.data.scale is not None and given.data.x_sigma is None:
         return _assume_normal_noise(fit.problem.on_host(), fit.fits)
     return None
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxfit.backends.choice import solve
 from jaxfit.errors import InputError
+from jaxfit.pipeline.censored import count_censored, find_sigma_columns, has_sigma_to_allow_for
 from jaxfit.pipeline.corrections import correct
 from jaxfit.pipeline.fits import Fits, Flag
 from jaxfit.pipeline.probes import MEASURE
@@ -73,6 +74,11 @@ class Covariance(Lanes):
         null = np.concatenate([self.null, np.eye(unknown.shape[1]) * unknown[:, None]], -1)
         return self.but(null=null, lost=self.lost | unknown)
 
+    def with_sigma(self, column: np.ndarray, spent: np.ndarray | int) -> "Covariance":
+        """With a censored fit's error from sigma, before any common columns, less `spent` dof."""
+        own, common = np.split(self.root, [self.root.shape[1]], -1)
+        return self.but(root=np.concatenate([own, column, common], -1), dof=self.dof - spent)
+
     def multiplier(self, level: float) -> np.ndarray:
         """The half-width of an interval, in standard errors, as (lanes, 1)."""
         require_level(level)
@@ -103,9 +109,14 @@ def estimate_covariance(fit: Fit) -> Covariance:
     if fit.covariance is not None:
         return fit.covariance
     fit = correct(with_factor(fit))
-    unscaled = unscaled_covariance(fit)
+    unscaled, dispersion = unscaled_covariance(fit), fit.fits.dispersion
+    if has_sigma_to_allow_for(fit.problem):
+        (column,) = find_sigma_columns([(fit.problem.on_host(), fit.fits.theta, unscaled.root)])
+        censored = count_censored(fit.problem)
+        unscaled = unscaled.with_sigma(column, censored)
+        dispersion = fit.fits.rss * (1 - censored / fit.fits.used) / np.maximum(unscaled.dof, 1)
     has_no_dof = (unscaled.dof <= 0) | fit.fits.has(Flag.NO_DOF)
-    return scale_covariance(fit.problem, unscaled, fit.fits.dispersion, has_no_dof)
+    return scale_covariance(fit.problem, unscaled, dispersion, has_no_dof)
 
 
 def scale_covariance(
@@ -167,6 +178,8 @@ def standard_errors(fit: Fit) -> np.ndarray:
     """The same as `add_ties(...).stderr`, but with no covariance unless a tie needs one."""
     if fit.covariance is not None:
         return add_ties(fit, fit.covariance).stderr
+    if has_sigma_to_allow_for(fit.task.problem):
+        return add_ties(fit, estimate_covariance(fit)).stderr
     return uncorrected_errors(correct(fit))
 
 

@@ -11,10 +11,12 @@ from statistics import NormalDist
 import numpy as np
 
 from jaxfit.pipeline.fits import Flag, where
+from jaxfit.problem.likelihoods import Likelihood
 from jaxfit.problem.problem import Independent
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tolerances import EXACT
 
+_CORRELATE = ' Fit with correlation="ar1" to model that.'
 _LEVEL = 0.01
 _ONE_SIDED = NormalDist().inv_cdf(1 - _LEVEL)
 _SHORT = 60  # rows; fewer often hide a correlation that halves the errors, so their level is double
@@ -87,24 +89,38 @@ def describe_doubts(
         lines.append(
             f"The residuals are patterned (lag-1 correlation {outcome.autocorrelation[0]:.2g}): "
             "the model may be missing something, or the noise may be correlated."
+            + _CORRELATE
+            * _could_be_serial(problem)
         )
     if flags & Flag.UNEVEN_NOISE:
         lines.append(
             f"The noise is uneven: {_describe_trend(problem, outcome)}. "
-            "Fit with sigma= or noise= to model that."
+            'Fit with sigma= or noise= to model that, as in noise="combined".'
         )
     if flags & Flag.OVERDISPERSED:
         chi_square, dof = _chi_square(problem, outcome)
         ratio = chi_square[0] / max(dof[0], _FEWEST_DOF)
         lines.append(
             f"The residuals' variance is {ratio:.3g} times the one assumed: "
-            "check the model, and the size of the noise."
+            f"check the model, and the size of the noise.{_suggest_for_excess(problem.likelihood)}"
         )
     return lines
 
 
 def _serial_limit(rows: np.ndarray) -> np.ndarray:
     return _ONE_SIDED - (rows < _SHORT) * (_ONE_SIDED - _LENIENT)
+
+
+def _could_be_serial(problem: Independent) -> bool:
+    likelihood = problem.likelihood
+    is_normal = not likelihood.is_discrete and not likelihood.is_censored
+    return is_normal and not problem.measured.is_correlated and problem.data.x_sigma is None
+
+
+def _suggest_for_excess(likelihood: Likelihood) -> str:
+    if likelihood.family == "poisson":
+        return ' Fit with loss="negative_binomial" to model that.'
+    return "" if likelihood.is_discrete else " Leave out absolute_sigma to estimate it."
 
 
 def _describe_trend(problem: Independent, outcome: Outcome[np.ndarray]) -> str:

@@ -9,7 +9,7 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.pipeline.doubts import doubt_flags
 from jaxfit.pipeline.fits import FAILURES, UNSURE, Fits, Flag, pack_noise, where
-from jaxfit.pipeline.noise import estimate_noise, hold_noise, needs_noise
+from jaxfit.pipeline.noise import estimate_noise, flag_noise, hold_noise, needs_noise
 from jaxfit.pipeline.optimizers import optimize
 from jaxfit.pipeline.options import Options
 from jaxfit.pipeline.probes import EVALUATE, Solved, has_vague_x, is_clean, past_infinity
@@ -153,7 +153,9 @@ def _fit_from(problem: Problem, start: np.ndarray, options: Options, detail: boo
         fits = with_signs_of_start(problem, fits, start)
     if not noise:
         return fits
-    return fits.but(noise=pack_noise(noise), dispersion=noise.get("variance", fits.dispersion))
+    flags = fits.flags | flag_noise(problem, noise)
+    dispersion = noise.get("variance", fits.dispersion)
+    return fits.but(noise=pack_noise(noise), flags=flags, dispersion=dispersion)
 
 
 def _minimise(problem: Problem, theta: np.ndarray, options: Options, detail: bool) -> Solved:

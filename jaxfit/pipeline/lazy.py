@@ -62,7 +62,9 @@ def _map_arrays(batch: Batch, function: Callable[..., object]) -> Batch:
     settings = batch.settings.but(
         limits=replace(limits, vars(limits)), priors=priors and replace(priors, ["y", "weight"])
     )
-    curves = replace(batch.curves, ["y", "x", "sigma", "x_sigma", "trials"], is_by_point=True)
+    curves = replace(
+        batch.curves, ["y", "x", "sigma", "x_sigma", "trials", "limits"], is_by_point=True
+    )
     return replace(batch, ["mask"]).but(curves=curves, settings=settings)
 
 

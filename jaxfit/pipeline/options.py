@@ -13,17 +13,11 @@ from jaxfit.backends.backend import Run
 from jaxfit.errors import InputError, ModelError, require_count, unknown
 from jaxfit.pipeline.optimizers import Optax, descent_of
 from jaxfit.pipeline.stages import Course
-from jaxfit.problem.counts import Binomial, Poisson
-from jaxfit.problem.likelihoods import (
-    LEAST_SQUARES,
-    Likelihood,
-    LogNormal,
-    PowerOfMean,
-    Relative,
-    RobustRelative,
-)
+from jaxfit.problem.counts import Binomial, NegativeBinomial, Poisson
+from jaxfit.problem.likelihoods import LEAST_SQUARES, Likelihood, LogNormal, Relative
 from jaxfit.problem.losses import ROBUST, own_loss
 from jaxfit.problem.problem import Independent, Problem
+from jaxfit.problem.variances import Combined, PowerOfMean, ReweightedRelative
 from jaxfit.records import Record
 from jaxfit.runtime.devices import Devices, chosen_devices
 from jaxfit.solvers import lm, lstsq
@@ -31,12 +25,12 @@ from jaxfit.solvers.descent import Descent
 from jaxfit.tolerances import POLISHED
 
 LossName: TypeAlias = Literal[
-    "squared", "huber", "soft_l1", "cauchy", "arctan", "poisson", "binomial"
+    "squared", "huber", "soft_l1", "cauchy", "arctan", "poisson", "binomial", "negative_binomial"
 ]
-NoiseName: TypeAlias = Literal["constant", "lognormal", "relative", "power"]
+NoiseName: TypeAlias = Literal["constant", "lognormal", "relative", "power", "combined"]
 
-NOISES = {kind.noise: kind for kind in (Likelihood, LogNormal, Relative, PowerOfMean)}
-COUNTS = {kind.family: kind for kind in (Poisson, Binomial)}
+NOISES = {kind.noise: kind for kind in (Likelihood, LogNormal, Relative, PowerOfMean, Combined)}
+COUNTS = {kind.family: kind for kind in (Poisson, Binomial, NegativeBinomial)}
 SOLVERS = {"lm": Run(1000, POLISHED, lm.minimise), "lstsq": Run(1, 0, lstsq.solve)}
 _DESCENT_STEPS, _DESCENT_TOL = 20_000, 1e-5  # first-order methods gain digits slowly
 
@@ -101,9 +95,11 @@ def _unpickled(pickled: bytes, places: list[tuple[str, int]]) -> Options:
 
 
 def checked_options(
+    is_censored: bool = False,
     *,
     loss: object = "squared",
     noise: str = "constant",
+    correlation: str | None = None,
     absolute_sigma: bool = False,
     solver: object = "auto",
     search: bool | str = "auto",
@@ -131,7 +127,7 @@ def checked_options(
     if f_scale is not None and not (isinstance(f_scale, Real) and 0 < f_scale < np.inf):
         raise InputError(f"f_scale must be a positive number, not {f_scale!r}.")
     return Options(
-        likelihood=likelihood_of(loss, noise, bool(absolute_sigma)),
+        likelihood=likelihood_of(loss, noise, bool(absolute_sigma), is_censored, correlation),
         solver=solver_of(solver),
         search=search if search == "auto" else bool(search),
         f_scale=f_scale,
@@ -145,21 +141,35 @@ def checked_options(
     )
 
 
-def likelihood_of(loss: Any, noise: str, known_variance: bool) -> Likelihood:
+def likelihood_of(
+    loss: Any, noise: str, known_variance: bool, is_censored: bool, correlation: str | None
+) -> Likelihood:
     _require_among("noise", noise, tuple(NOISES))
     if not callable(loss):
         _require_among("loss", loss, ("squared", *ROBUST, *COUNTS))
+    if is_serial := correlation is not None:
+        _require_among("correlation", correlation, ("ar1",))
     robust = own_loss(loss) if callable(loss) else ROBUST.get(loss)
     if isinstance(loss, str) and loss in COUNTS:
         if noise != "constant":
             raise InputError(f"The {loss} loss sets its own variances. Leave out noise=.")
+        if is_censored or is_serial:
+            argument = "censored=" if is_censored else "correlation="
+            raise InputError(f"{argument} is for normal noise, and the {loss} loss is for counts.")
         return COUNTS[loss]()
-    if known_variance and NOISES[noise].parameter_names:
+    if is_censored and (robust or is_serial):
+        other = "A robust loss" if robust else "correlation="
+        raise InputError(
+            f"{other} needs each row's residual, and a censored row has none. "
+            "Leave out either that or censored=."
+        )
+    if known_variance and NOISES[noise].estimator:
         raise InputError(
             f'noise="{noise}" estimates the size of the noise. Leave out absolute_sigma.'
         )
-    kind = RobustRelative if noise == "relative" and robust else NOISES[noise]
-    return kind(robust, known_variance)
+    has_no_deviance = noise == "relative" and (robust or is_censored or is_serial)
+    kind = ReweightedRelative if has_no_deviance else NOISES[noise]
+    return kind(robust, known_variance, is_censored, is_serial)
 
 
 def solver_of(solver: object) -> str | Descent:
@@ -179,8 +189,13 @@ def require_suitable(problem: Independent, solver: str | Descent, labels: list[s
     data, curve = problem.data, problem.curve
     if data.x_sigma is not None and not (curve.pointwise or curve.numerical):
         raise ModelError("x_sigma needs a model whose value in each row depends on that row alone.")
-    if getattr(solver, "batch_size", None) and not problem.is_rowwise:
-        raise InputError("batch_size needs a traced, row-by-row model and no covariance matrix.")
+    if problem.likelihood.is_serial and not curve.pointwise and data.find_order() is not None:
+        raise InputError("For this model, correlation= needs the rows in order. Sort them by x.")
+    is_rowwise = problem.is_rowwise and not problem.likelihood.is_serial
+    if getattr(solver, "batch_size", None) and not is_rowwise:
+        raise InputError(
+            "batch_size needs a traced, row-by-row model, and no correlation or covariance matrix."
+        )
     if solver != "lstsq":
         return
     if problem.curved.any():

@@ -19,6 +19,7 @@ from jaxfit.models.quantities import expression
 from jaxfit.models.traced import TracedModel
 from jaxfit.pipeline.optimizers import on_parameters
 from jaxfit.pipeline.options import Options, checked_options
+from jaxfit.pipeline.scales import SCALE_NAMES
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Origin
 from jaxfit.records import Record
@@ -58,7 +59,8 @@ class Request(Record):
             raise InputError(f"{unknown('argument', name, DEFAULTS)}{hint}")
         settings = {name: value for name, value in arguments.items() if name in _OPTIONS}
         is_simple = _SIMPLE.issuperset(map(type, settings.values()))
-        options = (_simple_options if is_simple else checked_options)(**settings)
+        is_censored = arguments.get("censored") is not None
+        options = (_simple_options if is_simple else checked_options)(is_censored, **settings)
         measurements = Measurements(x, y, *map(arguments.get, _MEASURED))
         return cls(model, measurements, options, *map(arguments.get, _ROLES))
 
@@ -126,7 +128,8 @@ class Plan(Record):
         likelihood = self.options.likelihood
         has_scale = likelihood.loss is not None and self.options.f_scale is None
         has_variance = bool(self.prior_keys) and not likelihood.known_variance
-        return [*likelihood.parameter_names, *["scale"] * has_scale, *["variance"] * has_variance]
+        own = [estimator.name for estimator in likelihood.estimators]
+        return [*own, *SCALE_NAMES * has_scale, *["variance"] * has_variance]
 
 
 @dataclass(frozen=True)
@@ -234,6 +237,8 @@ def _require_sensible(request: Request, curves: Curves) -> None:
         "complex y": outputs.is_complex,
     }
     likelihood.require_compatible([name for name, is_used in in_use.items() if is_used])
+    if likelihood.is_serial and outputs.count > 1:
+        raise InputError("correlation= needs one output. Fit several as groups, with shared=.")
     if likelihood.known_variance and likelihood.weights_from == "sigma" and not in_use["sigma"]:
         raise InputError("absolute_sigma=True needs sigma, the standard deviations of y.")
     if in_use["x_sigma"] and (not in_use["sigma"] or in_use["a covariance matrix"]):

@@ -14,6 +14,7 @@ from jaxfit.pipeline.fits import Flag
 from jaxfit.pipeline.plan import Plan, Request, make_plan
 from jaxfit.pipeline.probes import EVALUATE
 from jaxfit.pipeline.tasks import Fit, Task, fit_task, retry_until_matched, split
+from jaxfit.problem.censoring import sides_of
 from jaxfit.problem.data import Data
 from jaxfit.tolerances import EXACT
 
@@ -50,6 +51,11 @@ def read_rows(request: Request) -> tuple[Curves, Data[np.ndarray]]:
         raise InputError(
             f"Only {used} of the {data.count[0]} rows have values for all of {names} and "
             f"{curves.layout.y}. A fit needs two."
+        )
+    if data.limits is not None and (sides_of(data) != 0)[data.live()].all():
+        raise InputError(
+            f"Every value of {curves.layout.y} is at or past a limit of censored=, so none has "
+            "been measured. Check the limits."
         )
     return curves, data
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxfit.data.reading import whitening
 from jaxfit.errors import InputError
+from jaxfit.pipeline.censored import count_censored
 from jaxfit.pipeline.fits import Fits, Flag, where
 from jaxfit.pipeline.lanes import as_solved, fit_lanes
 from jaxfit.pipeline.options import require_suitable
@@ -37,6 +38,8 @@ class Task(Record):
         options, limits, priors = plan.options, settings.limits, settings.priors
         if options.f_scale is not None and options.likelihood.loss is not None:
             data = data.but(scale=np.array([float(options.f_scale)]))
+        if options.likelihood.is_censored and options.likelihood.known_variance:
+            data = data.but(scale=np.ones(1))
         problem = Independent(
             Block(plan.traced.curve, data, options.likelihood),
             limits.lower,
@@ -98,6 +101,8 @@ def flag_too_few_points(problem: Independent, flags: np.ndarray, fewest: int = 2
     """With this flag added where there is no other."""
     data = problem.data
     used = data.count if data.weight is None else data.live().sum(-1)
+    if problem.likelihood.is_censored:  # With no row measured, nothing of its own can be found.
+        used = used * ((count_censored(problem) < used) | (problem.n_free == 0))
     needed = np.maximum(problem.n_free - problem.n_priors, 1 if problem.n_priors else fewest)
     if not np.count_nonzero(is_short := used < needed):
         return flags
@@ -167,7 +172,8 @@ def _trace_for_its_rows(task: Task) -> Task:
     if not problem.curve.pointwise:
         traced = plan.traced.on(problem.data.x[0, :, : problem.data.count[0]])
         task = task.with_plan(plan.but(traced=traced))
-    if plan.options.solver != "auto" or problem.data.x_sigma is not None:
+    has_demands = problem.data.x_sigma is not None or problem.likelihood.is_serial
+    if plan.options.solver != "auto" or has_demands:
         require_suitable(task.problem, plan.options.solver, plan.parameters.free_labels)
     return task
 

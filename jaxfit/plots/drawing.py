@@ -137,6 +137,16 @@ def points(
     )
 
 
+def mark_censored(
+    ax: Axes, x: np.ndarray, y: np.ndarray, sides: np.ndarray, axis: Axis | None, **style: Any
+) -> None:
+    """Open triangles, which point to the side where each value lies."""
+    for side, marker in ((-1, "v"), (1, "^")):
+        if (chosen := sides == side).any():
+            style.update(marker=marker, markerfacecolor="none", markersize=6, label=None)
+            points(ax, x[chosen], y[chosen], axis, **style)
+
+
 def _one_per_cell(ax: Axes, x: np.ndarray, y: np.ndarray, cells: int = 500) -> np.ndarray:
     place: np.ndarray = np.zeros(len(x), int)
     for values, scale in ((x, ax.get_xscale()), (y, ax.get_yscale())):

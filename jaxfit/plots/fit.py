@@ -17,6 +17,7 @@ from jaxfit.plots.drawing import (
     axes_for,
     keep_zero,
     label,
+    mark_censored,
     panels,
     points,
     spans_decades,
@@ -69,6 +70,7 @@ def scaled_residuals(result: "FitResult", sample: Sample) -> tuple[np.ndarray, s
     name = given.likelihood.residual_name.format(power=result.noise_power)
     if has_sigma(given.data) and given.likelihood.weights_from == "sigma":
         name += " / sigma"
+    name += ", whitened" * given.likelihood.is_serial
     return np.where(np.isfinite(sample.y), rows, np.nan), name
 
 
@@ -83,7 +85,9 @@ def residuals(result: "FitResult", ax: Axes, x: Predictor = None, named: bool = 
     keep_zero(ax, places[kept])
     for i, run in enumerate(sample.run_names):
         colour = colour_of(i, len(runs), INK)
-        entries.append((points(ax, places[i, kept[i]], runs[i, kept[i]], axis, color=colour), run))
+        mark_censored(ax, places[i], runs[i], sample.sides[i], axis, color=colour)
+        seen = kept[i] & (sample.sides[i] == 0)
+        entries.append((points(ax, places[i, seen], runs[i, seen], axis, color=colour), run))
     ax.axhline(0, color="C0" if len(runs) == 1 else INK, linewidth=1)
     label(ax, axis or f"Fitted {sample.y_label}", name)
     if named and len(runs) > 1:
@@ -92,8 +96,9 @@ def residuals(result: "FitResult", ax: Axes, x: Predictor = None, named: bool = 
 
 
 def quantiles(result: "FitResult", ax: Axes) -> Axes:
-    runs = scaled_residuals(result, Sample.of(result._fit))[0]
-    ordered = np.sort(runs[np.isfinite(runs)])
+    sample = Sample.of(result._fit)
+    runs = scaled_residuals(result, sample)[0]
+    ordered = np.sort(runs[np.isfinite(runs) & (sample.sides == 0)])
     expected = ndtri((np.arange(len(ordered)) + 0.625) / (len(ordered) + 0.25))
     if len(ordered) > 1:
         points(ax, expected, (ordered - ordered.mean()) / (ordered.std(ddof=1) or 1))

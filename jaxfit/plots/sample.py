@@ -10,7 +10,8 @@ from jaxfit.data.predictors import Layout
 from jaxfit.errors import unknown
 from jaxfit.pipeline.single import require_unchanged
 from jaxfit.pipeline.tasks import Fit
-from jaxfit.plots.drawing import keep_zero, label, points
+from jaxfit.plots.drawing import keep_zero, label, mark_censored, points
+from jaxfit.problem.censoring import sides_of
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import Likelihood
 
@@ -27,6 +28,7 @@ class Sample:
     sigma: np.ndarray | None  # like y
     x_sigma: np.ndarray | None
     y_label: str
+    sides: np.ndarray  # like y: -1 or 1 where it is censored, and otherwise 0
 
     @classmethod
     def of(cls, fit: Fit) -> "Sample":
@@ -58,7 +60,8 @@ class Sample:
                 sigma = runs(1 / np.asarray(data.weight)[0])
         x_sigma = None if data.x_sigma is None else per_point(data.x_sigma)
         name = likelihood.y_name.format(layout.y)
-        return cls(layout, per_point(data.x), y, sigma, x_sigma, name)
+        sides = runs(sides_of(data)[0]) if likelihood.is_censored else np.zeros(y.shape)
+        return cls(layout, per_point(data.x), y, sigma, x_sigma, name, sides)
 
     @property
     def used(self) -> np.ndarray:
@@ -96,11 +99,12 @@ class Sample:
         self, ax: Axes, along: int, run: int, chosen: np.ndarray | bool = True, **style: Any
     ) -> Any:
         """One run's points against a predictor."""
-        kept = np.isfinite(self.y[run]) & chosen
+        kept, axis = np.isfinite(self.y[run]) & chosen, self.layout.x[along]
+        mark_censored(ax, self.x[along], self.y[run], self.sides[run] * kept, axis, **style)
+        kept &= self.sides[run] == 0
         sigma = None if self.sigma is None else self.sigma[run, kept]
         x_sigma = None if self.x_sigma is None else self.x_sigma[along, kept]
-        x, axis = self.x[along, kept], self.layout.x[along]
-        return points(ax, x, self.y[run, kept], axis, sigma, x_sigma, **style)
+        return points(ax, self.x[along, kept], self.y[run, kept], axis, sigma, x_sigma, **style)
 
 
 def has_sigma(data: Data[np.ndarray]) -> bool:

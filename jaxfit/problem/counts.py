@@ -4,21 +4,27 @@ Both are as in McCullagh and Nelder, Generalized Linear Models (1989), chapter 2
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from numpy.random import Generator
 
 from jaxfit.errors import InputError
 from jaxfit.problem.data import Data, Rows
-from jaxfit.problem.likelihoods import Encoded, Likelihood, Noise, Observed, Rules, Terms, namespace
-from jaxfit.records import A
+from jaxfit.problem.estimators import Estimator, Noise, Step
+from jaxfit.problem.likelihoods import Encoded, Likelihood, Observed, Rules, Terms
+from jaxfit.records import A, namespace
 
 # A row with no counts would get a weight of 1 / mean, and hold the fit fast as its mean nears zero.
 _LEAST_VARIANCE = 1e-4
 _ROUND_OFF = 1e-12  # a mean that is negative by less than this is zero
+_MOST_THETA = 1e18  # that a kernel holds; it stands for infinity
+_LONGEST_STEP = 4  # the factor by which theta may change at once
+_LARGE_THETA = 100  # from here Stirling's series has 7 digits, and differences lose them
+_NEAR = 1e-4  # of log(1 + u) to zero, where three terms of its series have 12 digits
 
 
 @dataclass(frozen=True)
@@ -64,8 +70,12 @@ class Counts(Likelihood):
     def log_likelihood(
         self, data: Data[np.ndarray], fitted: np.ndarray, rss: np.ndarray, used: np.ndarray
     ) -> np.ndarray:
+        return self.log_density(data, fitted, {}).sum(-1)
+
+    def log_density(self, data: Data[np.ndarray], fitted: np.ndarray, noise: Noise) -> np.ndarray:
+        data = self.hold(data, fitted, noise)[1]
         masses = self.log_mass(fitted.clip(*self.mean_range), data.y, data.weights)
-        return np.where(data.live(), masses, 0).sum(-1)
+        return np.where(data.live(), masses, 0)
 
     def band(self, fitted: np.ndarray, half: np.ndarray, observed: Observed | None) -> np.ndarray:
         """The noise has its own quantiles. What the curve's error adds to it moves the mean."""
@@ -85,7 +95,7 @@ class Poisson(Counts):
     family = "poisson"
 
     def rules(self, y: np.ndarray, trials: np.ndarray | None) -> Rules:
-        yield y < 0, "a count, zero or more, for the Poisson loss"
+        yield y < 0, f"a count, zero or more, for the {self.family.replace('_', ' ').title()} loss"
 
     def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
         return data.but(y=data.y + 0.5).reweighted(1 / np.sqrt(np.fmax(data.y, 0) + 1.0))
@@ -127,6 +137,137 @@ class Poisson(Counts):
         self, data: Data[np.ndarray], fitted: np.ndarray, errors: np.ndarray, random: Generator
     ) -> np.ndarray:
         return random.poisson(np.fmax(fitted, 0), errors.shape).astype(float)
+
+
+class Overdispersion(Estimator):
+    """alpha = 1 / theta, by maximum likelihood (Lawless, 1987). Zero is the Poisson limit."""
+
+    name, start = "alpha", 0
+
+    def measure(
+        self, likelihood: Likelihood, data: Data[np.ndarray], fitted: np.ndarray, noise: Noise
+    ) -> Sequence[np.ndarray]:
+        return self.score(fitted.clip(0), np.asarray(data.y, float), noise[self.name][:, None])
+
+    @staticmethod
+    def score(mean: A, y: A, alpha: A) -> tuple[A, ...]:
+        """The score is theta**2 (u - log(1 + u) + R(y + theta) - R(theta)).
+
+        Here u = (y - f) / (theta + f), and R is the logarithm less the digamma function.
+        """
+        xp, shrink = namespace(mean), 1 / (1 + alpha * mean)
+        excess, theta = (y - mean) * shrink, 1 / xp.maximum(alpha, 1 / _MOST_THETA)
+        u, share = alpha * excess, 1 / (1 + alpha * y)
+        bend = theta**2 * (u - xp.log((1 + alpha * y) * shrink))
+        bend = xp.where(abs(u) < _NEAR, excess**2 * (1 / 2 - u * (1 / 3 - u / 4)), bend)
+        stirling = -y * share * (1 / 2 + alpha * (1 + share) / 12)
+        exact = theta**2 * (_log_less_digamma(y + theta) - _log_less_digamma(theta))
+        return bend + xp.where(theta > _LARGE_THETA, stirling, exact), (mean * shrink) ** 2 / 2
+
+    def update(self, sums: Sequence[np.ndarray], value: np.ndarray) -> Step:
+        score, information = sums
+        # The information is that of a normal approximation, which falls short where theta is small.
+        information = information * (1 + value / 3)
+        error = information**-0.5
+        least = np.where(value > np.minimum(error, 1), value / _LONGEST_STEP, 0)
+        most = np.maximum(value * _LONGEST_STEP, 1)
+        return Step(np.clip(value + score / information, least, most), error)
+
+
+def _log_less_digamma(z: A) -> A:
+    """To 8 digits, by Stirling's series at z + 6 and the recurrence."""
+    # Those six reciprocals pair off, as z (z + 5) is 4 less than (z + 1) (z + 4), and so on.
+    outer, inverse = z * (z + 5), 1 / (z + 6)
+    middle, inner, square = outer + 4, outer + 6, inverse * inverse
+    reciprocals = (
+        (2 * z + 5) * (middle * inner + outer * (middle + inner)) / (outer * middle * inner)
+    )
+    series = inverse / 2 + square * (1 / 12 - square * (1 / 120 - square / 252))
+    return series + reciprocals + namespace(z).log(z * inverse)
+
+
+@dataclass(frozen=True)
+class NegativeBinomial(Poisson):
+    """The variance is f + f**2 / theta. Once that is held, each row's weight is sqrt(theta).
+
+    Till then theta is 1, which suits a search.
+    """
+
+    is_held: bool = False
+
+    family = "negative_binomial"
+    estimator = Overdispersion()
+
+    @property
+    def is_iterated(self) -> bool:
+        return not self.is_held
+
+    @property
+    def estimators(self) -> list[Estimator]:
+        return [] if self.is_held else super().estimators
+
+    def report(self, noise: Noise) -> dict[str, np.ndarray]:
+        with np.errstate(divide="ignore"):
+            return {"theta": 1 / noise["alpha"]}
+
+    def hold_variance(
+        self, data: Data[np.ndarray], fitted: np.ndarray, noise: Noise
+    ) -> tuple[Likelihood, Data[np.ndarray]]:
+        if self.is_held:
+            return self, data
+        root = np.fmax(noise["alpha"], 1 / _MOST_THETA) ** -0.5
+        return self.but(is_held=True), data.reweighted(root[:, None] * np.ones(data.y.shape[-1]))
+
+    def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
+        return super().surrogate(data.but(weight=data.live() * 1.0) if self.is_held else data)
+
+    def terms(self, fitted: Array, rows: Rows) -> Terms:
+        """Its score is Poisson's, over 1 + f / theta."""
+        theta, poisson = rows.weight**2, super().terms(fitted, rows)
+        root = lax.rsqrt(1 + fitted / theta)
+        y, mean = rows.y, fitted + 2 * _ROUND_OFF * self.barrier
+        of_count = y * _log_ratio(y * (mean + theta), mean * (y + theta), theta * (y - mean))
+        cost = jnp.where(y > 0, of_count, 0) - theta * _log_ratio(y + theta, mean + theta, y - mean)
+        cost = jnp.where(mean >= -_ROUND_OFF, 2 * cost, np.nan)
+        return Terms(poisson.residual * root, poisson.gain * root, cost, poisson.square)
+
+    def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
+        excess, gain = super().standardised(fitted, y, weight)
+        root = (1 + fitted / weight**2) ** -0.5
+        return excess * root, gain * root
+
+    def level_weight(self, y: Array, weight: Array) -> Array:
+        return jnp.ones_like(weight)
+
+    def variance(self, fitted: np.ndarray, noise: Noise) -> np.ndarray:
+        return fitted * (1 + noise["alpha"][:, None] * fitted)
+
+    def variance_coefficients(self, rows: Rows) -> tuple[Array | float, Array | float]:
+        return rows.weight**2, 1.0
+
+    def log_mass(self, fitted: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        from scipy.special import gammaln, xlogy
+
+        # log(Gamma(y + theta) / Gamma(theta) / theta**y), which vanishes in the Poisson limit.
+        theta = weight**2
+        stirling = (y + theta - 0.5) * np.log1p(y / theta) - y - y / (12 * theta * (y + theta))
+        exact = gammaln(y + theta) - gammaln(theta) - y * np.log(theta)
+        rising = np.where(theta > _LARGE_THETA, stirling, exact)
+        return rising + xlogy(y, fitted) - gammaln(y + 1) - (y + theta) * np.log1p(fitted / theta)
+
+    def quantile(self, fitted: np.ndarray, observed: Observed, share: float) -> np.ndarray:
+        from scipy.stats import nbinom
+
+        # Any nearer the Poisson limit, the probability would round to 1.
+        theta = np.minimum(1 / observed.noise["alpha"][:, None], 1e8 * (1 + fitted))
+        return nbinom.ppf(share, theta, theta / (theta + fitted))
+
+    def simulate(
+        self, data: Data[np.ndarray], fitted: np.ndarray, errors: np.ndarray, random: Generator
+    ) -> np.ndarray:
+        theta = np.where(data.live(), data.weights**2, 1)
+        factors = random.gamma(theta, 1 / theta, errors.shape)
+        return super().simulate(data, fitted * factors, errors, random)
 
 
 @dataclass(frozen=True)
@@ -206,7 +347,16 @@ class Binomial(Counts):
         return random.binomial(trials, np.clip(np.nan_to_num(fitted), 0, 1), errors.shape) / trials
 
 
+def _log_ratio(top: Array, bottom: Array, difference: Array) -> Array:
+    """With all its digits, whether the two are close or far apart."""
+    is_above = difference > 0
+    size = jnp.log1p(
+        jnp.where(is_above, difference, -difference) / jnp.where(is_above, bottom, top)
+    )
+    return jnp.where(is_above, size, -size)
+
+
 def _deviance(mean: Array, count: Array) -> Array:
-    excess = (mean - count) / count
-    deviance = 2 * jnp.where(count > 0, count * (excess - jnp.log1p(excess)), mean)
+    of_count = count * _log_ratio(count, mean, count - mean)
+    deviance = 2 * (jnp.where(count > 0, of_count, 0) + (mean - count))
     return jnp.where(mean >= -_ROUND_OFF, deviance, np.nan)

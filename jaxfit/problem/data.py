@@ -57,6 +57,15 @@ class Data(Lanes, Generic[A]):
         live = np.arange(self.y.shape[-1]) < np.asarray(self.count)[:, None]
         return live if self.weight is None else live & np.asarray(self.weight.astype(bool))
 
+    def find_order(self) -> np.ndarray | None:
+        """The rows by x, on the host. None if they run that way, or with several predictors."""
+        x = self.x
+        falls = x.shape[1] == 1 and np.count_nonzero(x[..., 1:] < x[..., :-1])
+        if falls == 0 or falls == x.size - len(x):
+            return None
+        padding = np.arange(x.shape[-1]) >= self.count[:, None]
+        return np.argsort(np.where(padding, np.inf, x[:, 0]), -1, kind="stable")
+
     def reweighted(self, factor: np.ndarray) -> Self:
         """With each weight multiplied, on the host. A row that was left out stays so."""
         weight = self.weight

@@ -4,9 +4,8 @@ That is its cost, its variance, its own parameters, its whitening and the range 
 """
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from types import ModuleType
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
@@ -15,20 +14,18 @@ from jax import Array
 from numpy.random import Generator
 
 from jaxfit.errors import InputError
-from jaxfit.problem import whitening
+from jaxfit.problem import censoring, whitening
 from jaxfit.problem.data import Data, Rows
+from jaxfit.problem.estimators import Autocorrelation, Estimator, Noise
 from jaxfit.problem.losses import Loss, Shape
-from jaxfit.records import A, Record
+from jaxfit.records import A, Record, namespace
 
 Rules: TypeAlias = Iterator[tuple[np.ndarray, str]]  # the wrong values, and what they must be
 Encoded: TypeAlias = tuple[np.ndarray, np.ndarray | None]  # y and its weights
-Noise: TypeAlias = Mapping[str, np.ndarray]  # estimated properties by name, each with its lanes
 
 _LEAST_RATIO = 1e-150  # of a curve to a y of the other sign; it keeps such a row's cost positive
-_POWERS = (-2.0, 4.0)  # wider than any real noise; an exact fit would have no limit
-_POWER_STEPS, _LONGEST_POWER_STEP = 8, 0.25
-_LAST_POWER_STEP = 1e-2  # the error that Newton's method then leaves is its square
-_WINSOR = 2.0  # scales; under a robust loss, a residual counts as at most this toward the power
+_WINSOR = 2.0  # scales; under a robust loss, a residual counts as at most this toward the noise
+_ROOT_SIZE = 0.676  # the square of the mean of sqrt|e|, for a standard normal e
 
 
 class Terms(NamedTuple):
@@ -39,6 +36,7 @@ class Terms(NamedTuple):
     cost: Array
     square: Array  # its part in the rss
     robust: Shape | None = None
+    size: Array | None = None  # in place of the residual's, for the test of uneven noise
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,8 @@ class Likelihood(Record):
 
     loss: Loss | None = None  # a robust one, in place of the square
     known_variance: bool = False
+    is_censored: bool = False  # the data's `limits` are then the lower and the upper
+    is_serial: bool = False  # the noise is AR(1), with a rho that is yet to be held
 
     # What users call it, as noise= and as loss=, and its words for plots and errors.
     noise: ClassVar[str] = "constant"
@@ -62,7 +62,7 @@ class Likelihood(Record):
     mean_range: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
     weights_from: ClassVar[str | None] = "sigma"  # the argument that weighs the rows
     is_discrete: ClassVar[bool] = False  # its rss is in counts, and a mean may rest on an edge
-    parameter_names: ClassVar[tuple[str, ...]] = ()  # what `estimate` finds, beside the variance
+    estimator: ClassVar[Estimator | None] = None  # of a parameter that shapes the variance
     mean_power: ClassVar[float | None] = 0.0  # of f, that sigma follows; None if it is estimated
 
     @property
@@ -73,22 +73,44 @@ class Likelihood(Record):
     def description(self) -> str:
         """How it departs from least squares, if it does."""
         loss = [f"{self.loss_name} loss"] * (self.loss_name != "squared")
-        return ", ".join(loss + [f"{self.noise} noise"] * (self.noise != "constant"))
+        noise = [f"{self.noise} noise"] * (self.noise != "constant")
+        more = ["AR(1) correlation"] * self.is_serial + ["censoring"] * self.is_censored
+        return ", ".join(loss + noise + more)
 
     @property
     def is_least_squares(self) -> bool:
         """Whether a linear model has a closed form."""
-        return type(self) is Likelihood and self.loss is None
+        return self.starts_anywhere and self.loss is None and not self.is_serial
 
     @property
     def starts_anywhere(self) -> bool:
-        """Whether its cost is finite for any finite curve."""
-        return type(self) is Likelihood
+        """Whether its cost is one of y less the curve, and so finite for any finite curve."""
+        return type(self) is Likelihood and not self.is_censored
 
     @property
     def is_iterated(self) -> bool:
-        """Whether the solver needs it `hold` first, by turns with `estimate`."""
-        return bool(self.parameter_names)
+        """Whether the solver needs its variance held first, by turns with the fit."""
+        return False
+
+    @property
+    def estimators(self) -> list[Estimator]:
+        """Of all that the solver holds. Only under censoring does the fit depend on sigma."""
+        own = [self.estimator] if self.estimator else []
+        has_sigma = self.is_censored and not self.known_variance
+        return [*own, *[Autocorrelation()] * self.is_serial, *[censoring.Sigma()] * has_sigma]
+
+    @property
+    def parameter_names(self) -> tuple[str, ...]:
+        """What is estimated of the noise, beside sigma."""
+        return tuple(each.name for each in self.estimators if each.name != "sigma")
+
+    @property
+    def noise_names(self) -> tuple[str, ...]:
+        return ("sigma",) * (not self.known_variance) + self.parameter_names
+
+    def report(self, noise: Noise) -> dict[str, np.ndarray]:
+        """Its `noise_names`, as users know them."""
+        return {name: noise[name] for name in self.noise_names}
 
     # The data.
 
@@ -96,7 +118,13 @@ class Likelihood(Record):
         """`given` has those of sigma, trials, x_sigma, a covariance matrix and complex y in use."""
         if "trials" in given and self.weights_from != "trials":
             raise InputError('trials= goes with loss="binomial".')
-        if self.starts_anywhere:
+        clashes = [
+            name for name in ("x_sigma", "a covariance matrix", "complex y") if name in given
+        ]
+        if clashes and (self.is_censored or self.is_serial):
+            argument = "censored=" if self.is_censored else "correlation="
+            raise InputError(f"{argument} can't go with {clashes[0]}. Leave out one of them.")
+        if type(self) is Likelihood:
             return
         if "complex y" in given:
             raise InputError(
@@ -105,7 +133,7 @@ class Likelihood(Record):
             )
         if self.weights_from != "sigma" and ("sigma" in given or "x_sigma" in given):
             raise InputError(
-                f"The {self.family.title()} loss sets its own variances. "
+                f"The {self.family.replace('_', ' ').title()} loss sets its own variances. "
                 "Leave out sigma and x_sigma."
             )
         if "x_sigma" in given or "a covariance matrix" in given:
@@ -137,15 +165,53 @@ class Likelihood(Record):
         """A robust loss is minimised by reweighting (Holland and Welsch, 1977)."""
         residual, gain = self.standardised(fitted, rows.y, rows.weight)
         square = residual * residual
+        if self.is_censored:
+            return _censor(residual, gain, rows)
         if self.loss is None or rows.scale is None:
             return Terms(residual, gain, square, square)
-        shape = self.loss.shape(residual, rows.scale)
+        factor = 1 if rows.limits is None else rows.limits[0]
+        shape = self.loss.shape(residual, rows.scale * factor)
         root = jnp.sqrt(shape.weight)
         return Terms(residual * root, gain * root, shape.cost, square, shape)
 
     def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
         """The curve less y, in standard deviations, and that residual's slope by the curve."""
         return (fitted - y) * weight, weight
+
+    def linearise(self, data: Data[np.ndarray], fitted: np.ndarray) -> tuple[np.ndarray, ...]:
+        """`standardised` on the host, but a censored row has the residual that the solver sees."""
+        excess, gain = self.standardised(fitted, np.asarray(data.y), data.weights)
+        if not self.is_censored or data.scale is None:
+            return excess, gain
+        _, side, tail = censoring.find_tails(self, data, fitted)
+        residual, factor = censoring.as_least_squares(excess, side, data.scale[:, None], tail)
+        return residual, gain * factor
+
+    def scales(self, data: Data[np.ndarray]) -> np.ndarray:
+        """Of a robust loss, as (lanes, rows) or (lanes, 1)."""
+        assert data.scale is not None
+        return data.scale[:, None] * (1 if data.limits is None else data.limits[:, 0])
+
+    def clip_outliers(self, data: Data[np.ndarray], fitted: np.ndarray) -> np.ndarray:
+        """The standardised residuals, as far as a robust loss lets them tell of the noise."""
+        excess = self.standardised(fitted, data.y, data.weights)[0]
+        if self.loss is None or data.scale is None:
+            return excess
+        most = _WINSOR * self.scales(data)
+        return np.clip(excess, -most, most)
+
+    def expect_squares(self, data: Data[np.ndarray], fitted: np.ndarray) -> np.ndarray:
+        """Their squares. A censored row has the one that is to be expected."""
+        if not self.is_censored or data.scale is None:
+            return self.clip_outliers(data, fitted) ** 2
+        excess, side, tail = censoring.find_tails(self, data, fitted)
+        return np.where(side == 0, excess**2, tail.square * data.scale[:, None] ** 2)
+
+    def observable(self, data: Data[np.ndarray], fitted: np.ndarray) -> np.ndarray:
+        """The curve as it would be recorded, within any limits."""
+        if not self.is_censored or data.limits is None:
+            return fitted
+        return np.clip(fitted, *self.decode(data.limits).swapaxes(0, 1))
 
     def deviation(self, fitted: np.ndarray, weight: np.ndarray, noise: Noise) -> np.ndarray:
         """The standard deviation of y, where the standardised residuals have a variance of 1."""
@@ -167,23 +233,58 @@ class Likelihood(Record):
         It is log|det dr/dy| - (n log(2 pi v) + rss / v) / 2, with v = rss / n unless it is known.
         """
         by_row = self.log_precision(fitted, data.y, data.weights)
+        if self.is_censored and data.scale is not None:
+            # A censored row gives back what the formula takes for its expected square.
+            _, side, tail = censoring.find_tails(self, data, fitted)
+            taken = (np.log(2 * np.pi * data.scale[:, None] ** 2) + tail.square) / 2
+            by_row = np.where(side == 0, by_row, tail.log_share + taken)
         log_determinant = np.where(data.live(), by_row, 0).sum(-1) + self.log_determinant(data)
         variance = 1 if self.known_variance else rss / used
         return log_determinant - (used * np.log(2 * np.pi * variance) + rss / variance) / 2
 
-    # Its own parameters.
+    def log_density(self, data: Data[np.ndarray], fitted: np.ndarray, noise: Noise) -> np.ndarray:
+        """Of each row given those before it, for these `noise_names`. It is zero if left out.
 
-    def estimate(
-        self, data: Data[np.ndarray], fitted: np.ndarray, before: Noise
-    ) -> dict[str, np.ndarray]:
-        """Those of `parameter_names`, for this curve. `before` has any earlier estimates."""
-        return {}
+        `fitted` may have further axes before its lanes.
+        """
+        (held, data), live = self.hold(data, fitted, noise), data.live()
+        sigma = 1 if self.known_variance else noise["sigma"][:, None]
+        scaled = held.standardised(fitted, data.y, data.weights)[0] / sigma
+        by_row = held.log_precision(fitted, data.y, data.weights) - np.log(2 * np.pi * sigma**2) / 2
+        if data.rho is not None:
+            previous, gaps = whitening.find_neighbours(data)
+            phi = whitening.correlate_neighbours(data.rho, gaps)
+            before = np.take_along_axis(scaled, np.broadcast_to(previous, scaled.shape), -1)
+            scaled = (scaled - phi * before) / np.sqrt(1 - phi * phi)
+            by_row = by_row - np.log1p(-phi * phi) / 2
+        density = by_row - scaled * scaled / 2
+        if self.is_censored:
+            side = censoring.sides_of(data)
+            density = np.where(side == 0, density, censoring.Tail.at(side * scaled).log_share)
+        return np.where(live, density, 0)
+
+    # Its own parameters.
 
     def hold(
         self, data: Data[np.ndarray], fitted: np.ndarray, noise: Noise
     ) -> "tuple[Likelihood, Data[np.ndarray]]":
-        """What the solver sees, with those estimates as constants."""
+        """What the solver sees, with these estimates as constants. Sigma and rho may be missing."""
+        held, data = self.hold_variance(data, fitted, noise)
+        if self.is_censored and "sigma" in noise:
+            data = data.but(scale=noise["sigma"])
+        if self.is_serial and "rho" in noise:
+            held, data = held.but(is_serial=False), data.but(rho=noise["rho"])
+        return held, data
+
+    def hold_variance(
+        self, data: Data[np.ndarray], fitted: np.ndarray, noise: Noise
+    ) -> "tuple[Likelihood, Data[np.ndarray]]":
+        """If it `is_iterated`, one that isn't."""
         return self, data
+
+    def as_constant(self) -> "Likelihood":
+        """Constant noise, with the same loss, censoring and correlation."""
+        return Likelihood(self.loss, self.known_variance, self.is_censored, self.is_serial)
 
     # Whitening: the operator W that makes the standardised residuals independent.
 
@@ -218,7 +319,29 @@ class Likelihood(Record):
     ) -> np.ndarray:
         """New, encoded y, with these independent errors in standard deviations, if it uses any."""
         gain = self.standardised(fitted, fitted, data.weights)[1]
-        return fitted + self.unwhiten(data, errors) / gain
+        return self.record(data, fitted + self.unwhiten(data, errors) / gain)
+
+    def record(self, data: Data[np.ndarray], y: np.ndarray) -> np.ndarray:
+        """An encoded y as it is held: at its limit, if it is past one."""
+        if not self.is_censored or data.limits is None:
+            return y
+        return np.clip(y, *data.limits.swapaxes(0, 1))
+
+
+def _censor(excess: Array, gain: Array, rows: Rows) -> Terms:
+    """With no sigma yet, it is the limit of a small one: a row past its limit costs nothing."""
+    assert rows.limits is not None
+    side, square = censoring.find_sides(rows.y, rows.limits[0], rows.limits[1]), excess * excess
+    if (sigma := rows.scale) is None:
+        counts = ~(side * excess > 0)
+        square = jnp.where(counts, square, 0)
+        return Terms(jnp.where(counts, excess, 0), jnp.where(counts, gain, 0), square, square)
+    is_seen, tail = side == 0, censoring.Tail.at(side * excess * (1 / sigma))
+    residual, factor = censoring.as_least_squares(excess, side, sigma, tail)
+    cost = jnp.where(is_seen, square, -2 * sigma**2 * tail.log_share)
+    square = jnp.where(is_seen, square, sigma**2 * tail.square)
+    size = jnp.where(is_seen, abs(excess), _ROOT_SIZE * sigma * tail.square)
+    return Terms(residual, gain * factor, cost, square, size=size)
 
 
 class Observed(NamedTuple):
@@ -252,7 +375,8 @@ class LogNormal(Likelihood):
 
     def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
         y = np.exp(data.y)
-        return data.but(y=y).reweighted(1 / y)
+        limits = self.decode(data.limits) if self.is_censored and data.limits is not None else None
+        return data.but(y=y, limits=limits).reweighted(1 / y)
 
     def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
         return (namespace(fitted).log(fitted) - y) * weight, weight / fitted
@@ -267,7 +391,7 @@ class LogNormal(Likelihood):
     def simulate(
         self, data: Data[np.ndarray], fitted: np.ndarray, errors: np.ndarray, random: Generator
     ) -> np.ndarray:
-        return np.log(fitted) + self.unwhiten(data, errors) / data.weights
+        return self.record(data, np.log(fitted) + self.unwhiten(data, errors) / data.weights)
 
 
 @dataclass(frozen=True)
@@ -284,7 +408,7 @@ class Relative(Likelihood):
     mean_power = 1.0
 
     def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
-        return data.reweighted(1 / _sizes(data))
+        return data.reweighted(1 / sizes_of(data))
 
     def terms(self, fitted: Array, rows: Rows) -> Terms:
         y, weight = rows.y, rows.weight
@@ -307,82 +431,7 @@ class Relative(Likelihood):
         return abs(fitted)
 
 
-@dataclass(frozen=True)
-class PowerOfMean(Likelihood):
-    """y = f + sigma * |f|**power * e, by generalised least squares (Carroll and Ruppert, 1988).
-
-    No cost has the right gradient. So the solver sees weights that are held, and they are iterated.
-    """
-
-    noise = "power"
-    residual_name = "Residual / fit^{power:.2g}"
-    range_name = "positive"
-    parameter_names = ("power",)
-    mean_power = None
-
-    @property
-    def is_iterated(self) -> bool:
-        return True
-
-    def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
-        return data.reweighted(_sizes(data) ** -(self.mean_power or 0.5))
-
-    def deviation(self, fitted: np.ndarray, weight: np.ndarray, noise: Noise) -> np.ndarray:
-        return abs(fitted) ** (self.mean_power or noise["power"][:, None]) / weight
-
-    def estimate(
-        self, data: Data[np.ndarray], fitted: np.ndarray, before: Noise
-    ) -> dict[str, np.ndarray]:
-        """By pseudo-likelihood: the power that leaves the residuals' size no trend with f.
-
-        It minimises the sum of r**2 exp(-2 power u), where u is log|f| less its mean.
-        """
-        if self.mean_power is not None:
-            return {}
-        live, power = data.live(), before.get("power", np.full(len(fitted), 0.5))
-        residuals, level = (data.y - fitted) * data.weights, np.log(abs(fitted))
-        if not live.all():
-            residuals, level = np.where(live, residuals, 0), np.where(live, level, 0)
-        squares = (residuals * np.exp(-power[:, None] * level)) ** 2
-        if data.scale is not None:
-            squares = np.minimum(squares, (_WINSOR * data.scale[:, None]) ** 2)
-        level -= level.sum(-1, keepdims=True) / live.sum(-1, keepdims=True)
-        change, shares = np.zeros(len(fitted)), squares
-        for _ in range(_POWER_STEPS):  # Newton's, on the sum's logarithm, which is convex
-            total, moments = shares.sum(-1), shares * level
-            trend = moments.sum(-1) / total
-            step = trend / (2 * (np.vecdot(moments, level) / total - trend**2))
-            change += np.clip(np.nan_to_num(step), -_LONGEST_POWER_STEP, _LONGEST_POWER_STEP)
-            if not (abs(step) > _LAST_POWER_STEP).any():
-                break
-            shares = squares * np.exp(-2 * change[:, None] * level)
-        return {"power": np.clip(power + change, *_POWERS)}
-
-    def hold(
-        self, data: Data[np.ndarray], fitted: np.ndarray, noise: Noise
-    ) -> tuple[Likelihood, Data[np.ndarray]]:
-        weighted = data.reweighted(1 / self.deviation(fitted, np.ones(1), noise))
-        return Likelihood(self.loss, self.known_variance), weighted
-
-    def room(self, fitted: np.ndarray) -> np.ndarray:
-        return abs(fitted)
-
-
-@dataclass(frozen=True)
-class RobustRelative(PowerOfMean):
-    """Relative noise under a robust loss, which has no deviance."""
-
-    noise = "relative"
-    residual_name = Relative.residual_name
-    parameter_names = ()
-    mean_power = 1.0
-
-
-def namespace(array: np.ndarray | Array) -> ModuleType:
-    return np if isinstance(array, np.ndarray | np.generic) else jnp
-
-
-def _sizes(data: Data[np.ndarray]) -> np.ndarray:
+def sizes_of(data: Data[np.ndarray]) -> np.ndarray:
     """Of y, but never zero."""
     size = np.where(data.live(), abs(np.asarray(data.y, float)), 0)
     least = np.min(size, -1, keepdims=True, where=size > 0, initial=np.inf)

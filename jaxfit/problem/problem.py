@@ -151,7 +151,7 @@ class Block(Record):
         """The curve's derivatives in the same units, as (lanes, p, rows)."""
         data, likelihood = self.data, self.likelihood
         with np.errstate(all="ignore"):
-            gain = likelihood.standardised(self.values(theta), data.y, data.weights)[1]
+            gain = likelihood.linearise(data, self.values(theta))[1]
             columns = self.curve.gradients(data.x, theta)[0] * gain[..., None, :]
         return likelihood.whiten(data, np.where(data.live()[:, None], columns, 0))
 
@@ -159,7 +159,7 @@ class Block(Record):
 @np.errstate(all="ignore")
 def standardise(likelihood: Likelihood, data: Data[np.ndarray], fitted: np.ndarray) -> np.ndarray:
     """The whitened residuals of these fitted values."""
-    excess = likelihood.standardised(fitted, np.asarray(data.y), data.weights)[0]
+    excess = likelihood.linearise(data, fitted)[0]
     return likelihood.whiten(data, np.where(data.live(), -excess, 0))
 
 
@@ -256,14 +256,10 @@ class Independent(Record, Problem):
         return self.with_data(**vars(self.data.map_rows(lambda array: np.asarray(array, float))))
 
     def in_order(self) -> Self:
-        data, x = self.data, self.data.x
-        if x.shape[1] > 1 or not self.is_rowwise or self.is_long:
+        data = self.data
+        is_movable = self.curve.pointwise and data.whiten is None and not self.is_long
+        if not is_movable or (order := data.find_order()) is None:
             return self
-        falls = np.count_nonzero(x[..., 1:] < x[..., :-1])
-        if falls == 0 or falls == x.size - len(x):
-            return self
-        padding = np.arange(x.shape[-1]) >= data.count[:, None]
-        order = np.argsort(np.where(padding, np.inf, x[:, 0]), -1, kind="stable")
 
         def reorder(array: np.ndarray) -> np.ndarray:
             if len(order) == 1 and not isinstance(array, np.ndarray):  # It stays on its device.

@@ -2,10 +2,13 @@
 
 For a covariance matrix, W is the inverse of its Cholesky factor. For AR(1) noise it takes
 e_i to (e_i - phi_i e_j) / sqrt(1 - phi_i^2), where j is the last row before i that counts and
-phi_i = rho^(i - j), or zero if there is none (Prais and Winsten, 1954).
+phi_i = rho^(i - j), or zero if there is none (Prais and Winsten, 1954). The rows are taken in the
+order of x, which a kernel must be given them in.
 
 The rows are the last axis here, and values are zero in the rows that don't count.
 """
+
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +28,7 @@ def whiten(data: Data[np.ndarray], values: np.ndarray) -> np.ndarray:
         return values if data.whiten is None else values @ data.whiten[0].T
     between = tuple(range(1, values.ndim - 1))
     previous, phi, live = (np.expand_dims(a, between) for a in _lags(data))
-    before = np.roll(values, 1, -1) if live.all() else np.take_along_axis(values, previous, -1)
+    before = np.take_along_axis(values, previous, -1)
     return np.where(live, (values - phi * before) / np.sqrt(1 - phi * phi), 0)
 
 
@@ -34,7 +37,8 @@ def unwhiten(data: Data[np.ndarray], values: np.ndarray) -> np.ndarray:
     if data.rho is not None:
         _, phi, live = _lags(data)
         innovations = np.where(live, values * np.sqrt(1 - phi * phi), 0)
-        return live * _solve_recurrence(np.where(live, phi, 1), innovations)
+        recurrence = np.where(live, phi, 1), innovations
+        return live * _in_order(data, _solve_recurrence, *recurrence)
     if data.whiten is None:
         return values
     live, correlated = data.live()[0], np.zeros(values.shape)
@@ -62,15 +66,41 @@ def predict_in_kernel(values: Array, live: Array, rho: Array) -> Array:
     return phi * jnp.take_along_axis(values, jnp.maximum(previous, 0)[None], 1)
 
 
+def find_neighbours(data: Data[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """j and i - j for each row, as (lanes, rows). With no j, the latter is zero."""
+    live, order = data.live(), data.find_order()
+    rows = np.arange(live.shape[-1])
+
+    def count_back(live: np.ndarray) -> np.ndarray:
+        previous = np.roll(np.maximum.accumulate(np.where(live, rows, -1), -1), 1, -1)
+        return np.where((previous < 0) | (rows == 0), 0, rows - previous)
+
+    gaps = _in_order(data, count_back, live)
+    if order is None:
+        return rows - gaps, gaps
+    return np.take_along_axis(order, order.argsort(-1) - gaps, -1), gaps
+
+
+def correlate_neighbours(rho: np.ndarray, gaps: np.ndarray) -> np.ndarray:
+    """phi for each row."""
+    return (gaps > 0) * (rho[:, None] ** gaps if gaps.max() > 1 else rho[:, None])
+
+
 def _lags(data: Data[np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """j, phi and whether it counts, for each row."""
     assert data.rho is not None
-    live, rho = data.live(), data.rho[:, None]
-    rows = np.arange(live.shape[-1])
-    previous = np.roll(np.maximum.accumulate(np.where(live, rows, -1), -1), 1, -1)
-    previous[:, 0] = -1
-    phi = rho if live.all() else rho ** (rows - previous)
-    return np.maximum(previous, 0), np.where(previous < 0, 0, phi), live
+    previous, gaps = find_neighbours(data)
+    return previous, correlate_neighbours(data.rho, gaps), data.live()
+
+
+def _in_order(
+    data: Data[np.ndarray], function: Callable[..., np.ndarray], *arrays: np.ndarray
+) -> np.ndarray:
+    """Apply a function along the rows in the order of x, and put them back."""
+    if (order := data.find_order()) is None:
+        return function(*arrays)
+    found = function(*(np.take_along_axis(array, order, -1) for array in arrays))
+    return np.take_along_axis(found, order.argsort(-1), -1)
 
 
 def _solve_recurrence(factors: np.ndarray, terms: np.ndarray) -> np.ndarray:

@@ -32,7 +32,7 @@ class GroupsByModel(GroupResult):
         self.__dict__.update(_members=members, _source=groups)
         columns = {label: j for j, label in enumerate(self._labels)}
 
-        names = list(members[0]._plan.options.likelihood.parameter_names)  # which all of them have
+        names = [each.name for each in members[0]._plan.options.likelihood.estimators]
 
         def widened(member: GroupResult) -> dict[str, Any]:
             """With a column for each model's parameters."""

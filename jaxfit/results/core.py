@@ -9,6 +9,8 @@ import numpy as np
 
 from jaxfit.data.predictors import Shape
 from jaxfit.inference import statistics
+from jaxfit.inference.prediction import estimate_sigma
+from jaxfit.pipeline.censored import count_censored
 from jaxfit.pipeline.fits import FAILURES, Fits, status_of, unpack_noise
 from jaxfit.pipeline.many import Estimates
 from jaxfit.pipeline.plan import Plan
@@ -68,6 +70,24 @@ class Result(Immutable, Generic[Number, Truth, Text]):
         if (power := self._plan.options.likelihood.mean_power) is None:
             return self._shaped(unpack_noise(self._lanes.noise)["power"])
         return self._shaped(0 * self._lanes.rss + power)
+
+    @property
+    def noise_params(self) -> dict[str, Number]:
+        """What was estimated of the noise. `sigma` is the residuals' standard deviation."""
+        likelihood, noise = self._plan.options.likelihood, unpack_noise(self._lanes.noise)
+        if "sigma" in likelihood.noise_names and "sigma" not in noise:
+            noise["sigma"] = self._sigma
+        return {name: self._shaped(each) for name, each in likelihood.report(noise).items()}
+
+    @cached_property
+    def _sigma(self) -> np.ndarray:
+        return self._gather(estimate_sigma)
+
+    @property
+    def n_censored(self) -> Number:
+        """How many of the values were at or past a limit."""
+        counts = self._gather(lambda fit: count_censored(fit.task.problem))
+        return self._shaped(np.nan_to_num(counts).astype(np.int32))
 
     @property
     def rss(self) -> Number:

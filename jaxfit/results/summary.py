@@ -54,7 +54,8 @@ def text(result: FitStatistics, notes: list[str]) -> str:
 def notes(result: FitStatistics) -> list[str]:
     fit = result._fit
     likelihood, ties = fit.task.problem.likelihood, fit.plan.parameters.tied
-    omitted = f" ({result.n_omitted} omitted)" if result.n_omitted else ""
+    counts = {"censored": result.n_censored, "omitted": result.n_omitted}
+    omitted = "".join(f" ({count} {kind})" for kind, count in counts.items() if count)
     course = f"{result.n_points} points{omitted}, {result.dof} degrees of freedom"
     course += f", solver {result.solver}"
     course += f", {likelihood.description}" * bool(likelihood.description)
@@ -64,6 +65,9 @@ def notes(result: FitStatistics) -> list[str]:
     quality = f"RSS {result.rss:.6g}, RMSE {result.rmse:.4g}, R2 {result.r2:.6g}"
     quality = f"Deviance {result.deviance:.6g}" if likelihood.is_discrete else quality
     lines = [course, f"{quality}, AICc {result.aicc:.6g}"]
+    if likelihood.estimators and likelihood.mean_power is not None:
+        found = (f"{name} = {value:.4g}" for name, value in result.noise_params.items())
+        lines.append(f"Noise: {', '.join(found)}.")
     if ties:
         lines.append(f"Tied: {'; '.join(f'{name} = {tie}' for name, tie in ties.items())}.")
     if fit.plan.prior_keys:

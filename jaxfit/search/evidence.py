@@ -184,6 +184,7 @@ def _deviances(problem: Independent, theta: np.ndarray, signal: _Signal) -> np.n
         mass = live * weight**2
         baseline = likelihood.decode(np.average(np.where(live, data.y, 0), -1, mass, keepdims=True))
     curves = np.array(np.broadcast_arrays(baseline, problem.curve.values(data.x, theta)))
+    curves = likelihood.observable(data, curves)
     # Weights from a third of the way to y give a deviance that is right to third order.
     sizes = abs((curves - y) * likelihood.standardised((2 * curves + y) / 3, data.y, weight)[1])
     sizes = np.where(live & (curves != y), sizes, 0)

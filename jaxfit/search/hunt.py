@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.problem.likelihoods import PowerOfMean
 from jaxfit.problem.problem import Independent
+from jaxfit.problem.variances import Reweighted
 from jaxfit.records import Lanes
 from jaxfit.search import structure
 from jaxfit.search.candidates import candidates
@@ -70,7 +70,7 @@ class Multistart:
         self.dictionary = Dictionary(self._smooth, known, parts, height, seed)
         # Optima are ranked by the true likelihood, if it has a cost and no rows were merged.
         self._true, likelihood = None, problem.likelihood
-        has_own_cost = not likelihood.starts_anywhere and not isinstance(likelihood, PowerOfMean)
+        has_own_cost = not likelihood.starts_anywhere and not isinstance(likelihood, Reweighted)
         if has_own_cost and rough.data.y.shape[-1] == problem.data.y.shape[-1]:
             self._true = rough.but(measured=problem.measured).with_data(scale=rough.data.scale)
         self.is_sparse = np.zeros(len(known), bool)

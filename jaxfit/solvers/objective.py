@@ -349,9 +349,9 @@ def _sum_terms(terms: Terms, products: Array, live: Array) -> Sums:
 
 
 def _size(terms: Terms, rows: Data[Array]) -> Array:
-    """Of each residual, with a robust loss's outliers cut short."""
+    """Of each residual, toward a trend."""
     if terms.robust is None or rows.scale is None:
-        return abs(terms.residual)
+        return abs(terms.residual) if terms.size is None else terms.size
     return jnp.minimum(jnp.sqrt(terms.square), _OUTLYING * rows.scale)
 
 

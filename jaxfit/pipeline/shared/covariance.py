@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxfit.backends.choice import solve
+from jaxfit.pipeline.censored import count_censored, find_sigma_columns, has_sigma_to_allow_for
 from jaxfit.pipeline.corrections import correct, expect_under_normal_noise, rests_on_few_rows
 from jaxfit.pipeline.covariance import (
     Covariance,
@@ -22,9 +23,9 @@ from jaxfit.pipeline.covariance import (
     unscaled_covariance,
 )
 from jaxfit.pipeline.fits import Fits, Flag
-from jaxfit.pipeline.noise import pool, robust_deviation
 from jaxfit.pipeline.probes import MEASURE
 from jaxfit.pipeline.rank import prior_share
+from jaxfit.pipeline.scales import pool, robust_deviation
 from jaxfit.pipeline.shared.curves import CurveSet
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.problem.losses import shape_of
@@ -79,14 +80,24 @@ def estimate_shared_covariance(
         each.append(elimination.own.plus(carried))
         dof += elimination.own.dof.sum() + prior_share(part.problem, part.theta, carried.root).sum()
 
-    dispersion = whole.rss[0] / max(dof, 0.5)
+    squares, t_dof = whole.rss[0], dof
+    if has_sigma_to_allow_for(problem.members[0]):
+        triples = [(p.problem, p.theta, c.root) for p, c in zip(problem.parts, each, strict=True)]
+        columns = find_sigma_columns(triples, common.root.shape[-1])
+        each = [own.with_sigma(column, 0) for own, column in zip(each, columns, strict=True)]
+        censored = sum(count_censored(member).sum() for member in problem.members)
+        rows = sum(fits.used.sum() for fits in own)
+        squares, t_dof = squares * (1 - censored / rows), dof - censored
+    dispersion = squares / max(t_dof, 0.5)
     rise = 1.0 if problem.likelihood.known_variance else dispersion
     if problem.likelihood.loss is not None:
         dispersion, rise = _pool_robustly(problem, max(dof, 1))
 
     def scale(problem: "Shared | Independent", unscaled: Covariance) -> Covariance:
-        unscaled = unscaled.but(dof=np.full(len(unscaled.root), dof), kind="joint")
-        return scale_covariance(problem, unscaled, np.array([dispersion]), np.array([dof < NO_DOF]))
+        unscaled = unscaled.but(dof=np.full(len(unscaled.root), t_dof), kind="joint")
+        return scale_covariance(
+            problem, unscaled, np.array([dispersion]), np.array([t_dof < NO_DOF])
+        )
 
     each = list(map(scale, problem.members, each))
     return SharedCovariance(scale(problem, common), each, dof, dispersion, rise)
@@ -118,7 +129,8 @@ def _pool_robustly(problem: "Shared", dof: float) -> tuple[float, float]:
     loss, scale, known = likelihood.loss, data.scale, likelihood.known_variance
     assert loss is not None and scale is not None
     residuals, live = pool(problem, problem.values[None], Independent.residuals)
-    _, weight, curvature = shape_of(loss, residuals / scale)
+    scales = pool(problem, problem.values[None], lambda each, _: likelihood.scales(each.data))[0]
+    _, weight, curvature = shape_of(loss, residuals / scales)
     is_given = problem.parts[0].plan.options.f_scale is not None and data.x_sigma is None
     if is_given and rests_on_few_rows(loss, residuals / scale, live, problem.n_fitted)[0]:
         deviation = robust_deviation(residuals, live, problem.n_fitted)
