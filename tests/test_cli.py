@@ -1,6 +1,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -265,6 +266,35 @@ def test_every_output_carries_the_doubts(jaxfit, tmp_path, command):
         assert "correlated_residuals" in text
     for text in (printed, (tmp_path / "r.html").read_text()):
         assert "correlated" in text.lower()
+
+
+def test_censored_cells_are_fitted_by_their_likelihood(jaxfit, tmp_path):
+    cells = ["<1.2" if y < 1.2 else ">3" if y > 3 else str(y) for y in Y]
+    pd.DataFrame({"x": X, "y": cells, "well": list("pq") * 20}).to_csv("cut.csv", index=False)
+    pd.DataFrame({"x": X, "y": Y.clip(1.2, 3)}).to_csv("clipped.csv", index=False)
+    inside, sides = (
+        Y[(Y > 1.2) & (Y < 3)],
+        {"left": [1.2] * sum(Y < 1.2), "right": [3] * sum(Y > 3)},
+    )
+    mean, sd = stats.norm.fit(stats.CensoredData(inside, **sides))
+    for source in (["cut.csv"], ["clipped.csv", "--censored", "1.2:3"]):
+        found = jaxfit("fit", *source, "-m", "constant", "--json")
+        assert [found["params"]["c"], found["noise_params"]["sigma"]] == approx(
+            [mean, sd], rel=1e-3
+        )
+    for command in ("fit", "fit --by well", "compare"):
+        printed = jaxfit(*command.split(), "cut.csv", "-m", "constant")
+        assert re.search(rf"{len(Y) - len(inside)} (\w+ )*censored", printed)
+    assert "Only y" in jaxfit("fit", "cut.csv", "-x", "y", "-y", "x", "-m", "linear", status=2)
+
+
+def test_the_noise_can_be_combined_or_correlated(jaxfit):
+    for name, value in (("noise", "combined"), ("correlation", "ar1")):
+        found = jaxfit("fit", "run.csv", "-m", DECAY, f"--{name}", value, "--json")
+        with warnings.catch_warnings(action="ignore"):
+            assert found["noise_params"] == approx(
+                jf.fit(DECAY, X, Y, **{name: value}).noise_params
+            )
 
 
 def test_a_plot_against_one_of_several_predictors(jaxfit, tmp_path):

@@ -148,3 +148,15 @@ def test_one_point_with_priors_is_a_fit():
     assert groups.params["a"][0] == approx(want)
     with pytest.raises(jf.InputError, match="only one value"):
         jf.fit("a*x", [3], [6])
+
+
+def test_limits_follow_the_datas_units_and_coordinates(quantity):
+    xarray = pytest.importorskip("xarray")
+    y = Y.clip(1.2)
+    want = [jf.fit("constant", X, y, censored=(limit, None)).params["c"] for limit in (1.2, 1.5)]
+    found = jf.fit("constant", X, quantity(y, "V"), censored=(quantity(1500, "mV"), None))
+    assert found.params["c"] == approx(want[1])
+    curves = xarray.DataArray([y, y], {"well": ["a", "b"], "t": X})
+    limits = xarray.DataArray([1.5, 1.2], {"well": ["b", "a"]})
+    found = jf.fit_batch("constant", "t", curves, censored=(limits, None))
+    assert found.params["c"].values == approx(want, rel=1e-3)

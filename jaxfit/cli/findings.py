@@ -31,6 +31,7 @@ _LIMITS = {
 }
 MEASURES = ("value", "stderr", "lower", "upper")
 BY_GROUP = "Each model's AICc in a group, less that of the group's best."
+_OF_ANY = ["equation", "params", "stderr", "noise_params", "n_omitted", "n_censored"]
 _OF_A_FIT = ["cov", "success", "status", "message", "solver", "n_steps", "rss", "rmse", "r2"]
 _OF_A_FIT += ["deviance", "aic", "aicc", "bic", "dof", "n_points", "noise_power"]
 
@@ -194,6 +195,8 @@ class Findings:
         parts = [str(result)]
         if isinstance(result, Comparison) and best is not None and best.n_omitted:
             parts[0] += f"\n{best.n_omitted} rows were omitted for empty cells."
+        if best is not None and not isinstance(result, FitResult) and np.any(best.n_censored):
+            parts[0] += f"\n{np.nansum(best.n_censored):.0f} values are censored."
         if (gaps := self.by_group) is not None:
             gaps = gaps.rename(index=printable, columns=printable)
             gaps = gaps.rename_axis(index=list(map(printable, gaps.index.names)))
@@ -257,8 +260,7 @@ class Findings:
 
 
 def _describe(result: Fitted) -> dict[str, object]:
-    document = {name: getattr(result, name) for name in ("equation", "params", "stderr")}
-    document = {"model": result.equation, **document, "n_omitted": result.n_omitted}
+    document = {"model": result.equation} | {name: getattr(result, name) for name in _OF_ANY}
     if isinstance(result, FitResult):
         units = {axis.label: axis.unit for axis in result._fit.plan.layout.x if axis.unit}
         document |= {name: getattr(result, name) for name in _OF_A_FIT}

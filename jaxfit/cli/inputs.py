@@ -12,7 +12,7 @@ from jaxfit.cli.options import NAMED, Invocation, ReadingOptions, Texts
 from jaxfit.cli.outputs import check_paths
 from jaxfit.errors import InputError
 from jaxfit.files.cells import MISSING
-from jaxfit.files.table import find_column, read_table
+from jaxfit.files.table import CENSORED, find_column, read_table
 
 T = TypeVar("T")
 _AMOUNT = re.compile(r"-?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
@@ -41,7 +41,7 @@ def read_arguments(
         "log": split_commas(asked.log) or None,
         "noise": noises if noises[1:] else noises[0],
         "nan_policy": "omit",
-        **asked.pick("absolute_sigma loss max_steps seed backend"),
+        **asked.pick("absolute_sigma loss correlation max_steps seed backend"),
         **_read_data(asked, by or []),
     }
     from jaxfit.inference.intervals import Intervals, Method
@@ -52,10 +52,15 @@ def read_arguments(
 
 
 def read_file(
-    asked: ReadingOptions, path: str, columns: list[str] | None, labels: list[str]
+    asked: ReadingOptions,
+    path: str,
+    columns: list[str] | None,
+    labels: list[str],
+    censored: bool = False,
 ) -> pd.DataFrame:
     options = asked.pick("decimal dayfirst encoding sep sheet table header_line skip_footer")
-    return read_table(path, columns=columns, labels=labels, na_values=asked.na or (), **options)
+    options |= {"na_values": asked.na or (), "censored": censored}
+    return read_table(path, columns=columns, labels=labels, **options)
 
 
 def _read_data(asked: Invocation, by: list[str]) -> dict[str, Any]:
@@ -69,7 +74,9 @@ def _read_data(asked: Invocation, by: list[str]) -> dict[str, Any]:
     covariates = _parse_covariates(asked.covariate or [])
     named = [key for _, key in predictors] + [key for key in (asked.y, *columns.values()) if key]
     labels = asked.labels or []
-    table = read_file(asked, asked.file, named if predictors and asked.y else None, by + labels)
+    table = read_file(
+        asked, asked.file, named if predictors and asked.y else None, by + labels, censored=True
+    )
     if (count := asked.trials or "").isdecimal() and 0 < int(count) <= table.shape[1]:
         raise InputError(
             f"--trials {count} could be a number or a position. Write {count}.0 for the number, "
@@ -81,8 +88,19 @@ def _read_data(asked: Invocation, by: list[str]) -> dict[str, Any]:
     spare = find_spare_columns(table, taken, (not predictors) + (not asked.y))
     table, units = _choose_rows(table, asked.rows), table.attrs["units"]
 
+    response = find_column(table, asked.y or spare[-1])
+
     def get_column(key: Hashable) -> pd.Series:
         name = find_column(table, key)
+        if (
+            name != response
+            and (marks := table.get(f"{name}{CENSORED}")) is not None
+            and marks.any()
+        ):
+            raise InputError(
+                f"{name} has a limit, with < or >, in data row {marks.abs().idxmax()}. Only y may "
+                "be censored. Correct it, or leave it out with --na."
+            )
         return table[name].rename(f"{name} ({units[name]})" if units.get(name) else name)
 
     x = {
@@ -91,18 +109,35 @@ def _read_data(asked: Invocation, by: list[str]) -> dict[str, Any]:
     }
     if len(x) < len(predictors):
         raise InputError("Two -x have the same name. Give each its own, as in -x v=speed.")
-    y = get_column(asked.y or spare[-1])
+    y = get_column(response)
     if y.dtype.kind == "m":
         y = y.dt.total_seconds().rename(f"{y.name} (s)")
     others: dict[str, object] = amounts | {role: get_column(key) for role, key in columns.items()}
+    sides = table.get(f"{response}{CENSORED}", pd.Series(0, table.index))
+    if asked.censored or sides.any():
+        others["censored"] = _read_limits(asked.censored or ":", y, sides)
     if covariates:
         as_labels = [*keys, *(find_column(table, key) for key in labels)]
         used = {
-            name: _read_covariate(table[name], name in as_labels)
+            name: _read_covariate(get_column(name).rename(name), name in as_labels)
             for name in chain(*covariates.values())
         }
         others |= {"covariates": covariates, "data": used}
     return {"x": x, "y": y, **others} | ({"by": table[keys].apply(_order_labels)} if by else {})
+
+
+def _read_limits(text: str, y: pd.Series, sides: pd.Series) -> tuple[pd.Series, pd.Series]:
+    """A cell such as <0.5 is its own limit. The others have those of --censored."""
+    try:
+        lower, upper = _parse_limits(text)
+    except ValueError:
+        raise InputError(
+            f"Can't read --censored {text}. Write it as 0.5:4, or 0.5: for one side."
+        ) from None
+    return (
+        y.where(sides < 0, -np.inf if lower is None else lower).rename("lower limit"),
+        y.where(sides > 0, np.inf if upper is None else upper).rename("upper limit"),
+    )
 
 
 def _parse_covariates(texts: list[str]) -> dict[str, list[str]]:
@@ -150,7 +185,7 @@ def find_spare_columns(table: pd.DataFrame, taken: list[Hashable], wanted: int) 
         for name, cells in table.items()
         if name not in taken
         and cells.count()
-        and cells.dtype.kind != "i"  # Integers number stacked tables.
+        and cells.dtype.kind != "i"  # Integers number stacked tables, or mark censored cells.
     }
     for allowed in (set(kinds.values()), set("fMm"), set("fM")):
         if len(spare := [name for name in kinds if kinds[name] in allowed]) == wanted:

@@ -70,6 +70,7 @@ class Invocation(ReadingOptions):
     )
     x_sigma: Text = _data("The same for x.", of="COL")
     trials: Text = _data("For the binomial loss, the tries: a column or a number.", of="COL")
+    censored: Text = _data("A y at or past these limits is censored, as <0.5 is.", of="LO:HI")
     labels: Texts = _data("A covariate whose numbers are labels, such as a plate's.", of="COL")
     rows: Text = _data("The data rows to use, from 0, without the last: 0:19.", of="A:B")
 
@@ -84,9 +85,14 @@ class Invocation(ReadingOptions):
         "Don't scale the errors by the residuals.", "--absolute-sigma", default=False
     )
     loss: str = _fit(
-        "squared (default), huber, soft_l1, cauchy, arctan, poisson, binomial.", default="squared"
+        "squared (default), huber, soft_l1, cauchy, arctan, poisson, binomial or"
+        " negative_binomial.",
+        default="squared",
     )
-    noise: Texts = _fit("constant (default), lognormal, relative or power. compare takes several.")
+    noise: Texts = _fit(
+        "constant (default), lognormal, relative, combined or power. compare takes several."
+    )
+    correlation: Text = _fit("ar1, if the noise of neighbours in x is correlated.")
     max_steps: int | None = _fit("The most steps for a solver.")
     seed: int = _fit("For the start search and the bootstrap.", default=0)
     backend: str = _fit("auto (default), or jax to run on JAX alone.", default="auto")

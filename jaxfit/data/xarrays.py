@@ -10,7 +10,7 @@ from jaxfit.errors import InputError, unknown
 if TYPE_CHECKING:
     from xarray import DataArray
 
-_BY_POINT = ("x", "sigma", "x_sigma", "trials")
+_BY_POINT = ("x", "sigma", "x_sigma", "trials", "censored")
 _BY_CURVE = ("p0", "bounds", "fixed", "priors", "mask")
 
 

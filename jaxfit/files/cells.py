@@ -96,6 +96,14 @@ class Notation:
                 raise
             return cells
 
+    def split_marks(self, cells: pd.Series) -> tuple[pd.Series, pd.Series | None]:
+        """`cells` without the marks of censored values, and the side of each if there are any."""
+        if cells.dtype.kind != "O":
+            return cells, None
+        parts = cells.astype(str).mask(cells.isin(self.missing)).str.extract("^([<≤>≥])=? ?(.+)")
+        sides = parts[0].isin([">", "≥"]).astype(int) - parts[0].isin(["<", "≤"])
+        return (cells.mask(sides != 0, parts[1]), sides) if sides.any() else (cells, None)
+
     def _mask_sentinels(self, numbers: pd.Series) -> pd.Series:
         """Without sentinels such as -999, however many decimals they are written with."""
         sentinels = [value.replace(",", ".") for value in self.na_values]

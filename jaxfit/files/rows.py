@@ -90,7 +90,7 @@ def _vote(line: str) -> tuple[str, float]:
     """The first separator that sets a number apart, and how much `line` then looks like data."""
     for sep in SEPARATORS:
         cells = Dialect(sep).split(line)
-        others = [cell for cell in cells if not READABLE.fullmatch(cell)]
+        others = [cell for cell in cells if not READABLE.fullmatch(cell.lstrip("<>≤≥ "))]
         numbers = len(cells) - len(others)
         if len(cells) > 1 and numbers and not any(map(TWO_NUMBERS.match, others)):
             weight = numbers**2 / sum(map(bool, cells))

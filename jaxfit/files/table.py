@@ -20,6 +20,7 @@ from jaxfit.files.headings import HEIGHT
 from jaxfit.files.layout import LAYOUT_REMEDY, Span, find_tables
 from jaxfit.files.rows import HEAD_LINES, Dialect, find_dialect, scan
 
+CENSORED = " (censored)"
 SUMMARY = re.compile(r"(?i)((grand )?totals?|sum|mean|average|avg|median|sd|std ?(dev)?)[ .:]*")
 
 
@@ -37,6 +38,7 @@ def read_table(
     table: int | Literal["all"] | None = None,
     header_line: int | None = None,
     skip_footer: int | None = None,
+    censored: bool = False,
 ) -> pd.DataFrame:
     """Read the table in a lab file (`-` is standard input) as floats, dates, durations and text.
 
@@ -44,7 +46,8 @@ def read_table(
     read with certainty is an InputError if it is in one of `columns`, which by default are all
     that are mostly numbers or dates. `labels` stay text, as written. Of several tables, `table`
     chooses one, from 1, and "all" stacks those with the same columns. `header_line` counts from 1,
-    with 0 for no header. A units row goes to `attrs["units"]`.
+    with 0 for no header. A units row goes to `attrs["units"]`. If `censored`, "<0.5" is 0.5, and a
+    column such as "y (censored)" is added, with -1 for "<", 1 for ">" and otherwise 0.
 
         table = jf.read_table("run.csv", na_values=["<0.01"])
     """
@@ -79,13 +82,16 @@ def read_table(
     names = [*frame, numbering] if table == "all" else frame
     as_text = {find_column(names, key) for key in reader.labels}
     used = {find_column(names, key) for key in _as_list(() if columns is None else columns)}
-    read = {
-        name: cells
-        if name in as_text - used
-        else notation.read(cells, required=name in used, strict=columns is None and _is_data(cells))
-        for name, cells in frame.items()
-    }
-    result = pd.DataFrame(read, copy=False).reset_index(drop=True)
+    read, marks = dict(frame.items()), {}
+    for name in (name for name in frame if name not in as_text - used):
+        cells, sides = notation.split_marks(frame[name]) if censored else (frame[name], None)
+        cells = notation.read(
+            cells, required=name in used, strict=columns is None and _is_data(cells)
+        )
+        if sides is None or cells.dtype.kind == "f":  # Labels such as "<18" keep their marks.
+            read[name] = cells
+            marks |= {} if sides is None else {f"{name}{CENSORED}": sides}
+    result = pd.DataFrame(read | marks, copy=False).reset_index(drop=True)
     if table == "all":
         result[numbering] = pd.Index(parts).repeat([len(part) for part in parts.values()])
     result.attrs["units"] = first.attrs.get("units", {})
