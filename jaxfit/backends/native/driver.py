@@ -110,7 +110,7 @@ class _LaneLoop:
         """That costs about as much as a step, so a lane that has finished waits for company."""
         busy = ir.across(operator.add, where(self._is_running(), 1, 0))
         are_waiting = self.taken[0] < self.curves
-        with ir.when((busy <= where(are_waiting, WIDTH // 2, 0)).any()):
+        with ir.when((busy <= where(are_waiting, spread(self.job.header.busy), 0)).any()):
             with ir.when(self._is_occupied().any()):
                 self._retire()
             with ir.when(are_waiting):

@@ -3,13 +3,14 @@
 A float is a vector with an entry for each of `WIDTH` lanes, and an index is one integer.
 """
 
+import operator
 import struct
 from collections import ChainMap
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import wraps
+from functools import reduce, wraps
 from itertools import count
 from typing import Any
 
@@ -18,6 +19,7 @@ from jaxfit.backends.native.machine import FEATURES, WIDTH
 FLOATS, BITS, MASK = (f"<{WIDTH} x {entry}>" for entry in ("double", "i64", "i1"))
 SCALAR, INDEX, FLAG, POINTER = "double", "i64", "i1", "ptr"
 _ENTRY = {FLOATS: SCALAR, BITS: INDEX, MASK: FLAG}
+_COPY = "?"  # in a line, it stands for the number of each copy that `interleaved` writes
 
 Operand = Any  # a Value, or a Python number that takes the type of the Value beside it
 
@@ -48,7 +50,7 @@ class Module:
 
 class _Body:
     def __init__(self, module: Module) -> None:
-        self.module, self.numbers = module, count()
+        self.module, self.numbers, self.copies = module, count(), 1
         self.variables: list[str] = []
         self.lines: list[str] = []
         self.known: ChainMap = ChainMap()  # results so far, with a map for each open branch
@@ -58,11 +60,23 @@ _body: ContextVar[_Body] = ContextVar("body")
 
 
 def write(line: str) -> None:
-    _body.get().lines.append(line)
+    _body.get().lines += _copies(line)
+
+
+def _copies(text: str) -> list[str]:
+    if _COPY not in text:
+        return [text]
+    return [text.replace(_COPY, str(copy)) for copy in range(_body.get().copies)]
+
+
+def _new_name(prefix: str, *sources: object) -> str:
+    """It differs among copies of the code if any of its sources does."""
+    name = f"%{prefix}{next(_body.get().numbers)}"
+    return f"{name}.{_COPY}" if any(_COPY in str(source) for source in sources) else name
 
 
 def assign(kind: str, instruction: str) -> "Value":
-    value = Value(f"%v{next(_body.get().numbers)}", kind)
+    value = Value(_new_name("v", instruction), kind)
     write(f"{value.name} = {instruction}")
     return value
 
@@ -241,9 +255,8 @@ def numpy_data(identity: Value) -> Array:
 
 def variables(*values: Operand, size: int = 0, kind: str = FLOATS) -> Array:
     """Local memory that starts with these values. It is in registers if indices are constant."""
-    body = _body.get()
-    array = Array(Value(f"%m{next(body.numbers)}", POINTER), kind)
-    body.variables.append(f"{array.pointer.name} = alloca [{size or len(values)} x {kind}]")
+    array, size = Array(Value(_new_name("m", *values), POINTER), kind), size or len(values)
+    _body.get().variables += _copies(f"{array.pointer.name} = alloca [{size} x {kind}]")
     for i, value in enumerate(values):
         array[i] = value
     return array
@@ -279,6 +292,7 @@ def when(condition: Value, is_rare: bool = False) -> Generator[None, None, None]
     """What is written inside runs only if the condition holds."""
     body = _body.get()
     label = next(body.numbers)
+    condition = reduce(operator.or_, (Value(name, FLAG) for name in _copies(condition.name)))
     odds = ', !prof !{!"branch_weights", i32 1, i32 9999}' * is_rare
     write(f"br {condition}, label %then{label}, label %after{label}{odds}\nthen{label}:")
     body.known = body.known.new_child()
@@ -303,6 +317,17 @@ def loop(*limits: Operand) -> Iterator[Value]:
     with as_long_as(lambda: counter[0] < stop):
         yield counter[0]
         counter[0] += step
+
+
+def interleaved(stop: Value, copies: int) -> Iterator[Value]:
+    """Like `loop`, but several turns go together, instruction by instruction.
+
+    A processor then has other work while one turn's result is on its way. Turns must be
+    independent. The last may be repeated, and a branch is taken by all if by any.
+    """
+    _body.get().copies = copies
+    for first in loop(0, stop, copies):
+        yield least(first + Value(_COPY, INDEX), stop - 1)
 
 
 def lanes_where(mask: Value) -> Iterator[Value]:

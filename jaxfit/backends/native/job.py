@@ -20,6 +20,7 @@ from jaxfit.backends.native.triangles import Routines
 RUN = 32  # vectors of rows at a time, so that their Jacobian stays in the nearest cache
 VECTOR = 8 * WIDTH  # bytes
 _ROWS_PER_CALL = 1 << 21  # before Python gets its chance to see a Ctrl-C
+_DEAR_ROUND = 80  # rows; with more, an idle lane wastes more than an early refill does
 Entry = TypeVar("Entry", "Header", "BlockEntry", "ArrayEntry", Map, Routines)
 
 
@@ -30,6 +31,7 @@ class Header(NamedTuple):
     maps: Operand
     loaded: Operand  # how many of the arrays are copied into a curve's lane
     dealt: Operand
+    busy: Operand  # idle lanes are refilled once no more than this many are at work
     supplied: Operand  # rows of [J r] that Python leaves in the workspace before each round
     out: Operand  # an array of (fields, pitch)
     fields: Operand
@@ -125,6 +127,7 @@ class JobLayout:
             maps=len(self._maps),
             loaded=self._resident if self._dealt else len(self._arrays),
             dealt=self._dealt,
+            busy=WIDTH * 3 // 4 if self._blocks[0].rows > _DEAR_ROUND else WIDTH // 2,
             supplied=supplied,
             out=len(self._shapes),
             fields=fields,

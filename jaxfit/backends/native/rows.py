@@ -8,6 +8,7 @@ those of a long one.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, Self
 
@@ -33,7 +34,8 @@ from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, needed
 
 COST, LATEST = range(2)  # the places of the cost and of the latest residual, among the totals
-_FEET_AT_ONCE = 4  # rows; each one's search is a long chain, so several fill the processor
+_AT_ONCE = 4  # rows; where each is a long chain of operations, it takes several to fill a core
+_SMALL = 40  # nodes; a larger graph has work enough in one row, and copies would slow its compile
 _NEGLIGIBLE = 1e-15  # of the diagonal entry above it, for an entry of W
 _BY_ROW = (*PER_ROW, "predictors")
 _SIGNATURE = (*[POINTER] * 5, *[INDEX] * 3)
@@ -151,7 +153,11 @@ class Pass:
     def _write_model(self, graph: Graph, visit: Visit, read: Callable[[Value], dict]) -> None:
         """Leave the rows of [J f] in the buffer."""
         on_row = _row_writer([*graph.columns, graph.value], visit.theta, self.hoisted)
-        for i in ir.loop(visit.size):
+        nodes = [
+            n for n in needed([*graph.columns, graph.value]) if n.on_x and n not in self.hoisted
+        ]
+        is_chain = any(node.op not in ("x", "div", *CHEAP) for node in nodes)
+        for i in ir.interleaved(visit.size, _AT_ONCE if is_chain and len(nodes) <= _SMALL else 1):
             row = read(i)
             for j, entry in enumerate(on_row(row["x"], row.get("hoisted", ()))):
                 visit.rows.at(i * (self.p + 1))[j] = entry
@@ -162,16 +168,16 @@ class Pass:
         slopes_on_row = _row_writer([graph.value, *graph.slopes], visit.theta)
 
         def write_slopes(x: list[Value]) -> list[Operand]:
-            rows = [slopes_on_row(x[j::_FEET_AT_ONCE]) for j in range(_FEET_AT_ONCE)]
+            rows = [slopes_on_row(x[j::_AT_ONCE]) for j in range(_AT_ONCE)]
             return [entry for output in zip(*rows, strict=True) for entry in output]
 
         def slopes_at(x: Array) -> tuple[Array, Array]:
-            both = directly(write_slopes, (1 + self.k) * _FEET_AT_ONCE, x)
-            both = both.reshape(1 + self.k, _FEET_AT_ONCE, 1)
+            both = directly(write_slopes, (1 + self.k) * _AT_ONCE, x)
+            both = both.reshape(1 + self.k, _AT_ONCE, 1)
             return both[0], both[1:]
 
-        for first in ir.loop(0, visit.size, _FEET_AT_ONCE):
-            places = [ir.least(first + j, visit.size - 1) for j in range(_FEET_AT_ONCE)]
+        for first in ir.loop(0, visit.size, _AT_ONCE):
+            places = [ir.least(first + j, visit.size - 1) for j in range(_AT_ONCE)]
             rows = [{"weight": np.array(1.0, object), **read(i)} for i in places]
             names = ("x", "y", "weight", "x_sigma")
             given = (lane_array(np.stack([row[name] for row in rows], -1)) for name in names)
@@ -252,6 +258,7 @@ class _RowByRow(KernelBlock):
     arrays: Shapes
     size: Array  # of the run
     p: int
+    is_full: bool  # every row of the run counts, in every lane
     first: tuple[Array, Array]
     memory: ir.Array  # among the controls, which last from one run of a curve to the next
 
@@ -274,7 +281,7 @@ class _RowByRow(KernelBlock):
             loaded = {name: part.reshape(*shape, 1, 1) for (name, shape), part in parts}
             row = self.data.but(place=i, **loaded)
             live = left > 0 if row.weight is None else (left > 0) & (row.weight != 0)
-            return add(carry, row, live), left - 1
+            return add(carry, row, np.ones((1, 1), bool) if self.is_full else live), left - 1
 
         return lax.fori_loop(np.int64(0), self.size, add_row, (start, self.data.count[None]))[0]
 
@@ -372,7 +379,7 @@ def _compile_tally(
 ) -> Library:
     """The second loop, which turns [J f] into [J r]. It serves every model of one size."""
 
-    def block(size: Array, own: dict[str, Array]) -> KernelBlock:
+    def block(is_full: bool, size: Array, own: dict[str, Array]) -> KernelBlock:
         first = own.pop("first_y"), own.pop("first_x")
         own.pop("memory", None)
         if "band" in dict(arrays):
@@ -384,28 +391,41 @@ def _compile_tally(
             arrays=arrays,
             size=size,
             p=p,
+            is_full=is_full,
             first=first,
             memory=visit.controls.at(sum(math.prod(shape) for _, shape in controls[:-1])),
         )
 
-    def tally(size: Array, own: dict[str, Array], latest: Array) -> Tally:
+    def tally(is_full: bool, size: Array, own: dict[str, Array], latest: Array) -> Tally:
         # The driver clears the columns of fixed parameters, where there are any.
         zero, theta = jnp.zeros(1), jnp.zeros((p, 1))
         space = Space(theta - np.inf, theta + np.inf, theta != 0, 0.0, _Buffer(visit.rows))
         start = Tally(jnp.zeros((), np.int64), zero, layout.sums(zero), latest)
-        return block(size, own).tally(space, theta, start)
+        return block(is_full, size, own).tally(space, theta, start)
+
+    def write(is_full: bool) -> None:
+        found = lowered(partial(tally, is_full), visit.size, own, lane_array(visit.totals[LATEST]))
+        visit.totals[COST] += found.cost.item()
+        if not is_measured:
+            return
+        visit.totals[LATEST] = found.last.item()
+        for place, part in zip(totals.of_sums, jax.tree.leaves(found.sums), strict=True):
+            visit.totals[place] += part.item()
 
     module, totals = ir.Module(), Totals(layout)
     with module.function("tally", *_SIGNATURE) as arguments:
         visit = Visit(*arguments)
         own = jax.tree.map(lane_array, _split(controls, map(visit.controls.__getitem__, count())))
-        found = lowered(tally, visit.size, own, lane_array(visit.totals[LATEST]))
-        visit.totals[COST] += found.cost.item()
+        if "weight" in dict(arrays):
+            write(False)
+        else:  # Mostly no row needs a mask, and then the Jacobian can stay as it is.
+            has_gaps = (~(visit.controls[0] > ir.spread(visit.size - 1))).any()
+            with ir.when(has_gaps):
+                write(False)
+            with ir.when(~has_gaps):
+                write(True)
         if is_measured:
-            visit.totals[LATEST] = found.last.item()
-            for place, part in zip(totals.of_sums, jax.tree.leaves(found.sums), strict=True):
-                visit.totals[place] += part.item()
             with ir.when(visit.fresh > 0):
-                moments = lowered(lambda *given: block(*given).moments(1), visit.size, own)
+                moments = lowered(lambda *given: block(False, *given).moments(1), visit.size, own)
                 totals.pool(visit.totals, jax.tree.map(np.ndarray.item, moments))
     return Library(str(module))
