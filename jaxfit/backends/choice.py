@@ -171,9 +171,9 @@ def _choose_backend(problem: Independent, run: Run) -> tuple[Backend, Run]:
 
 
 def _solve_linear(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]:
-    """Where very many lanes each need a factorisation, LM's first step is the quicker way."""
+    """For very many lanes, LM's first step in native code is quicker than NumPy."""
     is_many = len(starts) > FEW and len(starts) * problem.data.y.shape[-1] >= _MANY_VALUES
-    suits_lm = is_many and isinstance(problem.curve, Graph) and not lstsq.shares_design(problem)
+    suits_lm = is_many and isinstance(problem.curve, Graph)
     if run.detail or not (suits_lm and is_native_allowed(problem.backend, starts.shape[1])):
         return lstsq.solve(problem, starts, run.detail)
     problem = problem.but(dtype="float64")

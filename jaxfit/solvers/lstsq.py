@@ -31,7 +31,7 @@ def solve(problem: Independent, starts: np.ndarray, detail: bool) -> Outcome[np.
 
     Of many solutions it gives the shortest. `starts` only counts the lanes.
     """
-    step = max((_TOGETHER if shares_design(problem) else _APART) // problem.data.y.shape[-1], 1)
+    step = max((_TOGETHER if _shares_design(problem) else _APART) // problem.data.y.shape[-1], 1)
     with np.errstate(all="ignore"):
         if len(starts) == 1:
             return _closed_form(problem, detail)
@@ -43,7 +43,7 @@ def solve(problem: Independent, starts: np.ndarray, detail: bool) -> Outcome[np.
     return Outcome.joined(parts)
 
 
-def shares_design(problem: Independent) -> bool:
+def _shares_design(problem: Independent) -> bool:
     """Whether its lanes differ only in y, so that one factorisation serves them all."""
     data = problem.data
     arrays = (data.x, data.weight, data.count, data.rho, problem.lower)
