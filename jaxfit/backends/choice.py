@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxfit.backends.backend import Backend, Run
 from jaxfit.backends.xla.backend import FEW, XLA, lanes_with_room, solve_tiles, stage_spec
+from jaxfit.problem.logarithms import are_lost_in_a_tail, can_take_logarithms, in_logarithms
 from jaxfit.problem.problem import Independent, Nested, Problem
 from jaxfit.runtime.devices import HOST, Devices, default_device, is_accelerated
 from jaxfit.runtime.threads import cores
@@ -92,6 +93,7 @@ def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]
         outcome = outcome.put(slow, solve(on_cpu(problem.take(slow)), starts[slow], run))
     if problem.likelihood.is_discrete:  # Their rss is in counts, and their cost in variances.
         outcome = outcome.but(dispersion=np.ones(len(outcome.cost)))
+        outcome = _rescue_tails(problem, outcome, run)
     if run.stable or run.rough:
         return outcome
     if placed.dtype == "float64":
@@ -101,6 +103,21 @@ def solve(problem: Problem, starts: np.ndarray, run: Run) -> Outcome[np.ndarray]
     if not len(lanes):
         return outcome
     return outcome.put(lanes, solve(problem.take(lanes), starts[lanes], run))
+
+
+def _rescue_tails(
+    problem: Independent, outcome: Outcome[np.ndarray], run: Run
+) -> Outcome[np.ndarray]:
+    """Go on in logarithms, in the lanes that an underflow has stopped."""
+    is_stuck = ~np.isfinite(outcome.cost) | (run.max_steps > 0) & ~(outcome.distance <= STATIONARY)
+    if not can_take_logarithms(problem) or not len(lanes := np.flatnonzero(is_stuck)):
+        return outcome
+    lanes = lanes[are_lost_in_a_tail(problem.take(lanes), outcome.theta[lanes])]
+    if not len(lanes):
+        return outcome
+    again = solve(in_logarithms(problem.take(lanes)), outcome.theta[lanes], run)
+    mended = np.flatnonzero(np.isfinite(again.cost))
+    return outcome.put(lanes[mended], again.take(mended)) if len(mended) else outcome
 
 
 class Tiles:

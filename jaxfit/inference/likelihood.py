@@ -15,6 +15,7 @@ from jaxfit.pipeline.covariance import with_factor
 from jaxfit.pipeline.tasks import Fit
 from jaxfit.problem.data import Rows
 from jaxfit.problem.likelihoods import Likelihood, Terms
+from jaxfit.problem.logarithms import are_lost_in_a_tail, can_take_logarithms, in_logarithms
 from jaxfit.problem.problem import Independent
 from jaxfit.runtime.compile import claim_xla, tracing
 from jaxfit.solvers.assess import rank_noise
@@ -68,6 +69,9 @@ def log_likelihood(fit: Fit) -> Function:
         power = float(fit.fits.noise_by_name.get("power", [1.0])[0])
         problem, likelihood = fit.task.problem.on_host(), _Following(power=power)
         log_variances = _rise_of(problem, likelihood.but(is_squares=False), theta)
+    if can_take_logarithms(problem) and are_lost_in_a_tail(problem, theta[None])[0]:
+        problem = in_logarithms(problem)
+        likelihood = problem.likelihood
     squares, peak = _rise_of(problem, likelihood, theta), float(criteria(fit).log_likelihood[0])
 
     @jax.jit

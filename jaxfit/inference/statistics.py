@@ -49,6 +49,8 @@ def rank_of(fit: Fit) -> np.ndarray:
 def squares_of(fit: Fit, rank: np.ndarray) -> np.ndarray:
     """The rss that a normal likelihood is given: under a robust loss, its robust counterpart."""
     fits = fit.fits
+    if fit.problem.likelihood.is_discrete:
+        return deviance(fit)
     rss = fits.rss if fit.problem.likelihood.loss is None else fits.dispersion * (fits.used - rank)
     return np.maximum(rss, UNRESOLVED * fits.rounding + 1e-300)  # Exact fits differ only in size.
 

@@ -21,6 +21,9 @@ from jaxfit.records import A, namespace
 # A row with no counts would get a weight of 1 / mean, and hold the fit fast as its mean nears zero.
 _LEAST_VARIANCE = 1e-4
 _ROUND_OFF = 1e-12  # a mean that is negative by less than this is zero
+# Of a count, the least mean that its weight is taken from. The residual would grow without limit,
+# and the solver, which reads the noise from the residuals, would think itself near the optimum.
+_STRAY = 1e-4
 _MOST_THETA = 1e18  # that a kernel holds; it stands for infinity
 _LONGEST_STEP = 4  # the factor by which theta may change at once
 _LARGE_THETA = 100  # from here Stirling's series has 7 digits, and differences lose them
@@ -38,11 +41,16 @@ class Counts(Likelihood):
 
     known_variance: bool = True
     barrier: bool = False
+    is_linked: bool = False  # the curve is the mean's logarithm, or a probability's logit
 
     residual_name = "Pearson residual"
     mean_range, range_name = (0, math.inf), "positive"
     weights_from = None
     is_discrete = True
+
+    def mean_of(self, fitted: Array) -> Array:
+        """In a kernel."""
+        return jnp.exp(fitted) if self.is_linked else fitted
 
     def log_mass(self, fitted: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
         """The log-probability of each count."""
@@ -70,7 +78,8 @@ class Counts(Likelihood):
     def log_likelihood(
         self, data: Data[np.ndarray], fitted: np.ndarray, rss: np.ndarray, used: np.ndarray
     ) -> np.ndarray:
-        return self.log_density(data, fitted, {}).sum(-1)
+        """`rss` is the deviance, which is finite even where a mean has underflowed."""
+        return self.log_density(data, np.asarray(data.y, float), {}).sum(-1) - rss / 2
 
     def log_density(self, data: Data[np.ndarray], fitted: np.ndarray, noise: Noise) -> np.ndarray:
         data = self.hold(data, fitted, noise)[1]
@@ -101,23 +110,22 @@ class Poisson(Counts):
         return data.but(y=data.y + 0.5).reweighted(1 / np.sqrt(np.fmax(data.y, 0) + 1.0))
 
     def terms(self, fitted: Array, rows: Rows) -> Terms:
-        y = rows.y
+        y, mean = rows.y, self.mean_of(fitted) + 2 * _ROUND_OFF * self.barrier
+        if self.is_linked:
+            gain = jnp.sqrt(jnp.maximum(mean, _STRAY * y))
+            deviance = 2 * (jnp.where(y > 0, y * (jnp.log(y) - fitted), 0) + (mean - y))
+            return Terms(jnp.where(gain > 0, (mean - y) / gain, 0), gain, deviance, (mean - y) ** 2)
         if self.barrier:
-            fitted = fitted + 2 * _ROUND_OFF
-            gain = jnp.sqrt(y) / fitted
-            residual = (fitted - y) / jnp.sqrt(y)
+            residual, gain = (mean - y) / jnp.sqrt(y), jnp.sqrt(y) / mean
         else:
-            residual, gain = self._score(fitted, y)
-        return Terms(residual, gain, _deviance(fitted, y), (fitted - y) ** 2)
-
-    def _score(self, fitted: A, y: A) -> tuple[A, A]:
-        xp = namespace(fitted)
-        mean = xp.where(y > 0, fitted, xp.maximum(fitted, _LEAST_VARIANCE))
-        gain = 1 / xp.sqrt(mean)
-        return (mean - y) * gain, gain
+            weighed = jnp.maximum(mean, jnp.where(y > 0, _STRAY * y, _LEAST_VARIANCE))
+            root, inside = jnp.sqrt(weighed), jnp.where(y > 0, mean, weighed)
+            residual, gain = (inside - y) / root, root / inside
+        return Terms(residual, gain, _deviance(mean, y), (mean - y) ** 2)
 
     def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
-        gain = self._score(fitted, y)[1]
+        xp = namespace(fitted)
+        gain = 1 / xp.sqrt(xp.maximum(fitted, xp.where(y > 0, _STRAY * y, _LEAST_VARIANCE)))
         return (fitted - y) * gain, gain
 
     def variance(self, fitted: np.ndarray, noise: Noise) -> np.ndarray:
@@ -224,11 +232,14 @@ class NegativeBinomial(Poisson):
     def terms(self, fitted: Array, rows: Rows) -> Terms:
         """Its score is Poisson's, over 1 + f / theta."""
         theta, poisson = rows.weight**2, super().terms(fitted, rows)
-        root = lax.rsqrt(1 + fitted / theta)
-        y, mean = rows.y, fitted + 2 * _ROUND_OFF * self.barrier
-        of_count = y * _log_ratio(y * (mean + theta), mean * (y + theta), theta * (y - mean))
-        cost = jnp.where(y > 0, of_count, 0) - theta * _log_ratio(y + theta, mean + theta, y - mean)
-        cost = jnp.where(mean >= -_ROUND_OFF, 2 * cost, np.nan)
+        y, mean = rows.y, self.mean_of(fitted) + 2 * _ROUND_OFF * self.barrier
+        shifted = _log_ratio(y + theta, mean + theta, y - mean)
+        if self.is_linked:
+            of_count = jnp.log(y) - fitted - shifted
+        else:
+            of_count = _log_ratio(y * (mean + theta), mean * (y + theta), theta * (y - mean))
+        cost = jnp.where(y > 0, y * of_count, 0) - theta * shifted
+        cost, root = jnp.where(mean >= -_ROUND_OFF, 2 * cost, np.nan), lax.rsqrt(1 + mean / theta)
         return Terms(poisson.residual * root, poisson.gain * root, cost, poisson.square)
 
     def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
@@ -304,6 +315,8 @@ class Binomial(Counts):
 
     def terms(self, fitted: Array, rows: Rows) -> Terms:
         y, weight = rows.y, rows.weight
+        if self.is_linked:
+            return self._terms_of_logit(fitted, y, weight)
         shift = 2 * _ROUND_OFF * self.barrier
         success, failure = fitted + shift, 1 - fitted + shift
         deviance = (_deviance(success, y) + _deviance(failure, 1 - y)) * weight**2
@@ -311,12 +324,29 @@ class Binomial(Counts):
         gain = self.standardised(fitted, y, weight)[1]
         if self.barrier:
             gain = weight * jnp.sqrt(y / success**2 + (1 - y) / failure**2)
+        else:  # A stray count's gain grows, so that its residual needn't.
+            is_stray = (success < _STRAY * y) | (failure < _STRAY * (1 - y))
+            gain = jnp.where(is_stray, weight**2 / (success * failure * gain), gain)
         return Terms(slope * weight**2 / gain, gain, deviance, ((fitted - y) * weight) ** 2)
+
+    def mean_of(self, fitted: Array) -> Array:
+        return lax.logistic(fitted) if self.is_linked else fitted
+
+    def _terms_of_logit(self, logit: Array, y: Array, weight: Array) -> Terms:
+        def compare(share: Array, logit: Array) -> Array:
+            log_probability = jnp.minimum(logit, 0) - jnp.log1p(jnp.exp(-abs(logit)))
+            return jnp.where(share > 0, share * (jnp.log(share) - log_probability), 0)
+
+        success, failure = lax.logistic(logit), lax.logistic(-logit)
+        excess = (success * (1 - y) - failure * y) * weight
+        root = jnp.sqrt(jnp.maximum(success, _STRAY * y) * jnp.maximum(failure, _STRAY * (1 - y)))
+        deviance = 2 * (compare(y, logit) + compare(1 - y, -logit)) * weight**2
+        return Terms(jnp.where(root > 0, excess / root, 0), root * weight, deviance, excess**2)
 
     def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
         xp, least = namespace(fitted), _LEAST_VARIANCE / weight**2
-        success = xp.where(y > 0, fitted, xp.maximum(fitted, least))
-        failure = xp.where(y < 1, 1 - fitted, xp.maximum(1 - fitted, least))
+        success = xp.maximum(fitted, xp.where(y > 0, _STRAY * y, least))
+        failure = xp.maximum(1 - fitted, xp.where(y < 1, _STRAY * (1 - y), least))
         gain = weight / xp.sqrt(success * failure)
         return (fitted - y) * gain, gain
 

@@ -214,7 +214,9 @@ class KernelBlock(Record):
             products = residual * self.preceding(tally.last, residual)
             sums = _sum_terms(terms, products, live)
             if isinstance(self.likelihood, Counts):
-                pearson = pearson_terms(self.likelihood, fitted, _as_rows(rows))
+                pearson = pearson_terms(
+                    self.likelihood, self.likelihood.mean_of(fitted), _as_rows(rows)
+                )
                 sums = sums._replace(pearson=_sum_live(pearson, live))
             else:
                 level = jnp.where(live, abs(fitted) - abs(first_y), 0)
