@@ -1,7 +1,7 @@
 """Doubts about the declared noise: which flags a fit's residuals raise, and what to say of them.
 
 The solvers leave the scores of `solvers.diagnostics` in each outcome. A flag is raised on about
-1% of the fits whose noise is as declared, or 2% for the correlation of a short curve.
+1% of the fits whose noise is as declared, or 1.5% for the correlation of a short curve.
 """
 
 from collections.abc import Iterable
@@ -19,8 +19,8 @@ from jaxfit.tolerances import EXACT
 _CORRELATE = ' Fit with correlation="ar1" to model that.'
 _LEVEL = 0.01
 _ONE_SIDED = NormalDist().inv_cdf(1 - _LEVEL)
-_SHORT = 60  # rows; fewer often hide a correlation that halves the errors, so their level is double
-_LENIENT = NormalDist().inv_cdf(1 - 2 * _LEVEL)
+_SHORT = 60  # rows; fewer often hide a correlation that halves the errors, so their level is higher
+_LENIENT = NormalDist().inv_cdf(1 - 1.5 * _LEVEL)
 _STRICT = NormalDist().inv_cdf(1 - _LEVEL / 10)  # for a test that heavy tails would raise
 _BOWL_SHARE = 0.2  # of the level, for the squares of the predictors, which noise seldom follows
 _FEWEST_DOF = 0.3  # below this, the cube root of a chi-square is far from normal
