@@ -131,12 +131,13 @@ def _measure(model: Model, form: Form) -> tuple[float, float]:
 
 
 def _merge_equivalents(table: "pd.DataFrame", own: list[str]) -> "pd.DataFrame":
-    """A found form gives way to the user's own, which takes the cost of the shorter."""
-    for label in own:
-        is_same = abs(table["bic"] - table["bic"][label]) < _SAME_BIC
-        is_same &= table["n_params"] == table["n_params"][label]
-        table.loc[label, "cost"] = table["cost"][is_same].min()
-        table = table.drop(table.index[is_same].difference(own))
+    """A form stands once, at its least cost, and under the user's label if it has one."""
+    for label in [*own, *table["cost"].sort_values().index]:
+        if label in table.index:
+            is_same = abs(table["bic"] - table["bic"][label]) < _SAME_BIC
+            is_same &= table["n_params"] == table["n_params"][label]
+            table.loc[label, "cost"] = table["cost"][is_same].min()
+            table = table.drop(table.index[is_same].difference([label, *own]))
     return table
 
 

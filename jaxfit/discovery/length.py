@@ -37,6 +37,7 @@ COSTS = {
     "wave": 2.8,
     "other function": 3.1,
     "in a function": 1.0,
+    "nested fraction": 2.0,  # as in 1/(a + 1/(b + x))
     "repeated": -0.7,  # A law with one exponential often has another.
     "equal coefficients": 1.0,  # as in 1 - exp(a*x)
     "coincidence": 4.0,  # as in 1 - x, which holds in only one choice of units
@@ -69,6 +70,7 @@ def _charges(text: str, predictors: Collection[str]) -> Iterator[tuple[str, floa
                 yield _KINDS.get(symbol, "other function"), 1
                 yield "in a function", sum(outer not in ("(", "sqrt(") for outer in opened)
                 yield "repeated", symbol in used and symbol not in opened
+            yield "nested fraction", symbol == "(" and last == "/" and "(" in opened
             opened.append(symbol)
         elif symbol[-1] in "+-":
             yield from (("+", 1), ("inner +", bool(opened)))

@@ -48,7 +48,7 @@ def write(
         is_exponent, number = symbol[0] != FREE, next(numbers)[:, 0]
         choices = _EXPONENT_NAMES * is_exponent + _NAMES
         name = next(name for name in choices if name not in values and name not in predictors)
-        is_negative = _is_negative(number)
+        is_negative = _is_negative(number) and symbol.string != FREE
         values[name] = -number if is_negative else number
         if is_exponent:
             return f"**(-{name})" if is_negative else f"**{name}"
@@ -76,7 +76,8 @@ def _tidy_term(term: Term) -> Term:
             coefficient = coefficient * constant
         if factor.kind == BRACKET and not is_free(power) and power % 1 == 0:
             signs, is_odd = [_is_negative(part.coefficient) for part in inner], power % 2 == 1
-            if all(signs) or (any(signs) and is_odd and _is_negative(coefficient)):
+            leads_with_minus = any(signs) and _is_negative(coefficient)
+            if all(signs) or (leads_with_minus if is_odd else signs[-1] and inner[-1].is_plain):
                 inner = tuple(part.times(-1.0) for part in inner)
                 coefficient = -coefficient if is_odd else coefficient
         if factor.kind == "sin" and not inner[0].factors:  # The phase goes last, within ±pi.

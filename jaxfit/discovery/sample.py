@@ -21,6 +21,7 @@ _MOST_CONSTANTS = 9
 _EXACT = 1e-8  # residuals below this share of y are past what the normal equations resolve
 _FAR = 30  # spans from zero, past which a predictor is measured from an origin near its values
 _OUTLYING = 2.4 * 1.48  # median residuals, at which Cauchy's weight is a half
+_MOST_GAIN = 2  # of a weight over what y itself gives, as a curve near zero would give any
 _ROUGH_ROWS = 30
 _PROBES = 64
 
@@ -36,6 +37,12 @@ class Sample:
     floor: float  # the part of their rss that no form can lower
     known_variance: bool
     most_constants: int
+    are_counts: bool = False
+
+    def allows(self, form: Sum) -> bool:
+        """A mean of zero or less can't give a count."""
+        is_counted = self.y * self.weight > _EXACT
+        return not self.are_counts or bool((evaluate(form, self.x)[is_counted] > 0).all())
 
     def variance(self, rss: np.ndarray) -> np.ndarray:
         return np.ones_like(rss) if self.known_variance else (rss + self.floor) / self.n_rows
@@ -126,9 +133,10 @@ class Rows:
             if not np.isfinite(excess * weight).all():  # The likelihood doesn't allow this curve.
                 curve, weight = np.nan_to_num(curve, posinf=0, neginf=0), self._weight[rows]
                 excess = (curve - self._y[rows]) * weight
+            trust = np.fmin(_MOST_GAIN * self._weight[rows] / abs(weight), 1)
             if self._likelihood.loss is not None:
-                trust = _trust(excess, np.median(abs(excess)))
-                excess, weight = excess * trust, weight * trust
+                trust *= _trust(excess, np.median(abs(excess)))
+            excess, weight = excess * trust, weight * trust
             squares = np.bincount(cells, weight**2)
             centres = np.array([np.bincount(cells, weight**2 * column) for column in x]) / squares
             means = np.bincount(cells, weight * excess) / squares
@@ -144,7 +152,14 @@ class Rows:
         y, weight = table[-2], table[-1] * (rows < sizes[:, None])
         floor = within + ((_EXACT * weight * y) ** 2).sum() + np.finfo(float).tiny
         return Sample(
-            table[:-2], y, weight, n_rows, floor, self.known_variance, self._most_constants
+            table[:-2],
+            y,
+            weight,
+            n_rows,
+            floor,
+            self.known_variance,
+            self._most_constants,
+            self._likelihood.is_discrete,
         )
 
 

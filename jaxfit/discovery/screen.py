@@ -32,6 +32,7 @@ from jaxfit.discovery.forms import (
 from jaxfit.discovery.interpreter import solve
 from jaxfit.discovery.length import cost_of
 from jaxfit.discovery.sample import Sample
+from jaxfit.runtime.threads import cores, in_threads
 
 # Each is a function of a sum, with its power, and its share of the first sites.
 _LINKS = (("exp", 1.0, 0.5), (BRACKET, -1.0, 1), (BRACKET, 0.5, 0.2), (BRACKET, -0.5, 0.3))
@@ -40,7 +41,8 @@ _INDEPENDENT = 1e-11  # the least share of a column's square that the others mus
 _GRID_ERROR = 3e-3  # the share of the rss that the right family may leave, between grid points
 _PER_SITE = 3  # families of each size that may go on from one site
 _SITES_PER_FAMILY, _KEPT_ATOMS = 15, 16
-_SCORES = 1 << 19  # values that are held at once, so that they stay in the cache
+_THREADS = 4  # More would wait for the interpreter's lock.
+_SCORES = 1 << 21  # that a thread holds at once
 
 
 class Site(NamedTuple):
@@ -53,7 +55,7 @@ class Site(NamedTuple):
     columns: Sequence[np.ndarray]  # that slope times the prefix, each kept term, and any others
     cost: float  # of the rest of the form
     n_constants: int
-    family: int | None = None  # Sites with the same one differ only in a kept atom's grid point.
+    series: int = 0  # Sites of one series differ only in a grid point, and their best counts.
 
 
 def first_sites(
@@ -76,7 +78,7 @@ def first_sites(
             yield Site(place, families, prefix, target, columns, link + cost, len(kept))
 
     yield from sites(Place(()), weight, weight * y, 1)
-    yield from _beside_atoms(dictionary, sample, max(count // _SITES_PER_FAMILY, 1))
+    yield from _with_atoms(dictionary, sample, max(count // _SITES_PER_FAMILY, 1))
     sign = np.sign(np.vecdot(weight, weight * curve))[:, None]
     is_usable = (sign * curve > 0) & ~dictionary.on_axis
     size = np.where(is_usable, abs(curve), 1)
@@ -89,19 +91,28 @@ def first_sites(
         yield from sites(Place((), (Place((term,)), term, link)), slope, target, share)
 
 
-def _beside_atoms(dictionary: Dictionary, sample: Sample, count: int) -> Iterator[Site]:
-    """Beside each atom of the cheapest families, since one of two terms may fit badly alone."""
+def _with_atoms(dictionary: Dictionary, sample: Sample, count: int) -> Iterator[Site]:
+    """Beside and times the atoms of the cheapest families, as one of two may fit badly alone."""
     shaped = np.flatnonzero((dictionary.n_constants == 2) & dictionary.is_finite)
-    weight, groups = sample.weight, np.ones(len(sample.y), int)
+    top, weight, target = Place(()), sample.weight, sample.weight * sample.y
     for family in shaped[np.argsort(dictionary.costs[shaped], kind="stable")[:count]].tolist():
         atoms = weight * np.moveaxis(dictionary.atoms[..., dictionary.runs[family]], -1, 0)
         cost = cost_of("x1") + dictionary.costs[family]
         for point in np.linspace(0, len(atoms) - 2, _KEPT_ATOMS, dtype=int):
-            # With its neighbour, an atom spans those that are near it.
-            kept, columns = dictionary.atom(family, point * groups), atoms[point : point + 2]
-            yield Site(
-                Place(()), [kept], (), weight * sample.y, [weight, *columns], cost, 2, family
-            )
+            atom = dictionary.atom(family, np.full(len(weight), point))
+            pair = atoms[point : point + 2]  # With its neighbour, it spans those that are near it.
+            yield Site(top, [atom], (), target, [weight, *pair], cost, 2, 2 * family + 1)
+            yield Site(top, [], atom, target, [pair[0]], cost - cost_of_term(()), 1, 2 * family + 2)
+    # The best atom of a family may be one part of the curve, as one of two peaks is.
+    (rss,), _, (points,) = _best_atoms(
+        [Site(top, [()], (), target, [weight] * 2, 0, 1)], dictionary
+    )
+    lengths = np.where(dictionary.is_finite, sample.rough_misfit(rss) + dictionary.costs, np.inf)
+    for family in np.argsort(lengths, kind="stable")[: 4 * count].tolist():
+        atom, cost = dictionary.atom(family, points[family]), dictionary.costs[family]
+        columns, k = [weight, weight * product_of(atom, sample.x)], dictionary.n_constants[family]
+        yield Site(top, [atom], (), target, columns, cost_of("x1") + cost, k)
+        yield Site(top, [atom, ()], (), target, [*columns, weight], cost_of("x1 + #") + cost, k + 1)
 
 
 def _simplest(
@@ -179,8 +190,11 @@ def screen(
     """About so many of the most promising forms, each with the rss that is predicted of it."""
     sites = sorted(sites, key=lambda site: len(site.columns))
     size = max(_SCORES // (4 * dictionary.atoms[:, 0].size), 1)
-    chunks = (_best_atoms(sites[i : i + size], dictionary) for i in range(0, len(sites), size))
-    rss, before, points = map(np.concatenate, zip(*chunks, strict=True))
+    chunks = [sites[i : i + size] for i in range(0, len(sites), size)]
+    scores = in_threads(
+        lambda chunk: _best_atoms(chunk, dictionary), chunks, min(cores(), _THREADS)
+    )
+    rss, before, points = map(np.concatenate, zip(*scores, strict=True))
     k = np.add.outer([site.n_constants for site in sites], dictionary.n_constants)
     costs = np.add.outer([site.cost for site in sites], dictionary.costs) + k
     costs[np.outer([not site.place.above for site in sites], ~dictionary.is_finite)] = np.inf
@@ -188,8 +202,8 @@ def screen(
     lengths = sample.rough_misfit(rss + _GRID_ERROR * before[:, None]) + costs
     is_leader = _leaders(lengths, dictionary.n_constants)
     lengths = np.where(is_leader, sample.rough_misfit(rss) / 2 + costs, np.inf)
-    labels = np.array([-1 if site.family is None else site.family for site in sites])
-    for alike in (labels == label for label in np.unique(labels[labels >= 0])):
+    series = np.array([site.series for site in sites])
+    for alike in (series == number for number in np.unique(series[series > 0])):
         lengths[alike] = np.where(lengths[alike] > lengths[alike].min(0), np.inf, lengths[alike])
     chosen = list(zip(*_shortlist(lengths, k, count), strict=True))
     groups, columns = np.arange(len(sample.y)), []
@@ -205,7 +219,7 @@ def screen(
     for (i, family), (new, *others) in zip(chosen, coefficients, strict=True):
         site = sites[i]
         term = multiply(new, site.prefix + dictionary.atom(family, points[i, family]))
-        yield site.place.replaced([term, *map(Term, others, site.kept)]), rss[i, family]
+        yield site.place.replaced([term, *map(multiply, others, site.kept)]), rss[i, family]
 
 
 def _leaders(lengths: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -230,6 +244,7 @@ def _shortlist(lengths: np.ndarray, k: np.ndarray, count: int) -> tuple[np.ndarr
     return sites[chosen], families[chosen]
 
 
+@np.errstate(all="ignore")
 def _best_atoms(sites: Sequence[Site], dictionary: Dictionary) -> tuple[np.ndarray, ...]:
     """For each site: each family's least rss, that with no atom, and the grid points by group."""
     columns = _padded([site.columns for site in sites])  # (groups, sites, columns, rows)

@@ -24,8 +24,7 @@ _PARENTS, _CHILDREN = 12, 350  # in each round
 _SIMPLIFIED = 20  # forms in each round
 _ROUNDS = 4
 _PILOT = 0.25  # the effort of the search that finds a curve to linearise at
-_LISTED, _FAR_BEHIND = 5, 5.0  # forms, of which all but three must be within so many nats
-_GIST = 4  # times the best rss, within which a form with fewer constants is listed too
+_LISTED, _FAR_BEHIND = 4, 7.0  # leading forms, and the nats that they may be behind the best
 _MEASURES = ("length", "rough_length")
 _STARTS = 3  # for one form at a time
 _RETRY = 0.8  # the share of a known form's rss that a new start must promise
@@ -57,7 +56,8 @@ class Candidate:
         return cost_of(text_of(self.start)) + (self.surcharge or 0)
 
     def add_surcharge(self, sample: Sample) -> None:
-        self.surcharge = surcharge(self.form, *sample.probes)
+        is_possible = sample.allows(self.form)
+        self.surcharge = surcharge(self.form, *sample.probes) if is_possible else np.inf
         self.length += self.surcharge
         self.rough_length += self.surcharge
 
@@ -98,10 +98,13 @@ class _Pool:
             if known is None or misfits[lane] < known.misfit - _SAME:
                 self.candidates[text] = Candidate(form, fitted, lane, *figures[lane])
 
-    def leaders(self, count: int, by: str = "length") -> list[Candidate]:
+    def leaders(
+        self, count: int, by: str = "length", most_constants: float = np.inf
+    ) -> list[Candidate]:
         """Of the first so many, those that no equivalent form or simpler neighbour beats."""
         measure, seen, leaders = attrgetter(by), [], []
-        waiting = sorted(self.candidates.values(), key=measure, reverse=True)
+        waiting = [c for c in self.candidates.values() if c.n_constants <= most_constants]
+        waiting.sort(key=measure, reverse=True)
         while waiting and len(seen) < count and measure(first := waiting.pop()) < np.inf:
             if first.surcharge is None:
                 first.add_surcharge(self.sample)
@@ -136,7 +139,7 @@ class _Pool:
                 parents.append(candidate)
         if parents:
             sites = [site for parent in parents for site in sites_in(parent.form, self.sample)]
-            freed = [(form, parent.rss) for parent in parents for form in edits.freer(parent.form)]
+            freed = [(form, c.rss) for c in parents for form in edits.freer(c.form)]
             self.fit([*freed, *screen(sites, self.dictionary, self.sample, n_children)])
 
 
@@ -182,17 +185,18 @@ def search(rows: Rows, effort: float, advance: Callable[[int], object]) -> list[
     while pool.simplify(leaders := pool.leaders(2 * _SIMPLIFIED)):
         pass
 
-    plainer = [c for c in pool.leaders(_SIMPLIFIED, "rough_length") if c.simpler is not None]
-    return _listed(leaders, plainer)
+    return _listed(leaders, pool)
 
 
-def _listed(leaders: list[Candidate], plainer: list[Candidate]) -> list[Candidate]:
-    """A few, of which no three differ only in exponents, and one with fewer constants."""
+def _listed(leaders: list[Candidate], pool: _Pool) -> list[Candidate]:
+    """A few leaders, of which no three differ only in exponents, and what plainer forms can do."""
     best, listed, skeletons = leaders[0], [], Counter()
     for candidate in leaders:
         skeletons[skeleton := re.sub(r"\*\*(\(.*?\)|\d+)", "", text_of(candidate.start))] += 1
-        is_close = len(listed) < 3 or candidate.length < best.length + _FAR_BEHIND
-        if is_close and skeletons[skeleton] < 3 and len(listed) < _LISTED:
+        if candidate.length < best.length + _FAR_BEHIND and skeletons[skeleton] < 3:
             listed.append(candidate)
-    fewest = min(candidate.n_constants for candidate in listed)
-    return listed + [c for c in plainer if c.n_constants < fewest and c.rss < _GIST * best.rss][:1]
+    del listed[_LISTED:]
+    for most in (best.n_constants, best.n_constants - 1):
+        plainer = [c for c in pool.leaders(_SIMPLIFIED, most_constants=most) if c is not best]
+        listed += [c for c in plainer[:1] if c not in listed]
+    return listed

@@ -75,6 +75,7 @@ def _draw_group(fits: list["FitResult"], ax: Axes, below: Axes | None, x: Predic
     sigma = None if sample.sigma is None else sample.sigma[0, used]
     points(ax, places, sample.y[0, used], axis, sigma, markersize=3)
     label(ax, name, sample.y_label)
+    is_plain = sigma is None and fits[0]._fit.task.problem.likelihood.is_least_squares
     for rank, result in enumerate(fits):
         fit = result._fit
         marks: dict[str, Any] = {"color": f"C{rank}", "marker": "o+x1"[rank % 4], "markersize": 3}
@@ -86,7 +87,7 @@ def _draw_group(fits: list["FitResult"], ax: Axes, below: Axes | None, x: Predic
         if below is not None:
             residuals = -fit.problem.residuals(fit.fits.theta)[0, : len(used)][used]
             points(below, places, residuals, axis, zorder=2 + 1 / (rank + 1), **marks)
-            label(below, name, "Residual" if sigma is None else "Residual / sigma")
+            label(below, name, "Residual" if is_plain else "Scaled residual")
     return artists
 
 
