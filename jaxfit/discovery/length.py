@@ -15,7 +15,16 @@ from functools import lru_cache
 
 import numpy as np
 
-from jaxfit.discovery.forms import BRACKET, PREDICTORS, Factor, Sum, Term, evaluate, is_free
+from jaxfit.discovery.forms import (
+    BRACKET,
+    PREDICTORS,
+    Factor,
+    Sum,
+    Term,
+    evaluate,
+    free_of,
+    is_free,
+)
 
 # In nats. They were set by hand, and then adjusted on a hundred laws from several sciences.
 COSTS = {
@@ -27,21 +36,22 @@ COSTS = {
     "+": 0.8,
     "inner +": 0.4,
     "/": 0.2,
-    "**": 1.1,
+    "**": 1.0,
     "power of a sum": 1.2,
     "whole number": 1.5,  # times about its logarithm
     "fraction": 1.1,
     "sqrt": 1.7,
-    "exp": 1.2,
+    "exp": 1.6,
     "log": 2.2,
     "wave": 2.8,
     "other function": 3.1,
     "in a function": 1.0,
     "nested fraction": 2.0,  # as in 1/(a + 1/(b + x))
-    "repeated": -0.7,  # A law with one exponential often has another.
+    "repeated": -1.0,  # A law with one exponential often has another.
     "equal coefficients": 1.0,  # as in 1 - exp(a*x)
     "coincidence": 4.0,  # as in 1 - x, which holds in only one choice of units
     "off centre": 0.9,  # for (x - a)**2, if a is outside the data
+    "mixed signs": 1.0,  # times the entropy of a constant's sign over the groups
     "pole near": 1.3,
     "pole inside": 20.0,
 }
@@ -116,6 +126,9 @@ def surcharge(form: Sum, inside: np.ndarray, near: np.ndarray) -> float:
 def _surcharges(form: Sum, inside: np.ndarray, near: np.ndarray) -> Iterator[tuple[str, float]]:
     if _has_pole(form, near):
         yield "pole inside" if _has_pole(form, inside) else "pole near", 1
+    for number in free_of(form):
+        counts = np.unique(number > 0, return_counts=True)[1]
+        yield "mixed signs", float(counts @ np.log(len(number) / counts))
     for factor in (factor for factor in _factors(form) if factor.inner):
         fixed = [term for term in factor.inner if not is_free(term.coefficient)]
         n_equal = len(fixed) - (factor.kind in (BRACKET, "log"))

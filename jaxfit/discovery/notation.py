@@ -50,9 +50,7 @@ def write(
         name = next(name for name in choices if name not in values and name not in predictors)
         is_negative = _is_negative(number) and symbol.string != FREE
         values[name] = -number if is_negative else number
-        if is_exponent:
-            return f"**(-{name})" if is_negative else f"**{name}"
-        return "-" * is_negative + name
+        return "**" * is_exponent + "-" * is_negative + name
 
     text = re.sub(rf"(\*\*)?{FREE}|x\d", spell, text_of(form))
     return text.replace("+ -", "- "), values
@@ -86,7 +84,18 @@ def _tidy_term(term: Term) -> Term:
                 coefficient, phase = abs(coefficient), phase + np.pi * (coefficient < 0)
             inner = (*inner[1:], Term((phase + np.pi) % (2 * np.pi) - np.pi))
         factors.append(Factor(factor.kind, _tidy(inner), power))
-    return Term(coefficient, tuple(factors))
+    return Term(coefficient, _as_fraction(factors))
+
+
+def _as_fraction(factors: list[Factor]) -> tuple[Factor, ...]:
+    """With all the negative powers under one line."""
+    above = tuple(factor for factor in factors if not _is_negative(factor.power))
+    below = tuple(factor.to(-factor.power) for factor in factors if _is_negative(factor.power))
+    if not below:
+        return above
+    divisor = below[0] if len(below) == 1 else Factor(BRACKET, (Term(1.0, below),))
+    divisor.is_divisor = True
+    return (*above, divisor)
 
 
 def _conventional(inner: Sum, power: float | np.ndarray) -> tuple[float | np.ndarray, Sum]:

@@ -16,7 +16,8 @@ from jaxfit.discovery.forms import Sum, Term, as_free, evaluate, filled, free_of
 from jaxfit.discovery.interpreter import Fitted, fit_forms
 from jaxfit.discovery.length import cost_of, surcharge
 from jaxfit.discovery.sample import Rows, Sample
-from jaxfit.discovery.screen import first_sites, screen, sites_in
+from jaxfit.discovery.screen import screen
+from jaxfit.discovery.sites import first_sites, sites_in
 
 # For an effort of 1 and one predictor.
 _SITES, _FIRST_FORMS = 120, 900  # for each link, and from all of them
@@ -29,11 +30,13 @@ _MEASURES = ("length", "rough_length")
 _STARTS = 3  # for one form at a time
 _RETRY = 0.8  # the share of a known form's rss that a new start must promise
 _SAME = 0.01  # nats of misfit, within which two forms of one size are taken to be equivalent
-CONSTANT: Sum = (Term(as_free(0.0)),)
+_CONSTANT: Sum = (Term(as_free(0.0)),)
 
 
 @dataclass(eq=False)
 class Candidate:
+    """A fitted form. Its rough length counts the misfit as if there were few rows."""
+
     start: Sum
     fitted: Fitted
     lane: int
@@ -112,9 +115,7 @@ class _Pool:
             elif not any(map(first.is_equivalent, seen)):
                 seen.append(first)
                 simpler = (self.candidates[text] for text in first.simpler or ())
-                if not any(
-                    c.surcharge is not None and measure(c) < measure(first) for c in simpler
-                ):
+                if all(c.surcharge is None or measure(c) >= measure(first) for c in simpler):
                     leaders.append(first)
         return leaders
 
@@ -154,7 +155,7 @@ def _search(
     n_first, *rounds = _plan(effort, len(sample.x))
     sites = list(first_sites(curve, pool.dictionary, sample, round(_SITES * width)))
     first = screen(sites, pool.dictionary, sample, n_first)
-    pool.fit([*((form, np.inf) for form in (CONSTANT, *known)), *first])
+    pool.fit([*((form, np.inf) for form in (_CONSTANT, *known)), *first])
     advance(n_first)
     for n_children in rounds:
         pool.simplify([c for by in _MEASURES for c in pool.leaders(round(_SIMPLIFIED * width), by)])
@@ -176,7 +177,7 @@ def count_fits(effort: float, n_predictors: int) -> int:
 
 @np.errstate(all="ignore")
 def search(rows: Rows, effort: float, advance: Callable[[int], object]) -> list[Candidate]:
-    """The shortest forms, in order."""
+    """The shortest forms. A small search comes first, for the curve that the weights need."""
     sample = rows.first_sample()
     pilot = _search(sample, sample.y, [], _PILOT, advance)
     known = [c.form for measure in _MEASURES for c in pilot.leaders(_SIMPLIFIED, measure)]
@@ -184,7 +185,6 @@ def search(rows: Rows, effort: float, advance: Callable[[int], object]) -> list[
     pool = _search(sample, evaluate(known[0], sample.x), known, effort, advance)
     while pool.simplify(leaders := pool.leaders(2 * _SIMPLIFIED)):
         pass
-
     return _listed(leaders, pool)
 
 
