@@ -5,13 +5,15 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.optimize import least_squares
+from scipy.signal import lfilter
 
 import jaxfit as jf
 from jaxfit.discovery import edits, notation
-from jaxfit.discovery.forms import Factor, Term, add, evaluate, free_of, multiply, text_of
+from jaxfit.discovery.forms import Factor, Product, add, evaluate, free_of, multiply, text_of
 from jaxfit.discovery.interpreter import fit_forms
 from jaxfit.discovery.length import cost_of, size_of, surcharge
-from jaxfit.discovery.sample import Sample
+from jaxfit.discovery.sample import WorkingData
+from jaxfit.problem.likelihoods import LEAST_SQUARES
 
 X = np.linspace(0.5, 6, 50)
 POINTS = X[None, None]
@@ -40,10 +42,12 @@ def random_sum(random, depth):
         inner = random_sum(random, depth - 1)
         if random.random() < 0.7:
             return Factor("", inner, power)
-        return Factor("exp", (Term(free(-0.3), (Factor("tanh", inner),)), Term(free(0.2))), power)
+        return Factor(
+            "exp", (Product(free(-0.3), (Factor("tanh", inner),)), Product(free(0.2))), power
+        )
 
     terms = ([factor() for _ in range(random.integers(3))] for _ in range(random.integers(1, 3)))
-    return tuple(Term(free(random.uniform(0.5, 2)), tuple(factors)) for factors in terms)
+    return tuple(Product(free(random.uniform(0.5, 2)), tuple(factors)) for factors in terms)
 
 
 def normal(terms):
@@ -65,8 +69,8 @@ def test_the_normal_form_and_the_written_formula_keep_a_forms_values():
 
 
 def test_equivalent_quotients_have_one_text():
-    reciprocal = add([Term(free(2)), Term(free(3), (x1.to(-1.0),))])
-    line = add([Term(free(3)), Term(free(2), (x1,))])
+    reciprocal = add([Product(free(2)), Product(free(3), (x1.to(-1.0),))])
+    line = add([Product(free(3)), Product(free(2), (x1,))])
     forms = [[Factor("", reciprocal, -1.0)], [x1, Factor("", line, -1.0)]]
     written = [notation.write((multiply(free(1), form),), ["s"], [0.0]) for form in forms]
     assert [text for text, _ in written] == ["a*s/(b + s)"] * 2
@@ -76,13 +80,13 @@ def test_equivalent_quotients_have_one_text():
 
 def test_unlike_forms_side_by_side_reach_scipys_optima():
     y = 3 * X / (1.5 + X) + 0.02 * noise()
-    sample = Sample(POINTS, y[None], np.ones((1, 50)), 50, 0.0, False, 9)
-    decay = Factor("exp", (Term(free(-0.5), (x1.to(free(1)),)),))
-    saturation = Factor("", (Term(free(1)), Term(1.0, (x1,))), -1.0)
+    sample = WorkingData(POINTS, y[None], np.ones((1, 50)), LEAST_SQUARES, 50)
+    decay = Factor("exp", (Product(free(-0.5), (x1.to(free(1)),)),))
+    saturation = Factor("", (Product(free(1)), Product(1.0, (x1,))), -1.0)
     forms = [
-        (Term(free(1), (x1, saturation)),),
-        (Term(free(1)), Term(free(1), (x1.to(-0.5),)), Term(free(1), (x1,))),
-        (Term(free(2.5)), Term(free(-2), (decay,))),
+        (Product(free(1), (x1, saturation)),),
+        (Product(free(1)), Product(free(1), (x1.to(-0.5),)), Product(free(1), (x1,))),
+        (Product(free(2.5)), Product(free(-2), (decay,))),
     ]
     with np.errstate(all="ignore"):
         fitted = fit_forms(forms, np.zeros(3), np.inf, sample)
@@ -96,15 +100,15 @@ def test_unlike_forms_side_by_side_reach_scipys_optima():
 
 
 def test_an_exponent_is_rounded_and_a_term_dropped():
-    form = (Term(free(0.1)), Term(free(2), (x1.to(free(1.48)),)))
+    form = (Product(free(0.1)), Product(free(2), (x1.to(free(1.48)),)))
     assert {"# + #*x1**(3/2)", "#*x1**#"} <= set(map(text_of, edits.simpler(form)))
 
 
 def test_a_pole_costs_more_the_nearer_it_is():
-    probes = Sample(POINTS, POINTS[0], POINTS[0], 50, 0.0, False, 9).probes
-    bases = ((Term(free(-pole)), Term(1.0, (x1,))) for pole in (-2, 7, 3.3))
+    probes = WorkingData(POINTS, POINTS[0], POINTS[0], LEAST_SQUARES, 50).probes
+    bases = ((Product(free(-pole)), Product(1.0, (x1,))) for pole in (-2, 7, 3.3))
     far, near, inside = (
-        surcharge((Term(free(1), (Factor("", b, -1.0),)),), *probes) for b in bases
+        surcharge((Product(free(1), (Factor("", b, -1.0),)),), *probes) for b in bases
     )
     assert 0 == far < near < inside - 10
 
@@ -132,7 +136,8 @@ def test_two_predictors_keep_their_names_and_bad_rows_are_left_out():
     table.loc[3, "gap"] = np.nan
     found = jf.discover(["load", "gap"], "y", data=table, nan_policy="omit", effort=0.15)
     assert (found.best_label, found.best.n_omitted) == ("a*load/(b + gap**2)", 1)
-    assert len(found.plot().figure.axes) == 3
+    below = next(ax for ax in found.plot().figure.axes if ax.get_ylabel() == "Residual")
+    np.testing.assert_allclose(below.lines[1].get_ydata(), found.best.residuals, atol=1e-12)
     plt.close("all")
 
 
@@ -172,6 +177,17 @@ def test_outliers_under_a_robust_loss_do_not_shape_the_form():
     y = 1 + 6 * np.exp(-0.8 * X) + 0.02 * noise()
     y[[7, 23, 24, 41]] += [3, -2, -2.5, 4]
     assert quick(X, y, loss="cauchy").best_label == "a + b*exp(-c*x)"
+
+
+def test_a_limit_of_detection_is_not_taken_for_a_plateau():
+    y = np.minimum(2 * X**2 + 0.5 * noise(), 40)
+    assert quick(X, y, censored=(None, 40)).best_label == "a*x**2"
+
+
+def test_declared_correlation_is_not_taken_for_a_wave():
+    drift = lfilter([1], [1, -0.8], noise(seed=2))
+    found = quick(X, 9 * np.exp(-0.6 * X) + 0.1 * drift, correlation="ar1")
+    assert found.best_label == "a*exp(-b*x)"
 
 
 def test_many_rows_of_counts_at_far_off_times():

@@ -12,7 +12,7 @@ from jaxfit.api.compare import fit_entrant, label_each, label_model, rank_rows
 from jaxfit.data.curves import Curves
 from jaxfit.discovery import length, notation
 from jaxfit.discovery.forms import PREDICTORS
-from jaxfit.discovery.sample import Rows
+from jaxfit.discovery.sample import SearchedRows
 from jaxfit.discovery.search import count_fits, search
 from jaxfit.errors import FitWarning, InputError
 from jaxfit.models import Model, as_model
@@ -91,7 +91,7 @@ def discover(
     return Discovery(table, {k: results[k] for k in table.index if results[k] is not None})
 
 
-def _read(request: Request, by: Columns | None, seed: int) -> tuple[Curves, Rows]:
+def _read(request: Request, by: Columns | None, seed: int) -> tuple[Curves, SearchedRows]:
     if by is None:
         curves, data = read_rows(request)
         members, names = [np.arange(data.count[0])], ["The table"]
@@ -119,7 +119,7 @@ def _read(request: Request, by: Columns | None, seed: int) -> tuple[Curves, Rows
     for axis, column in zip(curves.layout.x, data.x[0], strict=True):
         if np.ptp(column[live]) == 0:
             raise InputError(f"{axis.label} has only one value, so nothing shows how y follows it.")
-    return curves, Rows(data, request.options.likelihood, members, seed)
+    return curves, SearchedRows(data, request.options.likelihood, members, seed)
 
 
 def _measure(model: Model, form: Form) -> tuple[float, float]:
@@ -142,10 +142,10 @@ def _merge_equivalents(table: "pd.DataFrame", own: list[str]) -> "pd.DataFrame":
 
 
 def _rank_by_length(
-    table: "pd.DataFrame", own: list[str], rows: Rows, has_groups: bool
+    table: "pd.DataFrame", own: list[str], rows: SearchedRows, has_groups: bool
 ) -> "pd.DataFrame":
     """Without the found forms that failed, unless all did."""
-    n_estimated = table["n_params"].to_numpy(float) + (not rows.known_variance)
+    n_estimated = table["n_params"].to_numpy(float) + (not rows.likelihood.known_variance)
     lengths = table["bic"] / 2 + length.few_rows_cost(n_estimated, rows.n_rows) + table.pop("cost")
     # One group's failure, as where it has no signal, doesn't rule out a form for all the others.
     is_ranked = lengths.notna() if has_groups else table["success"]

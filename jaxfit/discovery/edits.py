@@ -9,8 +9,8 @@ from jaxfit.discovery.forms import (
     BRACKET,
     Factor,
     Place,
+    Product,
     Sum,
-    Term,
     add,
     as_free,
     is_free,
@@ -50,7 +50,7 @@ def _simpler_factors(factor: Factor) -> Iterator[Factor]:
         yield Factor("cos", inner[1:], power)
 
 
-def _equated(first: Term, second: Term) -> Iterator[list[Term]]:
+def _equated(first: Product, second: Product) -> Iterator[list[Product]]:
     """a*u + b*v as a*(u ± v), where a and b are alike."""
     if not (is_free(first.coefficient) or is_free(second.coefficient)):
         return
@@ -60,18 +60,18 @@ def _equated(first: Term, second: Term) -> Iterator[list[Term]]:
     if 1 / most < abs(ratio) < most:
         if is_free(first.coefficient):
             first, second = second, first
-        pair = (Term(1.0, first.factors), Term(float(np.sign(ratio)), second.factors))
+        pair = (Product(1.0, first.factors), Product(float(np.sign(ratio)), second.factors))
         yield [multiply(first.coefficient, [Factor(BRACKET, add(pair))])]
 
 
-def _squared(first: Term, second: Term, terms: Sum) -> Iterator[list[Term]]:
+def _squared(first: Product, second: Product, terms: Sum) -> Iterator[list[Product]]:
     """b*u + c*u**2 as c*(u + b/2c)**2, less a constant."""
     if not (first.factors and first.is_plain and second.is_plain):
         return
     if multiply(1.0, 2 * first.factors).shape == second.shape:
         shift = as_free(first.coefficient) / (2 * second.coefficient)
-        square = Factor(BRACKET, (Term(shift), Term(1.0, first.factors)), 2.0)
-        yield [Term(second.coefficient, (square,)), Term(-second.coefficient * shift**2)]
+        square = Factor(BRACKET, (Product(shift), Product(1.0, first.factors)), 2.0)
+        yield [Product(second.coefficient, (square,)), Product(-second.coefficient * shift**2)]
 
 
 def freer(form: Sum) -> Iterator[Sum]:
@@ -85,5 +85,5 @@ def freer(form: Sum) -> Iterator[Sum]:
                 if not is_free(factor.power) and factor.kind != "exp":
                     yield place.with_factor(term, factor, factor.to(as_free(factor.power)))
                 if not factor.inner:
-                    shifted = (Term(as_free(0.0)), Term(1.0, (factor.to(1.0),)))
+                    shifted = (Product(as_free(0.0)), Product(1.0, (factor.to(1.0),)))
                     yield place.with_factor(term, factor, Factor(BRACKET, shifted, factor.power))

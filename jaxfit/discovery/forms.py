@@ -1,4 +1,4 @@
-"""Candidate forms: sums of products of powers, kept in a normal form so that each has one text.
+"""FittedForm forms: sums of products of powers, kept in a normal form so that each has one text.
 
     sum    = term + term + ...
     term   = coefficient * factor * factor * ...
@@ -6,7 +6,7 @@
     base   = a predictor, a sum in brackets, or a function of a sum
 
 A number is a float if it is fixed. A free one is a column, with a row for each group of the data
-or for each point of a grid. `Term` and `Factor` take what they are given, and `add` and `multiply`
+or for each point of a grid. `Product` and `Factor` take what they are given, and `add` and `multiply`
 put it in the normal form.
 """
 
@@ -20,7 +20,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 Number: TypeAlias = float | np.ndarray
-Sum: TypeAlias = "tuple[Term, ...]"
+Sum: TypeAlias = "tuple[Product, ...]"
 
 
 class Function(NamedTuple):
@@ -93,7 +93,7 @@ def _exponent(power: float) -> str:
     return "" if ratio == 1 else f"**{ratio}" if ratio.denominator == 1 else f"**({ratio})"
 
 
-class Term:
+class Product:
     """A fixed coefficient is 1 or -1."""
 
     __slots__ = ("coefficient", "factors", "free", "shape", "text")
@@ -112,8 +112,8 @@ class Term:
         """Whether its factors have no free number."""
         return FREE not in self.shape
 
-    def times(self, number: Number) -> Term:
-        return Term(_coefficient(self.coefficient * number), self.factors)
+    def times(self, number: Number) -> Product:
+        return Product(_coefficient(self.coefficient * number), self.factors)
 
 
 def _coefficient(number: Number) -> Number:
@@ -132,7 +132,7 @@ def free_of(terms: Sum) -> tuple[np.ndarray, ...]:
 def filled(terms: Sum, numbers: Iterator[np.ndarray]) -> Sum:
     """With new values for the free numbers."""
     return tuple(
-        Term(
+        Product(
             next(numbers) if is_free(term.coefficient) else term.coefficient,
             tuple(factor.filled(numbers) for factor in term.factors),
         )
@@ -152,19 +152,19 @@ def evaluate(terms: Sum, x: np.ndarray) -> np.ndarray:
     return sum(others, first)
 
 
-def add(terms: Iterable[Term]) -> Sum:
+def add(terms: Iterable[Product]) -> Sum:
     """Like terms are collected, and a bracket is opened if it stands alone or holds only powers."""
-    collected: dict[object, Term] = {}
+    collected: dict[object, Product] = {}
     for term in terms:
         for part in _opened(term):
             key = part.shape if part.is_plain else len(collected)
             if key in collected:
-                part = Term(as_free(collected[key].coefficient + part.coefficient), part.factors)
+                part = Product(as_free(collected[key].coefficient + part.coefficient), part.factors)
             collected[key] = part
     return tuple(sorted(collected.values(), key=lambda term: (len(term.shape), term.shape)))
 
 
-def _opened(term: Term) -> Iterable[Term]:
+def _opened(term: Product) -> Iterable[Product]:
     if not term.factors or (last := max(term.factors, key=lambda f: bool(f.inner))).kind:
         return [term]
     others = without(term.factors, last)
@@ -176,7 +176,7 @@ def _opened(term: Term) -> Iterable[Term]:
     return [multiply(term.coefficient * t.coefficient, others + t.factors) for t in last.inner]
 
 
-def multiply(coefficient: Number, factors: Iterable[Factor]) -> Term:
+def multiply(coefficient: Number, factors: Iterable[Factor]) -> Product:
     """Powers of one base are collected, as are exponentials, and constants join the coefficient."""
     pending, exponent = list(factors), []
     collected: dict[object, Factor] = {}
@@ -196,7 +196,7 @@ def multiply(coefficient: Number, factors: Iterable[Factor]) -> Term:
     if exponent:
         kept.append(Factor("exp", add(exponent)))
     kept.sort(key=lambda f: (f.is_divisor, bool(f.inner), f.kind, f.text))
-    return Term(_coefficient(coefficient), tuple(kept))
+    return Product(_coefficient(coefficient), tuple(kept))
 
 
 def _split(factor: Factor) -> tuple[Number, list[Factor] | None]:
@@ -241,12 +241,12 @@ def _split_bracket(inner: Sum, power: Number) -> tuple[Number, list[Factor] | No
     return 1.0, None
 
 
-def unit_at(inner: Sum, chosen: Term, power: Number) -> tuple[Number, Sum]:
+def unit_at(inner: Sum, chosen: Product, power: Number) -> tuple[Number, Sum]:
     """`inner ** power` as a constant times that power of a sum, where one coefficient is ±1."""
     is_whole = not is_free(power) and power % 1 == 0
     sign = 1.0 if is_whole or as_free(chosen.coefficient).sum() > 0 else -1.0
     size = chosen.coefficient if is_whole else abs(chosen.coefficient)
-    terms = (Term(sign, t.factors) if t is chosen else t.times(1 / size) for t in inner)
+    terms = (Product(sign, t.factors) if t is chosen else t.times(1 / size) for t in inner)
     return size**power, tuple(terms)
 
 
@@ -267,17 +267,17 @@ class Place(NamedTuple):
     """A sum within a form, and the way to it: the factor of a term of the place above."""
 
     terms: Sum
-    above: tuple[Place, Term, Factor] | None = None
+    above: tuple[Place, Product, Factor] | None = None
 
-    def replaced(self, terms: Iterable[Term]) -> Sum:
+    def replaced(self, terms: Iterable[Product]) -> Sum:
         """The whole form, with other terms here. Its own coefficients are all free."""
         inner = add(terms)
         if self.above is None:
-            return tuple(Term(as_free(term.coefficient), term.factors) for term in inner)
+            return tuple(Product(as_free(term.coefficient), term.factors) for term in inner)
         place, term, factor = self.above
         return place.with_factor(term, factor, Factor(factor.kind, inner, factor.power))
 
-    def with_factor(self, term: Term, old: Factor, *new: Factor) -> Sum:
+    def with_factor(self, term: Product, old: Factor, *new: Factor) -> Sum:
         changed = multiply(term.coefficient, [*without(term.factors, old), *new])
         return self.replaced([*without(self.terms, term), changed])
 

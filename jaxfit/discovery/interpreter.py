@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.discovery.forms import FUNCTIONS, Factor, Number, Sum, Term, is_free, product_of
-from jaxfit.discovery.sample import Sample
+from jaxfit.discovery.forms import FUNCTIONS, Factor, Number, Product, Sum, is_free, product_of
+from jaxfit.discovery.sample import WorkingData
 from jaxfit.records import Lanes
 
 _RIDGE = 1e-13  # keeps the normal equations of a redundant form solvable
@@ -23,7 +23,7 @@ _CONTENDING = 1.1  # times the least rss, within which a lane always goes on
 _VALUES = 1 << 16  # lanes times rows that are evaluated together, so that they stay in the cache
 
 
-class _Operation(NamedTuple):
+class _Instruction(NamedTuple):
     """The second operand b is a node, a free number or a fixed one. A slope also gets the value."""
 
     value: Callable[..., np.ndarray]
@@ -32,20 +32,20 @@ class _Operation(NamedTuple):
     takes_node: bool = False
 
 
-def _unary(name: str) -> _Operation:
+def _unary(name: str) -> _Instruction:
     value, slope = FUNCTIONS[name]
-    return _Operation(lambda a, b: value(a), lambda a, b, v: slope(a, v))
+    return _Instruction(lambda a, b: value(a), lambda a, b, v: slope(a, v))
 
 
 _OPERATIONS = {
-    "add": _Operation(np.add, lambda a, b, v: 1.0, lambda a, b, v: 1.0, takes_node=True),
-    "multiply": _Operation(np.multiply, lambda a, b, v: b, lambda a, b, v: a, takes_node=True),
-    "scale": _Operation(np.multiply, lambda a, b, v: b, lambda a, b, v: a),
-    "negate": _Operation(lambda a, b: -a, lambda a, b, v: -1.0),
-    "invert": _Operation(lambda a, b: 1 / a, lambda a, b, v: -v * v),
-    "square": _Operation(lambda a, b: a * a, lambda a, b, v: 2 * a),
-    "raise": _Operation(np.power, lambda a, b, v: b * v / a),
-    "power": _Operation(np.power, lambda a, b, v: b * v / a, lambda a, b, v: v * np.log(a)),
+    "add": _Instruction(np.add, lambda a, b, v: 1.0, lambda a, b, v: 1.0, takes_node=True),
+    "multiply": _Instruction(np.multiply, lambda a, b, v: b, lambda a, b, v: a, takes_node=True),
+    "scale": _Instruction(np.multiply, lambda a, b, v: b, lambda a, b, v: a),
+    "negate": _Instruction(lambda a, b: -a, lambda a, b, v: -1.0),
+    "invert": _Instruction(lambda a, b: 1 / a, lambda a, b, v: -v * v),
+    "square": _Instruction(lambda a, b: a * a, lambda a, b, v: 2 * a),
+    "raise": _Instruction(np.power, lambda a, b, v: b * v / a),
+    "power": _Instruction(np.power, lambda a, b, v: b * v / a, lambda a, b, v: v * np.log(a)),
     **{name: _unary(name) for name in FUNCTIONS if name},
 }
 _CODES, _BY_CODE = {name: i for i, name in enumerate(_OPERATIONS)}, list(_OPERATIONS.values())
@@ -58,6 +58,7 @@ class Fitted(Lanes):
     coefficients: np.ndarray  # of the form's own terms, in which it is linear
     theta: np.ndarray  # the numbers within those terms
     rss: np.ndarray
+    lagged: np.ndarray  # the sum of the products of neighbouring residuals
     curvature: np.ndarray  # J'J and J'r for theta, with the coefficients eliminated
     gradient: np.ndarray
 
@@ -72,7 +73,7 @@ class Fitted(Lanes):
 class _Forest:
     """The trees of many forms. A node is its place in `nodes` or, if negative, a leaf of x."""
 
-    def __init__(self, forms: Sequence[Sum], sample: Sample) -> None:
+    def __init__(self, forms: Sequence[Sum], sample: WorkingData) -> None:
         self._sample, self._leaf_numbers = sample, {}
         self._leaves = [np.zeros_like(sample.y)]  # The first pads a form that has few terms.
         self._nodes: list[tuple[int, int, int, float, int]] = []  # height, code, a, b and lane
@@ -109,7 +110,7 @@ class _Forest:
             self._leaf_numbers[key] = -len(self._leaves)
         return self._leaf_numbers[key]
 
-    def _product(self, term: Term) -> int:
+    def _product(self, term: Product) -> int:
         plain = [factor for factor in term.factors if not factor.free]
         nodes = [self._factor(factor) for factor in term.factors if factor.free]
         product = self._leaf(plain) if plain or not nodes else nodes.pop()
@@ -201,11 +202,12 @@ def _projected(
     solution = solve(basis @ basis.mT, np.concatenate([basis @ y[..., None], cross], -1))
     coefficients = solution[..., 0]
     residuals = y - (coefficients[..., None, :] @ basis)[..., 0, :]
-    rss = np.vecdot(residuals, residuals)
+    rss = np.fmin(np.vecdot(residuals, residuals), np.inf)
+    lagged = np.vecdot(residuals[..., 1:], residuals[..., :-1])
     sizes = np.take_along_axis(coefficients, owners, -1)[..., None]
     curvature = (1 + _RIDGE) * (slopes @ slopes.mT) - cross.mT @ solution[..., 1:]
     gradient = sizes * (slopes @ residuals[..., None])
-    return Fitted(coefficients, theta, np.fmin(rss, np.inf), sizes * curvature * sizes.mT, gradient)
+    return Fitted(coefficients, theta, rss, lagged, sizes * curvature * sizes.mT, gradient)
 
 
 def solve(matrix: np.ndarray, right: np.ndarray, damping: Number = _RIDGE) -> np.ndarray:
@@ -218,7 +220,7 @@ def solve(matrix: np.ndarray, right: np.ndarray, damping: Number = _RIDGE) -> np
     return scale * np.linalg.solve(np.where(ones, 1 + damping, scaled), scale * right)
 
 
-def fit_forms(forms: Sequence[Sum], costs: np.ndarray, least: float, sample: Sample) -> Fitted:
+def fit_forms(forms: Sequence[Sum], costs: np.ndarray, least: float, sample: WorkingData) -> Fitted:
     """From the numbers that they hold. Those far behind are given up, in stages.
 
     `costs` are those of their symbols, and `least` is the least rss of any earlier form.
@@ -256,7 +258,7 @@ def _descend(
     damping: np.ndarray,
     is_geometric: np.ndarray,
     n_steps: int,
-    sample: Sample,
+    sample: WorkingData,
 ) -> tuple[Fitted, np.ndarray]:
     """Marquardt's steps (1963). The damping of a lane that has stopped is infinite."""
     for _ in range(n_steps):

@@ -19,8 +19,8 @@ from jaxfit.discovery.forms import (
     BRACKET,
     PREDICTORS,
     Factor,
+    Product,
     Sum,
-    Term,
     evaluate,
     free_of,
     is_free,
@@ -139,7 +139,7 @@ def _surcharges(form: Sum, inside: np.ndarray, near: np.ndarray) -> Iterator[tup
             yield "off centre", bool((base.min(-1) * base.max(-1) > 0).all())
 
 
-def _has_units(term: Term) -> bool:
+def _has_units(term: Product) -> bool:
     """Whether it changes with the units of x, whatever the free numbers do."""
     return any(
         not factor.inner or any(_has_units(t) for t in factor.inner if not is_free(t.coefficient))

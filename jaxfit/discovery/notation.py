@@ -11,8 +11,8 @@ from jaxfit.discovery.forms import (
     FREE,
     PREDICTORS,
     Factor,
+    Product,
     Sum,
-    Term,
     as_free,
     free_of,
     is_free,
@@ -65,7 +65,7 @@ def _tidy(terms: Sum) -> Sum:
     return tuple(sorted(map(_tidy_term, terms), key=lambda term: _is_negative(term.coefficient)))
 
 
-def _tidy_term(term: Term) -> Term:
+def _tidy_term(term: Product) -> Product:
     coefficient, factors = term.coefficient, []
     for factor in term.factors:
         inner, power = factor.inner, factor.power
@@ -82,9 +82,9 @@ def _tidy_term(term: Term) -> Term:
             phase = as_free(inner[0].coefficient)
             if is_free(coefficient) and not is_free(power) and power == 1:
                 coefficient, phase = abs(coefficient), phase + np.pi * (coefficient < 0)
-            inner = (*inner[1:], Term((phase + np.pi) % (2 * np.pi) - np.pi))
+            inner = (*inner[1:], Product((phase + np.pi) % (2 * np.pi) - np.pi))
         factors.append(Factor(factor.kind, _tidy(inner), power))
-    return Term(coefficient, _as_fraction(factors))
+    return Product(coefficient, _as_fraction(factors))
 
 
 def _as_fraction(factors: list[Factor]) -> tuple[Factor, ...]:
@@ -93,7 +93,7 @@ def _as_fraction(factors: list[Factor]) -> tuple[Factor, ...]:
     below = tuple(factor.to(-factor.power) for factor in factors if _is_negative(factor.power))
     if not below:
         return above
-    divisor = below[0] if len(below) == 1 else Factor(BRACKET, (Term(1.0, below),))
+    divisor = below[0] if len(below) == 1 else Factor(BRACKET, (Product(1.0, below),))
     divisor.is_divisor = True
     return (*above, divisor)
 

@@ -4,16 +4,19 @@ Any likelihood is least squares near a curve, under the weights that it gives th
 averaged in cells of x. What is averaged is their distance from that curve, so its bend is no bias.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from jaxfit.discovery.forms import Sum, evaluate, filled, free_of
 from jaxfit.discovery.length import few_rows_cost
+from jaxfit.problem.censoring import sides_of
 from jaxfit.problem.data import Data
+from jaxfit.problem.estimators import estimate
 from jaxfit.problem.likelihoods import Likelihood
+from jaxfit.records import Record
 
 _CELLS, _FINEST = 100, 512  # for each predictor; and at most, for a curve that they don't resolve
 _MOST_GROUPS, _FEWEST_CELLS = 12, 30  # that are searched on, and in each of them
@@ -22,34 +25,45 @@ _EXACT = 1e-8  # residuals below this share of y are past what the normal equati
 _FAR = 30  # spans from zero, past which a predictor is measured from an origin near its values
 _OUTLYING = 2.4 * 1.48  # median residuals, at which Cauchy's weight is a half
 _MOST_GAIN = 2  # of a weight over what y itself gives, as a curve near zero would give any
+_FAINT = 1e-6  # the share of its weight that a censored row always keeps, so that no cell is empty
+_MOST_RHO = 0.99
 _ROUGH_ROWS = 30
 _PROBES = 64
 
 
 @dataclass(frozen=True)
-class Sample:
+class WorkingData(Record):
     """y and its weight are (groups, rows), and x has the predictors before those."""
 
     x: np.ndarray
     y: np.ndarray
     weight: np.ndarray  # zero in a short group's padding
+    likelihood: Likelihood
     n_rows: int  # that it stands for
-    floor: float  # the part of their rss that no form can lower
-    known_variance: bool
-    most_constants: int
-    are_counts: bool = False
+    floor: float = 0.0  # the part of their rss that no form can lower
+    most_constants: int = _MOST_CONSTANTS
+
+    @property
+    def _knows_variance(self) -> bool:
+        return self.likelihood.known_variance and not self.likelihood.is_serial
 
     def allows(self, form: Sum) -> bool:
         """A mean of zero or less can't give a count."""
-        is_counted = self.y * self.weight > _EXACT
-        return not self.are_counts or bool((evaluate(form, self.x)[is_counted] > 0).all())
+        is_counted = (self.y * self.weight > _EXACT) & self.likelihood.is_discrete
+        return not is_counted.any() or bool((evaluate(form, self.x)[is_counted] > 0).all())
 
     def variance(self, rss: np.ndarray) -> np.ndarray:
-        return np.ones_like(rss) if self.known_variance else (rss + self.floor) / self.n_rows
+        return np.ones_like(rss) if self._knows_variance else (rss + self.floor) / self.n_rows
+
+    def unexplained(self, rss: np.ndarray, lagged: np.ndarray) -> np.ndarray:
+        """Under AR(1) noise, only the share 1 - rho**2 of the rss counts against a form."""
+        if not self.likelihood.is_serial:
+            return rss
+        return rss * (1 - np.nan_to_num(lagged / rss).clip(-_MOST_RHO, _MOST_RHO) ** 2)
 
     def misfit(self, rss: np.ndarray) -> np.ndarray:
         """Minus the log-likelihood, but for a constant."""
-        return rss / 2 if self.known_variance else self.n_rows / 2 * np.log(rss + self.floor)
+        return rss / 2 if self._knows_variance else self.n_rows / 2 * np.log(rss + self.floor)
 
     def rough_misfit(self, rss: np.ndarray) -> np.ndarray:
         """As if there were few rows, so that a short form that has only the gist can lead."""
@@ -57,7 +71,7 @@ class Sample:
 
     def constants_cost(self, k: np.ndarray) -> np.ndarray:
         """For the values of k constants in each group."""
-        total = k * len(self.y) + (not self.known_variance)
+        total = k * len(self.y) + (not self._knows_variance)
         cost = total / 2 * np.log(self.n_rows) + few_rows_cost(total, self.n_rows)
         return np.where(k > self.most_constants, np.inf, cost)
 
@@ -68,40 +82,40 @@ class Sample:
         between = (self.x + np.roll(self.x, 1, -1)) / 2
         inside = np.concatenate([self.x, between], -1)
         least, most = self.x.min(-1, keepdims=True), self.x.max(-1, keepdims=True)
-        low = np.where(
-            least >= 0, np.fmax(least / 2, 1.5 * least - most / 2), 1.5 * least - most / 2
-        )
-        line = low + (1.5 * most - least / 2 - low) * shares
+        low, high = least - (most - least) / 2, most + (most - least) / 2
+        low = np.where(least >= 0, np.fmax(low, least / 2), low)
+        line = low + (high - low) * shares
         return inside, np.concatenate([inside, line], -1)
 
 
-class Rows:
-    """All the rows that count, in each of some groups."""
+class SearchedRows:
+    """The rows that are searched on: those of some groups, one group after another."""
 
     def __init__(
-        self,
-        data: Data[np.ndarray],
-        likelihood: Likelihood,
-        groups: Sequence[np.ndarray],
-        seed: int,
+        self, data: Data[np.ndarray], likelihood: Likelihood, groups: list[np.ndarray], seed: int
     ) -> None:
-        random, live = np.random.default_rng(seed), np.concatenate(groups)
-        self._likelihood, self._data = likelihood, data
-        sizes = np.array([len(rows) for rows in groups])
-        self.n_rows, self.n_groups = len(live), len(groups)
-        self.known_variance = likelihood.known_variance
-        self._most_constants = min(min(map(len, groups)) - 1, _MOST_CONSTANTS)
+        sizes, x = [len(rows) for rows in groups], np.asarray(data.x[0], float)
+        self.likelihood, self.n_rows, self.n_groups = likelihood, sum(sizes), len(groups)
+        self.origins = [_origin(column) for column in x[:, np.concatenate(groups)]]
+        self._most_constants = min(min(sizes) - 1, _MOST_CONSTANTS)
         # Among many groups, the smaller half would tell less.
-        able = np.flatnonzero(sizes >= (np.median(sizes) if len(sizes) > 2 * _MOST_GROUPS else 1))
-        self._searched = np.sort(random.permutation(able)[:_MOST_GROUPS])
-        self._rows = [groups[i] for i in self._searched.tolist()]
-        x = np.asarray(data.x[0], float)
-        self.origins = [_origin(column[live]) for column in x]
-        self._x = x - np.array(self.origins)[:, None]
-        plain = likelihood.surrogate(data)
-        self._y, self._weight = np.asarray(plain.y[0], float), _weight_of(plain)
-        count = max(_CELLS * len(x) // len(self._rows), _FEWEST_CELLS)
-        self._cells = [_cells(self._x[:, rows], self._y[rows], count) for rows in self._rows]
+        least = np.median(sizes) if len(groups) > 2 * _MOST_GROUPS else 0
+        able = np.random.default_rng(seed).permutation(np.flatnonzero(np.array(sizes) >= least))
+        self._searched = sorted(able[:_MOST_GROUPS].tolist())
+        members = [groups[number] for number in self._searched]
+        if len(x) == 1:
+            members = [rows[np.argsort(x[0, rows], kind="stable")] for rows in members]
+        order, ends = np.concatenate(members), np.cumsum([0, *map(len, members)])
+        self._runs = [slice(*pair) for pair in pairwise(ends)]
+        self._data = data.map_rows(lambda a: a[..., order]).but(count=ends[-1:])
+        self._x = x[:, order] - np.array(self.origins)[:, None]
+        plain = likelihood.surrogate(self._data)
+        self._y, self._weight = np.broadcast_arrays(np.asarray(plain.y[0], float), plain.weights[0])
+        self._is_seen = np.ones(len(order), bool)
+        if likelihood.is_censored:
+            self._is_seen = sides_of(self._data)[0] == 0
+        count = max(_CELLS * len(x) // len(members), _FEWEST_CELLS)
+        self._cells = [_cells(self._x[:, run], self._y[run], count) for run in self._runs]
 
     def by_group(self, values: np.ndarray) -> np.ndarray:
         """Those of the groups that were searched, with NaN for the others."""
@@ -109,62 +123,67 @@ class Rows:
         spread[self._searched] = values
         return spread
 
-    def first_sample(self) -> Sample:
+    def first_sample(self) -> WorkingData:
         """A row from each cell, weighted by y itself, since there is no curve yet."""
-        parts = []
-        for rows, cells in zip(self._rows, self._cells, strict=True):
-            chosen = np.empty(cells.max() + 1, int)
-            chosen[cells] = rows
-            x, y, weight = self._x[:, chosen], self._y[chosen], self._weight[chosen]
-            if self._likelihood.loss is not None:
+        parts, n_seen = [], 0
+        for run, cells in zip(self._runs, self._cells, strict=True):
+            chosen = run.start + np.unique(cells, return_index=True)[1]
+            x, y, is_seen = self._x[:, chosen], self._y[chosen], self._is_seen[chosen]
+            weight, n_seen = self._weight[chosen] * np.fmax(is_seen, _FAINT), n_seen + is_seen.sum()
+            if self.likelihood.loss is not None:
                 weight = weight * _trust_by_neighbours(x, y, weight)
             parts.append(np.vstack([x, y, weight]))
-        return self._sample(parts, sum(part.shape[1] for part in parts), 0.0)
+        # Such weights are too rough for the size of the noise to be taken as known.
+        rough = self.likelihood.but(known_variance=False)
+        return self._sample(parts, n_seen, 0.0).but(likelihood=rough)
 
-    def sample_at(self, form: Sum) -> Sample:
+    def sample_at(self, form: Sum) -> WorkingData:
         """The mean of each cell, weighted as the likelihood weighs it at this form's curve."""
-        parts, within = [], 0.0
-        y, declared = np.asarray(self._data.y[0], float), _weight_of(self._data)
-        for group, (rows, cells) in enumerate(zip(self._rows, self._cells, strict=True)):
+
+        def curve_of(group: int, x: np.ndarray) -> np.ndarray:
             own = filled(form, (number[group, None] for number in free_of(form)))
-            x = self._x[:, rows]
-            curve = evaluate(own, x[:, None])[0]
-            excess, weight = self._likelihood.standardised(curve, y[rows], declared[rows])
-            if not np.isfinite(excess * weight).all():  # The likelihood doesn't allow this curve.
-                curve, weight = np.nan_to_num(curve, posinf=0, neginf=0), self._weight[rows]
-                excess = (curve - self._y[rows]) * weight
-            trust = np.fmin(_MOST_GAIN * self._weight[rows] / abs(weight), 1)
-            if self._likelihood.loss is not None:
-                trust *= _trust(excess, np.median(abs(excess)))
-            excess, weight = excess * trust, weight * trust
+            return np.nan_to_num(evaluate(own, x[:, None])[0], posinf=0, neginf=0)
+
+        curve = np.concatenate([curve_of(i, self._x[:, run]) for i, run in enumerate(self._runs)])
+        excesses, weights = self._linearise(curve)
+        parts, within = [], 0.0
+        for group, (run, cells) in enumerate(zip(self._runs, self._cells, strict=True)):
+            excess, weight = excesses[run], weights[run]
             squares = np.bincount(cells, weight**2)
-            centres = np.array([np.bincount(cells, weight**2 * column) for column in x]) / squares
+            centres = (
+                np.array([np.bincount(cells, weight**2 * x) for x in self._x[:, run]]) / squares
+            )
             means = np.bincount(cells, weight * excess) / squares
             within += ((excess - weight * means[cells]) ** 2).sum()
-            at_centres = np.nan_to_num(evaluate(own, centres[:, None])[0], posinf=0, neginf=0)
-            parts.append(np.vstack([centres, at_centres - means, np.sqrt(squares)]))
-        return self._sample(parts, sum(map(len, self._rows)), within)
+            parts.append(np.vstack([centres, curve_of(group, centres) - means, np.sqrt(squares)]))
+        if self.likelihood.is_serial:  # The scatter within a cell then says little of its mean's.
+            return self._sample(parts, sum(part.shape[1] for part in parts), 0.0)
+        return self._sample(parts, self._is_seen.sum(), within)
 
-    def _sample(self, parts: list[np.ndarray], n_rows: int, within: float) -> Sample:
+    def _linearise(self, curve: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's standardised residual and its weight, with the noise as this curve has it."""
+        plain, fitted = self.likelihood.but(loss=None, is_serial=False), curve[None]
+        noise = {"sigma": np.ones(1)} | estimate(plain, [(self._data, fitted)], {})
+        held, data = plain.hold(self._data, fitted, noise)
+        excess, weight = (a[0] for a in np.broadcast_arrays(*held.linearise(data, fitted)))
+        if not np.isfinite(excess * weight).all():  # The likelihood doesn't allow this curve.
+            excess, weight = (curve - self._y) * self._weight, self._weight
+        trust = np.fmin(_MOST_GAIN * self._weight / weight, 1) if plain.is_discrete else 1.0
+        if self.likelihood.loss is not None:
+            trust = trust * _trust(excess, np.median(abs(excess)))
+        return excess * trust, np.where(
+            self._is_seen, weight, weight + _FAINT * self._weight
+        ) * trust
+
+    def _sample(self, parts: list[np.ndarray], n_rows: int, within: float) -> WorkingData:
         sizes = np.array([part.shape[1] for part in parts])
         rows = np.arange(sizes.max())
         table = np.stack([part[:, rows % part.shape[1]] for part in parts], 1)
-        y, weight = table[-2], table[-1] * (rows < sizes[:, None])
+        x, y, weight = table[:-2], table[-2], table[-1] * (rows < sizes[:, None])
         floor = within + ((_EXACT * weight * y) ** 2).sum() + np.finfo(float).tiny
-        return Sample(
-            table[:-2],
-            y,
-            weight,
-            n_rows,
-            floor,
-            self.known_variance,
-            self._most_constants,
-            self._likelihood.is_discrete,
+        return WorkingData(
+            x, y, weight, self.likelihood, max(n_rows, 2), floor, self._most_constants
         )
-
-
-def _weight_of(data: Data[np.ndarray]) -> np.ndarray:
-    return np.broadcast_to(1.0 if data.weight is None else data.weight[0], data.y[0].shape)
 
 
 def _origin(x: np.ndarray) -> float:
@@ -186,7 +205,7 @@ def _cells(x: np.ndarray, y: np.ndarray, count: int) -> np.ndarray:
         share = np.arange(len(levels)) / len(levels) + (scale - scale[0]) / (np.ptp(scale) or 1)
         shares.append(share[level_of] / 2)
     if len(x) == 1:
-        count = _resolving(y[shares[0].argsort()], count)
+        count = _resolving(y, count)
     side = int(np.ceil(count ** (1 / len(x))))
     boxes = np.ravel_multi_index(tuple((np.array(shares) * side).astype(int)), (side,) * len(x))
     return (np.cumsum(np.bincount(boxes) > 0) - 1)[boxes]

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.discovery.dictionary import Dictionary, Family
 from jaxfit.discovery.forms import Place, Sum, multiply
 from jaxfit.discovery.interpreter import solve
-from jaxfit.discovery.sample import Sample
+from jaxfit.discovery.library import Family, Library
+from jaxfit.discovery.sample import WorkingData
 from jaxfit.runtime.threads import cores, in_threads
 
 _INDEPENDENT = 1e-11  # the least share of a column's square that the others must leave
@@ -40,42 +40,42 @@ class Site(NamedTuple):
 
 
 def screen(
-    sites: Sequence[Site], dictionary: Dictionary, sample: Sample, count: int
+    sites: Sequence[Site], library: Library, sample: WorkingData, count: int
 ) -> Iterator[tuple[Sum, float]]:
     """So many of the most promising forms, each with the rss that is predicted of it."""
     sites = sorted(sites, key=lambda site: len(site.columns))
-    size = max(_SCORES // (4 * dictionary.atoms[:, 0].size), 1)
+    size = max(_SCORES // (4 * library.atoms[:, 0].size), 1)
     chunks = [sites[i : i + size] for i in range(0, len(sites), size)]
-    scores = in_threads(partial(best_atoms, dictionary=dictionary), chunks, min(cores(), _THREADS))
+    scores = in_threads(partial(best_atoms, library=library), chunks, min(cores(), _THREADS))
     rss, before, points = map(np.concatenate, zip(*scores, strict=True))
-    k = np.add.outer([site.n_constants for site in sites], dictionary.n_constants)
-    costs = np.add.outer([site.cost for site in sites], dictionary.costs) + k
-    costs[np.outer([not site.place.above for site in sites], ~dictionary.is_finite)] = np.inf
+    k = np.add.outer([site.n_constants for site in sites], library.n_constants)
+    costs = np.add.outer([site.cost for site in sites], library.costs) + k
+    costs[np.outer([not site.place.above for site in sites], ~library.is_finite)] = np.inf
     costs[k > sample.most_constants] = np.inf
     # At one site, families that are within the grid's error of each other go by their cost.
     lengths = sample.rough_misfit(rss + _GRID_ERROR * before[:, None]) + costs
-    is_leader = _leaders(lengths, dictionary.n_constants)
+    is_leader = _leaders(lengths, library.n_constants)
     lengths = np.where(is_leader, sample.rough_misfit(rss) / 2 + costs, np.inf)
     series = np.array([site.series for site in sites])
     for alike in (series == number for number in np.unique(series[series > 0])):
         lengths[alike] = np.where(lengths[alike] > lengths[alike].min(0), np.inf, lengths[alike])
     chosen = _shortlist(lengths, k, count)
     picks = [(sites[i], family, points[i, family]) for i, family in zip(*chosen, strict=True)]
-    return zip(_forms_of(picks, dictionary) if picks else (), rss[chosen].tolist(), strict=True)
+    return zip(_forms_of(picks, library) if picks else (), rss[chosen].tolist(), strict=True)
 
 
-def _forms_of(picks: list[tuple[Site, int, np.ndarray]], dictionary: Dictionary) -> Iterator[Sum]:
+def _forms_of(picks: list[tuple[Site, int, np.ndarray]], library: Library) -> Iterator[Sum]:
     """From sites, families and grid points. The coefficients of each new sum are fitted."""
     columns = []
     for site, family, points in picks:
-        atom = dictionary.atoms[np.arange(len(points)), :, dictionary.runs[family].start + points]
+        atom = library.atoms[np.arange(len(points)), :, library.runs[family].start + points]
         slope, *kept = site.columns[: 1 + len(site.kept)]
         columns.append([site.target, slope * atom, *kept])
     table = _padded(columns)
     normal = table[:, :, 1:] @ table.mT
     coefficients = solve(normal[..., 1:], normal[..., :1]).transpose(1, 2, 0, 3)
     for (site, family, points), (new, *others) in zip(picks, coefficients, strict=True):
-        term = multiply(new, site.prefix + dictionary.atom(family, points))
+        term = multiply(new, site.prefix + library.atom(family, points))
         yield site.place.replaced([term, *map(multiply, others, site.kept)])
 
 
@@ -103,7 +103,7 @@ def _shortlist(lengths: np.ndarray, k: np.ndarray, count: int) -> tuple[np.ndarr
 
 
 @np.errstate(all="ignore")
-def best_atoms(sites: Sequence[Site], dictionary: Dictionary) -> tuple[np.ndarray, ...]:
+def best_atoms(sites: Sequence[Site], library: Library) -> tuple[np.ndarray, ...]:
     """For each site: each family's least rss, that with no atom, and the grid points by group."""
     columns = _padded([site.columns for site in sites])  # (groups, sites, columns, rows)
     slope, target = columns[:, :, 0].copy(), np.stack([site.target for site in sites], 1)
@@ -112,14 +112,14 @@ def best_atoms(sites: Sequence[Site], dictionary: Dictionary) -> tuple[np.ndarra
     target -= ((basis @ target[..., None]).mT @ basis)[:, :, 0]
     columns[:, :, 0] = target
     columns *= slope[:, :, None]
-    dots = columns.reshape(len(columns), -1, columns.shape[-1]) @ dictionary.atoms
+    dots = columns.reshape(len(columns), -1, columns.shape[-1]) @ library.atoms
     dots = np.square(dots, out=dots).reshape(*columns.shape[:3], -1)
-    whole = slope**2 @ dictionary.squares
+    whole = slope**2 @ library.squares
     gains = dots[:, :, 0] / ((1 + _INDEPENDENT) * whole - dots[:, :, 1:].sum(2) + 1e-300)
-    points = np.zeros((*gains.shape[:2], len(dictionary.runs)), np.int32)
-    for family in np.flatnonzero(dictionary.n_constants > 1):
-        points[..., family] = gains[..., dictionary.runs[family]].argmax(-1)
-    gains = np.take_along_axis(gains, points + [run.start for run in dictionary.runs], -1)
+    points = np.zeros((*gains.shape[:2], len(library.runs)), np.int32)
+    for family in np.flatnonzero(library.n_constants > 1):
+        points[..., family] = gains[..., library.runs[family]].argmax(-1)
+    gains = np.take_along_axis(gains, points + [run.start for run in library.runs], -1)
     before = np.vecdot(target, target)
     rss = abs(before[..., None] - gains).sum(0)
     return np.fmin(rss, np.inf), before.sum(0), points.transpose(1, 2, 0)

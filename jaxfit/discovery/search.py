@@ -11,11 +11,11 @@ from operator import attrgetter
 import numpy as np
 
 from jaxfit.discovery import edits
-from jaxfit.discovery.dictionary import Dictionary
-from jaxfit.discovery.forms import Sum, Term, as_free, evaluate, filled, free_of, text_of
+from jaxfit.discovery.forms import Product, Sum, as_free, evaluate, filled, free_of, text_of
 from jaxfit.discovery.interpreter import Fitted, fit_forms
 from jaxfit.discovery.length import cost_of, surcharge
-from jaxfit.discovery.sample import Rows, Sample
+from jaxfit.discovery.library import Library
+from jaxfit.discovery.sample import SearchedRows, WorkingData
 from jaxfit.discovery.screen import screen
 from jaxfit.discovery.sites import first_sites, sites_in
 
@@ -30,11 +30,11 @@ _MEASURES = ("length", "rough_length")
 _STARTS = 3  # for one form at a time
 _RETRY = 0.8  # the share of a known form's rss that a new start must promise
 _SAME = 0.01  # nats of misfit, within which two forms of one size are taken to be equivalent
-_CONSTANT: Sum = (Term(as_free(0.0)),)
+_CONSTANT: Sum = (Product(as_free(0.0)),)
 
 
 @dataclass(eq=False)
-class Candidate:
+class FittedForm:
     """A fitted form. Its rough length counts the misfit as if there were few rows."""
 
     start: Sum
@@ -58,22 +58,22 @@ class Candidate:
         """The part of its length that a full fit doesn't give."""
         return cost_of(text_of(self.start)) + (self.surcharge or 0)
 
-    def add_surcharge(self, sample: Sample) -> None:
+    def add_surcharge(self, sample: WorkingData) -> None:
         is_possible = sample.allows(self.form)
         self.surcharge = surcharge(self.form, *sample.probes) if is_possible else np.inf
         self.length += self.surcharge
         self.rough_length += self.surcharge
 
-    def is_equivalent(self, other: "Candidate") -> bool:
+    def is_equivalent(self, other: "FittedForm") -> bool:
         return self.n_constants == other.n_constants and abs(self.misfit - other.misfit) < _SAME
 
 
 class _Pool:
     """Every form that has been fitted to a sample, by its text."""
 
-    def __init__(self, sample: Sample) -> None:
-        self.sample, self.dictionary = sample, Dictionary(sample)
-        self.candidates: dict[str, Candidate] = {}
+    def __init__(self, sample: WorkingData) -> None:
+        self.sample, self.library = sample, Library(sample)
+        self.candidates: dict[str, FittedForm] = {}
         self.least_rss = np.inf
 
     def fit(self, proposals: Iterable[tuple[Sum, float]]) -> None:
@@ -92,18 +92,18 @@ class _Pool:
         fitted = fit_forms(forms, symbols, self.least_rss, sample)
         rss = fitted.rss.sum(1)
         self.least_rss = min(self.least_rss, rss.min())
-        misfits = sample.misfit(rss)
+        misfits = sample.misfit(sample.unexplained(rss, fitted.lagged.sum(1)))
         lengths = misfits + sample.constants_cost(k) + symbols
         rough = np.where(lengths < np.inf, sample.rough_misfit(rss) + k + symbols, np.inf)
         figures = np.column_stack([k, rss, misfits, lengths, rough]).tolist()
         for lane, (text, form) in enumerate(zip(texts, forms, strict=True)):
             known = self.candidates.get(text)
             if known is None or misfits[lane] < known.misfit - _SAME:
-                self.candidates[text] = Candidate(form, fitted, lane, *figures[lane])
+                self.candidates[text] = FittedForm(form, fitted, lane, *figures[lane])
 
     def leaders(
         self, count: int, by: str = "length", most_constants: float = np.inf
-    ) -> list[Candidate]:
+    ) -> list[FittedForm]:
         """Of the first so many, those that no equivalent form or simpler neighbour beats."""
         measure, seen, leaders = attrgetter(by), [], []
         waiting = [c for c in self.candidates.values() if c.n_constants <= most_constants]
@@ -119,7 +119,7 @@ class _Pool:
                     leaders.append(first)
         return leaders
 
-    def simplify(self, candidates: Iterable[Candidate]) -> bool:
+    def simplify(self, candidates: Iterable[FittedForm]) -> bool:
         """Try their simpler neighbours. False if that had been done."""
         proposals = []
         for candidate in candidates:
@@ -132,7 +132,7 @@ class _Pool:
 
     def grow(self, n_parents: int, n_children: int) -> None:
         """From the first forms that haven't grown, by either measure of length."""
-        parents: list[Candidate] = []
+        parents: list[FittedForm] = []
         for measure in _MEASURES:
             fresh = [c for c in self.leaders(5 * n_parents, measure) if not c.has_grown]
             for candidate in fresh[: -(-n_parents // len(_MEASURES))]:
@@ -141,11 +141,11 @@ class _Pool:
         if parents:
             sites = [site for parent in parents for site in sites_in(parent.form, self.sample)]
             freed = [(form, c.rss) for c in parents for form in edits.freer(c.form)]
-            self.fit([*freed, *screen(sites, self.dictionary, self.sample, n_children)])
+            self.fit([*freed, *screen(sites, self.library, self.sample, n_children)])
 
 
 def _search(
-    sample: Sample,
+    sample: WorkingData,
     curve: np.ndarray,
     known: list[Sum],
     effort: float,
@@ -153,8 +153,8 @@ def _search(
 ) -> _Pool:
     pool, width = _Pool(sample), effort * len(sample.x)
     n_first, *rounds = _plan(effort, len(sample.x))
-    sites = list(first_sites(curve, pool.dictionary, sample, round(_SITES * width)))
-    first = screen(sites, pool.dictionary, sample, n_first)
+    sites = list(first_sites(curve, pool.library, sample, round(_SITES * width)))
+    first = screen(sites, pool.library, sample, n_first)
     pool.fit([*((form, np.inf) for form in (_CONSTANT, *known)), *first])
     advance(n_first)
     for n_children in rounds:
@@ -176,7 +176,7 @@ def count_fits(effort: float, n_predictors: int) -> int:
 
 
 @np.errstate(all="ignore")
-def search(rows: Rows, effort: float, advance: Callable[[int], object]) -> list[Candidate]:
+def search(rows: SearchedRows, effort: float, advance: Callable[[int], object]) -> list[FittedForm]:
     """The shortest forms. A small search comes first, for the curve that the weights need."""
     sample = rows.first_sample()
     pilot = _search(sample, sample.y, [], _PILOT, advance)
@@ -188,7 +188,7 @@ def search(rows: Rows, effort: float, advance: Callable[[int], object]) -> list[
     return _listed(leaders, pool)
 
 
-def _listed(leaders: list[Candidate], pool: _Pool) -> list[Candidate]:
+def _listed(leaders: list[FittedForm], pool: _Pool) -> list[FittedForm]:
     """A few leaders, of which no three differ only in exponents, and what plainer forms can do."""
     best, listed, skeletons = leaders[0], [], Counter()
     for candidate in leaders:

@@ -6,10 +6,19 @@ from itertools import combinations
 import numpy as np
 
 from jaxfit.discovery import forms
-from jaxfit.discovery.dictionary import Dictionary, Family, cost_of_term
-from jaxfit.discovery.forms import BRACKET, Factor, Place, Sum, Term, evaluate, free_of, product_of
+from jaxfit.discovery.forms import (
+    BRACKET,
+    Factor,
+    Place,
+    Product,
+    Sum,
+    evaluate,
+    free_of,
+    product_of,
+)
 from jaxfit.discovery.length import cost_of
-from jaxfit.discovery.sample import Sample
+from jaxfit.discovery.library import Family, Library, cost_of_term
+from jaxfit.discovery.sample import WorkingData
 from jaxfit.discovery.screen import Site, best_atoms
 
 # Each is a function of a sum, with its power, and its share of the first sites.
@@ -22,63 +31,64 @@ _VARIES = cost_of("x1")  # as a term's cost is counted from it
 
 
 def first_sites(
-    curve: np.ndarray, dictionary: Dictionary, sample: Sample, count: int
+    curve: np.ndarray, library: Library, sample: WorkingData, count: int
 ) -> Iterator[Site]:
     """The simplest sums, alone and within each link, linearised at a `curve` that is near y."""
     y, weight = sample.y, sample.weight
-    plain = sorted(np.flatnonzero(dictionary.n_constants == 1).tolist(), key=dictionary.costs.item)
-    values = {i: dictionary.atoms[..., dictionary.runs[i].start] for i in plain}
+    plain = sorted(np.flatnonzero(library.n_constants == 1).tolist(), key=library.costs.item)
+    values = {i: library.atoms[..., library.runs[i].start] for i in plain}
 
     def sites(place: Place, slope: np.ndarray, target: np.ndarray, share: float) -> Iterator[Site]:
-        usable = [i for i in plain if place.above or dictionary.is_finite[i]]
+        usable = [i for i in plain if place.above or library.is_finite[i]]
         is_exponent = bool(place.above and place.above[2].kind == "exp")
         link = cost_of(place.above[1].text) if place.above else _VARIES
-        for cost, prefix, kept in _simplest(usable, dictionary.costs, is_exponent, share * count):
+        for cost, prefix, kept in _simplest(usable, library.costs, is_exponent, share * count):
             columns = [slope * values[i] for i in (prefix, *kept)]
-            families = [dictionary.families[i] for i in kept]
-            prefix = dictionary.families[prefix]
+            families = [library.families[i] for i in kept]
+            prefix = library.families[prefix]
             yield Site(place, families, prefix, target, columns, link + cost, len(kept))
 
     yield from sites(_TOP, weight, weight * y, 1)
     n_families = max(count // (_KEPT_ATOMS - 1), 1)
-    yield from _with_cheap_atoms(dictionary, sample, n_families)
-    yield from _with_best_atoms(dictionary, sample, 4 * n_families)
+    yield from _with_cheap_atoms(library, sample, n_families)
+    yield from _with_best_atoms(library, sample, 4 * n_families)
     # The working response of a generalised linear model (McCullagh and Nelder, 1989).
     sign = np.sign(np.vecdot(weight, weight * curve))[:, None]
-    is_usable = (sign * curve > 0) & ~dictionary.on_axis
+    is_usable = (sign * curve > 0) & ~library.on_axis
     size = np.where(is_usable, abs(curve), 1)
     for kind, power, share in _LINKS:
         inner = np.log(size) if kind else size ** (1 / power)
         slope = is_usable * weight * (size if kind else power * size / inner)
-        target = slope * inner + weight * (sign * y - is_usable * size) * ~dictionary.on_axis
-        link = Factor(kind, (Term(1.0, (Factor("x1"),)),), power)
-        term = Term(1.0, (link,))
+        target = slope * inner + weight * (sign * y - is_usable * size) * ~library.on_axis
+        link = Factor(kind, (Product(1.0, (Factor("x1"),)),), power)
+        term = Product(1.0, (link,))
         yield from sites(Place((), (Place((term,)), term, link)), slope, target, share)
 
 
-def _with_cheap_atoms(dictionary: Dictionary, sample: Sample, n_families: int) -> Iterator[Site]:
+def _with_cheap_atoms(library: Library, sample: WorkingData, n_families: int) -> Iterator[Site]:
     """Beside and times the atoms of the cheapest families, as one of two may fit badly alone."""
-    shaped = np.flatnonzero((dictionary.n_constants == 2) & dictionary.is_finite)
+    shaped = np.flatnonzero((library.n_constants == 2) & library.is_finite)
     weight, y = sample.weight, sample.weight * sample.y
-    for family in sorted(shaped.tolist(), key=dictionary.costs.item)[:n_families]:
-        atoms = weight * np.moveaxis(dictionary.atoms[..., dictionary.runs[family]], -1, 0)
-        cost, series = _VARIES + dictionary.costs[family], 2 * family + 1
+    for family in sorted(shaped.tolist(), key=library.costs.item)[:n_families]:
+        atoms = weight * np.moveaxis(library.atoms[..., library.runs[family]], -1, 0)
+        cost, series = _VARIES + library.costs[family], 3 * family + 1
         for point in np.linspace(0, len(atoms) - 2, _KEPT_ATOMS, dtype=int):
-            atom = dictionary.atom(family, np.full(len(weight), point))
+            atom = library.atom(family, np.full(len(weight), point))
             pair = atoms[point : point + 2]  # With its neighbour, it spans those that are near it.
             yield Site(_TOP, [atom], (), y, [weight, *pair], cost, 2, series)
             yield Site(_TOP, [], atom, y, [pair[0]], cost - cost_of_term(()), 1, series + 1)
+            yield Site(_TOP, [()], atom, y, [pair[0], weight], cost, 2, series + 2)
 
 
-def _with_best_atoms(dictionary: Dictionary, sample: Sample, n_families: int) -> Iterator[Site]:
+def _with_best_atoms(library: Library, sample: WorkingData, n_families: int) -> Iterator[Site]:
     """Beside the atoms that fit best alone, since each may be one part, as one of two peaks is."""
     weight, y = sample.weight, sample.weight * sample.y
     alone = Site(_TOP, [()], (), y, [weight, weight], 0, 1)
-    (rss,), _, (points,) = best_atoms([alone], dictionary)
-    lengths = np.where(dictionary.is_finite, sample.rough_misfit(rss) + dictionary.costs, np.inf)
+    (rss,), _, (points,) = best_atoms([alone], library)
+    lengths = np.where(library.is_finite, sample.rough_misfit(rss) + library.costs, np.inf)
     for family in np.argsort(lengths, kind="stable")[:n_families].tolist():
-        atom, cost = dictionary.atom(family, points[family]), _VARIES + dictionary.costs[family]
-        columns, k = [weight, weight * product_of(atom, sample.x)], dictionary.n_constants[family]
+        atom, cost = library.atom(family, points[family]), _VARIES + library.costs[family]
+        columns, k = [weight, weight * product_of(atom, sample.x)], library.n_constants[family]
         yield Site(_TOP, [atom], (), y, columns, cost, k)
         yield Site(_TOP, [atom, ()], (), y, [*columns, weight], cost + cost_of_term(()), k + 1)
 
@@ -99,7 +109,7 @@ def _simplest(
     return sorted(choices)[: max(int(count), 2)]
 
 
-def sites_in(form: Sum, sample: Sample) -> Iterator[Site]:
+def sites_in(form: Sum, sample: WorkingData) -> Iterator[Site]:
     """Where a fitted form can gain a term or a factor, or have one exchanged."""
     x, jacobian = sample.x, {}  # Its columns are by the identity of their numbers.
     slopes = [(place, sample.weight * _slope(place, x)) for place in forms.places(Place(form))]
@@ -123,7 +133,7 @@ def sites_in(form: Sum, sample: Sample) -> Iterator[Site]:
             own = [slope * product_of(prefix, x), *(columns[term] for term in kept), *others]
             saved = sum(cost_of_term(term.factors) for term in gone)
             rest = cost - saved + cost_of_term(prefix) - cost_of_term(())
-            k = n_constants - len(free_of(tuple(gone))) + len(Term(1.0, prefix).free)
+            k = n_constants - len(free_of(tuple(gone))) + len(Product(1.0, prefix).free)
             yield Site(place, [term.factors for term in kept], prefix, target, own, rest, k)
 
 

@@ -17,6 +17,7 @@ from jaxfit.plots.drawing import (
     points,
     spans_decades,
 )
+from jaxfit.plots.fit import scaled_residuals
 from jaxfit.plots.legends import Entries, above_panels, legend
 from jaxfit.plots.sample import Predictor, Sample
 
@@ -75,9 +76,7 @@ def _draw_group(fits: list["FitResult"], ax: Axes, below: Axes | None, x: Predic
     sigma = None if sample.sigma is None else sample.sigma[0, used]
     points(ax, places, sample.y[0, used], axis, sigma, markersize=3)
     label(ax, name, sample.y_label)
-    is_plain = sigma is None and fits[0]._fit.task.problem.likelihood.is_least_squares
     for rank, result in enumerate(fits):
-        fit = result._fit
         marks: dict[str, Any] = {"color": f"C{rank}", "marker": "o+x1"[rank % 4], "markersize": 3}
         if axis is not None and len(sample.x) == 1:
             grid = grid_over(places, ax.get_xscale())
@@ -85,9 +84,9 @@ def _draw_group(fits: list["FitResult"], ax: Axes, below: Axes | None, x: Predic
         else:
             artists.append(points(ax, places, result.fitted, axis, **marks))
         if below is not None:
-            residuals = -fit.problem.residuals(fit.fits.theta)[0, : len(used)][used]
-            points(below, places, residuals, axis, zorder=2 + 1 / (rank + 1), **marks)
-            label(below, name, "Residual" if is_plain else "Scaled residual")
+            residuals, scale = scaled_residuals(result, sample)
+            points(below, places, residuals[0, used], axis, zorder=2 + 1 / (rank + 1), **marks)
+            label(below, name, scale)
     return artists
 
 

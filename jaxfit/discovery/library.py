@@ -9,9 +9,9 @@ from itertools import product
 
 import numpy as np
 
-from jaxfit.discovery.forms import BRACKET, PREDICTORS, Factor, Term, multiply, product_of
+from jaxfit.discovery.forms import BRACKET, PREDICTORS, Factor, Product, multiply, product_of
 from jaxfit.discovery.length import cost_of
-from jaxfit.discovery.sample import Sample
+from jaxfit.discovery.sample import WorkingData
 
 _POWERS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, -3.0, 1.5, -1.5, 4.0)
 _EXPONENTS = np.r_[0.1:1:0.15, 1.15:3:0.3, 3.4, 4.2, 5, 6, 8, 12]
@@ -25,13 +25,13 @@ Family = tuple[Factor, ...]
 
 def cost_of_term(factors: Family) -> float:
     """What a term adds to a sum, at the top of a form."""
-    return cost_of(f"x1 + #{Term(1.0, factors).shape}") - cost_of("x1")
+    return cost_of(f"x1 + #{Product(1.0, factors).shape}") - cost_of("x1")
 
 
-class Dictionary:
+class Library:
     """`atoms` is (groups, rows, atoms), in which each of the `families` has a run."""
 
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: WorkingData) -> None:
         x = sample.x.reshape(len(sample.x), 1, -1)
         # A form such as x/(a + x) is built from atoms that are infinite where it isn't.
         self.on_axis = ((sample.x == 0) & (x.min(-1, keepdims=True) >= 0)).any(0)
@@ -51,7 +51,9 @@ class Dictionary:
         self.squares = self.atoms**2
         self.is_finite = np.array(is_finite)
         self.costs = np.array([cost_of_term(family) for family in self.families])
-        self.n_constants = np.array([1 + len(Term(1.0, family).free) for family in self.families])
+        self.n_constants = np.array(
+            [1 + len(Product(1.0, family).free) for family in self.families]
+        )
 
     def atom(self, family: int, points: np.ndarray) -> Family:
         """At a point of its grid for each group."""
@@ -74,7 +76,7 @@ def _families(x: np.ndarray, n_rows: int) -> Iterator[Family]:
         yield from _functions_of(mixed, x)
     for name in names:
         own = (Factor(name),)
-        log = Factor("log", (Term(1.0, own),))
+        log = Factor("log", (Product(1.0, own),))
         yield from ((log.to(power),) for power in (1.0, 2.0, 3.0, -1.0))
         yield from ((Factor(other), log) for other in names)
         yield (Factor(name, (), np.r_[_EXPONENTS, -_EXPONENTS][:, None]),)
@@ -90,19 +92,19 @@ def _families(x: np.ndarray, n_rows: int) -> Iterator[Family]:
 def _shaped_arguments(own: Family, log: Family, x: np.ndarray) -> Iterator[Family]:
     """A power, an exponential and the distance from a centre, each with one free number."""
     yield (own[0].to(np.r_[_EXPONENTS[1::2], -_EXPONENTS[1:12:3]][:, None]),)
-    yield (Factor("exp", (Term(_rates(product_of(own, x), _COARSE).T, own),)),)
+    yield (Factor("exp", (Product(_rates(product_of(own, x), _COARSE).T, own),)),)
     for argument, count in ((own, 24), (log, 10)):
         centres = np.quantile(product_of(argument, x), np.linspace(0, 1, count))[:, None]
-        yield (Factor(BRACKET, (Term(-centres), Term(1.0, argument)), 2.0),)
+        yield (Factor(BRACKET, (Product(-centres), Product(1.0, argument)), 2.0),)
 
 
 def _functions_of(argument: Family, x: np.ndarray) -> Iterator[Family]:
     """Each function, over a grid of one new number for each point of the argument's own grid."""
-    u, is_plain = product_of(argument, x), Term(1.0, argument).is_plain
+    u, is_plain = product_of(argument, x), Product(1.0, argument).is_plain
     if not np.isfinite(u).all(-1).any():
         return
     count = (
-        _COARSE if not is_plain else _FINEST if Term(1.0, argument).text in PREDICTORS else _FINE
+        _COARSE if not is_plain else _FINEST if Product(1.0, argument).text in PREDICTORS else _FINE
     )
 
     def spread(grid: np.ndarray) -> tuple[np.ndarray, Family]:
@@ -111,28 +113,28 @@ def _functions_of(argument: Family, x: np.ndarray) -> Iterator[Family]:
 
     def shifted(offsets: np.ndarray, power: float, sign: float = 1.0) -> Family:
         offset, factors = spread(offsets)
-        return (Factor(BRACKET, (Term(offset), Term(sign, factors)), power),)
+        return (Factor(BRACKET, (Product(offset), Product(sign, factors)), power),)
 
     rates, (under, over) = _rates(u, count), _offsets(u, count + 2)
     crossings = -np.quantile(u, np.linspace(0.02, 0.98, count + 4), axis=-1).T
-    exponential = (Factor("exp", (Term(*spread(rates)),)),)
+    exponential = (Factor("exp", (Product(*spread(rates)),)),)
     outside = np.hstack([under, -over[:, ::2]])
     yield exponential
     yield shifted(outside, -1.0)
-    yield (Factor("log", (Term(1.0), Term(*spread(1 / outside)))),)
+    yield (Factor("log", (Product(1.0), Product(*spread(1 / outside)))),)
     if argument[0].kind != BRACKET:
         yield shifted(np.hstack([crossings, outside[:, ::3]]), 2.0)
-    rise = (Term(1.0), Term(-1.0, (Factor("exp", (Term(*spread(rates[:, :count])),)),)))
+    rise = (Product(1.0), Product(-1.0, (Factor("exp", (Product(*spread(rates[:, :count])),)),)))
     if is_plain or not argument[0].inner:
         yield (Factor(BRACKET, rise),)
     if is_plain:
         yield shifted(np.hstack([crossings, outside]), 1.0)
         yield from (shifted(under, power) for power in (0.5, -0.5, -2.0))
         yield from (shifted(over, power, -1.0) for power in (0.5, -0.5))
-        yield (Factor(BRACKET, (Term(1.0), Term(-1.0, exponential)), -1.0),)
+        yield (Factor(BRACKET, (Product(1.0), Product(-1.0, exponential)), -1.0),)
         yield (Factor("log", shifted(under, 1.0)[0].inner),)
         yield (Factor("log", rise),)
-        yield (Factor("tanh", (Term(*spread(-rates[:, :count])),)),)
+        yield (Factor("tanh", (Product(*spread(-rates[:, :count])),)),)
 
 
 def _scales(u: np.ndarray) -> tuple[np.ndarray, ...]:
@@ -165,5 +167,5 @@ def _waves(argument: Family, x: np.ndarray, most_cycles: float) -> Iterator[Fami
     u = product_of(argument, x)
     cycles, phases = np.meshgrid(np.arange(0.5, most_cycles, 0.25), np.arange(4) * np.pi / 4)
     frequencies = 2 * np.pi * cycles.reshape(-1, 1) / np.ptp(u)
-    phase = Term(phases.reshape(-1, 1) - frequencies * u.mean())
-    yield (Factor("sin", (phase, Term(frequencies, argument))),)
+    phase = Product(phases.reshape(-1, 1) - frequencies * u.mean())
+    yield (Factor("sin", (phase, Product(frequencies, argument))),)
