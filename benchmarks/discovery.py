@@ -10,6 +10,8 @@ data, and `beyond`, over the next half of their range. It is `simple` if it matc
 SymPy tree has at most 2 nodes more than the truth's.
 """
 
+# ruff: noqa: C408, E501
+
 import argparse
 import re
 import runpy

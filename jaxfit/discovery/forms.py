@@ -6,8 +6,8 @@
     base   = a predictor, a sum in brackets, or a function of a sum
 
 A number is a float if it is fixed. A free one is a column, with a row for each group of the data
-or for each point of a grid. `Product` and `Factor` take what they are given, and `add` and `multiply`
-put it in the normal form.
+or for each point of a grid. `Product` and `Factor` take what they are given, and `add` and
+`multiply` put it in the normal form.
 """
 
 from __future__ import annotations

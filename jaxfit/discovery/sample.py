@@ -158,7 +158,7 @@ class SearchedRows:
             parts.append(np.vstack([centres, curve_of(group, centres) - means, np.sqrt(squares)]))
         if self.likelihood.is_serial:  # The scatter within a cell then says little of its mean's.
             return self._sample(parts, sum(part.shape[1] for part in parts), 0.0)
-        return self._sample(parts, self._is_seen.sum(), within)
+        return self._sample(parts, int(self._is_seen.sum()), within)
 
     def _linearise(self, curve: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's standardised residual and its weight, with the noise as this curve has it."""

@@ -27,7 +27,13 @@ if TYPE_CHECKING:
 
 
 def discovery(
-    found: "Discovery", ax: Axes | None, top: int, x: Predictor, most: int, logs: tuple[bool, bool]
+    found: "Discovery",
+    ax: Axes | None,
+    top: int,
+    x: Predictor,
+    most: int,
+    logs: tuple[bool, bool],
+    residuals: bool,
 ) -> Axes:
     require_count("top", top, 1)
     require_count("most", most, 1)
@@ -37,10 +43,12 @@ def discovery(
     labels = list(weights.index)
     below = beyond = None
     if ax is None:
-        panels = plt.figure(figsize=(10.5, 5.4), layout="constrained").subplot_mosaic("ac;ac;bc")
-        ax, below, beyond = (panels[name] for name in "abc")
+        figure = plt.figure(figsize=(10.5, 5.4), layout="constrained")
+        panels = figure.subplot_mosaic("ac;ac;bc" if residuals else "ac")
+        ax, below, beyond = panels["a"], panels.get("b"), panels["c"]
         for panel in panels.values():
             panel.spines[["top", "right"]].set_visible(False)
+    if below is not None:
         below.sharex(ax)
         below.axhline(0, color="0.6", linewidth=0.8)
     groups = found._fits_by_group(labels)
@@ -51,7 +59,8 @@ def discovery(
     if beyond is None:
         legend(ax, entries)
         return ax
-    ax.set_xlabel("")
+    if below is not None:
+        ax.set_xlabel("")
     _draw_parting(found._parting, groups, axes_for(beyond, *logs), bool(found.measure_next))
     above_panels(figure_of(ax), entries, "")
     return ax
@@ -97,13 +106,17 @@ def _draw_parting(
     path, known = parting.x[parting.along], sample.x[parting.along, sample.used]
     if spans_decades(known):
         ax.set_xscale("log")
-    for rank, result in enumerate(groups[parting.key]):
-        ax.plot(axis.restore(path), values_along(result._fit, parting.x), **_style(rank))
+    curves = [values_along(result._fit, parting.x) for result in groups[parting.key]]
+    for rank, curve in enumerate(curves):
+        ax.plot(axis.restore(path), curve, **_style(rank))
     if len(sample.x) == 1:
         sample.draw(ax, 0, 0, markersize=3)
+    low, high = np.nanquantile(curves[0], [0.01, 0.99])
+    if ax.get_yscale() == "linear" and high > low:  # A rival's pole would flatten all the rest.
+        ax.set_ylim(*np.clip(ax.get_ylim(), 2 * low - high, 2 * high - low))
     marked = [known.min(), known.max(), parting.point[parting.along]]
     first, last, next_ = np.asarray(axis.restore(marked))
-    ax.axvspan(first, last, color="0.94", zorder=0)
+    ax.axvspan(first, last, color="0.9", zorder=0)
     notes = [f"{a.label} = {v:.4g}" for a, v in zip(parting.layout.x, parting.point, strict=True)]
     notes = notes[: parting.along] + notes[parting.along + 1 :]
     notes += [f"group {parting.key}"] * (parting.key is not None)

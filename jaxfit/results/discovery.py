@@ -59,8 +59,7 @@ class Discovery(ModelComparison):
         return shown.round({"delta_length": 1, "weight": 2, "delta_bic": 1})
 
     def _notes(self) -> list[str]:
-        failures = self._table["message"][~self._table["success"]].items()
-        return [*self._judge(), *(f"{label}: {text}" for label, text in failures)]
+        return [*self._judge(), *self._list_failures()]
 
     def _judge(self) -> Iterator[str]:
         if not (rivals := self.rivals):
@@ -102,12 +101,13 @@ class Discovery(ModelComparison):
         most: int = _MOST_GROUPS,
         logx: bool = False,
         logy: bool = False,
+        residuals: bool = True,
     ) -> "Axes":
-        """The `top` forms on the data, their residuals, and where they part beyond the data.
+        """The `top` forms on the data, their `residuals`, and where they part beyond the data.
 
         The first panel is returned: use its `figure`. Given `ax`, only that panel is drawn. The
         first `most` groups are drawn together, and `x` names the predictor to draw against.
         """
         from jaxfit.plots.discovery import discovery
 
-        return discovery(self, ax, top, x, most, (logx, logy))
+        return discovery(self, ax, top, x, most, (logx, logy), residuals)
