@@ -3,9 +3,10 @@
 A lane is one minimisation: a curve of a batch, a group, a candidate start or a resample.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Self, TypeAlias, TypeVar
+from typing import Self, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -13,21 +14,47 @@ import numpy as np
 from jax import Array
 
 A = TypeVar("A", np.ndarray, Array)  # on the host, or inside a kernel
+Kind = TypeVar("Kind")
 LaneIndex: TypeAlias = np.ndarray | slice
 _GATHERED = 4096  # lanes; fewer leave a device no sooner
+_item: Callable = np.ndarray.item
 
 
 def namespace(array: np.ndarray | Array) -> ModuleType:
     return np if isinstance(array, np.ndarray | np.generic) else jnp
 
 
+def unbox(*arrays: np.ndarray) -> Iterable[np.ndarray]:
+    """Arrays with a number for each lane. A lone lane's become Python's, which are far quicker.
+
+    Comparisons, `&`, `|` and `*` serve both alike. `~` and division by zero do not.
+    """
+    return map(_item, arrays) if len(arrays[0]) == 1 else arrays
+
+
+def box(values: np.ndarray | float) -> np.ndarray:
+    """The inverse of `unbox`."""
+    return np.array(values, ndmin=1, copy=None)
+
+
+def is_any(marks: np.ndarray | int) -> bool:
+    """Whether any lane is marked, boxed or not."""
+    return bool(marks if getattr(marks, "size", 1) == 1 else np.count_nonzero(marks))
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def record(kind: type[Kind]) -> type[Kind]:
+    """A dataclass that every fit makes. Only the type checker holds it frozen, which is free."""
+    return dataclass(unsafe_hash=True)(kind)
+
+
 class Record:
     """The base of a frozen dataclass."""
 
     def but(self, **changes: object) -> Self:
-        """`dataclasses.replace` at a fifth of its cost, which a small fit would feel."""
+        """`dataclasses.replace` at a tenth of its cost, which a small fit would feel."""
         copy = object.__new__(type(self))
-        copy.__dict__.update(self.__dict__, **changes)
+        object.__setattr__(copy, "__dict__", self.__dict__ | changes)
         return copy
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxfit.data.columns import is_pandas
+from jaxfit.data.reading import is_finite
 from jaxfit.errors import FitWarning, InputError, ModelError
 from jaxfit.inference.wording import message, values_of
 from jaxfit.pipeline.covariance import unscaled_covariance
@@ -45,6 +46,7 @@ def curve_fit(
     """Fit `f(xdata, *params)` to `ydata`, and return `(popt, pcov)`, as `scipy.optimize.curve_fit`.
 
     With no `p0` it searches for a start. Derivatives come from JAX, so `jac` is never called.
+    It also takes `fit`'s `backend`.
 
     Example:
         >>> popt, pcov = curve_fit(lambda x, a: a * x, [1, 2, 3], [2, 4, 6.1])
@@ -92,7 +94,7 @@ def _fit(request: Request) -> Fit:
     try:
         task, rows = plan_one(request)
         fit = best = fit_one(task, rows)
-        if best.fits.flags[0] & Flag.LEFT_OPTIMUM.value:
+        if best.fits.flags.item() & int(Flag.LEFT_OPTIMUM):
             local = task.plan.but(options=task.plan.options.but(search=False))
             fit = fit_one(task.with_plan(local), rows)
             warnings.warn(
@@ -103,7 +105,7 @@ def _fit(request: Request) -> Fit:
             )
     except ModelError as error:
         raise (error.__cause__ or error) from None
-    if fit.fits.flags[0] & _NO_OPTIMUM:
+    if fit.fits.flags.item() & _NO_OPTIMUM:
         raise RuntimeError(f"Optimal parameters not found: {message(fit)}")
     return fit
 
@@ -120,7 +122,7 @@ def _arrays(x: Any, y: Any, sigma: Any, check_finite: bool | None, nan_policy: s
     if y.size == 1 and numeric and x.ndim:
         y = np.full(x.shape[-1], y.item())
     checked = nan_policy is None if check_finite is None else check_finite
-    if checked and not (np.isfinite(y).all() and (not numeric or np.isfinite(x).all())):
+    if checked and not (is_finite(y) and (not numeric or is_finite(x))):
         raise InputError("array must not contain infs or NaNs. To drop NaN, set nan_policy='omit'.")
     if sigma is not None:
         sigma = np.asarray(sigma, float)
@@ -208,23 +210,24 @@ def _options(
         raise InputError("'args' is not a supported keyword argument.")
     loss, f_scale = kwargs.pop("loss", "linear"), kwargs.pop("f_scale", 1.0)
     evaluations = kwargs.pop("maxfev", None) or kwargs.pop("max_nfev", None)
+    options: dict[str, object] = {"backend": kwargs.pop("backend")} if "backend" in kwargs else {}
     for name in kwargs.keys() - _IGNORED - {"max_nfev"}:
         raise TypeError(f"curve_fit() got an unexpected keyword argument {name!r}")
     if callable(loss):
         raise InputError("curve_fit takes a loss by name. For one of your own, use jaxfit.fit.")
-    return {
-        "loss": "squared" if loss == "linear" else loss,
-        "f_scale": None if loss == "linear" else f_scale,
-        "absolute_sigma": bool(absolute_sigma),
-        "max_steps": None if evaluations is None else min(int(evaluations), 2**31) - 1,
-        "solver": "auto" if evaluations is None else "lm",
-    }
+    if absolute_sigma:
+        options["absolute_sigma"] = True
+    if loss != "linear":
+        options |= {"loss": loss, "f_scale": f_scale}
+    if evaluations is not None:
+        options |= {"max_steps": min(int(evaluations), 2**31) - 1, "solver": "lm"}
+    return options
 
 
 def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray:
     problem, fits, p = fit.task.problem, fit.fits, fit.fits.theta.shape[1]
-    dof, likelihood = fits.used[0] - p, problem.likelihood
-    if fits.flags[0] & Flag.UNIDENTIFIABLE.value or (dof <= 0 and not absolute_sigma):
+    dof, likelihood = fits.used.item() - p, problem.likelihood
+    if fits.flags.item() & int(Flag.UNIDENTIFIABLE) or (dof <= 0 and not absolute_sigma):
         from scipy.optimize import OptimizeWarning
 
         warnings.warn(
@@ -233,13 +236,13 @@ def _covariance(fit: Fit, absolute_sigma: bool) -> np.ndarray:
             stacklevel=3,
         )
         return np.full((p, p), np.inf)
-    scale = 1 if absolute_sigma or likelihood.is_discrete else fits.cost[0] / dof
+    scale = 1 if absolute_sigma or likelihood.is_discrete else fits.cost.item() / dof
     if likelihood.loss is not None:
         return _by_curvature(fit) * scale
     if problem.is_bounded or fits.factor is None:
         return unscaled_covariance(fit).matrix[0] * scale
     root = np.linalg.inv(fits.factor[0, :p, :p])
-    return root @ root.T * scale
+    return root.dot(root.T) * scale
 
 
 def _by_curvature(fit: Fit) -> np.ndarray:

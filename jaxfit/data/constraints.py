@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Set, Sized
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,14 +16,14 @@ from jaxfit.models.parameters import ParameterMap, is_by_name
 from jaxfit.models.structures import is_tensor
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import unbounded
-from jaxfit.records import Lanes
+from jaxfit.records import Lanes, record
 from jaxfit.tracing.forms import Region
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
-@dataclass(frozen=True)
+@record
 class Constraints(Lanes):
     """Each is (1, p) or, where it differs between curves, (*lead, p)."""
 

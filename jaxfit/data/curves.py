@@ -1,7 +1,7 @@
 """The one way in for data: a user's arguments, matched by label and shape, but not yet read."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
@@ -28,17 +28,18 @@ from jaxfit.data.times import Axis
 from jaxfit.data.units import find_unit
 from jaxfit.errors import InputError
 from jaxfit.models.effects import list_covariates
-from jaxfit.records import Record
+from jaxfit.records import Record, record
 from jaxfit.tracing.forms import SINGLE, Form, Outputs
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _CORNER = 8  # rows and columns
+_NUMBERS = {float, int, np.float64}
 _PLAIN = Layout(SINGLE, (Axis("x"),), "y")
 
 
-@dataclass(frozen=True)
+@record
 class Measurements(Record):
     """The arguments that hold data, as they were given."""
 
@@ -52,7 +53,7 @@ class Measurements(Record):
     censored: object = None
 
 
-@dataclass(frozen=True)
+@record
 class Curves(Record):
     """One curve, or a batch of them, in arrays that may be on disk or on a device.
 
@@ -119,23 +120,23 @@ def match_curves(given: Measurements, batch: bool = False, fewest: int = 2) -> C
 
 
 def _match_plain(given: Measurements) -> Curves | None:
-    """Two real vectors and nothing else. The general way adds a tenth to a small fit's time."""
-    x, y = given.x, given.y
-    if type(x) is not np.ndarray or type(y) is not np.ndarray:
+    """Real vectors for x, y and any sigma. The general way would double a small fit's time."""
+    if not given.x_sigma is given.trials is given.covariates is given.censored is None:
         return None
-    is_plain = (
-        x.shape == y.shape == (y.size,)
-        and 2 <= y.size <= COPY_LIMIT
-        and x.dtype.kind in "fiu"
-        and y.dtype.kind in "fiu"
-        and given.sigma
-        is given.x_sigma
-        is given.trials
-        is given.covariates
-        is given.censored
-        is None
-    )
-    return Curves(_PLAIN, (), y.shape, y.astype(float), (x.astype(float),)) if is_plain else None
+    x, y, sigma = _copy_vector(given.x), _copy_vector(given.y), _copy_vector(given.sigma)
+    if x is None or y is None or len(x) != len(y):
+        return None
+    if given.sigma is not None and (sigma is None or len(sigma) != len(y)):
+        return None
+    return Curves(_PLAIN, (), y.shape, y, (x,), sigma)
+
+
+def _copy_vector(value: object) -> np.ndarray | None:
+    if type(value) is list and len(value) <= COPY_LIMIT and _NUMBERS.issuperset(map(type, value)):
+        value = np.array(value)
+    if type(value) is not np.ndarray or value.ndim != 1 or value.dtype.kind not in "fiu":
+        return None
+    return value.astype(float) if 2 <= value.size <= COPY_LIMIT else None
 
 
 def _find_response(

@@ -3,7 +3,6 @@
 import math
 import mmap
 from collections.abc import Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -57,7 +56,9 @@ def read(
 
     A y that is on an accelerator stays there, with its faults and the weights of its gaps.
     """
-    with float64() if isinstance(curves.y, jax.Array) else nullcontext():
+    if type(curves.y) is np.ndarray:
+        return _read(curves, index, likelihood, omit_nan)
+    with float64():
         return _read(curves, index, likelihood, omit_nan)
 
 
@@ -67,14 +68,16 @@ def _read(
     reader = _SlabReader(curves, index)
     x, y = reader.predictors(curves.x), reader.like_y(curves.y)
     x_sigma = None if curves.x_sigma is None else reader.predictors(curves.x_sigma, numbered=False)
-    given = curves.sigma, curves.trials
-    sigma, trials = (None if a is None else np.asarray(reader.like_y(a)) for a in given)
+    sigma = None if curves.sigma is None else np.asarray(reader.like_y(curves.sigma))
+    trials = None if curves.trials is None else np.asarray(reader.like_y(curves.trials))
 
     limits = None if curves.limits is None else reader.limits(curves.limits)
     if limits is not None:  # What lies past a limit may be anything, such as zero or infinity.
         y = namespace(y).clip(y, limits[:, 0], limits[:, 1])
 
-    left_out = reader.masks if sigma is None else [*reader.masks, sigma == np.inf]
+    left_out = reader.masks
+    if sigma is not None and not is_finite(sigma):
+        left_out.append(sigma == np.inf)
     checks = _find_faults(curves, x, y, sigma, x_sigma, trials, likelihood)
     if limits is not None:
         lower, upper = limits.swapaxes(0, 1)
@@ -105,21 +108,23 @@ def _find_faults(
     likelihood: Likelihood,
 ) -> Iterator[Fault]:
     layout = curves.layout
-    if not _is_finite(x):
+    if not is_finite(x):
         for i, axis in enumerate(layout.x):
             yield Fault(axis.label, x[:, i], ~np.isfinite(x[:, i]), "finite")
-    if not _is_finite(y):
+    if not is_finite(y):
         yield Fault(layout.y, y, ~namespace(y).isfinite(y), "finite")
-    if sigma is not None:
-        yield Fault(curves.sigma_label, sigma, ~(sigma > 0), "positive")
+    if sigma is not None and np.count_nonzero(is_positive := sigma > 0) < sigma.size:
+        yield Fault(curves.sigma_label, sigma, ~is_positive, "positive")
     for spread in () if x_sigma is None else x_sigma.swapaxes(0, 1):
         yield Fault("x_sigma", spread, ~((spread >= 0) & (spread < np.inf)), "zero or more")
     if trials is not None:
         yield Fault("trials", trials, ~((trials >= 0) & (trials < np.inf)), "zero or more")
-    yield from (Fault(layout.y, y, *rule) for rule in likelihood.rules(y, trials))
+    for rule in likelihood.rules(y, trials):
+        yield Fault(layout.y, y, *rule)
 
 
-def _is_finite(values: np.ndarray) -> bool:
+def is_finite(values: np.ndarray) -> bool:
+    """Whether they all are."""
     if values.dtype.kind != "f":
         return True
     xp = namespace(values)  # `all` would take longer, which a small fit would feel.

@@ -5,7 +5,8 @@ The solvers leave the scores of `solvers.diagnostics` in each outcome. A flag is
 """
 
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import gt, or_
 from statistics import NormalDist
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from jaxfit.pipeline.fits import Flag, where
 from jaxfit.problem.likelihoods import Likelihood
 from jaxfit.problem.problem import Independent
+from jaxfit.records import box, unbox
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tolerances import EXACT
 
@@ -31,16 +33,17 @@ _UNEVEN = 0.1  # the log of mean over typical variance: two curves' noise is the
 
 
 def doubt_flags(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndarray:
-    """For each lane. The problem is as it was solved, with any weights that were estimated."""
+    """Unboxed. The problem is as it was solved, with any weights that were estimated."""
     if outcome.serial is None:
         return np.zeros(len(outcome.cost), int)
-    flags = where(outcome.serial > _serial_limit(outcome.used), Flag.CORRELATED_RESIDUALS)
+    serial, used = unbox(outcome.serial, outcome.used)
+    flags = where(serial > _serial_limit(used), Flag.CORRELATED_RESIDUALS)
     if (trends := _trends(problem, outcome)) is not None:
-        is_plain = abs(trends) > _trend_limits(trends.shape[1])
-        if np.count_nonzero(is_plain):
-            flags |= where(is_plain.any(1), Flag.UNEVEN_NOISE)
+        scores = trends.tolist()[0] if len(trends) == 1 else trends.T
+        is_plain = map(gt, map(abs, scores), _trend_limits(len(scores)))
+        flags |= where(reduce(or_, is_plain), Flag.UNEVEN_NOISE)
     if problem.likelihood.known_variance:
-        score = _score_chi_square(*_chi_square(problem, outcome))
+        score = _score_chi_square(*unbox(*_chi_square(problem, outcome)))
         flags |= where(score > _ONE_SIDED, Flag.OVERDISPERSED)
     return flags
 
@@ -70,7 +73,7 @@ def pooled_doubt_flags(pairs: Iterable[tuple[Independent, Outcome[np.ndarray]]])
         flags |= Flag.CORRELATED_RESIDUALS
     for columns in {each.shape[1] for each in trends}:
         alike = np.vstack([each for each in trends if each.shape[1] == columns])
-        if _is_plain_in_pool(alike, _trend_limits(columns - 2), two_sided=True):
+        if _is_plain_in_pool(alike, np.array(_trend_limits(columns - 2)), two_sided=True):
             flags |= Flag.UNEVEN_NOISE
     if costs and _is_unequal(*np.vstack(costs).T):
         flags |= Flag.UNEVEN_NOISE
@@ -84,7 +87,7 @@ def describe_doubts(
     problem: Independent, outcome: Outcome[np.ndarray], flags: int | None = None
 ) -> list[str]:
     """A sentence for each doubt of one lane: those among `flags`, or else those that it raises."""
-    flags, lines = int(doubt_flags(problem, outcome)[0]) if flags is None else flags, []
+    flags, lines = int(box(doubt_flags(problem, outcome))[0]) if flags is None else flags, []
     if flags & Flag.CORRELATED_RESIDUALS:
         lines.append(
             f"The residuals are patterned (lag-1 correlation {outcome.autocorrelation[0]:.2g}): "
@@ -142,11 +145,11 @@ def _trends(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndarray | 
 
 
 @lru_cache
-def _trend_limits(keys: int) -> np.ndarray:
+def _trend_limits(keys: int) -> list[float]:
     """The level is shared out, by Bonferroni's rule: the curve has as much as all of x."""
     predictors, line_share = keys // 2, (1 - _BOWL_SHARE) / 2
     shares = [line_share, *[line_share / predictors, _BOWL_SHARE / predictors] * predictors]
-    return np.array([NormalDist().inv_cdf(1 - _LEVEL * share / 2) for share in shares])
+    return [NormalDist().inv_cdf(1 - _LEVEL * share / 2) for share in shares]
 
 
 def _chi_square(problem: Independent, outcome: Outcome[np.ndarray]) -> tuple[np.ndarray, ...]:

@@ -7,7 +7,9 @@ from typing import Self
 import numpy as np
 
 from jaxfit.problem.likelihoods import Noise
+from jaxfit.records import is_any, unbox
 from jaxfit.solvers.assess import Outcome
+from jaxfit.solvers.diagnostics import Values
 
 
 class Flag(IntFlag):
@@ -39,12 +41,13 @@ UNFITTED = int(Flag.DIVERGED) - 1
 FAILURES = int(Flag.UNIDENTIFIABLE) - 1
 UNSURE = FAILURES | int(Flag.UNIDENTIFIABLE)
 DOUBTS = int(Flag.CORRELATED_RESIDUALS | Flag.UNEVEN_NOISE | Flag.OVERDISPERSED)
+_UNKNOWABLE = UNSURE | int(Flag.NO_DOF)  # where some errors may be infinite
 WARNED = (UNSURE | int(Flag.NO_DOF | Flag.LEFT_OPTIMUM)) & ~int(Flag.SKIPPED)
 
 
-def where(condition: np.ndarray | bool, flag: Flag) -> np.ndarray:
-    """The flag, in the lanes where the condition holds."""
-    return np.multiply(condition, flag.value)
+def where(condition: Values, flag: Flag) -> np.ndarray:
+    """The flag, in the lanes where the condition holds. It is unboxed if that is."""
+    return condition * int(flag)
 
 
 def flag_names(flags: int) -> list[str]:
@@ -64,7 +67,7 @@ class Fits(Outcome[np.ndarray]):
     @classmethod
     def of(cls, outcome: Outcome[np.ndarray], flags: np.ndarray) -> Self:
         fits = object.__new__(cls)
-        vars(fits).update(_BLANKS | vars(outcome), flags=flags)
+        object.__setattr__(fits, "__dict__", _BLANKS | vars(outcome) | {"flags": flags})
         return fits
 
     def put(self, lanes: np.ndarray, part: Self) -> Self:
@@ -84,14 +87,15 @@ class Fits(Outcome[np.ndarray]):
         """Which lanes have any of these flags."""
         return self.flags & int(flags) != 0
 
+    @np.errstate(all="ignore")
     def stderr(self, known_variance: bool) -> np.ndarray:
         """Of theta. They are infinite where there is nothing to estimate a variance from."""
         if known_variance:
             return np.sqrt(self.variance)
-        with np.errstate(all="ignore"):
-            errors = self.variance * self.dispersion[:, None]
-            np.sqrt(errors, out=errors)
-        if not np.bitwise_or.reduce(self.flags) & (UNSURE | Flag.NO_DOF.value):
+        flags, dispersion = unbox(self.flags, self.dispersion[:, None])
+        errors = self.variance * dispersion
+        np.sqrt(errors, out=errors)
+        if not is_any(flags & _UNKNOWABLE):
             return errors
         unknowable = self.has(Flag.NO_DOF)[:, None] & (self.variance > 0)
         return np.where(unknowable | (self.variance == np.inf), np.inf, errors)

@@ -15,7 +15,7 @@ from jaxfit.pipeline.options import Options
 from jaxfit.pipeline.probes import EVALUATE, Solved, has_vague_x, is_clean, past_infinity
 from jaxfit.pipeline.verdict import are_distinct, diagnose, flag_clean, flag_rivals
 from jaxfit.problem.problem import Independent, Nested, Problem, SomeProblem
-from jaxfit.records import alike
+from jaxfit.records import alike, is_any, unbox
 from jaxfit.search import search
 from jaxfit.search.breakpoints import Moves, breakpoint_moves, past_breakpoints, switches
 from jaxfit.search.evidence import leaves_signal, no_signal
@@ -24,6 +24,7 @@ from jaxfit.search.symmetry import with_signs_of_start
 from jaxfit.solvers.descent import Descent
 from jaxfit.tolerances import LONG, RIDGE, STATIONARY, UNRESOLVED
 
+_NO_LANES = np.zeros(0, int)
 _QUICK_STEPS = 60  # for many lanes; one that needs more is solved as if alone
 _SCORING_STEPS = 40  # counts that need more are crawling along an edge, where a barrier is quicker
 _LONG_TOL = 1e-5  # each pass over long data is dear, and its standard errors are tiny
@@ -44,7 +45,7 @@ def fit_lanes(problem: Problem, start: np.ndarray, options: Options, detail: boo
     """
     problem, options = problem.in_order(), options.but(solver=options.solver_for(problem))
     theta, rivals = start, None
-    if options.solver == "lstsq" or math.isnan(start.sum()):
+    if options.solver == "lstsq" or is_any(np.isnan(start)):
         theta, rivals = complete_start(problem, start, options)
     fits = _fit_from(problem, theta, options, detail)
     if len(lanes := _worth_a_search(problem, fits, start, options)):
@@ -84,7 +85,7 @@ def flag_residuals(problem: Independent, fits: Fits) -> Fits:
     if problem.is_long:
         fits = _correlate_along_x(problem, fits)
     doubts, empty = doubt_flags(problem, fits), no_signal(problem, fits)
-    if not np.count_nonzero(doubts) and not np.count_nonzero(empty):
+    if not is_any(doubts) and not is_any(empty):
         return fits
     flags = doubts * ~fits.has(FAILURES) | where(empty, Flag.NO_SIGNAL)
     return fits.but(flags=fits.flags | flags * np.isfinite(fits.cost))
@@ -110,7 +111,7 @@ def complete_start(
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Fill in what is missing from `start`. A search gives each lane's runner-up too."""
     missing = np.isnan(start)
-    zeros = np.broadcast_to(np.clip(0, problem.lower, problem.upper), start.shape)
+    zeros = np.minimum(np.maximum(np.zeros(start.shape), problem.lower), problem.upper)
     if options.solver == "lstsq":
         return zeros, None
     if not problem.curved.any() and problem.likelihood.starts_anywhere:
@@ -223,20 +224,21 @@ def _worth_a_search(
     problem: Problem, fits: Fits, start: np.ndarray, options: Options
 ) -> np.ndarray:
     """The lanes to search afresh."""
-    descends, none = isinstance(options.solver, Descent), np.zeros(0, int)
+    descends = isinstance(options.solver, Descent)
     if options.search is False or options.solver == "lstsq":
-        return none
-    doubtful = np.ones(len(start), bool)
+        return _NO_LANES
+    doubtful = True
     if options.search == "auto":
         if descends:
-            return none
-        doubtful = fits.has(UNSURE) | (fits.inflation > RIDGE) | leaves_signal(problem, fits)
+            return _NO_LANES
+        flags, inflation = unbox(fits.flags, fits.inflation)
+        doubtful = (flags & UNSURE != 0) | (inflation > RIDGE) | leaves_signal(problem, fits)
         if isinstance(problem, Nested):
             doubtful |= problem.may_hide_optima(fits)
         if options.max_steps is not None:  # The user has asked it to stop there.
             doubtful &= fits.steps < options.max_steps
-        if not np.count_nonzero(doubtful):
-            return none
+        if not is_any(doubtful):
+            return _NO_LANES
     curved = problem.curved
     if not curved.any():
         return np.flatnonzero(fits.has(Flag.NOT_FINITE) & ~np.isnan(start).all(1))

@@ -41,8 +41,8 @@ def _needs_scale(member: Independent) -> bool:
 
 
 def _needs_variance(problem: Problem) -> bool:
-    is_known = problem.likelihood.known_variance
-    return not is_known and any(m.priors and not m.priors_are_weighed for m in problem.members)
+    unweighed = [m for m in problem.members if m.priors and not m.priors_are_weighed]
+    return bool(unweighed) and not problem.likelihood.known_variance
 
 
 def hold_noise(problem: SomeProblem, theta: np.ndarray, noise: Noise) -> SomeProblem:

@@ -55,7 +55,7 @@ class Options(Record):
             return self.solver
         if not isinstance(problem, Independent):
             return "lm"
-        curved = not all(problem.curve.linear) and problem.curved.any()
+        curved = not all(problem.curve.linear) and (not problem.is_bounded or problem.curved.any())
         return "lm" if curved or problem.curve.numerical or _beyond_lstsq(problem) else "lstsq"
 
     def run(self, solver: str, usual_tol: float | None = None) -> Run:

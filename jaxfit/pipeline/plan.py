@@ -22,7 +22,7 @@ from jaxfit.pipeline.options import Options, checked_options
 from jaxfit.pipeline.scales import SCALE_NAMES
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Origin
-from jaxfit.records import Record
+from jaxfit.records import Record, record
 from jaxfit.solvers.descent import Descent
 from jaxfit.tracing.forms import Region
 
@@ -37,7 +37,7 @@ _SIMPLE = {str, bool, int, float, type(None)}
 _simple_options = lru_cache(typed=True)(checked_options)
 
 
-@dataclass(frozen=True)
+@record
 class Request(Record):
     """A call's arguments. Only the options have been checked."""
 
@@ -132,7 +132,7 @@ class Plan(Record):
         return [*own, *SCALE_NAMES * has_scale, *["variance"] * has_variance]
 
 
-@dataclass(frozen=True)
+@record
 class ParameterSettings(Record):
     """What the user has said of each curve's parameters."""
 
@@ -166,7 +166,7 @@ def make_plan(
     parameters, limits, priors = read_parameters(model, given, layout, x, lead, labels)
     if isinstance(options.solver, Descent):
         options = options.but(solver=on_parameters(options.solver, parameters, limits))
-    plan = _find_plan(model, parameters, layout, options, x, limits.region)
+    plan = _find_plan(model, parameters, layout, options, x, limits)
     if curves.covariance is not None:
         plan = plan.but(covariance=curves.covariance)
     if priors is not None:
@@ -188,14 +188,14 @@ def _find_plan(
     layout: Layout,
     options: Options,
     x: np.ndarray,
-    region: Region,
+    limits: Constraints,
 ) -> Plan:
     """A row-by-row trace serves any data. So it is kept, once two calls have got it."""
-    made = _plans(
-        model, parameters, layout, options, region.lower.tobytes(), region.upper.tobytes()
-    )
+    hull = limits if limits.lower.size == parameters.size else limits.region
+    made = _plans(model, parameters, layout, options, hull.lower.tobytes(), hull.upper.tobytes())
     if len(made) == 2:
         return made[1]
+    region = limits.region
     traced = trace_effects(model, layout.form, parameters, x, region, layout.outputs)
     if layout.outputs.is_complex:
         _require_complex(traced, x, region)
@@ -217,7 +217,7 @@ def _require_complex(traced: TracedModel, x: np.ndarray, region: Region) -> None
 
 def _known_rows(data: Data[np.ndarray]) -> np.ndarray:
     x = data.x[0, :, : data.count[0]]
-    if data.weight is None:
+    if data.is_all_weighed:
         return x
     known = np.isfinite(x).all(0)
     return x if known.all() or not known.any() else x[:, known]

@@ -13,6 +13,7 @@ from jaxfit.backends.choice import solve
 from jaxfit.pipeline.rank import invert_jacobian
 from jaxfit.problem.counts import Counts
 from jaxfit.problem.problem import Independent, Problem, SomeProblem
+from jaxfit.records import box, unbox
 from jaxfit.search.structure import CORNERS
 from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.tolerances import EXACT, ILL_CONDITIONED, POLISHED, REFITTED, RIDGE, STATIONARY, WIDE
@@ -44,7 +45,8 @@ _NEARLY_EXACT = 1e-11  # of a constant's rss; a smaller cost tells no two fits a
 
 def is_clean(outcome: Solved) -> np.ndarray:
     """The lanes that need no closer look."""
-    return (outcome.distance <= STATIONARY) & (outcome.inflation < ILL_CONDITIONED)
+    distance, inflation = unbox(outcome.distance, outcome.inflation)
+    return box((distance <= STATIONARY) & (inflation < ILL_CONDITIONED))
 
 
 def probe(

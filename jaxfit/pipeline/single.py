@@ -1,6 +1,5 @@
 """One curve. What would mark a curve of a batch is here an error that explains itself."""
 
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -16,6 +15,7 @@ from jaxfit.pipeline.probes import EVALUATE
 from jaxfit.pipeline.tasks import Fit, Task, fit_task, retry_until_matched, split
 from jaxfit.problem.censoring import sides_of
 from jaxfit.problem.data import Data
+from jaxfit.records import record
 from jaxfit.tolerances import EXACT
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _NO_FLAGS = np.zeros(1, int)
 _LEAST_TOTAL = 1e-270  # below this sum of squares, that of the residuals would underflow
 
 
-@dataclass(frozen=True)
+@record
 class RowSelection:
     """How one fit's rows stand to those that were given."""
 
@@ -46,7 +46,7 @@ def read_rows(request: Request) -> tuple[Curves, Data[np.ndarray]]:
     data, faults = read(curves, (), options.likelihood, options.omit_nan)
     if faults:
         raise faults[0].error(curves)
-    if data.weight is not None and (used := int(data.live().sum())) < request.fewest_points:
+    if not data.is_all_weighed and (used := int(data.live().sum())) < request.fewest_points:
         names = ", ".join(axis.label for axis in curves.layout.x)
         raise InputError(
             f"Only {used} of the {data.count[0]} rows have values for all of {names} and "
@@ -67,7 +67,7 @@ def plan_one(request: Request) -> tuple[Task, RowSelection]:
 
 
 def select_rows(data: Data[np.ndarray], labels: "pd.Index | None" = None) -> RowSelection:
-    if data.weight is None or (kept := data.live()[0, : data.count[0]]).all():
+    if data.is_all_weighed or (kept := data.live()[0, : data.count[0]]).all():
         return RowSelection(None, labels)
     return RowSelection(kept, labels)
 
@@ -84,7 +84,7 @@ def fit_one(task: Task, rows: RowSelection) -> Fit:
         return fit_task(ready, detail=True)
 
     fit = retry_until_matched(task.plan, work)
-    if fit.fits.flags[0] & Flag.NOT_FINITE.value:
+    if fit.fits.flags.item() & int(Flag.NOT_FINITE):
         raise _not_finite(fit)
     data = task.problem.data
     if fit.fits.total[0] < _LEAST_TOTAL and np.ptp(data.y[data.live()]) > 0:

@@ -1,7 +1,6 @@
 """From curves that have been read to their fits, checked against the user's own function."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Self, TypeVar
 
@@ -16,7 +15,7 @@ from jaxfit.pipeline.options import require_suitable
 from jaxfit.pipeline.plan import ParameterSettings, Plan, forget_plans
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Block, Independent
-from jaxfit.records import LaneIndex, Record, alike, take
+from jaxfit.records import LaneIndex, Record, alike, is_any, record, take
 
 if TYPE_CHECKING:
     from jaxfit.pipeline.covariance import Covariance
@@ -24,7 +23,7 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
-@dataclass(frozen=True)
+@record
 class Task(Record):
     """Some curves that have been read, with their plan."""
 
@@ -66,7 +65,7 @@ class Task(Record):
         return self.but(plan=plan, problem=self.problem.but(measured=measured, origin=plan.origin))
 
 
-@dataclass(frozen=True)
+@record
 class Fit:
     """All that is known of some lanes: often one."""
 
@@ -111,8 +110,8 @@ def flag_too_few_points(problem: Independent, flags: np.ndarray, fewest: int = 2
 
 def split(task: Task, flags: np.ndarray) -> Iterator[tuple[LaneIndex, Task]]:
     """The lanes that have no flag, ready to solve, in as few problems as they allow."""
-    is_whole = task.problem.data.weight is None and task.plan.covariance is None
-    if is_whole and not np.count_nonzero(flags):
+    is_whole = task.problem.data.is_all_weighed and task.plan.covariance is None
+    if is_whole and not is_any(flags):
         yield slice(None), _trace_for_its_rows(task)
     elif len(usable := np.flatnonzero(flags == 0)):
         for lanes in _group_by_rows(task, usable):
@@ -196,9 +195,9 @@ def require_match(task: Task, theta: np.ndarray) -> None:
     data, traced = task.problem.data, task.plan.traced
     if traced.curve.numerical and len(data.count) > 1:  # The function mustn't see the padding.
         data, theta = data.take(slice(1)), theta[:1]
-    rows = data.count.max()
+    rows = data.count.item() if len(data.count) == 1 else data.count.max()
     x = data.x if rows == data.x.shape[-1] else data.x[..., :rows]
-    live = None if data.weight is None and len(data.count) == 1 else data.live()[:, :rows]
+    live = None if len(data.count) == 1 and data.is_all_weighed else data.live()[:, :rows]
     if not traced.matches(x, theta, live):
         forget_plans()
         raise TraceMismatchError(task.plan, x[0])

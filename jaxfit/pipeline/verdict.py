@@ -10,6 +10,7 @@ from jaxfit.pipeline.probes import MEASURE, Solved, is_clean
 from jaxfit.pipeline.rank import invert_jacobian
 from jaxfit.problem.likelihoods import LEAST_SQUARES
 from jaxfit.problem.problem import Independent, Nested, Problem
+from jaxfit.records import box, unbox
 from jaxfit.search.candidates import typical
 from jaxfit.solvers.assess import Stop
 from jaxfit.tolerances import EXACT, FAINT, ILL_CONDITIONED, REFITTED, RIDGE, STATIONARY, WIDE
@@ -33,10 +34,11 @@ def diagnose(problem: Problem, outcome: Solved, start: np.ndarray, probe: bool) 
 
 def flag_clean(problem: Problem, outcome: Solved) -> np.ndarray:
     """All that can be said of a clean lane's parameters."""
-    flags = where(outcome.used <= problem.n_free - problem.n_priors, Flag.NO_DOF)
+    (used,) = unbox(outcome.used)
+    flags = where(used <= problem.n_free - problem.n_priors, Flag.NO_DOF)
     if problem.is_bounded:
         flags |= where(problem.at_bounds(outcome.theta).any(-1), Flag.AT_BOUND)
-    return flags | int(Flag.NUMERICAL_DERIVATIVES) if problem.is_numerical else flags
+    return box(flags | int(Flag.NUMERICAL_DERIVATIVES) if problem.is_numerical else flags)
 
 
 def _examine(problem: Problem, outcome: Solved, start: np.ndarray, probe: bool) -> Fits:

@@ -1,14 +1,13 @@
 """The measurements of one block of residuals."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Generic, NamedTuple, Self
 
 import jax
 import numpy as np
 from jax import Array
 
-from jaxfit.records import A, Lanes
+from jaxfit.records import A, Lanes, record
 
 PER_ROW = ("x", "y", "weight", "x_sigma", "limits")
 _ONES = np.ones((1, 1))
@@ -24,7 +23,7 @@ class Rows(NamedTuple):
 
 
 @jax.tree_util.register_dataclass
-@dataclass(frozen=True)
+@record
 class Data(Lanes, Generic[A]):
     """The lanes are each array's first axis on the host, and its last inside a kernel.
 
@@ -51,6 +50,14 @@ class Data(Lanes, Generic[A]):
     def weights(self) -> np.ndarray:
         """On the host: `weight`, or ones."""
         return _ONES if self.weight is None else np.asarray(self.weight)
+
+    @property
+    def is_all_weighed(self) -> bool:
+        """Whether it is known, on the host, that no weight leaves out a row."""
+        weight = self.weight
+        if type(weight) is np.ndarray:
+            return np.count_nonzero(weight) == weight.size
+        return weight is None
 
     def live(self) -> np.ndarray:
         """Which rows count, on the host."""

@@ -2,7 +2,6 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple, Protocol, Self, TypeVar
 
@@ -11,7 +10,7 @@ import numpy as np
 
 from jaxfit.problem.data import Data
 from jaxfit.problem.likelihoods import LEAST_SQUARES, Likelihood
-from jaxfit.records import LaneIndex, Record, take
+from jaxfit.records import LaneIndex, Record, record, take
 from jaxfit.runtime.compile import float64
 from jaxfit.tolerances import LONG, WIDE
 from jaxfit.tracing.curve import Curve
@@ -127,7 +126,7 @@ class Problem(Protocol):
         return self.free & ((theta <= self.lower) | (theta >= self.upper))
 
 
-@dataclass(frozen=True)
+@record
 class Block(Record):
     """Residuals that have one model and one likelihood."""
 
@@ -170,7 +169,7 @@ class Origin(NamedTuple):
     prior_keys: tuple[str, ...]
 
 
-@dataclass(frozen=True)
+@record
 class Independent(Record, Problem):
     """Each lane is one curve, with parameters of its own. The backends solve it."""
 

@@ -50,4 +50,4 @@ def is_cpu(device: jax.Device) -> bool:
 
 
 def is_accelerated(devices: Devices | None) -> bool:
-    return any(not is_cpu(device) for device in devices or HOST)
+    return bool(devices) and not all(map(is_cpu, devices or HOST))

@@ -3,8 +3,9 @@
 Both are asked of every fit, so the usual case is settled from the outcome alone.
 """
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
+from functools import lru_cache
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,6 +13,7 @@ import numpy as np
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.problem import Independent, Problem
+from jaxfit.records import unbox
 from jaxfit.search.rows import shared
 from jaxfit.search.structure import (
     OFFSET,
@@ -24,6 +26,7 @@ from jaxfit.search.structure import (
 )
 from jaxfit.search.survey import median, scatter_of_gaps
 from jaxfit.solvers.assess import Outcome
+from jaxfit.solvers.diagnostics import Values
 from jaxfit.tolerances import EXACT, STATIONARY
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.nodes import Node
@@ -37,29 +40,26 @@ _LEVEL = 2.1  # in normal terms: with no search, noise does better once in 55
 _PEAK_ROWS, _WAVE_ROWS = 5, 1.5  # each so many give a peak, or a wave, one more chance in noise
 _FASTER_WAVES = 7  # further chances for each of those, where x is at random and so has no aliases
 _OBVIOUS = 3  # times the gain that noise gives; past this, any measure of it would agree
-_PLAIN_SHARE, _PLAIN_ROWS = 0.25, 10  # noise never leaves so little, on so many rows a parameter
+_PLAIN_SHARE = 0.25  # of the variance of counts; noise never leaves so little
 _OUTLYING = 3  # median residuals, or 2 standard deviations; a robust fit counts no more than this
 _CONSTANT = 1e-6  # how nearly a sum of columns must equal 1, to be a baseline
 _TREND = Run(30, STATIONARY, rough=True)
 
 
 def leaves_signal(problem: Problem, outcome: Outcome[np.ndarray]) -> np.ndarray:
-    """Whether each lane's fit leaves so much unexplained that a better one may exist."""
-    # For one fit, Python's numbers are far quicker than arrays.
-    read: Callable = np.ndarray.item if len(outcome.rss) == 1 else np.asarray
-    rss, total, used = read(outcome.rss), read(outcome.total), read(outcome.used)
-    autocorrelation, p = read(outcome.autocorrelation), outcome.theta.shape[1]
+    """Whether each lane's fit leaves so much unexplained that a better one may exist. Unboxed."""
+    rss, total, cost, rounding = unbox(outcome.rss, outcome.total, outcome.cost, outcome.rounding)
+    lag, dispersion, used = unbox(outcome.autocorrelation, outcome.dispersion, outcome.used)
+    p = outcome.theta.shape[1]
     doubtful = (rss > _MOST_LEFT * total) | ((total - rss) * used < _WEAK * p * rss)
-    doubtful |= (autocorrelation > _PATTERN) & (
-        autocorrelation * autocorrelation * used > _PATTERN_ERRORS**2
-    )
+    doubtful |= (lag > _PATTERN) & (lag * lag * used > _PATTERN_ERRORS**2)
     if problem.members[0].data.weight is not None or problem.likelihood.known_variance:
-        doubtful |= _is_excessive(read(outcome.cost), used)
+        doubtful |= _is_excessive(cost, used)
     # One of several peaks or waves may have missed its own, and leave no pattern that shows it.
     for j, size in _signal_of(problem.curve).features if isinstance(problem, Independent) else ():
-        square, variance = read(outcome.theta[:, j]) ** 2, read(outcome.variance[:, j])
-        doubtful |= square < _WEAK * size * variance * read(outcome.dispersion)
-    return np.array(doubtful & (rss > EXACT * read(outcome.rounding)), ndmin=1)
+        height, variance = unbox(outcome.theta[:, j], outcome.variance[:, j])
+        doubtful |= height * height < _WEAK * size * variance * dispersion
+    return doubtful & (rss > EXACT * rounding)
 
 
 def _is_excessive(chi_square: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -67,7 +67,7 @@ def _is_excessive(chi_square: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return (chi_square > 1.5 * rows) & (chi_square > rows + 4 * (2 * rows) ** 0.5)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Signal:
     """What a model has beyond its baseline."""
 
@@ -104,25 +104,51 @@ def _read(curve: Curve) -> _Signal:
 
 def no_signal(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndarray:
     """Whether each lane's fit beats its baseline by no more than a search would in pure noise."""
-    signal, (lanes, p) = _signal_of(problem.curve), outcome.theta.shape
-    is_simple = lanes == 1 and not signal.amplitudes and outcome.used.item() >= _PLAIN_ROWS * p
-    if is_simple and outcome.rss.item() < _PLAIN_SHARE * outcome.total.item():
+    signal = _signal_of(problem.curve)
+    if len(outcome.rss) == 1 and _is_plain_signal(problem, outcome, signal):
         return np.zeros(1, bool)
-    with np.errstate(all="ignore"):
-        return _no_signal(problem, outcome, signal)
+    return _no_signal(problem, outcome, signal)
 
 
+def _is_plain_signal(problem: Independent, outcome: Outcome[np.ndarray], signal: _Signal) -> bool:
+    """Whether a lone lane passes `_no_signal`, whatever its x and its bounds."""
+    rss, total, used, rounding = unbox(outcome.rss, outcome.total, outcome.used, outcome.rounding)
+    likelihood, p = problem.likelihood, outcome.theta.shape[1]
+    if signal.amplitudes or not used > p or not total > EXACT * rounding:
+        return False
+    needed, share = _most_by_chance(signal, int(used), p), 1
+    if not likelihood.is_least_squares:
+        needed, share = _OBVIOUS * needed, _PLAIN_SHARE
+    if likelihood.known_variance and total - rss < needed:
+        return False
+    return bool(rss < total * min(share, math.exp(-needed / (used - p - 0.5))))
+
+
+@lru_cache
+def _most_by_chance(signal: _Signal, used: int, p: int) -> float:
+    return float(_gain_by_chance(signal, used, max(p - signal.baseline, 1), signal.places, 1))
+
+
+def _gain_by_chance(
+    signal: _Signal, used: Values, extra: Values, places: Values, scatter: Values
+) -> np.ndarray:
+    """Chi-square's quantile, by Wilson and Hilferty, and then the look-elsewhere effect."""
+    quantile = extra * (1 - 2 / (9 * extra) + _LEVEL * np.sqrt(2 / (9 * extra))) ** 3
+    chances = used / signal.rows_per_place
+    if signal.rows_per_place == _WAVE_ROWS:
+        chances = chances * (1 + _FASTER_WAVES * scatter)
+    return quantile + 2 * places * np.log(np.maximum(chances, 1))
+
+
+@np.errstate(all="ignore")
 def _no_signal(problem: Independent, outcome: Outcome[np.ndarray], signal: _Signal) -> np.ndarray:
     likelihood, used = problem.likelihood, shared(outcome.used)
     spare = used - problem.n_free
     extra = np.maximum(problem.n_free - signal.baseline, 1)
-    # Chi-square's quantile, by Wilson and Hilferty, and then the look-elsewhere effect.
-    by_chance = extra * (1 - 2 / (9 * extra) + _LEVEL * np.sqrt(2 / (9 * extra))) ** 3
     places = np.minimum(signal.places, (problem.free & problem.curved).sum(-1))
-    chances = used / signal.rows_per_place
-    if signal.rows_per_place == _WAVE_ROWS and not problem.is_long:
-        chances = chances * (1 + _FASTER_WAVES * scatter_of_gaps(np.asarray(problem.data.x)[:, 0]))
-    by_chance = by_chance + 2 * places * np.log(np.maximum(chances, 1))
+    may_alias = signal.rows_per_place == _WAVE_ROWS and not problem.is_long
+    scatter = scatter_of_gaps(np.asarray(problem.data.x)[:, 0]) if may_alias else 0
+    by_chance = _gain_by_chance(signal, used, extra, places, scatter)
 
     def gain(before: np.ndarray, after: np.ndarray) -> np.ndarray:
         """As a chi-square. Bartlett's factor makes it so for short curves too."""

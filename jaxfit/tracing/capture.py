@@ -150,15 +150,18 @@ class Walk:
         kind = type(value)
         if kind in PLAIN:
             return repr(value)
+        if kind is ModuleType and package(value.__name__) in LIBRARIES:
+            return value
         if id(value) in self._seen:
             return self._seen[id(value)][0]
         self._seen[id(value)] = len(self._seen), value  # which keeps its id from being used again
         parts = self.parts(value) if depth < DEEPEST else None
         if parts is None:
             return self._leaf_key(value)
-        tag: Any = kind if package(kind.__module__) in LIBRARIES else None
         if kind is FunctionType:
             tag = _reads(value.__code__).digest
+        else:
+            tag = kind if package(kind.__module__) in LIBRARIES else None
         return tag, *parts, *[self._key(part, depth + 1) for part in parts.values()]
 
     def _leaf_key(self, value: Any) -> Any:

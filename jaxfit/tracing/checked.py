@@ -114,11 +114,11 @@ class Checked(Record):
             is_precise = self.origin is Origin.NEW and slack > _PRECISE_SLACK
             subject = subject.but(function=Supervision(subject.function, is_precise).value)
             slack = _PRECISE_SLACK if is_precise else slack
-        agrees = partial(self._agrees_with, x=x, theta=theta, live=live, slack=slack)
-        if agrees(subject):
+        if self._agrees_with(subject, x, theta, live, slack):
             return True
         copy = Copy(self.subject.function)
-        if copy.unwrapped_jit and agrees(self.subject.but(function=copy.value)):
+        subject = self.subject.but(function=copy.value)
+        if copy.unwrapped_jit and self._agrees_with(subject, x, theta, live, slack):
             return True
         _shelf(self.key).clear()
         return False

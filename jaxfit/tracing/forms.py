@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from jax import Array
 
-from jaxfit.records import A
+from jaxfit.records import A, record
 
 Rows = np.ndarray | Array
 
@@ -81,7 +81,7 @@ class Outputs:
         return rows.reshape(*lead, math.prod(self.shape), -1).mT.reshape(*lead, -1, *self.shape)
 
 
-@dataclass(frozen=True)
+@record
 class Region:
     """Where a user's function may be called. Each is (p,)."""
 

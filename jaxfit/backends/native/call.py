@@ -1,8 +1,9 @@
 """Handing a problem's arrays to the compiled loop, and taking back its outcome."""
 
-from array import array
 from dataclasses import fields
 from functools import lru_cache
+from operator import itemgetter
+from struct import Struct
 
 import jax
 import numpy as np
@@ -46,6 +47,8 @@ class _Prepared:
         self.layout = JobLayout(passes, mappers, shapes, driver.places.inputs, dealt)
         self._triangles, routines = kept(("triangles", p, stable), compile_triangles, p, stable)
         self.fields = driver.root + driver.square if log_length else driver.steps.assessed.size
+        self.pack = Struct(f"{len(shapes) + 2}q").pack  # the arrays' identities
+        self.cut = itemgetter(*[(..., at) for at in driver.columns.values()])  # into those fields
         self.job = self.layout.encode(routines, supplied * (p + 1), self.fields, log_length)
 
 
@@ -96,7 +99,7 @@ class Call:
         self._out = np.empty((self._ready.fields, self._layout.pitch))
         self._log = np.zeros((self._layout.lanes, length, LOGGED))
         self._arrays = (*arrays, self._out, self._log)
-        self._identities = array("q", map(id, self._arrays)).tobytes()
+        self._identities = self._ready.pack(*map(id, self._arrays))
         if stepwise:
             lanes, size = self._layout.lanes, self._layout.size * WIDTH
             count = min(-(-lanes // WIDTH), _MOST_WORKSPACES)
@@ -142,13 +145,15 @@ class Call:
 
     def outcome(self) -> Outcome[np.ndarray]:
         """Once all the lanes are solved."""
-        driver, p, out = self._driver, self._driver.p, self._out[:, : self._layout.lanes]
-        found = {name: out[at].T for name, at in driver.columns.items()}
-        if not self._log.shape[1]:
-            return _BLANK.but(**found)
-        factor = out[driver.root :].T.reshape(-1, p + 1, p + 1)
-        path = self._log[..., 1:] if p == 2 else None
-        return _BLANK.but(**found, factor=factor, history=self._log[..., 0], path=path)
+        driver, p, out = self._driver, self._driver.p, self._out[:, : self._layout.lanes].T
+        outcome = _BLANK.but()
+        found = vars(outcome)
+        found.update(zip(driver.columns, self._ready.cut(out), strict=True))
+        if self._log.shape[1]:
+            found["factor"] = out[:, driver.root :].reshape(-1, p + 1, p + 1)
+            found["history"] = self._log[..., 0]
+            found["path"] = self._log[..., 1:] if p == 2 else None
+        return outcome
 
     def totals(self) -> tuple[Moments, Sums]:
         """At a lone lane's best point, after a round."""

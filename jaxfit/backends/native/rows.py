@@ -25,6 +25,7 @@ from jaxfit.backends.native.vector_math import power
 from jaxfit.problem.data import PER_ROW, Data
 from jaxfit.problem.likelihoods import Likelihood
 from jaxfit.problem.problem import Block
+from jaxfit.records import record
 from jaxfit.solvers.diagnostics import MOST_PREDICTORS
 from jaxfit.solvers.linalg import Factorisation
 from jaxfit.solvers.objective import Carry, KernelBlock, Moments, Space, SumsLayout, Tally
@@ -75,7 +76,7 @@ class Totals:
 MOST_TOTALS = Totals(SumsLayout(True, False, MOST_PREDICTORS)).triangle
 
 
-@dataclass(frozen=True)
+@record
 class Features(Data):
     """Data whose x holds what the pass reads of the model, in place of the predictors."""
 
@@ -242,7 +243,7 @@ def _reader(visit: Visit, arrays: Shapes) -> Callable[[Value], dict[str, np.ndar
     return lambda i: _split(arrays, (start[i] for start in starts))
 
 
-@dataclass(frozen=True)
+@record
 class _Row(Data):
     model: Array | None = None  # its row of [J f], and then any weight at its foot
     predictors: Array | None = None

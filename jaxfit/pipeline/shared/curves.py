@@ -1,6 +1,5 @@
 """A shared fit's curves, and what is left of their problem once their own parameters are solved."""
 
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
 
@@ -12,6 +11,7 @@ from jaxfit.pipeline.probes import MEASURE
 from jaxfit.pipeline.shared.basis import Mixtures, Reduced, has_one_basis
 from jaxfit.pipeline.tasks import Task
 from jaxfit.problem.problem import Independent
+from jaxfit.records import record
 from jaxfit.search.hunt import allowed
 from jaxfit.search.rows import stand_in
 from jaxfit.solvers.assess import rank_noise
@@ -23,7 +23,7 @@ _BRIEF = Run(
 )  # in a search, a slow curve goes on at the next trial
 
 
-@dataclass(frozen=True)
+@record
 class CurveSet(Task):
     """Those of the curves that are the lanes of one problem."""
 

@@ -54,7 +54,7 @@ class Optimum(NamedTuple):
 
     @property
     def is_in_doubt(self) -> bool:
-        return not self.is_sound or bool(leaves_signal(self.problem, self.outcome)[0])
+        return not self.is_sound or bool(leaves_signal(self.problem, self.outcome))
 
     @property
     def may_hide_more(self) -> bool:
