@@ -11,6 +11,7 @@ _HINT_OF_PATTERN = 2.5  # standard errors; about one right fit in 300 shows as m
 _PATTERN = 4.0  # and none shows this, unless the model is wrong
 _STRONG = 40  # variances explained; LM adds only a share to an atom's gain, so less hides little
 _FEW_ROWS = 25  # spare ones; with fewer, a wrong optimum shows no pattern
+_EVIDENT, _FEWER_ROWS = 10, 12  # times the rss; and the spare rows that then suffice
 _ENTANGLED = 300  # a variance inflation factor; such parameters tend to have other optima
 _CROWDED = 10  # one below which no two parts can be overlapping much
 _OVERLAP = 0.25  # a cosine between two parts, past which they can share a feature in several ways
@@ -35,7 +36,9 @@ def measure_doubt(search: Multistart, lanes: np.ndarray) -> Doubt:
     p, spans = search.rough.free[0].sum(), dictionary.spans
     spare = search.rows[lanes] - p
     is_strong, is_dominant = ~(best.explained * spare < _STRONG), best.explained > DOMINANT
-    is_short = search.effective_rows[lanes] - p < _FEW_ROWS
+    # A lone part that leaves so little has few other ways to fit, and would show them sooner.
+    is_evident = is_lone & spans & (best.explained > _EVIDENT)
+    is_short = search.effective_rows[lanes] - p < np.where(is_evident, _FEWER_ROWS, _FEW_ROWS)
     is_covered = search.rows[lanes] <= dictionary.resolution
     # A fit that the dictionary reaches too, from quite another start, has had a second opinion.
     is_confirmed = search.incumbents.is_given[lanes] & best.is_sound
