@@ -229,10 +229,12 @@ def _backfit(multistart: Multistart, lanes: np.ndarray) -> None:
     if not can_move and not symmetries(multistart.rough, multistart.best.theta[0]).alike:
         moves += [{j: _WIDER, i: _BEST} for i, j in pairwise(range(count))]  # or to trade roles
     idle, suspect = np.zeros(len(multistart.known), int), measure_doubt(multistart, lanes).parts
-    for move in moves if count == 1 else moves * _MOST_SWEEPS:
+    # Most often two parts have taken one feature, which a single start mends.
+    quick = [{0: _BEST}] if count > 1 and can_move else []
+    for move in quick + (moves if count == 1 else moves * _MOST_SWEEPS):
         going = (idle[lanes] < len(moves)) & suspect.any(1)
         lanes, suspect = lanes[going], suspect[going]
-        idle[lanes] += 1
+        idle[lanes] += move not in quick
         chosen = lanes[suspect[:, list(move)].any(1)]
         if len(chosen) and len(helped := multistart.place(chosen, move)):
             idle[helped], suspect = 0, measure_doubt(multistart, lanes).parts
