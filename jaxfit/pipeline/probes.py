@@ -276,7 +276,8 @@ def _climb_ladder(
         exponent = np.log(rises[2, arrived] / rises[1, arrived]) / np.log(_RUNG)
         reach[arrived] = offset[arrived] * rises[2, arrived] ** (-1 / exponent)
         offset[going] *= _RUNG
-        if not len(going := going[(rise < 1) & (offset[going] <= farthest[going])]):
+        is_inside = (trial.theta == trials).all(1)  # Past a bound, every rung is the same.
+        if not len(going := going[(rise < 1) & is_inside & (offset[going] <= farthest[going])]):
             break
     widths = np.zeros(folded.shape)
     np.maximum.at(widths, (lane, which), reach)

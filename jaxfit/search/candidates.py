@@ -31,11 +31,10 @@ _OTHER_SHIFT = 0.1  # a sum is made to cross zero where it needn't, or not to wh
 _POLE_OUTSIDE = 0.4  # a sum that keeps its sign comes close to zero, just past an end of the data
 _NEGATIVE = 0.3  # a parameter whose sign is open is negative
 _WILD = 0.04  # a parameter's part in the model is ignored
-_SPREADS = (0.4, 1.0, 2.0)  # of the logarithm of a size, about the one that was asked for
+_SPREADS = np.array([0.4, 1, 2])  # of the logarithm of a size, about the one that was asked for
 _POLE_DISTANCES = (-2.5, 0.7)  # powers of ten, in ranges of the sum
 _ANY_SIZE = (-4, 4)  # powers of ten, where nothing suggests a size
 _ZERO = 1e-3  # of its value one width away; an expression this small has its zero at the anchor
-_FAR = 2  # ranges of x, from the origin to their middle
 _SECANT_STEPS = 3
 _TYPICAL = 24  # candidates; enough that in one of them every part of a model shows
 
@@ -193,14 +192,15 @@ class _Sampler:
             return np.log(first[0] / second[0] * (1 if node.op == "sub" else -1))
 
         drawn, (_, _, low, high) = self.theta[j], self.x[_find_predictor(node)]
-        is_far = _FAR * (high - low) < abs(high + low) / 2
+        is_meant = (high - low < abs(high + low) / 2) & ~self.chance(_OTHER_SHIFT)
+        if not is_meant.any():
+            return
         theta = np.where(np.isnan(imbalance(drawn)), -drawn, drawn)
         for _ in range(_SECANT_STEPS):
             here, there = imbalance(theta), imbalance(2 * theta)
             theta = theta * 2 ** (here / (here - there))
         is_allowed = np.isfinite(theta) & (theta >= self.lower[j]) & (theta <= self.upper[j])
-        is_taken = is_allowed & self.chance(np.where(is_far, 1 - _OTHER_SHIFT, _OTHER_SHIFT))
-        self.theta[j], self.values = np.where(is_taken, theta, drawn), {}
+        self.theta[j], self.values = np.where(is_meant & is_allowed, theta, drawn), {}
 
     def _shift(
         self, node: Node, level: Numbers, need: Need, crosses: bool, keeps_off: bool
@@ -316,7 +316,10 @@ class _Sampler:
         likely = [self.jitter(), anchor, width, 1 / width]
         rare = [frequency, 2 * np.pi * frequency, self.survey.height * self.jitter()]
         pool = [*likely, *likely, *rare, 10 ** self.uniform(*_ANY_SIZE)]
-        value = np.choose(self.random.integers(len(pool), size=self.count), pool)
+        pool = np.broadcast_arrays(*pool)
+        chosen, value = self.random.integers(len(pool), size=self.count), np.empty(pool[0].shape)
+        for i, each in enumerate(pool):
+            value[:, chosen == i] = each[:, chosen == i]
         return np.where(np.isfinite(value), value, 1) * self.sign(_NEGATIVE / 2)
 
     def uniform(self, low: float, high: float) -> np.ndarray:
@@ -326,7 +329,7 @@ class _Sampler:
         return self.random.random(self.count) < probability
 
     def jitter(self) -> np.ndarray:
-        return self.random.lognormal(0, self.random.choice(_SPREADS, self.count))
+        return self.random.lognormal(0, _SPREADS[self.random.integers(3, size=self.count)])
 
     def sign(self, negative: float = _NEGATIVE) -> np.ndarray:
         return np.where(self.chance(negative), -1, 1)

@@ -1,7 +1,7 @@
 """Of the parameter values that give the very same curve, the ones that a person would write.
 
-That means positive widths and amplitudes, phases within half a turn, and like terms in order. A
-model's symmetries are found by trying them.
+That means positive widths and amplitudes, phases within half a turn, like terms in order, and a
+sigmoid's top above its bottom. A model's symmetries are found by trying them.
 """
 
 from collections.abc import Iterator
@@ -56,11 +56,6 @@ def symmetries(problem: Independent, theta: np.ndarray) -> Symmetries:
         known.clear()
         known[key] = found
     return found
-
-
-def conventional(problem: Independent, theta: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """Tidy theta, (lanes, count, p), where that moves no `known` value and breaks no bound."""
-    return tidy(problem, theta[:, 0], known)[0][:, None]
 
 
 def tidy(

@@ -21,7 +21,7 @@ from jaxfit.pipeline.shared.proposals import (
 from jaxfit.search.rows import stand_in
 from jaxfit.search.search import Starts
 from jaxfit.search.structure import is_periodic
-from jaxfit.search.symmetry import conventional
+from jaxfit.search.symmetry import tidy
 
 if TYPE_CHECKING:
     from jaxfit.pipeline.shared.problem import Shared
@@ -96,13 +96,13 @@ def _are_rivals(best: Optimum, other: Optimum) -> bool:
 def _tidy(problem: "Shared") -> "Shared":
     """With the values that a person would write, as far as all the curves agree on them."""
 
-    def tidy(part: CurveSet, pinned: np.ndarray | bool) -> CurveSet:
+    def tidy_part(part: CurveSet, pinned: np.ndarray | bool) -> CurveSet:
         known = np.where(pinned, part.theta, part.start)
-        return part.but(theta=conventional(part.problem, part.theta[:, None], known)[:, 0])
+        return part.but(theta=tidy(part.problem, part.theta, known)[0])
 
     if problem.n_priors:
         return problem
-    tidied = problem.with_parts(tidy(part, False) for part in problem.parts)
+    tidied = problem.with_parts(tidy_part(part, False) for part in problem.parts)
     if all((part.theta == part.at(tidied.values).theta).all() for part in tidied.parts):
         return tidied
-    return problem.with_parts(tidy(part, part.shared) for part in problem.parts)
+    return problem.with_parts(tidy_part(part, part.shared) for part in problem.parts)
