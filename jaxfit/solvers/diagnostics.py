@@ -22,7 +22,7 @@ _ROUGH = 2.5  # along a sorted x, a Jacobian's columns have a lag-1 correlation 
 _ALIKE = 0.8  # the correlation of s between two rows, over the square of that of r
 
 
-class Scatter(NamedTuple):
+class TrendSums(NamedTuple):
     """Sums of s = sqrt|r|, which is nearly normal. f is the curve's size and d is a predictor.
 
     f and d are measured from their values in the first row, so that an offset costs no digits.
@@ -49,12 +49,12 @@ def finite_or_zero(first: Values) -> Values:
 
 def sum_scatter(
     s: Values, f: Values, offsets: Sequence[Values], total: Callable[..., Values]
-) -> Scatter:
+) -> TrendSums:
     """`total` sums the product of its arguments over the rows. Rows that don't count are zero."""
     square = f * f
     by_predictor = tuple((total(s, d), total(s, d * d)) for d in offsets)
     powers = total(f), total(square), total(square, f)
-    return Scatter(total(s), total(s, s), total(s, f), powers, by_predictor)
+    return TrendSums(total(s), total(s, s), total(s, f), powers, by_predictor)
 
 
 def sum_powers(
@@ -94,7 +94,7 @@ def score_serial(
 
 
 def score_trends(
-    scatter: Scatter,
+    scatter: TrendSums,
     powers: Sequence[Sequence[Values]],
     rows: Values,
     dof: Values,

@@ -19,7 +19,7 @@ Partial = Array | list[list[Array]]  # a factor of the rows so far
 _UNROLLED = 8  # columns; past this, a separate sum for each pair takes too long to compile
 
 
-class Step(NamedTuple):
+class DampedStep(NamedTuple):
     """The minimiser of |J step + r|^2 + sum(damping * step^2)."""
 
     step: Array
@@ -50,7 +50,7 @@ class Factorisation:
     def gradient(self, factor: Array) -> Array:
         return (factor[:-1] * factor[-1]).sum(1)
 
-    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
+    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> DampedStep:
         """Solve for the `free` columns, less any within `noise` of depending on earlier ones."""
         raise NotImplementedError
 
@@ -94,7 +94,7 @@ class Gram(Factorisation):
     def gradient(self, factor: Array) -> Array:
         return factor[-1, :-1]
 
-    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
+    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> DampedStep:
         size = len(factor)
         index = lax.broadcasted_iota(np.int32, (size, 1), 0)
         floor = jnp.where(free, noise * _diagonal(factor)[:-1], np.inf)
@@ -110,7 +110,7 @@ class Gram(Factorisation):
             return rest - row[:, None] * scaled, gain + row[-1] * scaled[-1]
 
         swept, gain = lax.fori_loop(0, size - 1, sweep, (factor, jnp.zeros_like(factor[0, 0])))
-        return Step(-swept[-1, :-1], gain, -_diagonal(swept)[:-1])
+        return DampedStep(-swept[-1, :-1], gain, -_diagonal(swept)[:-1])
 
 
 class GramSchmidt(Factorisation):
@@ -119,11 +119,11 @@ class GramSchmidt(Factorisation):
     def triangle(self, columns: Array) -> Array:
         return _orthogonalise(columns, jnp.zeros_like(columns[:, 0]))[0]
 
-    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
+    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> DampedStep:
         floor = jnp.where(free, noise**2 * self.squared_norms(factor)[:-1], np.inf)
         _, mix, inverses, gain = _orthogonalise(_damped(factor, damping), floor)
         root = mix[:-1, :-1] * jnp.sqrt(inverses)[:, None]
-        return Step(mix[-1, :-1], gain, (root * root).sum(0), root)
+        return DampedStep(mix[-1, :-1], gain, (root * root).sum(0), root)
 
 
 class Householder(Factorisation):
@@ -132,7 +132,7 @@ class Householder(Factorisation):
     def triangle(self, columns: Array) -> Array:
         return jnp.linalg.qr(columns.T, mode="r").T
 
-    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
+    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> DampedStep:
         norms = self.squared_norms(factor)[:-1]
 
         def reduced(keep: Array) -> Array:
@@ -148,7 +148,7 @@ class Householder(Factorisation):
         right = jnp.concatenate([identity, projected.T[..., None]], axis=-1)
         solved = jnp.where(keep, jax.scipy.linalg.solve_triangular(upper, right).T, 0)
         root = solved[:-1]
-        return Step(-solved[-1], (projected**2).sum(0), (root * root).sum(0), root)
+        return DampedStep(-solved[-1], (projected**2).sum(0), (root * root).sum(0), root)
 
 
 GRAM, GRAM_SCHMIDT, HOUSEHOLDER = Gram(), GramSchmidt(), Householder()

@@ -23,7 +23,7 @@ from jaxfit.records import Record
 from jaxfit.solvers.diagnostics import (
     MOST_PREDICTORS,
     Pearson,
-    Scatter,
+    TrendSums,
     Values,
     finite_or_zero,
     pearson_terms,
@@ -69,7 +69,7 @@ class Sums(NamedTuple):
     influence: Values | None = None  # of the squared slopes of the loss
     curvature: Values | None = None
     pairs: Values | None = None  # of the squared products of adjacent residuals
-    scatter: Scatter | None = None  # for any noise but counts
+    scatter: TrendSums | None = None  # for any noise but counts
     pearson: Pearson | None = None  # for counts
 
 
@@ -90,7 +90,7 @@ class SumsLayout(NamedTuple):
         if self.is_discrete:
             return sums._replace(pearson=Pearson(fill, fill))
         by_predictor = ((fill, fill),) * self.predictors
-        return sums._replace(scatter=Scatter(fill, fill, fill, (fill, fill, fill), by_predictor))
+        return sums._replace(scatter=TrendSums(fill, fill, fill, (fill, fill, fill), by_predictor))
 
     def moments(self, fill: Values) -> "Moments":
         return Moments(fill, fill, fill, fill, ((fill,) * 4,) * self.predictors)

@@ -26,8 +26,8 @@ _CELLS = 12  # on each side of an observation, in the search for another foot
 _PROMISING = 1.2  # times the squared distance, within which a rough estimate may yet be nearer
 
 
-class _Point(NamedTuple):
-    """A point of the curve. The first axis of `u` and `slope` is the predictors."""
+class _Tangent(NamedTuple):
+    """A point of the curve, with its slope. The first axis of `u` and `slope` is the predictors."""
 
     u: Values
     e: Values
@@ -44,8 +44,8 @@ class _Point(NamedTuple):
         at_zero = self.e - _dot(self.slope, self.u)
         return -self.slope * (at_zero / (1 + _dot(self.slope, self.slope))) - self.u
 
-    def along_tangent(self, u: Values) -> "_Point":
-        return _Point(u, self.e + _dot(self.slope, u - self.u), self.slope)
+    def along_tangent(self, u: Values) -> "_Tangent":
+        return _Tangent(u, self.e + _dot(self.slope, u - self.u), self.slope)
 
 
 def find_feet(
@@ -62,9 +62,11 @@ def find_feet(
     """
     xp = namespace(x)
 
-    def measure(u: Values) -> _Point:
+    def measure(u: Values) -> _Tangent:
         fitted, slopes = slopes_at(x + u * x_sigma)
-        return _Point(u, (fitted - y) * weight, xp.where(x_sigma > 0, slopes * x_sigma * weight, 0))
+        return _Tangent(
+            u, (fitted - y) * weight, xp.where(x_sigma > 0, slopes * x_sigma * weight, 0)
+        )
 
     near = _descend(measure, xp.zeros_like(x), xp.ones(x.shape[1:], bool))
     start, is_promising = _look_around(measure, near, x_sigma > 0)
@@ -96,7 +98,7 @@ def at_feet(block: Block, theta: np.ndarray) -> Block:
     )
 
 
-def _descend(measure: Callable[[Values], _Point], start: Values, is_wanted: Values) -> _Point:
+def _descend(measure: Callable[[Values], _Tangent], start: Values, is_wanted: Values) -> _Tangent:
     """To a local foot by Gauss-Newton steps, whose lengths are a secant's, or halved on a rise."""
     xp, zero = namespace(start), 0 * start[0]
     settled = max(_SETTLED, 30 * float(xp.finfo(start.dtype).eps))
@@ -117,13 +119,13 @@ def _descend(measure: Callable[[Values], _Point], start: Values, is_wanted: Valu
         is_left = is_going & ~is_settled & (steps < _MOST_STEPS)
         return (*_select(is_going, (here, step, stride), carry[:3]), is_left, steps + 1)
 
-    unknown = _Point(start, zero + np.nan, 0 * start)
+    unknown = _Tangent(start, zero + np.nan, 0 * start)
     carry = unknown, 0 * start, zero, is_wanted, zero
     return _repeat(lambda carry: carry[3].any(), advance, carry)[0]
 
 
 def _look_around(
-    measure: Callable[[Values], _Point], foot: _Point, is_unsure: Values
+    measure: Callable[[Values], _Tangent], foot: _Tangent, is_unsure: Values
 ) -> tuple[Values, Values]:
     """The most promising start for another foot, and whether it is worth a descent.
 

@@ -17,12 +17,12 @@ from jaxfit.backends.native.rows import COST, Totals
 from jaxfit.backends.native.triangles import Detail
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome, assess
-from jaxfit.solvers.linalg import Factorisation, Step
+from jaxfit.solvers.linalg import DampedStep, Factorisation
 from jaxfit.solvers.objective import Linearisation, Moments, Space, SumsLayout
 from jaxfit.solvers.solver import Limits
 
 
-class Stored:
+class StoredTree:
     """Where a tree of arrays lies in memory, once it is written. Booleans are kept as 0 and 1.
 
     `at` is the same tree, with a list of each array's places.
@@ -78,7 +78,7 @@ class _Summaries(Factorisation):
     def gradient(self, factor: Array) -> Array:
         return factor[self.p + 1 : -1]
 
-    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
+    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> DampedStep:
         p = self.p
 
         def write(factor: list[Value], damping: list[Value], free: list[Value]) -> list[Value]:
@@ -91,7 +91,7 @@ class _Summaries(Factorisation):
         step, gain, variance = lax.split(
             directly(write, 2 * p + 1, factor, damping, free), [p, 1, p]
         )
-        return Step(step, gain[0], variance)
+        return DampedStep(step, gain[0], variance)
 
 
 class Steps:
@@ -109,9 +109,9 @@ class Steps:
         with module.function("assess", *[POINTER] * 5, INDEX) as arguments:
             self.assessed = self._assess(*arguments)
 
-    def _init(self, inputs: ir.Array, state: ir.Array) -> Stored:
+    def _init(self, inputs: ir.Array, state: ir.Array) -> StoredTree:
         begin = partial(lm.begin, layout=self.layout)
-        return Stored(self._lower(begin, inputs, None, _read(inputs, self.p)), state)
+        return StoredTree(self._lower(begin, inputs, None, _read(inputs, self.p)), state)
 
     def _step(
         self,
@@ -146,7 +146,7 @@ class Steps:
         here: ir.Array,
         outcome: ir.Array,
         solve: Value,
-    ) -> Stored:
+    ) -> StoredTree:
         def assess_state(space: Space, state: lm.State, moments: Moments) -> Outcome[Array]:
             found = assess(space, state.theta, state.here, moments, state.memory.steps, state.stop)
             return found.but(factor=None)
@@ -155,7 +155,7 @@ class Steps:
             ir.call(solve, here, here, asked, out, Detail.VARIANCES)
 
         given = self.state.read(state), self._moments(moments)
-        return Stored(self._lower(assess_state, inputs, solve_here, *given), outcome)
+        return StoredTree(self._lower(assess_state, inputs, solve_here, *given), outcome)
 
     def _moments(self, memory: ir.Array) -> Moments:
         first = self.totals.of_moments.start

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxfit.solvers import lm
 from jaxfit.solvers.assess import Outcome, Stop, assess
-from jaxfit.solvers.linalg import Gram, Step
+from jaxfit.solvers.linalg import DampedStep, Gram
 from jaxfit.solvers.objective import Objective
 from jaxfit.solvers.solver import Limits
 from jaxfit.tracing.curve import Columns
@@ -61,7 +61,7 @@ class Fused(Gram):
         below = [partial[i * (i + 1) // 2 :] for i in range(size)]
         return jnp.array([[below[max(i, j)][min(i, j)] for j in range(size)] for i in range(size)])
 
-    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> Step:
+    def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> DampedStep:
         """By J'J + diag(damping) = L D L', with a column left out where its pivot is lost."""
         p = len(damping)
         rows = [[factor[i, j] for j in range(i + 1)] for i in range(p + 1)]
@@ -83,7 +83,7 @@ class Fused(Gram):
         mixes = [back_substitute(last) for last in range(p + 1)]
         variance = [sum(mixes[i][k] ** 2 * inverses[i] for i in range(k, p)) for k in range(p)]
         gain = sum(rows[p][k] ** 2 * inverses[k] for k in range(p))
-        return Step(jnp.array(mixes[p][:p]), jnp.asarray(gain), jnp.array(variance))
+        return DampedStep(jnp.array(mixes[p][:p]), jnp.asarray(gain), jnp.array(variance))
 
 
 FUSED = Fused()
