@@ -64,9 +64,8 @@ def find_feet(
 
     def measure(u: Values) -> _Tangent:
         fitted, slopes = slopes_at(x + u * x_sigma)
-        return _Tangent(
-            u, (fitted - y) * weight, xp.where(x_sigma > 0, slopes * x_sigma * weight, 0)
-        )
+        slope = xp.where(x_sigma > 0, slopes * x_sigma * weight, 0)
+        return _Tangent(u, (fitted - y) * weight, slope)
 
     near = _descend(measure, xp.zeros_like(x), xp.ones(x.shape[1:], bool))
     start, is_promising = _look_around(measure, near, x_sigma > 0)

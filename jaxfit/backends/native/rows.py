@@ -412,6 +412,9 @@ def _compile_tally(
         visit.totals[LATEST] = found.last.item()
         for place, part in zip(totals.of_sums, jax.tree.leaves(found.sums), strict=True):
             visit.totals[place] += part.item()
+        with ir.when(visit.fresh > 0):
+            moments = lowered(lambda *given: block(is_full, *given).moments(1), visit.size, own)
+            totals.pool(visit.totals, jax.tree.map(np.ndarray.item, moments))
 
     module, totals = ir.Module(), Totals(layout)
     with module.function("tally", *_SIGNATURE) as arguments:
@@ -425,8 +428,4 @@ def _compile_tally(
                 write(False)
             with ir.when(~has_gaps):
                 write(True)
-        if is_measured:
-            with ir.when(visit.fresh > 0):
-                moments = lowered(lambda *given: block(False, *given).moments(1), visit.size, own)
-                totals.pool(visit.totals, jax.tree.map(np.ndarray.item, moments))
     return Library(str(module))
