@@ -282,7 +282,7 @@ class _RowByRow(KernelBlock):
             loaded = {name: part.reshape(*shape, 1, 1) for (name, shape), part in parts}
             row = self.data.but(place=i, **loaded)
             live = left > 0 if row.weight is None else (left > 0) & (row.weight != 0)
-            return add(carry, row, np.ones((1, 1), bool) if self.is_full else live), left - 1
+            return add(carry, row, jnp.ones((1, 1), bool) if self.is_full else live), left - 1
 
         return lax.fori_loop(np.int64(0), self.size, add_row, (start, self.data.count[None]))[0]
 
