@@ -9,19 +9,31 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from jaxfit.pipeline.fits import Flag, where
 from jaxfit.problem import censoring
-from jaxfit.problem.problem import Independent
+from jaxfit.problem.problem import Independent, Problem
 
 
 def count_censored(problem: Independent) -> np.ndarray:
     """In each lane."""
     if not problem.likelihood.is_censored:
         return np.zeros(len(problem.data.y), int)
-    return np.count_nonzero(censoring.sides_of(problem.data), -1)
+    data = problem.data
+    assert data.limits is not None
+    y, lower, upper = np.asarray(data.y), *data.limits.swapaxes(0, 1)
+    return (((y <= lower) | (y >= upper)) & data.live()).sum(-1)
 
 
 def has_sigma_to_allow_for(problem: Independent) -> bool:
     return problem.likelihood.is_censored and not problem.likelihood.known_variance
+
+
+def flag_few_measured(problem: Problem) -> np.ndarray | int:
+    """The lanes whose measured rows leave nothing to estimate sigma from."""
+    if not isinstance(problem, Independent) or not has_sigma_to_allow_for(problem):
+        return 0
+    measured = problem.data.live().sum(-1) - count_censored(problem)
+    return where(measured <= problem.n_free - problem.n_priors, Flag.NO_DOF)
 
 
 @np.errstate(all="ignore")

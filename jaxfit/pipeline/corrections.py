@@ -69,7 +69,9 @@ def _add_one_count(problem: Independent, fits: Fits) -> Correction | None:
     likelihood = problem.likelihood
     to_edge = np.abs([fits.theta - edge for edge in likelihood.mean_range]).min(0)
     may_vanish = (to_edge**2 < fits.variance) & problem.curve.linear
-    if not len(lanes := np.flatnonzero(fits.has(Flag.AT_BOUND) | may_vanish.any(1))):
+    is_poisson = np.equal(fits.noise_by_name.get("alpha", 1), 0)  # That bound is no edge.
+    on_edge = fits.has(Flag.AT_BOUND) & (~is_poisson | problem.at_bounds(fits.theta).any(1))
+    if not len(lanes := np.flatnonzero(on_edge | may_vanish.any(1))):
         return None
     part, own = problem.take(lanes), fits.take(lanes)
     live, trials = part.data.live(), part.data.weights**2

@@ -178,7 +178,7 @@ def standard_errors(fit: Fit) -> np.ndarray:
     """The same as `add_ties(...).stderr`, but with no covariance unless a tie needs one."""
     if fit.covariance is not None:
         return add_ties(fit, fit.covariance).stderr
-    if has_sigma_to_allow_for(fit.task.problem):
+    if has_sigma_to_allow_for(fit.task.problem) and fit.fits.scores is None:  # Those allow for it.
         return add_ties(fit, estimate_covariance(fit)).stderr
     return uncorrected_errors(correct(fit))
 

@@ -7,18 +7,22 @@ from jax.errors import JaxRuntimeError
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
+from jaxfit.pipeline.censored import flag_few_measured
 from jaxfit.pipeline.doubts import doubt_flags
 from jaxfit.pipeline.fits import FAILURES, UNSURE, Fits, Flag, pack_noise, where
 from jaxfit.pipeline.noise import estimate_noise, flag_noise, hold_noise, needs_noise
 from jaxfit.pipeline.optimizers import optimize
 from jaxfit.pipeline.options import Options
 from jaxfit.pipeline.probes import EVALUATE, Solved, has_vague_x, is_clean, past_infinity
+from jaxfit.pipeline.scoring import can_score, score_lanes
 from jaxfit.pipeline.verdict import are_distinct, diagnose, flag_clean, flag_rivals
+from jaxfit.problem.estimators import Noise
 from jaxfit.problem.problem import Independent, Nested, Problem, SomeProblem
+from jaxfit.problem.variances import Reweighted
 from jaxfit.records import alike, is_any, unbox
 from jaxfit.search import search
 from jaxfit.search.breakpoints import Moves, breakpoint_moves, past_breakpoints, switches
-from jaxfit.search.evidence import leaves_signal, no_signal
+from jaxfit.search.evidence import has_trend_as_baseline, leaves_signal, no_signal
 from jaxfit.search.rows import sampled
 from jaxfit.search.symmetry import with_signs_of_start
 from jaxfit.solvers.descent import Descent
@@ -68,16 +72,30 @@ def fit_plain_lanes(
     """
     is_direct = options.solver_for(problem) == "lm" and options.search is not True
     lacks_start = math.isnan((start if start.strides[0] else start[0]).sum())  # One may serve all.
-    if not is_direct or problem.is_long or needs_noise(problem) or lacks_start:
+    if not is_direct or problem.is_long or lacks_start or _has_breakpoints(problem, options):
         return None
-    if _has_breakpoints(problem, options):
+    problem, noise = problem.in_order(), {}
+    if not needs_noise(problem):
+        outcome, doubtful = _minimise_quickly(problem, start, options)
+    elif can_score(problem) and options.max_steps is options.tol is None:
+        outcome, noise = score_lanes(problem, start)
+        problem = _hold_for_flags(problem, outcome.theta, noise)
+        doubtful = _are_in_doubt(problem, outcome, options)
+    else:
         return None
-    problem = problem.in_order()
-    outcome, doubtful = _minimise_quickly(problem, start, options)
     # With no cost, a lane that is to be fitted again is spared any further work.
     outcome = outcome.but(cost=np.where(doubtful, np.nan, outcome.cost))
     fits = with_signs_of_start(problem, Fits.of(outcome, flag_clean(problem, outcome)), start)
+    if noise:
+        fits = fits.but(noise=pack_noise(noise), flags=fits.flags | flag_noise(noise))
     return flag_residuals(problem, fits), np.flatnonzero(doubtful)
+
+
+def _hold_for_flags(problem: Independent, theta: np.ndarray, noise: Noise) -> Independent:
+    """Weights that follow the curve take long to work out, and few models' flags read them."""
+    if isinstance(problem.likelihood, Reweighted) and not has_trend_as_baseline(problem.curve):
+        return problem.with_likelihood(problem.likelihood.as_constant())
+    return hold_noise(problem, theta, noise)
 
 
 def flag_residuals(problem: Independent, fits: Fits) -> Fits:
@@ -154,7 +172,7 @@ def _fit_from(problem: Problem, start: np.ndarray, options: Options, detail: boo
         fits = with_signs_of_start(problem, fits, start)
     if not noise:
         return fits
-    flags = fits.flags | flag_noise(problem, noise)
+    flags = fits.flags | flag_noise(noise) | flag_few_measured(problem)
     dispersion = noise.get("variance", fits.dispersion)
     return fits.but(noise=pack_noise(noise), flags=flags, dispersion=dispersion)
 
@@ -214,10 +232,14 @@ def _minimise_quickly(
     steps = min(_careful_run(problem, options).max_steps, _QUICK_STEPS)
     tol, is_double = options.run("lm", STATIONARY).tol, problem.members[0].dtype == "float64"
     outcome = solve(problem, theta, Run(steps, tol, rough=is_double))
+    return outcome, _are_in_doubt(problem, outcome, options)
+
+
+def _are_in_doubt(problem: Problem, outcome: Solved, options: Options) -> np.ndarray:
     doubtful = ~is_clean(outcome) | (outcome.inflation > _LOOSE) | has_vague_x(problem)
     if options.search is not False and problem.curved.any():
         doubtful |= leaves_signal(problem, outcome)
-    return outcome, doubtful
+    return doubtful
 
 
 def _worth_a_search(

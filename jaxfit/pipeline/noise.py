@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
-from jaxfit.pipeline.censored import count_censored
 from jaxfit.pipeline.fits import Flag, where
 from jaxfit.pipeline.probes import EVALUATE, MEASURE
 from jaxfit.pipeline.rank import invert_jacobian, prior_share
@@ -143,14 +142,11 @@ def _add_scale_and_variance(
     return noise
 
 
-def flag_noise(problem: Problem, noise: Noise) -> np.ndarray | int:
+def flag_noise(noise: Noise) -> np.ndarray | int:
     """What its estimates add to the verdict."""
     flags = where(noise["alpha"] == 0, Flag.AT_BOUND) if "alpha" in noise else 0
     if "base" in noise:
         flags |= where(noise["base"] != 1, Flag.UNEVEN_NOISE)
-    if "sigma" in noise and isinstance(problem, Independent):
-        measured = problem.data.live().sum(-1) - count_censored(problem)
-        flags |= where(measured <= problem.n_free - problem.n_priors, Flag.NO_DOF)
     return flags
 
 

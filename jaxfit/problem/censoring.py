@@ -86,7 +86,7 @@ class Sigma(Estimator):
     The measured rows' term, n log(1 / sigma), is kept whole. So the start hardly matters.
     """
 
-    name, start = "sigma", 1
+    name, start, n_sums = "sigma", 1, 3
 
     def measure(
         self, likelihood: "Likelihood", data: Data[np.ndarray], fitted: np.ndarray, noise: Noise

@@ -150,27 +150,32 @@ class Poisson(Counts):
 class Overdispersion(Estimator):
     """alpha = 1 / theta, by maximum likelihood (Lawless, 1987). Zero is the Poisson limit."""
 
-    name, start = "alpha", 0
+    name, start, n_sums = "alpha", 0, 2
 
     def measure(
         self, likelihood: Likelihood, data: Data[np.ndarray], fitted: np.ndarray, noise: Noise
     ) -> Sequence[np.ndarray]:
-        return self.score(fitted.clip(0), np.asarray(data.y, float), noise[self.name][:, None])
+        mean, alpha = fitted.clip(0), noise[self.name][:, None]
+        return self.score(mean, np.asarray(data.y, float), alpha, 1 / (1 + alpha * mean))
 
     @staticmethod
-    def score(mean: A, y: A, alpha: A) -> tuple[A, ...]:
+    def score(mean: A, y: A, alpha: A, shrink: A) -> tuple[A, ...]:
         """The score is theta**2 (u - log(1 + u) + R(y + theta) - R(theta)).
 
-        Here u = (y - f) / (theta + f), and R is the logarithm less the digamma function.
+        Here u = (y - f) / (theta + f), R is the logarithm less the digamma function, and `shrink`
+        is 1 / (1 + alpha f).
         """
-        xp, shrink = namespace(mean), 1 / (1 + alpha * mean)
-        excess, theta = (y - mean) * shrink, 1 / xp.maximum(alpha, 1 / _MOST_THETA)
-        u, share = alpha * excess, 1 / (1 + alpha * y)
-        bend = theta**2 * (u - xp.log((1 + alpha * y) * shrink))
-        bend = xp.where(abs(u) < _NEAR, excess**2 * (1 / 2 - u * (1 / 3 - u / 4)), bend)
-        stirling = -y * share * (1 / 2 + alpha * (1 + share) / 12)
-        exact = theta**2 * (_log_less_digamma(y + theta) - _log_less_digamma(theta))
-        return bend + xp.where(theta > _LARGE_THETA, stirling, exact), (mean * shrink) ** 2 / 2
+        xp, alpha = namespace(mean), namespace(mean).maximum(alpha, 1 / _MOST_THETA)
+        theta, excess = 1 / alpha, (y - mean) * shrink
+        rest, ratio, inverse = _split_digamma(y + theta)
+        first, first_ratio, _ = _split_digamma(theta)
+        u, is_large, share = alpha * excess, theta > _LARGE_THETA, theta * inverse
+        logarithm = xp.log((1 + alpha * y) * shrink * xp.where(is_large, 1, ratio))
+        exact = theta**2 * (u - logarithm + rest - (first - xp.log(first_ratio)))
+        series = excess**2 * (1 / 2 - u * (1 / 3 - u * 0.25))
+        bend = xp.where(abs(u) < _NEAR, series, theta**2 * (u - logarithm))
+        stirling = -y * share * (1 / 2 + alpha * (1 + share) * (1 / 12))
+        return xp.where(is_large, bend + stirling, exact), (mean * shrink) ** 2 / 2
 
     def update(self, sums: Sequence[np.ndarray], value: np.ndarray) -> Step:
         score, information = sums
@@ -182,16 +187,17 @@ class Overdispersion(Estimator):
         return Step(np.clip(value + score / information, least, most), error)
 
 
-def _log_less_digamma(z: A) -> A:
-    """To 8 digits, by Stirling's series at z + 6 and the recurrence."""
-    # Those six reciprocals pair off, as z (z + 5) is 4 less than (z + 1) (z + 4), and so on.
-    outer, inverse = z * (z + 5), 1 / (z + 6)
-    middle, inner, square = outer + 4, outer + 6, inverse * inverse
-    reciprocals = (
-        (2 * z + 5) * (middle * inner + outer * (middle + inner)) / (outer * middle * inner)
-    )
-    series = inverse / 2 + square * (1 / 12 - square * (1 / 120 - square / 252))
-    return series + reciprocals + namespace(z).log(z * inverse)
+def _split_digamma(z: A) -> tuple[A, A, A]:
+    """a, b and 1 / z, where log z - digamma(z) = a - log b, by Stirling's series at z + 6."""
+    # The six reciprocals pair off, as z (z + 5) is 4 less than (z + 1) (z + 4), and so on.
+    outer, far = z * (z + 5), z + 6
+    others = (outer + 4) * (outer + 6)
+    common = 1 / (outer * others * far)  # One division serves for all.
+    near, inverse = common * others * far * (z + 5), common * outer * others
+    reciprocals = (2 * z + 5) * (others + outer * (2 * outer + 10)) * far * common
+    square = inverse * inverse
+    series = inverse / 2 + square * (1 / 12 - square * (1 / 120 - square * (1 / 252)))
+    return series + reciprocals, far * near, near
 
 
 @dataclass(frozen=True)
@@ -224,23 +230,34 @@ class NegativeBinomial(Poisson):
         if self.is_held:
             return self, data
         root = np.fmax(noise["alpha"], 1 / _MOST_THETA) ** -0.5
-        return self.but(is_held=True), data.reweighted(root[:, None] * np.ones(data.y.shape[-1]))
+        by_row = np.broadcast_to(root[:, None], (len(root), data.y.shape[-1]))
+        return self.but(is_held=True), data.reweighted(by_row)
 
     def surrogate(self, data: Data[np.ndarray]) -> Data[np.ndarray]:
         return super().surrogate(data.but(weight=data.live() * 1.0) if self.is_held else data)
 
     def terms(self, fitted: Array, rows: Rows) -> Terms:
         """Its score is Poisson's, over 1 + f / theta."""
-        theta, poisson = rows.weight**2, super().terms(fitted, rows)
+        theta, poisson = self._theta(rows), super().terms(fitted, rows)
         y, mean = rows.y, self.mean_of(fitted) + 2 * _ROUND_OFF * self.barrier
+        root = lax.rsqrt(1 + mean * (1 / theta))
+        residual, gain = poisson.residual * root, poisson.gain * root
+        if self.n_scores:
+            cost = jnp.where(mean >= -_ROUND_OFF, residual**2, np.nan)
+            scores = Overdispersion.score(mean, y, 1 / theta, root * root)
+            return Terms(residual, gain, cost, poisson.square, scores=scores)
         shifted = _log_ratio(y + theta, mean + theta, y - mean)
         if self.is_linked:
             of_count = jnp.log(y) - fitted - shifted
         else:
             of_count = _log_ratio(y * (mean + theta), mean * (y + theta), theta * (y - mean))
-        cost = jnp.where(y > 0, y * of_count, 0) - theta * shifted
-        cost, root = jnp.where(mean >= -_ROUND_OFF, 2 * cost, np.nan), lax.rsqrt(1 + mean / theta)
-        return Terms(poisson.residual * root, poisson.gain * root, cost, poisson.square)
+        cost = 2 * (jnp.where(y > 0, y * of_count, 0) - theta * shifted)
+        return Terms(residual, gain, jnp.where(mean >= -_ROUND_OFF, cost, np.nan), poisson.square)
+
+    def _theta(self, rows: Rows) -> Array:
+        if rows.scale is None:
+            return rows.weight**2
+        return 1 / jnp.maximum(rows.scale, 1 / _MOST_THETA)
 
     def standardised(self, fitted: A, y: A, weight: A) -> tuple[A, A]:
         excess, gain = super().standardised(fitted, y, weight)
@@ -254,7 +271,7 @@ class NegativeBinomial(Poisson):
         return fitted * (1 + noise["alpha"][:, None] * fitted)
 
     def variance_coefficients(self, rows: Rows) -> tuple[Array | float, Array | float]:
-        return rows.weight**2, 1.0
+        return rows.weight**2, rows.weight**2 / self._theta(rows)
 
     def log_mass(self, fitted: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
         from scipy.special import gammaln, xlogy

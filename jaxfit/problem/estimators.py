@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Noise: TypeAlias = Mapping[str, np.ndarray]  # estimated properties by name, each with its lanes
 Part: TypeAlias = tuple[Data[np.ndarray], np.ndarray]  # some curves' data and fitted values
 
-_MOST_STEPS = 50
+_MOST_STEPS = 8  # for one curve; the fit then has its turn
 _SETTLED = 1e-4  # of an estimate's standard error
 _MOST_STRETCH = 3  # of a step by its secant; more shows that the score is far from linear
 
@@ -35,6 +35,7 @@ class Estimator:
 
     name: ClassVar[str]
     start: ClassVar[float]
+    n_sums: ClassVar[int]  # that a kernel makes for it
     lower: ClassVar[float] = 0
     upper: ClassVar[float] = math.inf
     unit: ClassVar[float] = 0  # a size beside which a change is small, even at zero
@@ -98,6 +99,7 @@ class Autocorrelation(Estimator):
     """
 
     name, start, lower, upper, unit = "rho", 0, -0.9999, 0.9999, 1
+    n_sums = 5
 
     def measure(
         self, likelihood: "Likelihood", data: Data[np.ndarray], fitted: np.ndarray, noise: Noise

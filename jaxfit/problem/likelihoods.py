@@ -37,6 +37,8 @@ class Terms(NamedTuple):
     square: Array  # its part in the rss
     robust: Shape | None = None
     size: Array | None = None  # in place of the residual's, for the test of uneven noise
+    scores: tuple[Array, ...] = ()  # its part in the sums of the noise's estimator
+    coupling: Array | None = None  # a column for sigma, whose products with J's follow the scores
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Likelihood(Record):
     known_variance: bool = False
     is_censored: bool = False  # the data's `limits` are then the lower and the upper
     is_serial: bool = False  # the noise is AR(1), with a rho that is yet to be held
+    # The sums that a kernel is to make for the estimator, at the value in the data's `scale` or
+    # `rho`. No step is then judged, so the cost may be any sum of squares.
+    n_scores: int = 0
 
     # What users call it, as noise= and as loss=, and its words for plots and errors.
     noise: ClassVar[str] = "constant"
@@ -166,7 +171,7 @@ class Likelihood(Record):
         residual, gain = self.standardised(fitted, rows.y, rows.weight)
         square = residual * residual
         if self.is_censored:
-            return _censor(residual, gain, rows)
+            return _censor(residual, gain, rows, self.n_scores > 0)
         if self.loss is None or rows.scale is None:
             return Terms(residual, gain, square, square)
         factor = 1 if rows.limits is None else rows.limits[0]
@@ -328,7 +333,7 @@ class Likelihood(Record):
         return np.clip(y, *data.limits.swapaxes(0, 1))
 
 
-def _censor(excess: Array, gain: Array, rows: Rows) -> Terms:
+def _censor(excess: Array, gain: Array, rows: Rows, is_scored: bool) -> Terms:
     """With no sigma yet, it is the limit of a small one: a row past its limit costs nothing."""
     assert rows.limits is not None
     side, square = censoring.find_sides(rows.y, rows.limits[0], rows.limits[1]), excess * excess
@@ -336,12 +341,16 @@ def _censor(excess: Array, gain: Array, rows: Rows) -> Terms:
         counts = ~(side * excess > 0)
         square = jnp.where(counts, square, 0)
         return Terms(jnp.where(counts, excess, 0), jnp.where(counts, gain, 0), square, square)
-    is_seen, tail = side == 0, censoring.Tail.at(side * excess * (1 / sigma))
+    scaled = excess * (1 / sigma)
+    is_seen, tail = side == 0, censoring.Tail.at(side * scaled)
     residual, factor = censoring.as_least_squares(excess, side, sigma, tail)
     cost = jnp.where(is_seen, square, -2 * sigma**2 * tail.log_share)
     square = jnp.where(is_seen, square, sigma**2 * tail.square)
     size = jnp.where(is_seen, abs(excess), _ROOT_SIZE * sigma * tail.square)
-    return Terms(residual, gain * factor, cost, square, size=size)
+    if not is_scored:
+        return Terms(residual, gain * factor, cost, square, size=size)
+    scores = censoring.Sigma.score(scaled, side, tail)
+    return Terms(residual, gain * factor, square, square, None, size, scores, scaled * factor)
 
 
 class Observed(NamedTuple):

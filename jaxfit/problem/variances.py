@@ -8,20 +8,25 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
-from jaxfit.problem.data import Data
+from jaxfit.problem.data import Data, Rows
 from jaxfit.problem.estimators import Estimator, Noise, Step
-from jaxfit.problem.likelihoods import Likelihood, Relative, sizes_of
+from jaxfit.problem.likelihoods import Likelihood, Relative, Terms, sizes_of
 from jaxfit.records import A, namespace
 
-_LONGEST_POWER_STEP = 0.25
+_LONGEST_POWER_STEP = 0.5
+_NEAR = 1  # standard error, within which a step is Newton's
 _LEAST_ADDITIVE = 1e-5  # its mean share of the variance; less is as good as none
 _MOST_GROWTH = 100  # of the ratio in one step, which may aim at infinity
 
 
 class Trend(Estimator):
     """The parameter of a variance V that leaves r**2 / V no trend with the slope of log V by it."""
+
+    n_sums = 9  # the last three give the rss of a constant
 
     def variance(self, fitted: A, value: A) -> tuple[A, A]:
         """V, and that slope."""
@@ -38,14 +43,24 @@ class Trend(Estimator):
     def score(square: A, slope: A) -> tuple[A, ...]:
         """A row where y and the curve are both exactly zero tells nothing of the noise."""
         counts = namespace(square).where((square == 0) & (slope == 0), 0.0, 1.0)
-        return counts, slope, slope * slope, square, square * slope
+        return counts, slope, slope**2, square, square * slope, square * slope**2
 
     def update(self, sums: Sequence[np.ndarray], value: np.ndarray) -> Step:
-        rows, slopes, squared_slopes, squares, products = sums
+        rows, slopes, squared_slopes, squares, products, squared_products = sums
         mean = slopes / rows
-        spread = squared_slopes / rows - mean**2
-        new = self.advance(value, (products / squares - mean) / spread, mean)
-        return Step(new.clip(self.lower, self.upper), np.sqrt(2 / (rows * spread)))
+        spread, trend = squared_slopes / rows - mean**2, products / squares - mean
+        # Near the end, the curvature that is observed takes over from the one that is expected.
+        observed = self.curvature(
+            squared_products / squares - (products / squares) ** 2, spread, trend
+        )
+        error = np.sqrt(2 / (rows * spread))
+        is_near = (abs(trend) < _NEAR * error * spread) & (observed > spread / 4)
+        new = self.advance(value, trend / np.where(is_near, observed, spread), mean)
+        return Step(new.clip(self.lower, self.upper), error)
+
+    def curvature(self, weighted: np.ndarray, spread: np.ndarray, trend: np.ndarray) -> np.ndarray:
+        """From the slopes' variance as weighted by the squares, their plain one and the trend."""
+        return weighted
 
     def advance(self, value: np.ndarray, step: np.ndarray, mean_slope: np.ndarray) -> np.ndarray:
         raise NotImplementedError
@@ -73,7 +88,10 @@ class Ratio(Trend):
     def variance(self, fitted: A, value: A) -> tuple[A, A]:
         square = fitted * fitted
         variance = 1 + value * square
-        return variance, square / variance
+        return variance, square * (1 / variance)
+
+    def curvature(self, weighted: np.ndarray, spread: np.ndarray, trend: np.ndarray) -> np.ndarray:
+        return 2 * weighted + trend**2 - spread
 
     def advance(self, value: np.ndarray, step: np.ndarray, mean_slope: np.ndarray) -> np.ndarray:
         new = value + step / np.maximum(1 - step * mean_slope, 1 / _MOST_GROWTH)
@@ -88,6 +106,16 @@ class Reweighted(Likelihood):
     @property
     def is_iterated(self) -> bool:
         return True
+
+    def terms(self, fitted: Array, rows: Rows) -> Terms:
+        """To be scored, its weights follow the curve."""
+        if not self.n_scores or not isinstance(self.estimator, Trend) or rows.scale is None:
+            return super().terms(fitted, rows)
+        variance, slope = self.estimator.variance(fitted, rows.scale)
+        weight = rows.weight * jnp.sqrt(1 / variance)
+        terms, y = super().terms(fitted, rows._replace(weight=weight)), rows.y * weight
+        scores = self.estimator.score(terms.square, slope)
+        return terms._replace(scores=(*scores, weight * weight, weight * y, y * y))
 
     def deviation(self, fitted: np.ndarray, weight: np.ndarray, noise: Noise) -> np.ndarray:
         trend = self.estimator

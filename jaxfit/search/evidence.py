@@ -102,6 +102,11 @@ def _read(curve: Curve) -> _Signal:
     return _Signal([], 1, places, rows, features)
 
 
+def has_trend_as_baseline(curve: Curve) -> bool:
+    """If not, a fit's sums tell `no_signal` all that it needs of least squares."""
+    return bool(_signal_of(curve).amplitudes)
+
+
 def no_signal(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndarray:
     """Whether each lane's fit beats its baseline by no more than a search would in pure noise."""
     signal = _signal_of(problem.curve)

@@ -53,6 +53,7 @@ class Outcome(Lanes, Generic[A]):
     trends: A | None = None  # (keys,), for any noise but counts
     pearson: A | None = None  # for counts
     pearson_dof: A | None = None
+    scores: A | None = None  # (any,): the sums of the noise's estimator, where they were asked for
     factor: A | None = None  # on the host, the upper triangle R of [J r] = QR
     history: A | None = None  # the cost at each step; entries past `steps` mean nothing
     path: A | None = None  # theta at each step, where there are two parameters
@@ -110,6 +111,8 @@ def assess(
         stop=stop,
         factor=here.factor,
     )
+    if here.sums.scores:
+        outcome = outcome.but(scores=jnp.stack(here.sums.scores))
     return add_scores(outcome, here.sums, moments, norms[-1], dof)
 
 

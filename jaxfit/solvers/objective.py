@@ -17,6 +17,7 @@ from jax import Array, lax
 
 from jaxfit.problem.counts import Counts
 from jaxfit.problem.data import Data, Rows
+from jaxfit.problem.estimators import Autocorrelation
 from jaxfit.problem.likelihoods import Likelihood, Terms
 from jaxfit.problem.whitening import couples_rows, predict_in_kernel
 from jaxfit.records import Record
@@ -71,6 +72,7 @@ class Sums(NamedTuple):
     pairs: Values | None = None  # of the squared products of adjacent residuals
     scatter: TrendSums | None = None  # for any noise but counts
     pearson: Pearson | None = None  # for counts
+    scores: tuple[Values, ...] = ()  # for the noise's estimator
 
 
 class SumsLayout(NamedTuple):
@@ -79,14 +81,17 @@ class SumsLayout(NamedTuple):
     is_robust: bool
     is_discrete: bool
     predictors: int  # that are tested for a trend
+    scores: int = 0
 
     @classmethod
     def of(cls, likelihood: Likelihood, predictors: int) -> "SumsLayout":
         tested = min(predictors, MOST_PREDICTORS)
-        return cls(likelihood.loss is not None, likelihood.is_discrete, tested)
+        return cls(likelihood.loss is not None, likelihood.is_discrete, tested, likelihood.n_scores)
 
     def sums(self, fill: Values) -> Sums:
-        sums = Sums(*[fill] * (5 if self.is_robust else 2), pairs=fill)
+        sums = Sums(
+            *[fill] * (5 if self.is_robust else 2), pairs=fill, scores=(fill,) * self.scores
+        )
         if self.is_discrete:
             return sums._replace(pearson=Pearson(fill, fill))
         by_predictor = ((fill, fill),) * self.predictors
@@ -184,9 +189,15 @@ class KernelBlock(Record):
         """W times (any, rows, lanes) values, which are zero in the rows that don't count."""
         if rows.whiten is not None:
             return rows.whiten[..., 0] @ values
+        return self._innovate(rows, values, live, of_moments)[0]
+
+    def _innovate(
+        self, rows: Data[Array], values: Array, live: Array, of_moments: bool
+    ) -> tuple[Array, Array, Array]:
+        """Under AR(1) noise: the whitened values, phi, and what was expected of each value."""
         with_ones = jnp.concatenate([live[None].astype(values.dtype), values])
         phi, expected = jnp.split(self.predict(rows, with_ones, live, of_moments), [1])
-        return (values - expected) * lax.rsqrt(1 - phi * phi)
+        return (values - expected) * lax.rsqrt(1 - phi * phi), phi[0], expected
 
     def linearise_rows(self, space: Space, theta: Array) -> Callable:
         """The map from some rows to the curve, its derivatives, and those rows as weighted."""
@@ -223,7 +234,10 @@ class KernelBlock(Record):
                 root = jnp.where(live, jnp.sqrt(_size(terms, rows)), 0)
                 scatter = sum_scatter(root, level, _offsets(given, first_x, live), _total)
                 sums = sums._replace(scatter=scatter)
-            columns = _rescale(columns, terms.gain, live, space.free)
+            columns, scores = _rescale(columns, terms.gain, live, space.free), terms.scores
+            if terms.coupling is not None:
+                scores += tuple(column * terms.coupling for column in columns)
+            sums = sums._replace(scores=_sum_live(scores, live))
             return Tally(
                 space.algebra.add(tally.partial, columns, residual),
                 tally.cost + _sum_live(terms.cost, live),
@@ -287,8 +301,14 @@ class KernelBlock(Record):
         """Standardise the residuals and the Jacobian, whiten them, and then apply any loss."""
         excess, gain = self.likelihood.standardised(fitted, rows.y, _weight(rows))
         both = jnp.stack([jnp.where(live, excess, 0), *_rescale(columns, gain, live, free)])
-        excess, *columns = self.whiten(rows, both, live)
-        return self._loss_terms(excess, rows), columns
+        if not self.likelihood.n_scores or rows.rho is None:
+            excess, *columns = self.whiten(rows, both, live)
+            return self._loss_terms(excess, rows), columns
+        (excess, *columns), phi, expected = self._innovate(rows, both, live, False)
+        gap = 1 if rows.weight is None else jnp.log(abs(phi)) / jnp.log(abs(rows.rho))
+        before, slope = jnp.where(phi == 0, 0, jnp.stack([expected[0] / phi, gap * phi / rows.rho]))
+        scores = Autocorrelation.score(both[0], before, phi, slope)
+        return self._loss_terms(excess, rows)._replace(scores=scores), columns
 
     def _loss_terms(self, excess: Array, rows: Data[Array]) -> Terms:
         zero = jnp.zeros((1, 1), excess.dtype)

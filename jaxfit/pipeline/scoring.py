@@ -1,0 +1,135 @@
+"""The quick way for many curves whose noise has one parameter: Fisher scoring of both at once.
+
+Each pass of the kernel gives the factor of [J r], and the sums of the noise's estimator. No step is
+checked against a cost. So a lane that doesn't soon come to rest is left to `pipeline.noise`, which
+solves the same equations by turns.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxfit.backends.backend import Run
+from jaxfit.backends.choice import solve
+from jaxfit.pipeline.probes import Solved
+from jaxfit.problem.counts import Poisson
+from jaxfit.problem.estimators import Estimator, Noise, Step
+from jaxfit.problem.problem import Independent
+from jaxfit.problem.variances import Reweighted
+from jaxfit.tolerances import FAINT
+
+_APPROACH = Run(60, 1.0, rough=True)  # to within a standard error
+_PASS = Run(0, 0, detail=True, rough=True)
+_MOST_PASSES = 16
+_LAST_STEP = 1e-2  # in standard errors; it is taken, and leaves under a tenth of that
+_SETTLED = 3e-3  # the same for the noise's parameter, which stays where it was measured
+_NEAR_ZERO = 1e-9  # in place of a rho of zero, by which the kernel divides
+
+
+class _Move(NamedTuple):
+    """What a pass says to do."""
+
+    step: np.ndarray  # of theta, as (p, lanes)
+    noise: Step
+    outcome: Solved
+
+
+def can_score(problem: Independent) -> bool:
+    likelihood = problem.likelihood
+    if len(likelihood.estimators) != 1 or likelihood.loss or problem.priors:
+        return False
+    return likelihood.is_iterated + likelihood.is_serial + likelihood.is_censored == 1
+
+
+def score_lanes(problem: Independent, start: np.ndarray) -> tuple[Solved, Noise]:
+    """A lane that has come to rest is at a distance of zero, and any other at infinity."""
+    likelihood, (estimator,) = problem.likelihood, problem.likelihood.estimators
+    simple = Poisson() if likelihood.is_discrete else likelihood.but(is_serial=False)
+    near = solve(problem.with_likelihood(simple), start, _APPROACH)
+    n_scores = estimator.n_sums + start.shape[1] * likelihood.is_censored
+    problem = problem.with_likelihood(likelihood.but(n_scores=n_scores))
+    theta, value = near.theta, _guess(estimator, near)
+    lanes, found = np.arange(len(theta)), {}
+    is_going, values = np.ones(len(theta), bool), value.copy()
+    for turn in range(_MOST_PASSES):
+        step, (new, error), outcome = _measure(problem, theta, value)
+        theta = np.clip(theta + step.T, problem.lower, problem.upper)
+        is_at_rest = (outcome.distance <= _LAST_STEP) & (abs(new - value) <= _SETTLED * error)
+        is_at_rest &= is_going & (outcome.rss > FAINT * outcome.rounding)
+        outcome = outcome.but(theta=theta, distance=np.where(is_at_rest, 0, np.inf), factor=None)
+        if turn == 0:
+            found = {k: a.copy("K") for k, a in vars(outcome).items() if a is not None}
+        elif len(resting := np.flatnonzero(is_at_rest)):
+            for name, array in found.items():
+                array[lanes[resting]] = getattr(outcome, name)[resting]
+            found["steps"][lanes[resting]], values[lanes[resting]] = turn, value[resting]
+        is_going &= ~is_at_rest & np.isfinite(new + outcome.cost)
+        value = new
+        if not len(going := np.flatnonzero(is_going)):
+            break
+        if len(going) < 0.8 * len(lanes):  # Otherwise the copy would cost more than it saves.
+            problem = problem.take(going)
+            lanes, theta, value, is_going = (a[going] for a in (lanes, theta, value, is_going))
+    found["steps"] += near.steps
+    return outcome.but(**found), {estimator.name: values}
+
+
+def _guess(estimator: Estimator, near: Solved) -> np.ndarray:
+    guesses = {"rho": near.autocorrelation, "sigma": np.sqrt(near.dispersion)}
+    return guesses.get(estimator.name, np.full(len(near.cost), float(estimator.start)))
+
+
+def _measure(problem: Independent, theta: np.ndarray, value: np.ndarray) -> _Move:
+    likelihood, (estimator,) = problem.likelihood, problem.likelihood.estimators
+    held = {"rho": np.where(value == 0, _NEAR_ZERO, value)} if likelihood.is_serial else {}
+    outcome = solve(problem.with_data(**held or {"scale": value}), theta, _PASS)
+    assert outcome.factor is not None and outcome.scores is not None
+    outcome, factor, sums = outcome.but(history=None, path=None), outcome.factor, outcome.scores.T
+    if not problem.free.all():  # A held parameter's column is zero, but its row need not be.
+        rows = (
+            np.eye(*factor.shape[1:]) * np.c_[~problem.free, np.zeros(len(problem.free))][:, None]
+        )
+        factor = np.linalg.qr(np.concatenate(np.broadcast_arrays(factor, rows), 1), "r")
+    triangle = np.moveaxis(factor, 0, -1)
+    triangle, misfit = triangle[:-1, :-1], triangle[:-1, -1]
+    if likelihood.is_censored:
+        return _move_with_sigma(estimator, outcome, triangle, misfit, value)
+    if isinstance(likelihood, Reweighted):  # The moments know nothing of the curve's weights.
+        *sums, weight, first, second = sums
+        outcome = outcome.but(total=second - first**2 / weight)
+    return _Move(-_back_substitute(triangle, misfit), estimator.update(sums, value), outcome)
+
+
+def _move_with_sigma(
+    estimator: Estimator,
+    outcome: Solved,
+    triangle: np.ndarray,
+    misfit: np.ndarray,
+    sigma: np.ndarray,
+) -> _Move:
+    """Theta is eliminated from Newton's equations. The errors are those of `pipeline.censored`."""
+    assert outcome.scores is not None
+    seen, pull, curvature, *coupling = outcome.scores.T
+    backward = triangle.swapaxes(0, 1)[::-1, ::-1]
+    shared = _back_substitute(backward, np.array(coupling[::-1]))[::-1]
+    overlap = (shared * shared).sum(0)
+    pull = pull + (shared * misfit).sum(0) / sigma - overlap
+    new = estimator.update([seen, pull, curvature - overlap], sigma)
+    drift = _back_substitute(triangle, shared)
+    step = -_back_substitute(triangle, misfit) * new.value / sigma - drift * (sigma - new.value)
+    dof = seen - np.count_nonzero(outcome.variance > 0, 1)
+    outcome = outcome.but(
+        variance=outcome.variance + (drift**2 / (seen + curvature - overlap)).T,
+        dispersion=np.where(dof > 0, new.value**2 * seen / dof, np.nan),
+        distance=np.where(dof > 0, outcome.distance, np.inf),
+    )
+    return _Move(step, new, outcome)
+
+
+def _back_substitute(triangle: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """With the lanes last. LAPACK would take ten times as long over so many small systems."""
+    solution = np.zeros(right.shape)
+    for j in reversed(range(len(right))):
+        known = sum(triangle[j, k] * solution[k] for k in range(j + 1, len(right)))
+        solution[j] = (right[j] - known) / triangle[j, j]
+    return solution
