@@ -16,13 +16,13 @@ from jaxfit.problem.counts import Poisson
 from jaxfit.problem.estimators import Estimator, Noise, Step
 from jaxfit.problem.problem import Independent
 from jaxfit.problem.variances import Reweighted
-from jaxfit.tolerances import FAINT
+from jaxfit.tolerances import FAINT, STATIONARY
 
 _APPROACH = Run(60, 1.0, rough=True)  # to within a standard error
 _PASS = Run(0, 0, detail=True, rough=True)
 _MOST_PASSES = 16
-_LAST_STEP = 1e-2  # in standard errors; it is taken, and leaves under a tenth of that
-_SETTLED = 3e-3  # the same for the noise's parameter, which stays where it was measured
+_WORTH_A_COPY = 0.8  # the share of the lanes still going, below which the rest are left out
+_SETTLED = 3e-3  # of the noise parameter's error, which moves theta by less than STATIONARY
 _NEAR_ZERO = 1e-9  # in place of a rho of zero, by which the kernel divides
 
 
@@ -42,36 +42,40 @@ def can_score(problem: Independent) -> bool:
 
 
 def score_lanes(problem: Independent, start: np.ndarray) -> tuple[Solved, Noise]:
-    """A lane that has come to rest is at a distance of zero, and any other at infinity."""
+    """A lane that hasn't come to rest is at a distance of infinity."""
     likelihood, (estimator,) = problem.likelihood, problem.likelihood.estimators
     simple = Poisson() if likelihood.is_discrete else likelihood.but(is_serial=False)
     near = solve(problem.with_likelihood(simple), start, _APPROACH)
     n_scores = estimator.n_sums + start.shape[1] * likelihood.is_censored
     problem = problem.with_likelihood(likelihood.but(n_scores=n_scores))
     theta, value = near.theta, _guess(estimator, near)
-    lanes, found = np.arange(len(theta)), {}
-    is_going, values = np.ones(len(theta), bool), value.copy()
+    lanes, is_going = np.arange(len(theta)), np.ones(len(theta), bool)
     for turn in range(_MOST_PASSES):
         step, (new, error), outcome = _measure(problem, theta, value)
-        theta = np.clip(theta + step.T, problem.lower, problem.upper)
-        is_at_rest = (outcome.distance <= _LAST_STEP) & (abs(new - value) <= _SETTLED * error)
+        is_at_rest = (outcome.distance <= STATIONARY) & (abs(new - value) <= _SETTLED * error)
         is_at_rest &= is_going & (outcome.rss > FAINT * outcome.rounding)
-        outcome = outcome.but(theta=theta, distance=np.where(is_at_rest, 0, np.inf), factor=None)
+        distance = np.where(is_at_rest, outcome.distance, np.inf)
+        outcome = outcome.but(distance=distance, steps=outcome.steps + turn, factor=None)
         if turn == 0:
-            found = {k: a.copy("K") for k, a in vars(outcome).items() if a is not None}
+            found, values = outcome.map(lambda array: array.copy("K")), value.copy()
         elif len(resting := np.flatnonzero(is_at_rest)):
-            for name, array in found.items():
-                array[lanes[resting]] = getattr(outcome, name)[resting]
-            found["steps"][lanes[resting]], values[lanes[resting]] = turn, value[resting]
+            _store(found, lanes[resting], outcome.take(resting))
+            values[lanes[resting]] = value[resting]
         is_going &= ~is_at_rest & np.isfinite(new + outcome.cost)
-        value = new
+        theta, value = np.clip(theta + step.T, problem.lower, problem.upper), new
         if not len(going := np.flatnonzero(is_going)):
             break
-        if len(going) < 0.8 * len(lanes):  # Otherwise the copy would cost more than it saves.
+        if len(going) < _WORTH_A_COPY * len(lanes):
             problem = problem.take(going)
             lanes, theta, value, is_going = (a[going] for a in (lanes, theta, value, is_going))
-    found["steps"] += near.steps
-    return outcome.but(**found), {estimator.name: values}
+    return found.but(steps=found.steps + near.steps), {estimator.name: values}
+
+
+def _store(whole: Solved, lanes: np.ndarray, part: Solved) -> None:
+    """As `put`, but in place."""
+    for name, array in vars(whole).items():
+        if array is not None:
+            array[lanes] = getattr(part, name)
 
 
 def _guess(estimator: Estimator, near: Solved) -> np.ndarray:

@@ -88,20 +88,27 @@ def tidy(
 
 def with_signs_of_start(problem: Independent, outcome: Solved, start: np.ndarray) -> Solved:
     """Undo any crossing to a mirror image, such as a peak of negative width."""
-    theta = outcome.theta
-    if not np.count_nonzero(theta * start < 0):
+    if not np.count_nonzero(outcome.theta * start < 0):
         return outcome
-    signs = np.ones_like(theta)
-    for flip in symmetries(problem, theta[0]).flips:
-        j, diagonal = flip.parameter, np.diag(flip.matrix)
-        if not flip.shifts.any() and np.count_nonzero(flip.matrix) == np.count_nonzero(diagonal):
-            flipped = signs * diagonal * theta
-            inside = ((flipped >= problem.lower) & (flipped <= problem.upper)).all(1)
-            signs[inside & (flipped[:, j] * start[:, j] > 0)] *= diagonal
+    signs = find_signs(problem, outcome.theta, start)
     if outcome.factor is not None:
         by_column = np.c_[signs, np.ones(len(signs))][:, None]
         outcome = outcome.but(factor=outcome.factor * by_column)
-    return outcome.but(theta=signs * theta)
+    return outcome.but(theta=signs * outcome.theta)
+
+
+def find_signs(problem: Independent, theta: np.ndarray, start: np.ndarray) -> np.ndarray:
+    """Those that give the mirror image with the start's signs, or the usual one if neither has."""
+    signs = np.ones_like(theta)
+    for flip in symmetries(problem, theta[0]).flips:
+        diagonal = np.diag(flip.matrix)
+        if not flip.shifts.any() and np.count_nonzero(flip.matrix) == np.count_nonzero(diagonal):
+            flipped = signs * diagonal * theta
+            inside = ((flipped >= problem.lower) & (flipped <= problem.upper)).all(1)
+            agreement = (flipped * start)[:, diagonal < 0]
+            gains, loses = (agreement > 0).any(1), (agreement < 0).any(1)
+            signs[inside & gains & (~loses | (flipped @ flip.positive > 0))] *= diagonal
+    return signs
 
 
 class _Trials:

@@ -33,6 +33,7 @@ from jaxfit.pipeline.tasks import (
     split,
 )
 from jaxfit.runtime.threads import one_blas_thread
+from jaxfit.search.symmetry import find_signs
 from jaxfit.solvers.descent import Descent
 
 _MOST_TURNS = 8  # between the whole and the curves' own searches
@@ -85,6 +86,8 @@ def fit_shared(given: Shared, options: Options) -> SharedFit:
     start = given.gather(median_of(part.start) for part in given.parts)[None]
     whole = fit_lanes(given, np.clip(start, given.lower, given.upper), options, detail=True)
     history = whole.flags & (_RESTARTS | Flag.AMBIGUOUS)
+    if mirrored := _mirror_to_start(given.at(whole.theta[0])):
+        whole = fit_lanes(given, given.remember(mirrored)[None], options.but(search=False), True)
     own_history: list[np.ndarray | int] = [0] * len(given.parts)
     for turn in range(_MOST_TURNS):
         problem = as_solved(given, whole).at(whole.theta[0]).refit(whole.theta[0])[0]
@@ -99,6 +102,19 @@ def fit_shared(given: Shared, options: Options) -> SharedFit:
         whole = fit_lanes(given, whole.theta, options.but(search=False), detail=True)
     own = [fits.but(flags=fits.flags | a) for fits, a in zip(own, own_history, strict=True)]
     return _conclude(given.at(whole.theta[0]), problem, whole.but(flags=whole.flags | history), own)
+
+
+def _mirror_to_start(problem: Shared) -> Shared | None:
+    """The mirror image that one fit would report, if it is another and all the curves agree."""
+    if problem.n_priors or not any((part.theta * part.start < 0).any() for part in problem.parts):
+        return None
+    mirrored = problem.with_parts(
+        part.but(theta=part.theta * find_signs(part.problem, part.theta, part.start))
+        for part in problem.parts
+    )
+    values = mirrored.values
+    agree = all((part.theta == part.at(values).theta).all() for part in mirrored.parts)
+    return mirrored if agree and (values != problem.values).any() else None
 
 
 def _fit_own(part: CurveSet, options: Options, is_first: bool) -> Fits:
