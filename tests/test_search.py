@@ -360,3 +360,10 @@ def test_a_dozen_peaks_of_which_some_overlap():
     y = (heights / (1 + ((x[:, None] - centres) / widths) ** 2)).sum(1)
     found = jf.fit(" + ".join(["lorentzian"] * 12), x, y + random.normal(0, 0.05, 600))
     assert values(found.params)[1::3] == approx(centres, abs=0.04)
+
+
+@pytest.mark.parametrize(("rows", "matrix"), [(70_000, False), (50, True)])
+def test_a_jump_is_placed_in_long_data_and_under_a_covariance_matrix(rows, matrix):
+    x, y = noisy(lambda x: 3.0 * (x > 4.321), [], rows, 0.2)
+    found = jf.fit("where(x > m, a, c)", x, y, sigma=np.eye(rows) if matrix else None)
+    assert np.searchsorted(x, found.params["m"], "right") == np.searchsorted(x, 4.321)

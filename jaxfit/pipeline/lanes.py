@@ -211,7 +211,11 @@ def _minimise_long(
         is_plain = is_clean(rough) & (_explained(problem, rough) > _PLAIN)
         moved = are_distinct(rough, theta)  # Otherwise the start may be the nearer.
         theta = np.where((is_plain & moved)[:, None], rough.theta, theta)
-    return solve(problem, theta, options.run("lm", _LONG_TOL).but(detail=detail))
+    run = options.run("lm", _LONG_TOL).but(detail=detail)
+    outcome = solve(problem, theta, run)
+    if not _has_breakpoints(problem, options):
+        return outcome
+    return past_breakpoints(problem, outcome, run, _breakpoint_moves)
 
 
 def _has_breakpoints(problem: Problem, options: Options) -> bool:

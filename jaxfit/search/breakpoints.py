@@ -71,7 +71,9 @@ def breakpoint_moves(problem: Independent, outcome: Solved) -> Moves:
     """Starts at which the zero of a switch lies between other rows than it does in `outcome`."""
     if len(near := np.flatnonzero(is_near_breakpoint(problem, outcome))):
         problem, outcome = problem.take(near).on_host(), outcome.take(near)
-        for start in chain(_move_past_rows(problem, outcome), _move_jumps(problem, outcome.theta)):
+        # Between the rows of long data the minima barely differ, but for those of a jump.
+        nearby = () if problem.is_long else _move_past_rows(problem, outcome)
+        for start in chain(nearby, _move_jumps(problem, outcome.theta)):
             if len(lanes := np.flatnonzero(np.isfinite(start).all(1))):
                 yield near[lanes], np.clip(start, problem.lower, problem.upper)[lanes]
 
@@ -134,7 +136,7 @@ def _move_past_rows(problem: Independent, outcome: Solved) -> Iterator[np.ndarra
     theta = outcome.theta
     variance = problem.free * np.nan_to_num(outcome.variance, nan=1, posinf=1e100)
     for switch in switches(problem.curve):
-        if _is_smooth(switch, problem.take(slice(_SAMPLE)), theta[:_SAMPLE]):
+        if _is_continuous(switch, problem, theta).all():
             continue
         for side in (1, -1):
             gaps = pairwise(_walk_outwards(switch, problem, theta, side))
@@ -155,9 +157,11 @@ def _move_jumps(problem: Independent, theta: np.ndarray) -> Iterator[np.ndarray]
     The cost has no slope there, and is a random walk from gap to gap. But each row that a jump
     passes only changes branch, so one cumulative sum gives the cost at every gap.
     """
-    jumps, data = _find_jumps(problem.curve), problem.data
-    if not jumps or data.x.shape[1] > 1 or data.whiten is not None:
+    data, tests = problem.data, _find_tests(problem.curve)
+    jumps = [test for test in tests if not _is_continuous(test[0], problem, theta)[0]]
+    if not jumps or data.x.shape[1] > 1:
         return
+    problem = problem.with_data(whiten=None, rho=None)  # The correlations are left to the trials.
     x = np.where(is_placed(data), data.x[:, 0], np.nan)
     low, high = np.fmin.reduce(x, -1)[:, None], np.fmax.reduce(x, -1)[:, None]
     # Further rows, with no residuals, show any jump that has left the data.
@@ -219,7 +223,7 @@ def _shift_edges(
 
 
 @lru_cache(16)
-def _find_jumps(curve: Curve) -> list[tuple[Graph, Graph]]:
+def _find_tests(curve: Curve) -> list[tuple[Graph, Graph]]:
     """For each test that the parameters move: its switch, and the curve if it were reversed."""
     if not isinstance(curve, Graph):
         return []
@@ -248,14 +252,15 @@ def _walk_outwards(
         yield np.take_along_axis(x, sizes.argmin(-1)[:, None, None], -1), passed
 
 
-def _is_smooth(switch: Graph, problem: Independent, theta: np.ndarray) -> bool:
-    """Whether only the way of computing the curve changes there, as far as these lanes show."""
+def _is_continuous(switch: Graph, problem: Independent, theta: np.ndarray) -> np.ndarray:
+    """Whether the curve is, at that zero, and then each derivative, as far as a few lanes show."""
+    problem, theta = problem.take(slice(_SAMPLE)), theta[:_SAMPLE]
     sides = (next(_walk_outwards(switch, problem, theta, side)) for side in (1, -1))
     (first, above), (last, below) = sides
     lanes, graph = np.flatnonzero(np.isfinite(above + below)), graph_of(problem.curve)
     if graph is None or not len(lanes):
-        return False
+        return np.zeros(1, bool)
     x = first[lanes] + (last - first)[lanes] * np.linspace(0, 1, _FINE)
     columns = graph.linearised(x, theta[lanes])
     steps = abs(np.diff(columns))
-    return bool((steps.max(-1) <= _JUMP * steps.mean(-1) + _ROUNDING * abs(columns).max(-1)).all())
+    return (steps.max(-1) <= _JUMP * steps.mean(-1) + _ROUNDING * abs(columns).max(-1)).all(0)
