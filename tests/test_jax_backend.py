@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from helpers import DECAY, decay, noisy, quietly, values
 from pytest import approx
+from scipy.integrate import odeint
 
 import jaxfit as jf
 from jaxfit.backends import choice
@@ -36,6 +37,10 @@ def blurred(x, a, k, c):
     return np.convolve(a * np.exp(-k * x), [0.7, 0.3])[: len(x)] + c
 
 
+def by_odeint(x, a, k, c):
+    return odeint(lambda u, _: -k * u, [a], x)[:, 0] + c
+
+
 KINDS = {
     "a search": {"p0": None},
     "bounds and fixed values": {"bounds": {"k": (0.6, 1)}, "fixed": {"c": 10.5}},
@@ -46,6 +51,7 @@ KINDS = {
     "a convolution": {"model": blurred},
     "a program": {"model": lambda x, a, k, c: c - jnp.sort(-a * jnp.exp(-k * x))},
     "a model on the host": {"model": lambda x, a, k, c: decay(x, a, float(k), c)},
+    "an ODE": {"model": by_odeint},
     "a linear model": {"model": "quadratic"},
     "Optax": {"solver": "sgd"},
 }

@@ -65,8 +65,8 @@ def _load_native_backends() -> tuple[Backend, ...]:
     return NATIVE, DRIVEN
 
 
-def _compile_odes(system: System) -> odes.Routine | None:
-    if not _load_native_backends():
+def _compile_odes(system: System, backend: str) -> odes.Routine | None:
+    if not is_native_allowed(backend, 0):
         return None
     return import_module("jaxfit.backends.native.odes").compile_system(system)
 

@@ -140,7 +140,7 @@ def _is_plausible(
     points = layout.outputs.points(x)
 
     def evaluate(nudged: int | slice) -> np.ndarray:
-        start, lower, upper = vars(limits.region).values()
+        start, lower, upper, _ = vars(limits.region).values()
         theta = np.nan_to_num(start, nan=1.0)
         theta[nudged] += _NUDGE * (abs(theta[nudged]) + _NUDGE)
         leaves = subject.split(np.clip(theta, lower, upper))

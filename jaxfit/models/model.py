@@ -216,7 +216,7 @@ class Model(Sealed):
         if not last or last[0] is not parameters or last[1].outputs != outputs:
             key = Key(self._key, form, parameters.key, outputs)
             last = model._last = parameters, model.subject(parameters, outputs), key
-        _, subject, key = last
+        subject, key = last[1], last[2] if region.backend == "auto" else (last[2], region.backend)
         try:
             return TracedModel(model, parameters, find_curve(subject, key, x, region))
         except ModelError as error:

@@ -73,8 +73,9 @@ class TracedModel:
     def untransform(self) -> "TracedModel":
         """With no log scales or covariates."""
         parameters, x = self.parameters, np.delete(self._checked.x, self.covariate_rows, 0)
-        sides = map(parameters.to_own_units, vars(self._checked.region).values())
-        region = Region(*(side[: parameters.plain.size] for side in sides))
+        *sides, backend = vars(self._checked.region).values()
+        start, lower, upper = (parameters.to_own_units(s)[: parameters.plain.size] for s in sides)
+        region = Region(start, lower, upper, backend)
         return self._source.trace(self.form, parameters.plain, x, region, self.outputs)
 
     def frozen(self) -> "TracedModel":

@@ -1,7 +1,7 @@
 """From a call's arguments to its plan: all that its model, options and shapes fix."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace, fields
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -195,7 +195,7 @@ def _find_plan(
     made = _plans(model, parameters, layout, options, hull.lower.tobytes(), hull.upper.tobytes())
     if len(made) == 2:
         return made[1]
-    region = limits.region
+    region = replace(limits.region, backend=options.backend)
     traced = trace_effects(model, layout.form, parameters, x, region, layout.outputs)
     if layout.outputs.is_complex:
         _require_complex(traced, x, region)

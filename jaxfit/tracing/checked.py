@@ -20,7 +20,7 @@ from jaxfit.tracing.capture import Copy, is_library_frame
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Outputs, Region
 from jaxfit.tracing.host import HostCurve, along, difference
-from jaxfit.tracing.program import FixedProgram, holds_at
+from jaxfit.tracing.program import FixedProgram, Program, holds_at
 from jaxfit.tracing.trace import trace
 from jaxfit.tracing.translate import OutOfStepsError, Supervision, Translation
 
@@ -214,6 +214,8 @@ def find_curve(subject: Subject, key: Hashable, x: np.ndarray, region: Region) -
             shelf.clear()
         may_fix_x = sum(isinstance(label, bytes) for label in shelf) < _MOST_FIXED
         known, origin = _try_tracing(subject, x, may_fix_x), Origin.NEW
+        if isinstance(known.curve, Program):
+            known.curve.backend = region.backend
         label = x.tobytes() if isinstance(known.curve, FixedProgram) else x.shape[-1]
         shelf[None if known.curve and known.curve.pointwise else label] = known
     curve = known.curve

@@ -83,11 +83,12 @@ class Outputs:
 
 @record
 class Region:
-    """Where a user's function may be called. Each is (p,)."""
+    """Where a user's function may be called, and how. Each array is (p,)."""
 
     start: np.ndarray  # NaN where none is given; otherwise, probes stay near it
     lower: np.ndarray
     upper: np.ndarray
+    backend: str = "auto"  # "jax" rules out machine code for its ODEs
 
 
 SINGLE = Form("single", ("x",))

@@ -33,7 +33,7 @@ _ODEINT_TOLERANCE = 1.49012e-8  # SciPy's default
 
 Routine = Callable[[np.ndarray, np.ndarray], np.ndarray]  # `integrate`, with lanes, in NumPy
 # The backends put here what gives a system's routine in machine code, where there can be one.
-COMPILERS: list[Callable[[System], Routine | None]] = []
+COMPILERS: list[Callable[[System, str], Routine | None]] = []
 is_in_rates: ContextVar[bool] = ContextVar("is_in_rates", default=False)  # the code being traced
 
 
@@ -197,12 +197,12 @@ class SplitKernel:
     That spares XLA a long compile. A callback from within one kernel would cost more than a solve.
     """
 
-    def __init__(self, function: Callable, args: Sequence[np.ndarray]) -> None:
+    def __init__(self, function: Callable, args: Sequence[np.ndarray], backend: str) -> None:
         with tracing(), jax.default_device(host_device()):
             closed = jax.make_jaxpr(function)(*args)
             solves = _list_solves(closed)
             systems = (eqn.params["system"] for eqn in solves)
-            routines = [next((find(s) for find in COMPILERS), None) for s in systems]
+            routines = [next((find(s, backend) for find in COMPILERS), None) for s in systems]
             self._routines = list(filter(None, routines)) if all(routines) else []
             solutions = [eqn.outvars[0].aval for eqn in solves][: len(self._routines)]
             run = jax.jit(partial(self._run_on, closed))

@@ -33,6 +33,7 @@ class Program:
     """A `Curve` that XLA compiles from its jaxpr."""
 
     numerical = False
+    backend = "auto"  # for its ODEs, on the host
     mixes_rows = False  # its trace for any number of rows shows that they depend on each other
 
     def __init__(self, function: Callable, signature: Signature, rows: int | None) -> None:
@@ -107,13 +108,14 @@ class Program:
             return jnp.moveaxis(result, -1, 0)
 
         claim_xla()
+        backend = self.backend if self.tolerance else "auto"  # Otherwise one kernel serves both.
         widths = _ODE_WIDTHS if self.tolerance else _WIDTHS
         width = next(width for most, width in widths if lanes <= most)
         width = min(width, max(_MOST_VALUES // x.shape[-1], 1))
 
         def run(x: np.ndarray, theta: np.ndarray) -> np.ndarray:
             key, args = (method, program.key, x.shape, width), (x, theta, *program.consts)
-            return kept(key, odes.SplitKernel, kernel, args)(args)[..., :n]
+            return kept((key, backend), odes.SplitKernel, kernel, args, backend)(args)[..., :n]
 
         def run_from(first: int) -> np.ndarray:
             some = np.arange(first, first + width)
