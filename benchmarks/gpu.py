@@ -128,14 +128,17 @@ def time_a_batch(title, model_in, x, typical, values, device):
         show(label, len(y) / np.median([once(work) for _ in range(3)]), f"; first {first:.1f} s")
 
     print(f"{curves:,} {title}")
-    single, some = y.astype(np.float32), y[: curves // 8 + 1]
+    single, some = y.astype(np.float32), y[: curves // 16 or 1]
     ours("float64", y)
     ours("float32", single, dtype="float32")
     ours("float32, already there", jax.device_put(single, device), dtype="float32")
     ours("on the CPU", y, device="cpu")
     if x is GRID:
-        ours("no start", some, p0=None)
-        ours("no start, on the CPU", some[: len(some) // 4 + 1], p0=None, device="cpu")
+        ours("no start", y[: 4 * len(some)], p0=None)
+        ours("no start, on the CPU", some, p0=None, device="cpu")
+        faint = simulate(model, x, typical, len(some) // 2 or 1, noise=2.5)
+        ours("faint", faint)
+        ours("faint, on the CPU", faint, device="cpu")
     if find_spec("optimistix"):
         took = by_optimistix(model_in(jnp), x, some, typical, device)
         show("Optimistix under vmap", len(some) / took)

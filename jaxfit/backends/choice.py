@@ -13,7 +13,7 @@ from jaxfit.backends.backend import Backend, Run
 from jaxfit.backends.xla.backend import FEW, XLA, lanes_with_room, solve_tiles, stage_spec
 from jaxfit.problem.logarithms import are_lost_in_a_tail, can_take_logarithms, in_logarithms
 from jaxfit.problem.problem import Independent, Nested, Problem
-from jaxfit.runtime.devices import HOST, Devices, default_device, is_accelerated
+from jaxfit.runtime.devices import HOST, Devices, default_device, host_memory, is_accelerated
 from jaxfit.runtime.threads import cores
 from jaxfit.runtime.tiles import next_power_of_two
 from jaxfit.solvers import lm, lstsq
@@ -26,15 +26,16 @@ from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.integrator import System
 from jaxfit.tracing.staged import Staged
 
-_WORTH_COMPILING = 1 << 28  # values of Jacobians: what a core fits while a card's kernel compiles
-_XLA_SLOWER = 16  # than native code, on a CPU
+# Values of Jacobians, for each core, on which a card saves the seconds that it takes to start.
+_WORTH_COMPILING = 1 << 31
+_XLA_SLOWER, _LOOPS_SLOWER = 32, 1024  # times as much is saved without native code, and on an ODE
 _LEAST_SHARE = 1 / 8  # of a batch's tile; fewer lanes are done sooner on the CPU
 _TILES_AT_ONCE = 4  # on a card, so that sending, solving and the host's own work overlap
 _MANY_VALUES = 1 << 18  # of y; a batch that fills slabs like this repays a compile
 _CPU_SLAB, _CPU_SLAB_LANES = 1 << 20, 1 << 14  # values of y, and curves
 _GPU_SLAB, _GPU_SLAB_LANES = 1 << 24, 1 << 19
 _MOST_GROWTH = 8  # of a slab, on many cores
-_MOST_SEARCHED = 1 << 21  # values of y
+_SEARCH_BYTES = 1600  # to allow for each value of y: eight times what a search holds
 _LEAST_SLAB = 1 / 8  # of a full one; with fewer curves, its overhead would show
 _MOST_WORKERS = 32  # more would only wait for the GIL
 _LINEAR_STEPS = 3  # one to solve, and the rest to win back what the normal equations lost
@@ -147,9 +148,9 @@ def choose_devices(curve: Curve, y: object, values: int, backend: str) -> Device
         return tuple(sorted(y.devices(), key=lambda device: device.id))
     p = len(curve.linear)
     work = values * (p + 1) / _WORTH_COMPILING
-    if work * _XLA_SLOWER > 1 and not all(curve.linear):
+    if work * _LOOPS_SLOWER > 1 and not all(curve.linear):
         is_native = isinstance(curve, Graph | Staged) and is_native_allowed(backend, p)
-        if work * (1 if is_native else _XLA_SLOWER) > cores():
+        if work * (_LOOPS_SLOWER if curve.fragile else 1 if is_native else _XLA_SLOWER) > cores():
             return (default_device(),)
     return None if jax.default_device.value is None else (default_device(),)
 
@@ -226,9 +227,8 @@ def slab_size(rows: int, p: int, devices: Devices | None, total: int = 0) -> int
     each, count = max(next_power_of_two(rows, 16), p * p), len(devices or [None])
     if devices and is_accelerated(devices):
         room = lanes_with_room(rows, p, devices) // (2 * _TILES_AT_ONCE)
-        # This minimises the time in that queue, plus that of one slab on its own thread.
-        balanced = math.isqrt(total * _CPU_SLAB_LANES) // count or _GPU_SLAB_LANES
-        return count * next_power_of_two(min(_GPU_SLAB // each, _GPU_SLAB_LANES, room, balanced))
+        share = max(total // (cores() * count), 2 * _CPU_SLAB_LANES) if total else room
+        return count * next_power_of_two(min(_GPU_SLAB // each, _GPU_SLAB_LANES, room, share))
     size = min(next_power_of_two(_CPU_SLAB // each, 16), _CPU_SLAB_LANES)
     if not total or count > 1:
         return size * count
@@ -238,8 +238,10 @@ def slab_size(rows: int, p: int, devices: Devices | None, total: int = 0) -> int
 
 
 def most_searched(rows: int) -> int:
-    """How many curves one thread may search at once. That takes some 25 times their memory."""
-    return next_power_of_two(_MOST_SEARCHED // next_power_of_two(rows, 16), 16)
+    """How many curves one thread may search at once, for all to keep within the memory."""
+    room = host_memory() / (_SEARCH_BYTES * min(cores(), _MOST_WORKERS))
+    values = int(min(max(room, _CPU_SLAB), _MOST_GROWTH * _CPU_SLAB))
+    return next_power_of_two(values // next_power_of_two(rows, 16), 16)
 
 
 def count_workers(slab: int, rows: int, p: int, devices: Devices | None) -> int:

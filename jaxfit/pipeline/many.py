@@ -1,12 +1,10 @@
 """Fitting a source of many curves, a slab at a time on every core, keeping a few numbers each."""
 
 import math
-import os
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
-from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -21,7 +19,7 @@ from jaxfit.pipeline.lanes import fit_plain_lanes
 from jaxfit.pipeline.noise import hold_noise
 from jaxfit.pipeline.plan import Plan
 from jaxfit.pipeline.probes import MEASURE, is_clean, verify_folds
-from jaxfit.pipeline.sources import Index, Source
+from jaxfit.pipeline.sources import Index, Source, lacks_start
 from jaxfit.pipeline.tasks import (
     Fit,
     Task,
@@ -33,7 +31,7 @@ from jaxfit.pipeline.tasks import (
 )
 from jaxfit.pipeline.verdict import diagnose
 from jaxfit.records import LaneIndex, Lanes
-from jaxfit.runtime.devices import is_accelerated
+from jaxfit.runtime.devices import host_memory, is_accelerated
 from jaxfit.runtime.threads import in_threads, one_blas_thread, progress_bar
 from jaxfit.tolerances import EXACT
 from jaxfit.tracing.curve import Curve
@@ -42,6 +40,7 @@ Result = TypeVar("Result")
 _SLABS_MAPPED = 16  # at once; releasing a memory map's pages takes time in its whole size
 _WORTH_A_LOOK = 1 / 32  # of a slab: so many lanes in doubt wait for no more
 _MOST_WAITING = 512  # as those that are left at the end have only one thread
+_SEARCH_COST = 64  # fits from a given start
 _MEMORY_SHARE = 0.8  # that results may take
 
 
@@ -119,7 +118,8 @@ def choose_devices_for(plan: Plan, source: Source) -> Plan:
     options, curve = plan.options, plan.traced.curve
     if curve.numerical or options.devices is not None:
         return plan
-    devices = choose_devices(curve, source.y, math.prod(source.y.shape), options.backend)
+    values = math.prod(source.y.shape) * (_SEARCH_COST if lacks_start(source) else 1)
+    devices = choose_devices(curve, source.y, values, options.backend)
     return plan.but(options=options.but(devices=devices)) if is_accelerated(devices) else plan
 
 
@@ -287,13 +287,7 @@ def _require_same(fits: Fits, kept: Estimates) -> None:
 
 def _require_memory(n_curves: int, bytes_each: int) -> None:
     needed = n_curves * bytes_each
-    if needed < 1 << 28 or not hasattr(os, "sysconf"):
-        return
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container = Path("/sys/fs/cgroup/memory.max")
-    if container.exists() and (limit := container.read_text().strip()).isdigit():
-        memory = min(memory, int(limit))
-    if needed > _MEMORY_SHARE * memory:
+    if needed > _MEMORY_SHARE * (memory := host_memory()):
         raise InputError(
             f"The results for {n_curves:,} curves need {needed / 1e9:,.1f} GB, and the memory is "
             f"{memory / 1e9:,.1f} GB. Fit the batch in parts, or pass a Dask array."

@@ -1,7 +1,7 @@
 """From a call's arguments to its plan: all that its model, options and shapes fix."""
 
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, replace, fields
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 

@@ -29,6 +29,9 @@ class Source(Protocol):
     def shape(self) -> Shape: ...
 
     @property
+    def settings(self) -> ParameterSettings: ...
+
+    @property
     def y(self) -> Stored:
         """All the curves' values, wherever they are kept."""
 
@@ -77,7 +80,7 @@ class Batch(Record):
         size = times * slab_size(
             rows, plan.parameters.size, plan.options.devices, -(-total // times)
         )
-        if np.isnan(self.settings.at((0,) * len(curves.lead)).limits.start).any() and times == 1:
+        if times == 1 and lacks_start(self):
             size = min(size, most_searched(rows))
         # HDF5 and Zarr decompress a whole chunk to give any part of it.
         chunks = getattr(curves.y, "chunks", None) or ()
@@ -96,6 +99,12 @@ class Batch(Record):
 
     def release(self) -> None:
         release(self.curves)
+
+
+def lacks_start(source: Source) -> bool:
+    """Whether its curves need a search, to judge by the first."""
+    start = source.settings.limits.start
+    return bool(np.isnan(start[(0,) * (start.ndim - 1)]).any())
 
 
 def plan_batch(request: Request, mask: object = None) -> tuple[Plan, Batch]:

@@ -1,5 +1,10 @@
 """Which devices a fit runs on."""
 
+import math
+import os
+from functools import cache
+from pathlib import Path
+
 import jax
 
 from jaxfit.errors import InputError
@@ -42,6 +47,17 @@ def free_memory(devices: Devices) -> float:
     """In bytes, on the one that has least. One that doesn't say is taken to be a small card."""
     each = (device.memory_stats() or {} for device in devices)
     return min(s.get("bytes_limit", _SMALL_CARD) - s.get("bytes_in_use", 0) for s in each)
+
+
+@cache
+def host_memory() -> float:
+    """In bytes, within any container's limit. It is infinite where the system doesn't say."""
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    limit = container.read_text().strip() if container.exists() else ""
+    return min(memory, int(limit)) if limit.isdigit() else memory
 
 
 def is_cpu(device: jax.Device) -> bool:

@@ -97,7 +97,8 @@ def in_threads(
         with jax.default_device(device):  # JAX's settings are each thread's own.
             return function(item)
 
-    pool = ThreadPoolExecutor(workers, "jaxfit", setattr, (_worker, "cancelled", cancelled))
+    name = f"jaxfit-{id(cancelled):x}"
+    pool = ThreadPoolExecutor(workers, name, setattr, (_worker, "cancelled", cancelled))
     pending: deque[Future] = deque()
     try:
         for item in items:
@@ -109,6 +110,9 @@ def in_threads(
     finally:
         cancelled.set()
         pool.shutdown(cancel_futures=True)
+        for thread in threading.enumerate():  # A Ctrl-C can hide a starting thread from its pool.
+            if thread.name.startswith(name) and thread.is_alive():
+                thread.join()
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import TypeVar
 
 import jax
@@ -68,7 +69,7 @@ def map_lanes(function: Callable[[Arrays], Result], arrays: Arrays, devices: Dev
     def work(some: slice, width: int, device: jax.Device) -> Result:
         tile = jax.tree.map(lambda a: a if len(a) == 1 else widen(a[some], width), arrays)
         found = call((function, signature(tile)), lambda: function, (tile,), device)
-        return jax.tree.map(lambda a: np.array(fetch(a, device)[: some.stop - some.start]), found)
+        return jax.tree.map(lambda a: fetch(a, device)[: some.stop - some.start], found)
 
     return map_tiles(work, lanes, width, devices, 2 * len(devices))
 
@@ -104,11 +105,14 @@ def _broadcast(lane: bytes, shape: tuple[int, ...], device: jax.Device) -> Array
 
 
 def fetch(array: Array, device: jax.Device) -> np.ndarray:
-    """A read-only view on the host. By way of pinned memory, a card sends ten times as fast."""
-    if not is_cpu(device) and "pinned_host" in (m.kind for m in device.addressable_memories()):
-        with float64():
-            array = jax.device_put(array, array.sharding.with_memory_kind("pinned_host"))
-    return np.asarray(array)
+    """On the host, and writable. By way of pinned memory, a card sends ten times as fast."""
+    if is_cpu(device) or "pinned_host" not in (m.kind for m in device.addressable_memories()):
+        return np.array(array)
+    with float64():
+        view = np.asarray(jax.device_put(array, array.sharding.with_memory_kind("pinned_host")))
+    # Nothing else has this buffer, and a copy of it would take longer than the transfer.
+    writable = view.__array_interface__ | {"data": (view.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=writable, owner=view))
 
 
 def next_power_of_two(size: int, least: int = 1) -> int:

@@ -63,7 +63,7 @@ class KernelOutput:
 
     def unpack(self, lanes: int, device: jax.Device) -> Lanes:
         """Its first lanes, on the host."""
-        rows = fetch(self.rows, device)[:, :lanes].astype(float)
+        rows = fetch(self.rows, device)[:, :lanes]
         parts = np.split(rows, np.cumsum([math.prod(shape) for shape in self.shapes[:-1]]))
         pairs = zip(parts, self.shapes, strict=True)
         return self.structure.unflatten(part.T.reshape(lanes, *shape) for part, shape in pairs)
@@ -150,5 +150,5 @@ def kernel(spec: KernelSpec, problem: Independent, args: KernelInput) -> KernelO
     outcome = spec.solver(objective, theta, limits, spec.record)
     factor = vars(outcome)["factor"].swapaxes(0, 1) if spec.has_factor else None
     leaves, structure = jax.tree.flatten(outcome.but(factor=factor))
-    rows = jnp.concatenate([leaf.reshape(-1, spec.lanes) for leaf in leaves], dtype=spec.dtype)
+    rows = jnp.concatenate([leaf.reshape(-1, spec.lanes) for leaf in leaves], dtype=float)
     return KernelOutput(rows, structure, tuple(leaf.shape[:-1] for leaf in leaves))
