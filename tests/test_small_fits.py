@@ -47,3 +47,19 @@ def test_curve_fit_takes_a_backend():
     assert popt == pytest.approx(np.polyfit(X, 2 * X + np.cos(9 * X), 1))
     with pytest.raises(jf.InputError, match="backend"):
         jf.curve_fit(decay, X, decay(X, *START), backend="fortran")
+
+
+def test_a_kept_plan_follows_each_call():
+    level = [0.0]
+
+    def shifted(x, a, k):
+        return decay(x, a, k, level[0])
+
+    y = decay(X, *START)
+    for _ in range(4):
+        jf.fit(shifted, X, y - 1, p0=[2, 1])
+    assert jf.fit(shifted, X, y - 1, p0=[2, 1], fixed={"k": 0.4}).params["k"] == 0.4
+    with pytest.raises(jf.InputError, match="infinite"):
+        jf.fit(shifted, X, y, p0=[2, np.inf])
+    level[0] = 1.0
+    assert jf.fit(shifted, X, y, p0=[2, 1]).params == pytest.approx({"a": 3, "k": 0.5})

@@ -176,13 +176,13 @@ class Model(Sealed):
 
     def for_form(self, form: Form) -> "Model":
         """With its `param_names`, `defaults` and `formula` for this form of x."""
-        if form not in self._others:
+        if (other := self._others.get(form)) is None:
             self._part.definition.require_predictors(form)
             other = object.__new__(type(self))._set(self._part, self._key, form)
             if len(set(other.param_names)) < len(other.param_names):
                 raise ModelError(f"Two parts of {self.name} have the same name. Rename one.")
             other._others, self._others[form] = self._others, other
-        return self._others[form]
+        return other
 
     @cached_property
     def _function(self) -> Callable:

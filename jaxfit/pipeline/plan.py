@@ -3,11 +3,12 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
+from types import NoneType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from jaxfit.data.constraints import Constraints
+from jaxfit.data.constraints import Constraints, read_constraints
 from jaxfit.data.curves import Curves, Measurements
 from jaxfit.data.parameters import ParameterArguments, read_parameters
 from jaxfit.data.predictors import Layout, Shape
@@ -68,6 +69,17 @@ class Request(Record):
     def fewest_points(self) -> int:
         """That a curve needs."""
         return 2 if self.priors is None else 1
+
+    @property
+    def start_form(self) -> tuple[type, Shape] | None:
+        """p0's type and shape, if it is plain numbers and is all that is said of the parameters."""
+        p0, constraints = self.p0, (self.bounds, self.fixed, self.tied, self.priors, self.log)
+        if set(map(type, constraints)) != {NoneType} or self.covariates is not None:
+            return None
+        if type(p0) is np.ndarray and p0.dtype == float:
+            return np.ndarray, p0.shape
+        is_flat = type(p0) in (list, tuple) and {float, int}.issuperset(map(type, p0))
+        return (list, (len(p0),)) if is_flat else None
 
     @property
     def mentioned(self) -> set[str]:
@@ -160,13 +172,19 @@ def make_plan(
 ) -> tuple[Plan, ParameterSettings]:
     """Trace the model on the `first` curve. `lead` and `labels` are the batch's or groups'."""
     _require_sensible(request, curves)
-    layout, options, x = curves.layout, request.options, _known_rows(first)
+    layout, options = curves.layout, request.options
     model = as_model(request.model).for_form(layout.form)
-    given = ParameterArguments(*map(vars(request).get, _ROLES))
-    parameters, limits, priors = read_parameters(model, given, layout, x, lead, labels)
-    if isinstance(options.solver, Descent):
-        options = options.but(solver=on_parameters(options.solver, parameters, limits))
-    plan = _find_plan(model, parameters, layout, options, x, limits)
+    # With a start and no other constraint, the plan can be found before the parameters are read.
+    key = None if lead or isinstance(options.solver, Descent) else request.start_form
+    if key and len(made := _plans(model, layout, options, key)) == 2:
+        plan, priors = made[1], None
+        limits = read_constraints(plan.parameters, model.defaults, request.p0, None, None)
+    else:
+        given, x = ParameterArguments(*map(vars(request).get, _ROLES)), _known_rows(first)
+        parameters, limits, priors = read_parameters(model, given, layout, x, lead, labels)
+        if isinstance(options.solver, Descent):
+            options = options.but(solver=on_parameters(options.solver, parameters, limits))
+        plan = _find_plan(model, parameters, layout, options, x, limits.region, key)
     if curves.covariance is not None:
         plan = plan.but(covariance=curves.covariance)
     if priors is not None:
@@ -188,14 +206,14 @@ def _find_plan(
     layout: Layout,
     options: Options,
     x: np.ndarray,
-    limits: Constraints,
+    region: Region,
+    key: Hashable | None,
 ) -> Plan:
     """A row-by-row trace serves any data. So it is kept, once two calls have got it."""
-    hull = limits if limits.lower.size == parameters.size else limits.region
-    made = _plans(model, parameters, layout, options, hull.lower.tobytes(), hull.upper.tobytes())
-    if len(made) == 2:
+    key = key or (parameters, region.lower.tobytes(), region.upper.tobytes())
+    if len(made := _plans(model, layout, options, key)) == 2:
         return made[1]
-    region = replace(limits.region, backend=options.backend)
+    region = replace(region, backend=options.backend)
     traced = trace_effects(model, layout.form, parameters, x, region, layout.outputs)
     if layout.outputs.is_complex:
         _require_complex(traced, x, region)

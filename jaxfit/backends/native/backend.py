@@ -12,6 +12,7 @@ from jaxfit.backends.native.machine import WIDTH
 from jaxfit.backends.native.maps import unstaged
 from jaxfit.backends.native.rows import Features
 from jaxfit.problem.problem import Independent
+from jaxfit.records import is_any
 from jaxfit.runtime.devices import is_cpu
 from jaxfit.runtime.threads import cores, in_threads, stop_if_cancelled
 from jaxfit.solvers import lm
@@ -53,7 +54,7 @@ class Native:
             features = Features(**vars(block.data), predictors=problem.data.x)
             problem = problem.but(measured=block.but(data=features))
         can_shorten = problem.curve.pointwise and problem.data.whiten is None
-        if rows > ABREAST and can_shorten and problem.data.count.min() <= ABREAST:
+        if rows > ABREAST and can_shorten and is_any(problem.data.count <= ABREAST):
             return self._solve_padded(problem, starts, run)
         if rows > _SLAB and problem.data.rho is None:
             each = (slice(i, i + 1) for i in range(lanes))
