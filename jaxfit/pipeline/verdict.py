@@ -17,6 +17,7 @@ from jaxfit.tolerances import EXACT, FAINT, ILL_CONDITIONED, REFITTED, RIDGE, ST
 
 _FAR_FROM_ORIGIN = 20  # ranges of x
 _DISTINCT = 3  # standard errors between optima
+_WITNESSES = 4  # lanes that must agree on a rank below full, which bad luck could give one
 _VISIBLE = 1e8  # roundings: a change in the curve that a faint parameter is asked to make
 _AS_PROMISED = 1.5  # in logarithms, how far that change may be from what its derivative gives
 
@@ -128,8 +129,10 @@ def _usual_rank(problem: Problem, theta: np.ndarray) -> np.ndarray:
     # Lanes with the same rows have the same usual rank, whatever their y.
     data = problem.members[0].data
     alike = len(data.x) == len(data.count) == len(problem.lower) == 1
-    if alike and len(theta) > 1 and data.live().all() and rank_in(0) == n_free[0]:
-        return n_free
+    if alike and data.live().all():
+        first, others = rank_in(0), range(1, min(len(theta), _WITNESSES))
+        if first == n_free[0] or all(rank_in(lane) == first for lane in others):
+            return np.full(len(theta), first)
     return np.array([rank_in(lane) for lane in range(len(theta))])
 
 
