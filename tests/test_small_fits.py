@@ -63,3 +63,13 @@ def test_a_kept_plan_follows_each_call():
         jf.fit(shifted, X, y, p0=[2, np.inf])
     level[0] = 1.0
     assert jf.fit(shifted, X, y, p0=[2, 1]).params == pytest.approx({"a": 3, "k": 0.5})
+
+
+def test_a_lone_line_has_the_doubts_of_its_lane():
+    noise = np.random.default_rng(1).normal(size=(3, len(X)))
+    Y = 9 * X + np.array([noise[0], noise[1].cumsum(), noise[2] * X**2 / 20])
+    batch = jf.fit_batch("a*x + b", X, Y)
+    alone = [jf.fit("a*x + b", X, y).flags for y in Y]
+    assert alone == [batch[i].flags for i in range(len(Y))]
+    assert "correlated_residuals" in alone[1]
+    assert "uneven_noise" in alone[2]

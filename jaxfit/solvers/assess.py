@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from operator import itemgetter
 from typing import Generic
 
 import jax
@@ -122,18 +123,23 @@ def add_scores(outcome: Outcome[A], sums: Sums, moments: Moments, square: A, dof
         return outcome
     xp, rows = namespace(square), moments.used
     is_readable = (outcome.rss > FAINT * outcome.rounding) & (dof >= _FEWEST_DOF)
+    correlation, powers = outcome.autocorrelation, moments.powers
+    if xp is np and square.shape == (1,):  # A lone lane's scalars are far quicker than arrays.
+        given = sums, powers, rows, dof, square, correlation
+        sums, powers, rows, dof, square, correlation = jax.tree.map(itemgetter(0), given)
 
     def readable(score: A) -> A:
         return xp.where(is_readable & xp.isfinite(score), score, 0)
 
     pairs, is_sorted = sums.pairs / square / square, len(moments.powers) == 1
-    serial = readable(score_serial(outcome.autocorrelation, pairs, rows, dof, is_sorted))
+    serial = readable(score_serial(correlation, pairs, rows, dof, is_sorted))
     if sums.pearson is not None:
         chi_square, count = sums.pearson
         return outcome.but(serial=serial, pearson=chi_square, pearson_dof=count * dof / rows)
     assert sums.scatter is not None
-    trends = score_trends(sums.scatter, moments.powers, rows, dof, outcome.autocorrelation)
-    trends = readable(xp.stack(xp.broadcast_arrays(*trends)))
+    trends = score_trends(sums.scatter, powers, rows, dof, correlation)
+    stacked = xp.stack(xp.broadcast_arrays(*trends)) if square.ndim else xp.array(trends)[:, None]
+    trends = readable(stacked)
     return outcome.but(serial=serial, trends=trends.T if xp is np else trends)
 
 
