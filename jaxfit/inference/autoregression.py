@@ -13,9 +13,7 @@ import numpy as np
 from jaxfit.inference.sandwich import Influence
 
 _FEWEST_SPANS = 2  # of the correlation, 1 / (1 - rho), in the rows: they can't show a longer one
-_MOST_STEPS = 5  # each takes off most of the bias that is left in rho
-_UNBIASED = 1e-3  # of 1 - rho
-_FORGOTTEN = 1e-4  # a correlation that is as good as none
+_STEPS = 4  # each takes off most of the bias that is left in rho
 _FEWEST_BLOCKS = 6  # beyond one for each parameter
 _PLAIN_DRIFT = 2  # times the slow power of AR(1); that many blocks seldom show more by chance
 
@@ -40,14 +38,11 @@ def fit_autoregression(parts: Sequence[Influence], pooled: bool) -> list[Autoreg
     seen = [np.array([_lagged(r.scores, r.scores), np.vecdot(r.scores, r.scores)]) for r in parts]
     shown = ratios(seen)
     rhos = list(map(_limit, parts, shown))
-    for step in range(_MOST_STEPS + 1):
-        expected = list(map(_expect_lagged_and_squared, parts, rhos))
+    expected = list(map(_expect_lagged_and_squared, parts, rhos))
+    for _ in range(_STEPS):
         gaps = map(np.subtract, shown, ratios(expected))
-        better = list(map(_limit, parts, map(np.add, rhos, gaps)))
-        is_settled = (abs(a - b) <= _UNBIASED * (1 - b) for a, b in zip(better, rhos, strict=True))
-        if step == _MOST_STEPS or all(lanes.all() for lanes in is_settled):
-            break
-        rhos = better
+        rhos = list(map(_limit, parts, map(np.add, rhos, gaps)))
+        expected = list(map(_expect_lagged_and_squared, parts, rhos))
     variances = [shows[1] / should[1] for shows, should in zip(seen, expected, strict=True)]
     drifts = ratios(list(map(_measure_drift, parts, rhos, variances)))
     return list(map(_allow_for_drift, parts, rhos, variances, drifts))
@@ -100,7 +95,8 @@ def _measure_drift(rows: Influence, rho: np.ndarray, variance: np.ndarray) -> np
 def _allow_for_drift(
     rows: Influence, rho: np.ndarray, variance: np.ndarray, drift: np.ndarray
 ) -> Autoregression:
-    dof = rows.live.sum(-1) * (1 - rho) / (1 + rho)
+    # The slow power goes as (1 - rho)**-2, and rho has the variance (1 - rho**2) / n.
+    dof = rows.live.sum(-1) * (1 - rho) / (1 + rho) / 2
     dof = np.where(drift > _PLAIN_DRIFT, np.minimum(dof, _count_spare_blocks(rows)), dof)
     return Autoregression(rho, variance * np.maximum(drift, 1), dof)
 
@@ -110,11 +106,18 @@ def _lagged(first: np.ndarray, second: np.ndarray) -> np.ndarray:
 
 
 def correlate(values: np.ndarray, rho: np.ndarray) -> np.ndarray:
-    """R times (lanes, any, rows) values, by sums that reach twice as far at each pass."""
-    forward, backward, factor, reach = values.copy(), values.copy(), rho[:, None, None], 1
-    while reach < values.shape[-1] and (factor > _FORGOTTEN).any():
-        factor = np.where(factor > _FORGOTTEN, factor, 0)
-        forward[..., reach:] += factor * forward[..., :-reach]
-        backward[..., :-reach] += factor * backward[..., reach:]
-        factor, reach = factor * factor, 2 * reach
-    return forward + backward - values
+    """R times (lanes, any, rows) values. R's inverse is tridiagonal, so that is one quick solve.
+
+    It is L D L', where L has -rho below a unit diagonal, and D is 1 / (1 - rho**2) but for a last
+    1. The lanes are laid end to end.
+    """
+    from scipy.linalg.lapack import dpttrs
+
+    if not values.size or values.shape[-1] == 1:
+        return values
+    lanes, columns, rows = values.shape
+    below = -rho[:, None] * (np.arange(rows) < rows - 1)
+    stacked = np.array(values.swapaxes(0, 1), float, order="C").reshape(columns, -1)
+    stacked[~np.isfinite(stacked)] = 0  # It would spoil the other lanes.
+    found = dpttrs(1 / (1 - below.ravel() ** 2), below.ravel()[:-1], stacked.T, overwrite_b=True)[0]
+    return found.T.reshape(columns, lanes, rows).swapaxes(0, 1)

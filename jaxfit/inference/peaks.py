@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxfit.errors import InputError
 from jaxfit.inference.curves import Placement, Placer
-from jaxfit.inference.inverse import roots
+from jaxfit.inference.roots import find_roots
 from jaxfit.models.traced import Component
 from jaxfit.pipeline.covariance import Covariance
 
@@ -107,11 +107,14 @@ class _Outline:
             top = int(np.nan_to_num(abs(at(around)[0])).argmax())
         center = around[top]
         half = at([center])[0, 0] / 2
-        sides = [
-            roots(lambda x: at(x)[0] - half, np.append(center, outward), most=1) or [np.nan]
+
+        def miss(x: np.ndarray, _: np.ndarray) -> np.ndarray:
+            return at(x.ravel())[0].reshape(x.shape) - half
+
+        left, right = (
+            find_roots(miss, np.append(center, outward)[None], np.zeros(1, int), most=1).item()
             for outward in (grid[grid < center][::-1], grid[grid > center])
-        ]
-        (left,), (right,) = sides
+        )
         width = right - left if right > left else np.ptp(self.x)
         step = _STEP * width
 

@@ -136,7 +136,9 @@ def sandwich_covariance(fit: Fit, kind: str | None, clusters: np.ndarray | None)
 def _by_cluster(fit: Fit, rows: Influence, kind: str, clusters: np.ndarray) -> np.ndarray:
     """A score for each cluster. A cluster's leverage is a matrix (Bell and McCaffrey, 2002)."""
     if fit.problem.measured.is_correlated:
-        raise InputError("The declared correlation already ties the rows together. Leave out cluster.")
+        raise InputError(
+            "The declared correlation already ties the rows together. Leave out cluster."
+        )
     used = np.flatnonzero(fit.problem.data.live()[0])
     used = used[np.argsort(clusters[used], kind="stable")]
     firsts = np.unique(clusters[used], return_index=True)[1]

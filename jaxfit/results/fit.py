@@ -19,7 +19,7 @@ from jaxfit.inference import intervals, prediction, reference
 from jaxfit.inference.comparison import FTest, lack_of_fit
 from jaxfit.inference.curves import Placement, Placer
 from jaxfit.inference.intervals import Delta, Intervals, Method
-from jaxfit.inference.inverse import Inverse, NoRootError
+from jaxfit.inference.inverse import Inverse
 from jaxfit.inference.likelihood import log_likelihood
 from jaxfit.inference.peaks import MEASURES, peaks
 from jaxfit.inference.prediction import Band, Estimate
@@ -186,23 +186,17 @@ class FitResult(FitStatistics):
         one_output = self._plan.but(layout=replace(layout, outputs=ONE_OUTPUT))
         weights = new_weights(one_output, sigma, trials, targets.shape)
         covariance, scatter = self._band_errors(method, level)
-        parts, missed = np.full((5, targets.size), np.nan), []
-        for i, target in enumerate(targets.flat):
-            wanted = Band(kind, level, None if weights is None else weights[i], scatter)
-            errors = self._covariance, covariance
-            inverse = Inverse(self._placer, *errors, wanted, run, tuple(settings[:, i]))
-            try:
-                parts[:, i] = np.nan if np.isnan(target) else inverse.of(target, within)
-            except NoRootError as error:
-                if not targets.ndim:
-                    raise
-                missed.append(error)
-        if missed:
-            message = f"{len(missed)} of {targets.size} values of y give NaN. {missed[0]}"
+        errors, wanted = (self._covariance, covariance), Band(kind, level, weights, scatter)
+        inverse = Inverse(self._placer, *errors, wanted, run, targets.ravel(), settings, within)
+        found = inverse.solve()
+        if len(missed := np.flatnonzero(np.isnan(found.value) & ~np.isnan(inverse.y))):
+            if not targets.ndim:
+                raise InputError(inverse.describe_miss(0))
+            reason = inverse.describe_miss(int(missed[0]))
+            message = f"{len(missed)} of {targets.size} values of y give NaN. {reason}"
             warnings.warn(message, FitWarning, stacklevel=2)
-        value, error, lower, upper, outside = parts.reshape(5, *targets.shape)
-        found = [value, error, lower, upper, outside > 0]
-        value, error, lower, upper, outside = (a if a.ndim else a.item() for a in found)
+        shaped = (a.reshape(targets.shape) if targets.ndim else a.item() for a in found)
+        value, error, lower, upper, outside = shaped
         restore = layout.x[0].restore
         return Estimate(restore(value), error, restore(lower), restore(upper), outside)
 
