@@ -124,21 +124,21 @@ def add_scores(outcome: Outcome[A], sums: Sums, moments: Moments, square: A, dof
     xp, rows = namespace(square), moments.used
     is_readable = (outcome.rss > FAINT * outcome.rounding) & (dof >= _FEWEST_DOF)
     correlation, powers = outcome.autocorrelation, moments.powers
+    pairs, scatter, is_sorted = sums.pairs / square / square, sums.scatter, len(powers) == 1
     if xp is np and square.shape == (1,):  # A lone lane's scalars are far quicker than arrays.
-        given = sums, powers, rows, dof, square, correlation
-        sums, powers, rows, dof, square, correlation = jax.tree.map(itemgetter(0), given)
+        given = scatter, powers, rows, dof, pairs, correlation
+        scatter, powers, rows, dof, pairs, correlation = jax.tree.map(itemgetter(0), given)
 
     def readable(score: A) -> A:
         return xp.where(is_readable & xp.isfinite(score), score, 0)
 
-    pairs, is_sorted = sums.pairs / square / square, len(moments.powers) == 1
     serial = readable(score_serial(correlation, pairs, rows, dof, is_sorted))
     if sums.pearson is not None:
         chi_square, count = sums.pearson
         return outcome.but(serial=serial, pearson=chi_square, pearson_dof=count * dof / rows)
-    assert sums.scatter is not None
-    trends = score_trends(sums.scatter, powers, rows, dof, correlation)
-    stacked = xp.stack(xp.broadcast_arrays(*trends)) if square.ndim else xp.array(trends)[:, None]
+    assert scatter is not None
+    trends = score_trends(scatter, powers, rows, dof, correlation)
+    stacked = xp.stack(xp.broadcast_arrays(*trends)) if pairs.ndim else xp.array(trends)[:, None]
     trends = readable(stacked)
     return outcome.but(serial=serial, trends=trends.T if xp is np else trends)
 
