@@ -44,8 +44,21 @@ def lognormal(random, mean):
     return random.lognormal(np.log(mean), 0.1)
 
 
-def case(draw, truth=(30, 0.5, 10), band=None, **options):
-    return draw, np.array(truth), band or {}, options
+def autoregressive(rho):
+    def draw(random, mean):
+        steps = random.normal(size=mean.shape) * np.sqrt(1 - rho**2)
+        steps[..., 0] /= np.sqrt(1 - rho**2)
+        return mean + lfilter([1], [1, -rho], steps)
+
+    return draw
+
+
+def negative_binomial(random, mean):
+    return random.negative_binomial(8, 8 / (8 + mean))
+
+
+def case(draw, truth=(30, 0.5, 10), band=None, points=X.size, **options):
+    return draw, np.array(truth), band or {}, np.linspace(0, 10, points), options
 
 
 EVEN = normal(lambda mean: 1)
@@ -57,6 +70,14 @@ CASES = {
     "lognormal": case(lognormal, noise="lognormal"),
     "relative": case(normal(lambda mean: mean / 10), noise="relative"),
     "power": case(normal(lambda mean: mean**0.7 / 8), noise="power"),
+    "combined, 60 points": case(
+        normal(lambda mean: np.hypot(0.5, mean / 10)), (30, 0.5, 1), points=60, noise="combined"
+    ),
+    "censored, a third of the rows": case(EVEN, censored=(10.5, 35)),
+    "ar1, rho 0.6, 60 points": case(autoregressive(0.6), points=60, correlation="ar1"),
+    "negative binomial, 60 points": case(
+        negative_binomial, (300, 0.5, 10), points=60, loss="negative_binomial"
+    ),
     **{
         f"{loss}, 5% outliers": case(with_outliers, loss=loss)
         for loss in ("huber", "soft_l1", "cauchy", "arctan")
@@ -77,15 +98,6 @@ CASES = {
 def share(lower, upper, truth):
     """A limit that is missing counts as a miss."""
     return 100 * np.mean((lower <= truth) & (truth <= upper))
-
-
-def autoregressive(rho):
-    def draw(random, mean):
-        steps = random.normal(size=mean.shape) * np.sqrt(1 - rho**2)
-        steps[..., 0] /= np.sqrt(1 - rho**2)
-        return mean + lfilter([1], [1, -rho], steps)
-
-    return draw
 
 
 def drifting(random, mean):
@@ -131,10 +143,10 @@ def undeclared_row(curves, draw, options):
     return cells
 
 
-def row(curves, draw, truth, band, options):
-    random, mean = np.random.default_rng(0), decay(X, *truth)
+def row(curves, draw, truth, band, x, options):
+    random, mean = np.random.default_rng(0), decay(x, *truth)
     y, new = draw(random, np.tile(mean, (2, curves, 1)))
-    batch = jf.fit_batch(decay, X, y, p0=truth, **options)
+    batch = jf.fit_batch(decay, x, y, p0=truth, **options)
     cells = []
     for method in "auto", "profile", "bootstrap":
         found = batch.confint(method=method, n_samples=399).values()
@@ -143,7 +155,7 @@ def row(curves, draw, truth, band, options):
     fits = [batch[i] for i in range(curves)]
     observed = new[:, NEW] / options.get("trials", 1)
     for kind, true in ("confidence", mean[NEW]), ("prediction", observed):
-        ends = np.array([fit.band(X[NEW], kind, **band) for fit in fits])
+        ends = np.array([fit.band(x[NEW], kind, **band) for fit in fits])
         cells.append(f"{share(*ends.T, true):.0f}")
     doubted = [any(doubt in text for doubt in CAVEATS) for text in map(str, fits)]
     return [*cells, f"{100 * np.mean(doubted):.0f}"]

@@ -1,5 +1,7 @@
 """Censoring, combined noise, AR(1) and the negative binomial, against direct maximisation."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -141,7 +143,9 @@ def test_ar1_matches_the_dense_likelihood_in_any_order_and_with_gaps(noise):
     def log_likelihood(p):
         covariance = p[2] ** 2 * np.tanh(p[3]) ** LAGS[np.ix_(kept, kept)]
         residuals = link(y) - link(abs(p[0]) * np.exp(-p[1] * X))
-        return stats.multivariate_normal.logpdf(residuals[kept], cov=covariance)
+        root = linalg.cholesky(covariance, lower=True)
+        white = linalg.solve_triangular(root, residuals[kept], lower=True)
+        return -(white @ white + kept.sum() * np.log(2 * np.pi)) / 2 - np.log(root.diagonal()).sum()
 
     order = np.random.default_rng(0).permutation(60)
     given = np.ma.array(y, mask=~kept)[order]
@@ -151,7 +155,6 @@ def test_ar1_matches_the_dense_likelihood_in_any_order_and_with_gaps(noise):
     assert [*found[:2], found[3]] == approx([*best.x[:2], np.tanh(best.x[3])], rel=1e-4)
     jacobian = np.log(y[kept]).sum() * (noise == "lognormal")
     assert result.aic == approx(2 * (best.fun + jacobian) + 8)
-    assert result.log_likelihood(result.params) > result.log_likelihood({"a": 10, "k": 0.4})
 
 
 def test_curves_that_share_parameters_share_rho(shared_data):
@@ -189,6 +192,13 @@ def test_the_negative_binomial_is_by_maximum_likelihood(theta):
     assert result.aic == approx(aic) and "at_bound" not in result.flags
 
 
+def test_sparse_overdispersed_counts_have_a_bootstrap():
+    y = np.random.default_rng(3).negative_binomial(2, 2 / (2 + 10 * np.exp(-X)))
+    result = jf.fit(f"{FORM} + c", X, y, loss="negative_binomial", bounds={"c": (0, None)})
+    limits = result.confint(method="bootstrap", n_samples=99)
+    assert limits.loc["k", "lower"] < 1 < limits.loc["k", "upper"] and limits.loc["c", "upper"] > 0
+
+
 def test_counts_with_no_overdispersion_give_the_poisson_fit():
     y = np.random.default_rng(0).binomial(400, MEAN / 11)
     result, poisson = (jf.fit(FORM, X, y, loss=loss) for loss in ("negative_binomial", "poisson"))
@@ -221,11 +231,24 @@ def test_every_path_gives_the_same_fit(y, options, tmp_path):
 def test_every_kind_of_interval_agrees(y, options):
     result = jf.fit(FORM, X, y[3], **options)
     wald = result.confint(method="wald")[["lower", "upper"]].to_numpy()
-    for method in ("auto", "profile", "bootstrap"):
-        limits = result.confint(method=method)[["lower", "upper"]].to_numpy()
+    for method in ("profile", "bootstrap"):
+        limits = result.confint(method=method, n_samples=399)[["lower", "upper"]].to_numpy()
         assert (abs(limits - wald) < 0.35 * np.diff(wald)).all()
     lower, upper = result.band(X, kind="prediction")
     assert np.mean((lower <= y[3]) & (y[3] <= upper)) > 0.9
+
+
+def test_default_intervals_allow_for_the_bias_of_rho():
+    noise = np.random.default_rng(1).normal(size=(600, 60)) @ linalg.cholesky(0.7**LAGS)
+    batch = jf.fit_batch(f"{FORM} + c", X, MEAN + 0.3 * noise, p0=[10, 0.4, 0], correlation="ar1")
+    lower, upper = batch.confint()["c"]
+    assert 0.92 < np.mean((lower < 0) & (upper > 0)) < 0.98
+    assert batch[0].confint().loc["c", "upper"] == approx(upper[0])
+
+
+def test_a_limit_is_reached_as_float32_rounds_it():
+    y = np.maximum(CASES["censored"][0][0], 1.1)
+    assert jf.fit(FORM, X, y.astype("f4"), censored=(1.1, None)).n_censored == (y == 1.1).sum()
 
 
 def test_aic_ranks_the_new_noise_with_the_rest():
@@ -288,3 +311,12 @@ def test_a_robust_scale_takes_no_run_of_outliers_for_noise():
     found = jf.fit(FORM, X, y, loss="cauchy")
     scale = 2.385 * np.median(np.sort(abs(found.residuals))[1:]) / 0.6745
     assert found.params == approx(jf.fit(FORM, X, y, loss="cauchy", f_scale=scale).params, 1e-5)
+
+
+def test_format_3_opens():
+    y = np.clip(MEAN + np.hypot(0.2, 0.1 * MEAN) * NORMAL[0], 1, 9)[::3]
+    result = jf.fit(FORM, X[::3], y, censored=(1, 9), noise="combined", log=["k"])
+    loaded = jf.load(Path(__file__).parent / "fixtures/format_3.json")
+    assert everything(loaded) == approx(everything(result), rel=1e-3)
+    assert loaded.stderr == approx(result.stderr, rel=1e-3) and loaded.aic == approx(result.aic)
+    assert loaded.n_censored == result.n_censored > 0

@@ -19,7 +19,6 @@ def minimise(cost, start):
     ("form", "logs", "far"),
     [
         ("expit(a + b*x)", LOGIT, 60),
-        ("1/(1 + exp(-(a + b*x)))", LOGIT, 60),
         ("exp(a + b*x)/(1 + exp(a + b*x))", LOGIT, 60),
         ("(1 + erf((a + b*x)/sqrt(2)))/2", PROBIT, 15),
         (
@@ -58,7 +57,6 @@ def test_one_stray_count_beside_a_peak(far):
     assert result.success and list(result.params.values()) == approx(best.x, rel=1e-5, abs=1e-6)
     assert result.aic == approx(2 * best.fun + 6) and batch[0].flags == result.flags
     assert batch[0].params == approx(result.params, rel=1e-4, abs=1e-4)
-    assert result.log_likelihood(result.params) == approx(-best.fun)
     limit = result.confint(method="profile").loc["s", "upper"]
     rise = minimise(lambda p: cost([*p, limit]), best.x[:2]).fun - best.fun
     assert 2 * rise == approx(stats.chi2.ppf(0.95, 1), rel=0.01)

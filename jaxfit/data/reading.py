@@ -73,7 +73,7 @@ def _read(
 
     limits = None if curves.limits is None else reader.limits(curves.limits)
     if limits is not None:  # What lies past a limit may be anything, such as zero or infinity.
-        y = namespace(y).clip(y, limits[:, 0], limits[:, 1])
+        y = _clip_to_limits(y, limits)
 
     left_out = reader.masks
     if sigma is not None and not is_finite(sigma):
@@ -96,6 +96,16 @@ def _read(
         faults = [Fault(f.label, f.values, f.wrong & ~out, f.wanted) for f in faults]
         faults = [fault for fault in faults if fault.wrong.any()]
     return Data(x, y, np.array([y.shape[-1]]), weight, x_sigma, limits=limits), faults
+
+
+def _clip_to_limits(y: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """A y that is a limit as float32 rounds it is at that limit, too."""
+    xp, (lower, upper) = namespace(y), limits.swapaxes(0, 1)
+    with np.errstate(over="ignore"):
+        for limit in (lower, upper):
+            if ((rounded := limit.astype(np.float32).astype(float)) != limit).any():
+                y = xp.where((y == rounded) & np.isfinite(rounded), limit, y)
+    return xp.clip(y, lower, upper)
 
 
 def _find_faults(

@@ -23,13 +23,40 @@ _UNEVEN = int(Flag.UNEVEN_NOISE | Flag.OVERDISPERSED)
 _LEAST_SMOOTHING = 0.8  # a rho that averages the squares of about ten neighbours
 _MOST_NEIGHBOURS = 100  # that many squares already give a variance to 7%
 _LEAST_DOF = 3
+_MOST_BIAS = 2 / 3  # of the way from an estimate of rho to 1; past that its formula fails
+_MATTERS = 1.05  # times the width; with less, an interval still covers 94%
 _MARGIN = 1 + 1e-9  # so that a limit which should hold a value does so in spite of rounding
 
 
 def is_widened(fit: Fit) -> bool:
     """In any lane. Sandwich errors that the user chose are taken to answer the doubts."""
     is_textbook = fit.covariance is None or fit.covariance.kind == "joint"
-    return bool((fit.fits.has(DOUBTS) & is_textbook | _has_searched_noise(fit)).any())
+    is_doubted = fit.fits.has(DOUBTS) | (_allow_for_rho(fit) > 1)
+    return bool((is_doubted & is_textbook | _has_searched_noise(fit)).any())
+
+
+def _allow_for_rho(fit: Fit, shared: SharedFit | None = None) -> np.ndarray:
+    """The factor on the covariance of a fit under AR(1) noise, which takes its rho as known.
+
+    The variance of a smooth term goes as 1 / (1 - rho)**2. The estimate of rho is low by about
+    (p (1 + rho) + 2 rho) / n, and its own error leaves n (1 - rho**2) / (3 - rho**2) degrees of
+    freedom, by Satterthwaite's rule.
+    """
+    if not fit.task.problem.likelihood.is_serial:
+        return np.ones(1)
+    if fit.covariance is not None and shared is None:  # A member brings its own.
+        return np.array([1 + np.any(fit.covariance.excess)])
+    rho, rows, fitted = fit.fits.noise_by_name["rho"], fit.fits.used, fit.problem.n_free
+    if shared is not None:
+        rows = sum(fits.used.sum() for fits in shared.fits)
+        rho, fitted = rho[:1], rows - shared.covariance.dof
+    bias = (fitted * (1 + rho) + 2 * rho) / rows
+    unbiased = rho + np.minimum(bias, _MOST_BIAS * (1 - rho))
+    dof = (rows - fitted) * (1 - unbiased**2) / (3 - unbiased**2)
+    usual = student_t(np.atleast_1d(np.fmax(rows - fitted, 1)), 0.95)
+    ratio = np.maximum(student_t(np.fmax(dof, _LEAST_DOF), 0.95) / usual, 1)
+    ratio = ratio * (1 - rho) / (1 - unbiased)
+    return np.where(ratio > _MATTERS, ratio**2, 1)
 
 
 def _has_searched_noise(fit: Fit) -> np.ndarray:
@@ -48,6 +75,8 @@ def widen(fit: Fit, level: float, unbound: bool = True) -> Covariance:
         excess = np.zeros((*fits.theta.shape, meat.shape[-1]))
         excess[lanes] = _excess(rows, meat * _allow_for_dof(dof, doubted)[:, None, None])
         covariance = covariance.but(excess=excess)
+    if covariance.kind == "standard":
+        covariance = _inflate(covariance, _allow_for_rho(fit))
     if covariance.excess is not None:
         covariance = covariance.with_error(covariance.excess)
     if len(lanes := np.flatnonzero(_has_searched_noise(fit))):
@@ -58,6 +87,23 @@ def widen(fit: Fit, level: float, unbound: bool = True) -> Covariance:
 @np.errstate(all="ignore")
 def widen_shared(found: SharedFit) -> tuple[Covariance, list[Covariance]]:
     """The common covariance, widened, and each part's with its `excess`."""
+    common, each = _widen_for_doubts(found)
+    factor = _allow_for_rho(found.each[0], found)
+    if factor[0] > 1:
+        common = common.with_error(found.covariance.common.root * np.sqrt(factor - 1))
+    return common, [_inflate(covariance, factor) for covariance in each]
+
+
+def _inflate(covariance: Covariance, factor: np.ndarray) -> Covariance:
+    """With the `excess` that multiplies it by this factor, beside any that it has."""
+    if not (factor > 1).any():
+        return covariance
+    more = covariance.root * np.sqrt(factor - 1)[:, None, None]
+    excess = [] if covariance.excess is None else [covariance.excess]
+    return covariance.but(excess=np.concatenate([*excess, more], -1))
+
+
+def _widen_for_doubts(found: SharedFit) -> tuple[Covariance, list[Covariance]]:
     common, each = found.covariance.common, found.covariance.each
     flags = [fits.flags for fits in found.fits]
     if not any((own & DOUBTS).any() for own in flags):

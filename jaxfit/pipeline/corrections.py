@@ -53,7 +53,7 @@ def find_correction(fit: Fit) -> Correction | None:
     """For the lanes that need one, if any do."""
     given = fit.task.problem
     if given.likelihood.is_discrete:
-        return _add_one_count(given, fit.fits)
+        return _add_one_count(fit.problem, fit.fits)
     if given.likelihood.loss and given.data.scale is not None and given.data.x_sigma is None:
         return _assume_normal_noise(fit.problem.on_host(), fit.fits)
     return None
@@ -69,12 +69,12 @@ def _add_one_count(problem: Independent, fits: Fits) -> Correction | None:
     likelihood = problem.likelihood
     to_edge = np.abs([fits.theta - edge for edge in likelihood.mean_range]).min(0)
     may_vanish = (to_edge**2 < fits.variance) & problem.curve.linear
-    is_poisson = np.equal(fits.noise_by_name.get("alpha", 1), 0)  # That bound is no edge.
+    is_poisson = fits.noise_by_name.get("alpha", np.ones(1)) == 0  # That bound is no edge.
     on_edge = fits.has(Flag.AT_BOUND) & (~is_poisson | problem.at_bounds(fits.theta).any(1))
     if not len(lanes := np.flatnonzero(on_edge | may_vanish.any(1))):
         return None
     part, own = problem.take(lanes), fits.take(lanes)
-    live, trials = part.data.live(), part.data.weights**2
+    live, trials = part.data.live(), likelihood.count_trials(part.data)
     room = likelihood.room(part.measured.values(own.theta)).clip(0)
     counts = np.where(live, room * trials, np.inf)
     # Filling the k emptiest rows gives the k-th of these levels, and the least is the true one.

@@ -101,7 +101,7 @@ def _measure(problem: Independent, theta: np.ndarray, value: np.ndarray) -> _Mov
     if isinstance(likelihood, Reweighted):  # The moments know nothing of the curve's weights.
         *sums, weight, first, second = sums
         outcome = outcome.but(total=second - first**2 / weight)
-    return _Move(-_back_substitute(triangle, misfit), estimator.update(sums, value), outcome)
+    return _Move(-_back_substitute(triangle, misfit), estimator.update(list(sums), value), outcome)
 
 
 def _move_with_sigma(

@@ -99,7 +99,7 @@ class Sigma(Estimator):
         xp, is_seen = namespace(scaled), side == 0
         pull = xp.where(tail.z < -_FAR, -2, tail.z * tail.hazard * (1 + tail.z * tail.margin))
         curvature = scaled * scaled * xp.where(is_seen, 1, tail.information)
-        return 1 - abs(side), xp.where(is_seen, 0, pull), curvature
+        return xp.where(is_seen, 1.0, 0.0), xp.where(is_seen, 0, pull), curvature
 
     def update(self, sums: Sequence[np.ndarray], value: np.ndarray) -> Step:
         seen, pull, curvature = sums

@@ -68,6 +68,9 @@ class Counts(Likelihood):
         """Of one trial with this mean."""
         raise NotImplementedError
 
+    def count_trials(self, data: Data[np.ndarray]) -> np.ndarray:
+        return np.ones((1, 1))
+
     def variance_coefficients(self, rows: Rows) -> tuple[Array | float, Array | float]:
         """In a kernel, a and b of one trial's variance, a f + b f^2 (Morris, 1982)."""
         return 1.0, 0.0
@@ -267,8 +270,9 @@ class NegativeBinomial(Poisson):
     def level_weight(self, y: Array, weight: Array) -> Array:
         return jnp.ones_like(weight)
 
-    def variance(self, fitted: np.ndarray, noise: Noise) -> np.ndarray:
-        return fitted * (1 + noise["alpha"][:, None] * fitted)
+    def deviation(self, fitted: np.ndarray, weight: np.ndarray, noise: Noise) -> np.ndarray:
+        alpha = weight**-2 if self.is_held else noise["alpha"][:, None]
+        return np.sqrt(fitted.clip(0) * (1 + alpha * fitted))
 
     def variance_coefficients(self, rows: Rows) -> tuple[Array | float, Array | float]:
         return rows.weight**2, rows.weight**2 / self._theta(rows)
@@ -369,6 +373,9 @@ class Binomial(Counts):
 
     def variance(self, fitted: np.ndarray, noise: Noise) -> np.ndarray:
         return fitted * (1 - fitted)
+
+    def count_trials(self, data: Data[np.ndarray]) -> np.ndarray:
+        return data.weights**2
 
     def variance_coefficients(self, rows: Rows) -> tuple[Array | float, Array | float]:
         return 1.0, -1.0

@@ -15,6 +15,7 @@ from jaxfit.results.statistics import FitStatistics
 
 _MOST_PRINTED = 40  # parameters
 _LONGEST_CALL = 100  # characters; past this, the table below names the parameters better
+_ENOUGH_FOR_TWO_PARTS = 45  # points; with 30, a 95% interval can cover 90%
 _ENOUGH_FOR_A_POWER = 100  # points; with fewer, 95% intervals can cover under 92%
 
 
@@ -76,7 +77,8 @@ def notes(result: FitStatistics) -> list[str]:
     if result._covariance.kind != "standard":
         lines.append(f"The standard errors are {result._covariance.kind}.")
     if is_widened(fit):
-        lines.append("The limits are widened for what is flagged below. stderr is the textbook's.")
+        reason = "the error of rho" if likelihood.is_serial else "what is flagged below"
+        lines.append(f"The limits are widened for {reason}. stderr is the textbook's.")
     if result.success:
         lines += _caveats(fit)
     return [*lines, result.message]
@@ -94,8 +96,11 @@ def _priors(fit: Fit) -> Iterator[str]:
 
 def _caveats(fit: Fit) -> Iterator[str]:
     """The reasons, beside its flags, why its intervals may not hold their level."""
-    if fit.task.problem.likelihood.mean_power is None and fit.fits.used[0] < _ENOUGH_FOR_A_POWER:
+    likelihood, used = fit.task.problem.likelihood, fit.fits.used[0]
+    if likelihood.mean_power is None and used < _ENOUGH_FOR_A_POWER:
         yield "The noise's power is estimated from few points, so these errors may be too small."
+    if likelihood.noise == "combined" and used < _ENOUGH_FOR_TWO_PARTS:
+        yield "The noise's parts are estimated from few points, so these errors may be too small."
     if find_correction(fit) is None:
         return
     if fit.problem.likelihood.is_discrete:
