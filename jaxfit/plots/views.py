@@ -103,7 +103,7 @@ class _Path:
         cls, result: "FitResult", sample: Sample, chosen: np.ndarray, along: int, grid: np.ndarray
     ) -> "_Path":
         """On the grid or, where the model has values only at the data's own x, on those."""
-        x = np.repeat(sample.x[:, [chosen.argmax()]], len(grid), 1)
+        x = np.repeat(sample.x[:, np.flatnonzero(chosen)[:1]], len(grid), 1)
         x[along] = grid
         with suppress(InputError):
             return cls.smooth(result, x, along)
@@ -221,7 +221,8 @@ def _as_markers(result: "FitResult", sample: Sample, along: int, ax: Axes, look:
         colour = colour_of(run, runs)
         if look.data:
             sample.draw(ax, along, run, color=look.ink or colour or INK)
-        style = {"color": colour, "marker": "x", "zorder": 3} | look.style | {"linestyle": "none"}
+        style: dict[str, Any] = {"color": colour, "marker": "x", "zorder": 3}
+        style |= look.style | {"linestyle": "none"}
         series.append((points(ax, x, y[used], axis, **style), name))
     for i, (name, part) in enumerate(result._components.items() if look.components else ()):
         rows = result._placer.at(sample.x).values(part.curve, result._fit.fits.theta)
