@@ -233,7 +233,7 @@ def test_an_atoms_gain_is_that_of_least_squares():
     random = np.random.default_rng(0)
     y, weight = random.normal(size=(3, 100)), random.uniform(0, 2, (3, 100))
     columns = random.normal(size=(1, 2, 5, 100))
-    target = Target(y * weight, weight, (X * weight, weight), None)
+    target = Target(y * weight, weight, (X * weight, weight), None, np.ones(1))
     gains, before = score_atoms(Atoms.of(columns.copy(), np.zeros((1, 1, 5))), target)
     for lane, atom in np.ndindex(3, 5):
         design = np.c_[X, X**0, columns[0, :, atom].T] * weight[lane, :, None]
@@ -346,8 +346,11 @@ def test_a_device_chooses_the_atoms_that_the_host_does(limits):
     random = np.random.default_rng(0)
     atoms = Atoms.of(random.normal(size=(1, 2, 64, 20)), random.random((1, 2, 64)))
     y, standing = random.normal(size=(2, 50, 20))
-    arrays = atoms, Target(y, np.ones((1, 20)), (np.ones((1, 20)), standing), limits)
-    shortlist = Shortlist(3, margin=3, narrowness=0.3)
+    arrays = (
+        atoms,
+        Target(y, np.ones((1, 20)), (np.ones((1, 20)), standing), limits, np.full(1, 3.0)),
+    )
+    shortlist = Shortlist(3, narrowness=0.3)
     chosen = shortlist(arrays)
     assert (chosen[:, -1] < 0).any() and (chosen[:, -1] >= 0).any()
     assert (map_lanes(shortlist, arrays, (jax.devices()[0],)) == chosen).all()

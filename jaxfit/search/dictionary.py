@@ -27,10 +27,12 @@ _ATOMS = (256, 512, 1024)  # for a part with one, two, and more nonlinear parame
 _ATOMS_PER_ROW = 2.5  # so that some atom is close to any peak, however narrow
 _MOST_ROWS = 512  # longer curves are binned, as no finer feature could be covered
 _MOST_VALUES = 1 << 21  # in the atoms of one part, or of all the lanes that are handled together
+_MOST_KEPT = 1 << 23  # in the atoms of all the parts
 _CROWD = 8  # parts; more are each the narrower, so rows and atoms grow in proportion
 _FEW_MISSING = 3  # parts; a constant stands for more, or an atom would be spent on their mean
 _FINEST = 8  # up to so many times
 _SENT_VALUES = 1 << 23  # of y, in one call to an accelerator
+_LONGEST = 5  # of the shortlists that the search asks for
 _MOST_PLACED = 3  # parts; it compiles a kernel for each number of them
 _SCORES = 1 << 17  # are held at once, so that they stay in the cache
 
@@ -56,6 +58,13 @@ class Dictionary:
             arrays = (array.tobytes() for array in design)
             self._store = _get_store(weakref.ref(problem.curve), height, seed, *arrays)
 
+        # Like parts share their atoms, unless each has bounds or a given value of its own.
+        limits = np.stack([problem.lower[0], problem.upper[0]])
+        given = self._known[0, np.isfinite(self._known[0])]
+        bounded = {limits[:, part.shape].tobytes() for part in self._parts}
+        kinds = max(len(bounded), len(set(given)), 1)
+        self._room = min(self._fineness * _MOST_VALUES, _MOST_KEPT / kinds)
+
         most = max((len(part.shape) for part in self._parts), default=0)
         is_scaled = not any(OFFSET in part.columns for part in self._parts)
         is_readable = graph_of(problem.curve) is not None and not is_periodic(problem.curve)
@@ -63,9 +72,8 @@ class Dictionary:
         self.spans = is_scaled and is_readable and most <= len(_ATOMS)
         self.is_dense = self.spans and most <= 2
         # The most rows on which they also leave the narrowest feature no place to hide.
-        self.resolution = (
-            self.spans * min(map(self._count, self._parts), default=0) / _ATOMS_PER_ROW
-        )
+        fewest = min(map(self._count, self._parts), default=0)
+        self.resolution = self.spans * fewest / _ATOMS_PER_ROW
 
     def propose(
         self, lanes: np.ndarray, theta: np.ndarray, placed: Parts, part: Submodel, wanted: Shortlist
@@ -80,6 +88,8 @@ class Dictionary:
         size = max((_SENT_VALUES if devices else _MOST_VALUES) // values, 1)
         if OFFSET in part.columns:  # Its gain may be negative.
             wanted = replace(wanted, narrowness=0)
+        # A shorter list is the start of a longer, so one kernel serves for both.
+        sent = replace(wanted, count=max(wanted.count, _LONGEST)) if wanted.count > 1 else wanted
         starts = np.empty((len(lanes), wanted.count, theta.shape[1]))
         for block in (slice(i, i + size) for i in range(0, len(lanes), size)):
             problem = self._problem.take(lanes[block])
@@ -91,21 +101,21 @@ class Dictionary:
                 store[part] = _make_atoms(problem, drawn[:, :count], part, store)
             # Parts that aren't placed yet wait at the first candidate.
             here = np.where(np.isnan(theta[block]), drawn[:, 0], theta[block])
-            target = _make_target(problem, np.where(self._linear, 0, here), standing, part)
+            target = _make_target(problem, np.where(self._linear, 0, here), standing, part, wanted)
             if len(self._parts) - len(placed) > _FEW_MISSING:
                 target = target._replace(standing=(target.weight, *target.standing))
             arrays = store[part].first(max(int(wanted.share * count), 1)), target
-            best = map_lanes(wanted, arrays, devices) if devices else _choose(wanted, *arrays)
+            best = map_lanes(sent, arrays, devices) if devices else _choose(wanted, *arrays)
+            best = best[:, : wanted.count]
             shapes = np.take_along_axis(drawn[..., part.shape], best[..., None], 1)
             starts[block] = here[:, None]
             starts[block, :, part.shape] = np.where(best[..., None] < 0, np.nan, shapes)
         return starts
 
     def _count(self, part: Submodel) -> int:
-        room = _MOST_VALUES // (self._problem.data.y.shape[-1] * len(part.columns))
-        return max(
-            int(self._fineness * min(_ATOMS[min(len(part.shape), len(_ATOMS)) - 1], room)), 1
-        )
+        room = self._room // (self._problem.data.y.shape[-1] * len(part.columns))
+        enough = self._fineness * _ATOMS[min(len(part.shape), len(_ATOMS)) - 1]
+        return max(int(min(enough, room)), 1)
 
     def _draw(self, problem: Independent, known: np.ndarray) -> np.ndarray:
         """(lanes, candidates, p), with the free linear parameters at zero."""
@@ -150,7 +160,11 @@ def _make_atoms(problem: Independent, theta: np.ndarray, part: Submodel, store: 
 
 
 def _make_target(
-    problem: Independent, theta: np.ndarray, standing: tuple[int, ...], part: Submodel
+    problem: Independent,
+    theta: np.ndarray,
+    standing: tuple[int, ...],
+    part: Submodel,
+    wanted: Shortlist,
 ) -> Target:
     data, last = problem.data, part.columns[-1]
     weight = 1.0 if data.weight is None else data.weight
@@ -169,5 +183,9 @@ def _make_target(
         limits = problem.lower[:, last, None], problem.upper[:, last, None]
     is_limited = np.isfinite(limits[0]).any() or np.isfinite(limits[1]).any()
     return Target(
-        weigh(y), weight, tuple(map(weigh, columns.values())), limits if is_limited else None
+        weigh(y),
+        weight,
+        tuple(map(weigh, columns.values())),
+        limits if is_limited else None,
+        np.full(1, wanted.margin, float),
     )

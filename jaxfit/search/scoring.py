@@ -5,7 +5,7 @@ Each array's first axis is the lanes, or has length 1 if they share it. All is i
 the rounding by which one shape of batch differs from another is too small to decide between atoms.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -54,6 +54,7 @@ class Target(NamedTuple):
     weight: np.ndarray
     standing: tuple[np.ndarray, ...]  # columns that are fitted along with each atom
     limits: tuple[np.ndarray, np.ndarray] | None  # (lanes, 1), of the last column's coefficient
+    margin: np.ndarray  # (1,): variances that a chosen atom may be behind the best
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Shortlist:
     """A rule for choosing the atoms that a lane goes on with."""
 
     count: int
-    margin: float = np.inf  # variances that they may be behind the best
+    margin: float = field(default=np.inf, compare=False)  # reaches a kernel through the target
     share: float = 1  # of the dictionary, to look through
     narrowness: float = 0  # the power of an atom's width that its gain is divided by
 
@@ -74,7 +75,7 @@ class Shortlist:
         chosen, lanes = [best := gains.argmax(-1)], xp.arange(len(gains))
         if self.count > 1:
             top, rows = gains[lanes, best], (target.weight != 0).sum(-1)
-            margin = xp.minimum(self.margin / rows, _WIDEST_MARGIN) * abs(rss - top)
+            margin = xp.minimum(target.margin / rows, _WIDEST_MARGIN) * abs(rss - top)
             gains -= (top - margin)[:, None]  # Only those above zero are now in the running.
         for _ in range(1, self.count):
             gains *= _is_far(atoms.percentiles, best)
