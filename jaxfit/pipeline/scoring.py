@@ -23,6 +23,7 @@ _PASS = Run(0, 0, detail=True, rough=True)
 _MOST_PASSES = 16
 _WORTH_A_COPY = 0.8  # the share of the lanes still going, below which the rest are left out
 _SETTLED = 3e-3  # of the noise parameter's error, which moves theta by less than STATIONARY
+_POWER_PER_SCORE = 0.25  # of the trend with the curve; a rough guess, which spares a pass
 _NEAR_ZERO = 1e-9  # in place of a rho of zero, by which the kernel divides
 
 
@@ -79,7 +80,10 @@ def _store(whole: Solved, lanes: np.ndarray, part: Solved) -> None:
 
 
 def _guess(estimator: Estimator, near: Solved) -> np.ndarray:
+    """From the residuals of a plain fit."""
     guesses = {"rho": near.autocorrelation, "sigma": np.sqrt(near.dispersion)}
+    if near.trends is not None:
+        guesses["power"] = np.clip(_POWER_PER_SCORE * near.trends[:, 0], -1, 1)
     return guesses.get(estimator.name, np.full(len(near.cost), float(estimator.start)))
 
 
