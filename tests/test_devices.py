@@ -86,10 +86,11 @@ def test_a_batch_has_one_solver_on_a_card_whatever_its_doubts(card, p0):
     assert have_same_flags(there, here) and there.rss == approx(here.rss, rel=1e-5)
 
 
-def test_tiles_are_halved_where_memory_runs_out(card):
-    card.room, card.refusals = 128, 0
-    batch = jf.fit_batch(DECAY, X, np.tile(Y, (4, 1)), p0=START, device=card.device)
-    assert {key[0].lanes for key in card.kernels} == {128} and 1 <= card.refusals <= cores()
+def test_tiles_are_halved_where_memory_runs_out(card, monkeypatch):
+    monkeypatch.setattr(choice, "_GPU_SLAB_LANES", 1024)
+    card.room, card.refusals = 256, 0
+    batch = jf.fit_batch(DECAY, X, np.tile(Y, (10, 1)), p0=START, device=card.device)
+    assert {key[0].lanes for key in card.kernels} == {256} and 2 <= card.refusals <= 2 * cores()
     agrees_with_scipy(batch, (0, 200, 399))
 
 

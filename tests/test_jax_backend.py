@@ -96,6 +96,7 @@ def test_a_ranking_and_a_race():
 
     def race(backend):
         options = {"solvers": ["lm", "sgd"], "p0": START, "starts": 1, "backend": backend}
+        options["learning_rates"] = [0.1]
         return jf.compare_solvers(DECAY, X, Y[0], **options).table["steps_to_target"].sort_index()
 
     for native, alone in on_both(ranking), on_both(race):
