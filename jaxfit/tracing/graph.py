@@ -35,7 +35,7 @@ class Graph:
         (self.value,) = shared(self._given[:1], bare=True)
         self.nodes = needed([self.value])
         self.linear = linear_set(self.nodes, p)
-        self._needed: dict[tuple[Entry, ...], list[Node]] = {}
+        self._steps: dict[tuple[Entry, ...], list[tuple[list[Node], list[Node]]]] = {}
 
     @cached_property
     def key(self) -> Hashable:
@@ -75,8 +75,8 @@ class Graph:
     @np.errstate(all="ignore")
     def evaluate(self, outputs: Sequence[Entry], x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         """Some of its entries, in NumPy: (..., outputs, rows)."""
-        if (nodes := self._needed.get(tuple(outputs))) is None:
-            nodes = self._needed[tuple(outputs)] = needed(outputs)
+        if (steps := self._steps.get(tuple(outputs))) is None:
+            steps = self._steps[tuple(outputs)] = _schedule(outputs)
 
         def fill(result: np.ndarray, x: np.ndarray, theta: np.ndarray) -> None:
             if result.size > _IN_CACHE * len(outputs):
@@ -85,7 +85,11 @@ class Graph:
                 return
             by_parameter = theta.ravel() if theta.size == self.p else np.moveaxis(theta, -2, 0)
             by_predictor = [x[..., i, :] for i in range(x.shape[-2])]
-            known = evaluate(nodes, by_predictor, by_parameter, in_numpy, {})
+            known = {}
+            for nodes, spent in steps:
+                evaluate(nodes, by_predictor, by_parameter, in_numpy, known)
+                for node in spent:
+                    del known[node]
             for i, output in enumerate(outputs):
                 result[..., i, :] = known.get(output, output)
 
@@ -102,6 +106,17 @@ class Graph:
 def linear_set(nodes: Sequence[Node], p: int) -> tuple[bool, ...]:
     """The parameters in which these nodes are jointly linear."""
     return find_linear(((n.op, [getattr(a, "parameters", 0) for a in n.args]) for n in nodes), p)
+
+
+def _schedule(outputs: Sequence[Entry]) -> list[tuple[list[Node], list[Node]]]:
+    """Runs of nodes, each with the rows that it is the last to read, which can then be freed."""
+    nodes, steps = needed(outputs), [([], [])]
+    last = {arg: node for node in nodes for arg in node.args if isinstance(arg, Node) and arg.on_x}
+    for node in nodes:
+        steps[-1][0].append(node)
+        steps[-1][1].extend({a for a in node.args if last.get(a) is node and a not in outputs})
+        steps += [([], [])] * bool(steps[-1][1])
+    return steps
 
 
 def _halves(result: np.ndarray, *inputs: np.ndarray) -> Iterator[list[np.ndarray]]:
