@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from jaxfit.api.discover import discover
     from jaxfit.api.fit import fit, guess, load
     from jaxfit.api.many import fit_batch, fit_groups
+    from jaxfit.api.mixed import fit_mixed
     from jaxfit.api.race import compare_solvers, performance_profile
     from jaxfit.api.scipy_compatible import curve_fit
     from jaxfit.api.solve import Solution, solve
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from jaxfit.results.discovery import Discovery
     from jaxfit.results.fit import FitResult
     from jaxfit.results.groups import GroupResult
+    from jaxfit.results.mixed import MixedResult
     from jaxfit.results.race import PerformanceProfile, SolverComparison
 
 # Each loads on first use, so that the command line's help doesn't wait for JAX.
@@ -33,6 +35,7 @@ _HOMES = {
     "api.discover": ("discover",),
     "api.fit": ("fit", "guess", "load"),
     "api.many": ("fit_batch", "fit_groups"),
+    "api.mixed": ("fit_mixed",),
     "api.race": ("compare_solvers", "performance_profile"),
     "api.scipy_compatible": ("curve_fit",),
     "api.solve": ("Solution", "solve"),
@@ -45,14 +48,15 @@ _HOMES = {
     "results.discovery": ("Discovery",),
     "results.fit": ("FitResult",),
     "results.groups": ("GroupResult",),
+    "results.mixed": ("MixedResult",),
     "results.race": ("PerformanceProfile", "SolverComparison"),
 }
 __all__ = [
     "BatchResult", "Discovery", "Estimate", "FitResult", "FitWarning", "GroupResult", "InputError",
-    "Model", "ModelComparison", "ModelError", "Optax", "PerformanceProfile", "Solution",
-    "SolverComparison", "compare_models", "compare_solvers", "curve_fit", "discover", "fit",
-    "fit_batch", "fit_groups", "guess", "load", "models", "performance_profile", "read_table",
-    "solve",
+    "MixedResult", "Model", "ModelComparison", "ModelError", "Optax", "PerformanceProfile",
+    "Solution", "SolverComparison", "compare_models", "compare_solvers", "curve_fit", "discover",
+    "fit", "fit_batch", "fit_groups", "fit_mixed", "guess", "load", "models", "performance_profile",
+    "read_table", "solve",
 ]  # fmt: skip
 
 

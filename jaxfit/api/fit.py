@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 import numpy as np
 
@@ -14,6 +14,9 @@ from jaxfit.pipeline.plan import Request
 from jaxfit.pipeline.single import fit_one, make_ready, plan_one
 from jaxfit.results.fit import FitResult
 from jaxfit.search.search import guess as guess_start
+
+if TYPE_CHECKING:
+    from jaxfit.results.mixed import MixedResult
 
 
 @spell_out()
@@ -84,8 +87,8 @@ def load(
     tied: Ties | None = None,
     loss: Loss | None = None,
     p0: Mapping[str, Any] | None = None,
-) -> FitResult:
-    """Read a result that `FitResult.save` wrote. A file holds no code, so hand back any it used.
+) -> "FitResult | MixedResult":
+    """Read a result that `save` wrote. A file holds no code, so hand back any it used.
 
     Args:
         model: The model, if it was a Python function. It is checked against saved values.
@@ -93,6 +96,9 @@ def load(
         loss: A loss of your own. Only profiles and the bootstrap need it.
         p0: For a parameter that was an object, such as an Equinox module, one shaped like it.
     """
+    from jaxfit.files.mixed import decode_any
     from jaxfit.files.saved import Code, read
+    from jaxfit.results.mixed import MixedResult
 
-    return FitResult(*read(path, Code(model, tied, loss, p0)))
+    found = read(path, Code(model, tied, loss, p0), decode_any)
+    return FitResult(*found) if isinstance(found, tuple) else MixedResult(found)

@@ -3,10 +3,10 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from jaxfit.solvers.assess import Stop
 from jaxfit.solvers.descent import Descent
 from jaxfit.tracing.forms import Form, Outputs, Region
 
+Decoded = TypeVar("Decoded")
 _PROBED_ROWS = 64
 
 
@@ -48,12 +49,17 @@ class Code:
 def save(fit: Fit, rows: RowSelection, path: str | os.PathLike[str]) -> None:
     if not all(isinstance(key, str) for key in fit.plan.prior_keys):
         raise InputError("A prior on a function can't be saved. Write it as a formula.")
-    document = encode(fit, rows)
+    write(encode(fit, rows), path)
+
+
+def write(document: Document, path: str | os.PathLike[str]) -> None:
     text = json.dumps({**document, "sha256": _checksum(document)}, allow_nan=False)
     write_atomically(path, f"{text}\n".encode())
 
 
-def read(path: str | os.PathLike[str], code: Code) -> tuple[Fit, RowSelection]:
+def read(
+    path: str | os.PathLike[str], code: Code, decode: Callable[[Document, Code], Decoded]
+) -> Decoded:
     try:
         document = json.loads(Path(path).expanduser().read_bytes())
     except OSError as error:
@@ -105,9 +111,9 @@ def encode(fit: Fit, rows: RowSelection) -> Document:
     priors = problem.priors and {
         "on": [str(key) for key in plan.prior_keys],
         "mean": problem.priors.data.y[0],
-        "weight": _section(problem.priors.data, schema.DATA)["weight"],
+        "weight": encode_lane(problem.priors.data, schema.DATA)["weight"],
     }
-    return _plain(
+    return as_json(
         {
             "format": FORMAT,
             "format_version": VERSION,
@@ -131,24 +137,24 @@ def encode(fit: Fit, rows: RowSelection) -> Document:
             "layout": _layout_section(plan.layout),
             "start": fit.task.start[0],
             "bounds": [problem.lower[0], problem.upper[0]] if problem.is_bounded else None,
-            "data": _section(data, schema.DATA),
+            "data": encode_lane(data, schema.DATA),
             "rows": {
                 "count": data.count[0] if kept is None else len(kept),
                 "omitted": [] if kept is None else np.flatnonzero(~kept),
             },
-            "outcome": _section(fits, schema.OUTCOME),
+            "outcome": encode_lane(fits, schema.OUTCOME),
             "noise": {name: values[0] for name, values in fits.noise_by_name.items()},
             "spread": fit.covariance
-            and {**_section(fit.covariance, schema.SPREAD), "kind": fit.covariance.kind},
+            and {**encode_lane(fit.covariance, schema.SPREAD), "kind": fit.covariance.kind},
         }
     )
 
 
 def decode(document: Document, code: Code) -> tuple[Fit, RowSelection]:
     layout, about, params = _layout(document["layout"]), document["model"], document["params"]
-    model, data = _model(about, code.model), _data(document)
+    model, data = _model(about, code.model), decode_data(document)
     theta, (lower, upper) = (
-        _lanes(document["outcome"], schema.OUTCOME)["theta"][0],
+        decode_lane(document["outcome"], schema.OUTCOME)["theta"][0],
         _bounds(document),
     )
     ties = document["tied"] | dict(code.tied or {})
@@ -191,10 +197,10 @@ def restore(document: Document, plan: Plan) -> tuple[Fit, RowSelection]:
         curve, x, _ = plan.parameters.prior_curve(plan.prior_keys)
         mean, weight = (np.array([stored[key]], float) for key in ("mean", "weight"))
         priors = Block(curve, Data(x[None], mean, np.array([mean.size]), weight))
-    measured = Block(plan.traced.curve, _data(document), plan.options.likelihood)
+    measured = Block(plan.traced.curve, decode_data(document), plan.options.likelihood)
     problem = Independent(measured, *_bounds(document), priors, origin=plan.origin)
     fits = Fits(
-        **_lanes(document["outcome"], schema.OUTCOME),
+        **decode_lane(document["outcome"], schema.OUTCOME),
         noise=pack_noise({name: np.array([v], float) for name, v in document["noise"].items()}),
         stop=np.array([Stop[document["stop"].upper()]]),
         flags=np.array([sum(Flag[name.upper()].value for name in document["flags"])]),
@@ -202,27 +208,27 @@ def restore(document: Document, plan: Plan) -> tuple[Fit, RowSelection]:
     rows, covariance = document["rows"], None
     kept = ~np.isin(np.arange(rows["count"]), rows["omitted"]) if rows["omitted"] else None
     if stored := document["spread"]:
-        parts = _lanes(stored, schema.SPREAD)
+        parts = decode_lane(stored, schema.SPREAD)
         covariance = Covariance(**(parts | {"lost": parts["lost"] > 0}), kind=stored["kind"])
     task = Task(plan, problem, np.array([document["start"]], float))
     return Fit(task, fits, covariance), RowSelection(kept)
 
 
-def _section(record: object, keys: Mapping[str, str]) -> Document:
+def encode_lane(record: object, keys: Mapping[str, str]) -> Document:
     """Of one lane."""
     arrays = {key: getattr(record, name) for key, name in keys.items()}
     return {key: None if array is None else array[0] for key, array in arrays.items()}
 
 
-def _lanes(section: Document, keys: Mapping[str, str]) -> dict[str, Any]:
-    """The inverse of `_section`."""
+def decode_lane(section: Document, keys: Mapping[str, str]) -> dict[str, Any]:
+    """The inverse of `encode_lane`."""
     values = {name: section.get(key) for key, name in keys.items()}
     return {name: None if v is None else np.array([v], float) for name, v in values.items()}
 
 
-def _data(document: Document) -> Data[np.ndarray]:
+def decode_data(document: Document) -> Data[np.ndarray]:
     return Data(
-        **_lanes(document["data"], schema.DATA), count=np.array([len(document["data"]["y"])])
+        **decode_lane(document["data"], schema.DATA), count=np.array([len(document["data"]["y"])])
     )
 
 
@@ -310,16 +316,16 @@ def _numbers(value: Any) -> Any:
         return [_numbers(part) for part in value]
 
 
-def _plain(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """As JSON's own types. It has no infinity or NaN, so those become text."""
     if isinstance(value, np.ndarray | np.generic):
         if np.isfinite(np.asarray(value)).all():
             return value.tolist()
         value = value.tolist()
     if isinstance(value, dict):
-        return {name: _plain(part) for name, part in value.items()}
+        return {name: as_json(part) for name, part in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(part) for part in value]
+        return [as_json(part) for part in value]
     if isinstance(value, float) and not np.isfinite(value):
         return str(value)
     return value if isinstance(value, str | int | float) else None

@@ -48,7 +48,7 @@ def band(fit: Fit, covariance: Covariance, at: Placement, wanted: Band) -> Estim
     multiplier, fitted = covariance.multiplier(wanted.level), at.values(curve, theta)
     errors, observed = covariance.propagate(at.jacobian(curve, theta)).stderr, None
     if wanted.kind == "prediction":
-        weight = _new_weight(fit, fitted.shape[-1]) if wanted.weight is None else wanted.weight
+        weight = find_new_weight(fit, fitted.shape[-1]) if wanted.weight is None else wanted.weight
         noise = fit.fits.noise_by_name
         deviation = likelihood.deviation(fitted, weight, noise) * estimate_sigma(fit)[:, None]
         ratio = 1 if wanted.scatter is None else wanted.scatter.at(at.x[..., 0, at.rows], fitted)
@@ -58,7 +58,7 @@ def band(fit: Fit, covariance: Covariance, at: Placement, wanted: Band) -> Estim
     return Estimate(fitted, errors, *likelihood.band(fitted, half, observed))
 
 
-def _new_weight(fit: Fit, rows: int) -> np.ndarray:
+def find_new_weight(fit: Fit, rows: int) -> np.ndarray:
     """That of the data, where each output has but one."""
     data, runs = fit.task.problem.data, fit.plan.layout.outputs.count
     is_correlated = data.whiten is not None

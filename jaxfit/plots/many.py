@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from jaxfit.results.batch import BatchResult
     from jaxfit.results.fit import FitResult
     from jaxfit.results.groups import GroupResult
+    from jaxfit.results.mixed import MixedResult
 
 Where: TypeAlias = Axes | Sequence[Axes] | np.ndarray | None
 _TITLE_WIDTH = 38  # characters, over a small panel
@@ -43,7 +44,7 @@ def fit_of(result: "GroupResult", number: int) -> "FitResult | None":
 class GroupPanels:
     """A panel for each of the first `most` groups."""
 
-    def __init__(self, result: "GroupResult", where: Where, most: int) -> None:
+    def __init__(self, result: "GroupResult | MixedResult", where: Where, most: int) -> None:
         require_count("most", most, 1)
         self.result, self.is_own = result, where is None
         keys = result.keys[:most].to_frame()

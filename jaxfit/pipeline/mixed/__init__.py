@@ -1,0 +1,1 @@
+"""Mixed effects: a population of curves, fitted by its marginal likelihood."""
