@@ -146,6 +146,12 @@ def test_two_peaks_are_found_though_neither_fits_alone():
     assert jf.discover(X, y).best_label == "a*exp(-b*(x - c)**2) + d*exp(-f*(x - g)**2)"
 
 
+def test_predictors_that_are_varied_one_at_a_time():
+    u, v = X * (np.arange(50) % 2), X * (1 - np.arange(50) % 2)
+    found = jf.discover({"u": u, "v": v}, 2 * u + 3 * v**2 + 0.1 * noise(), effort=0.1)
+    assert found.best_label == "a*u + b*v**2"
+
+
 def test_pure_noise_gives_a_constant():
     found = quick(X, noise())
     assert found.best_label == "a"
@@ -219,6 +225,7 @@ def test_one_form_beats_the_usual_three_on_the_head_loss_runs(shared_data):
         (X, {"effort": 0}, "effort must be"),
         (X, {"p0": {"a": 1}}, "Find a form first"),
         (X, {"by": X < 0.7}, "has 2 usable rows"),
+        (X, {"sigma": 1e-200}, "Rescale the data"),
         (X, {"sigma": np.eye(50)}, "not as a covariance"),
     ],
 )

@@ -15,6 +15,7 @@ from jaxfit.discovery.sample import WorkingData
 
 _POWERS = (0.0, 1.0, -1.0, 2.0, -2.0, 0.5, -0.5, 3.0, -3.0, 1.5, -1.5, 4.0)
 _EXPONENTS = np.r_[0.1:1:0.15, 1.15:3:0.3, 3.4, 4.2, 5, 6, 8, 12]
+_FEW_ZEROS = 0.3  # the share of rows at x = 0 that a screen can do without
 _MOST_MONOMIALS = 110
 _MIXED_ARGUMENTS = 10  # the simplest monomials in several predictors, to apply functions to
 # Points of a grid: for a function of x, one of a plain argument, and each of two numbers.
@@ -34,7 +35,8 @@ class Library:
     def __init__(self, sample: WorkingData) -> None:
         x = sample.x.reshape(len(sample.x), 1, -1)
         # A form such as x/(a + x) is built from atoms that are infinite where it isn't.
-        self.on_axis = ((sample.x == 0) & (x.min(-1, keepdims=True) >= 0)).any(0)
+        is_edge = (x >= 0).all(-1, keepdims=True) & ((x == 0).mean(-1, keepdims=True) < _FEW_ZEROS)
+        self.on_axis = ((sample.x == 0) & is_edge).any(0)
         off_axis = ~self.on_axis.ravel()
         self.families: list[Family] = []
         self.runs: list[slice] = []

@@ -18,6 +18,7 @@ from jaxfit.discovery.library import Library
 from jaxfit.discovery.sample import SearchedRows, WorkingData
 from jaxfit.discovery.screen import screen
 from jaxfit.discovery.sites import first_sites, sites_in
+from jaxfit.errors import InputError
 
 # For an effort of 1 and one predictor.
 _SITES, _FIRST_FORMS = 120, 900  # for each link, and from all of them
@@ -181,6 +182,10 @@ def search(rows: SearchedRows, effort: float, advance: Callable[[int], object]) 
     sample = rows.first_sample()
     pilot = _search(sample, sample.y, [], _PILOT, advance)
     known = [c.form for measure in _MEASURES for c in pilot.leaders(_SIMPLIFIED, measure)]
+    if not known:
+        raise InputError(
+            "The squares of y, over sigma, are too large for float64. Rescale the data."
+        )
     sample = rows.sample_at(known[0])
     pool = _search(sample, evaluate(known[0], sample.x), known, effort, advance)
     while pool.simplify(leaders := pool.leaders(2 * _SIMPLIFIED)):
