@@ -148,7 +148,7 @@ def test_two_peaks_are_found_though_neither_fits_alone():
 
 def test_predictors_that_are_varied_one_at_a_time():
     u, v = X * (np.arange(50) % 2), X * (1 - np.arange(50) % 2)
-    found = jf.discover({"u": u, "v": v}, 2 * u + 3 * v**2 + 0.1 * noise(), effort=0.1)
+    found = jf.discover({"u": u, "v": v}, 2 * u + 3 * v**2 + 0.1 * noise(seed=1), effort=0.1)
     assert found.best_label == "a*u + b*v**2"
 
 

@@ -26,17 +26,17 @@ from jaxfit.discovery.forms import (
     is_free,
 )
 
-# In nats. They were set by hand, and then adjusted on a hundred laws from several sciences.
+# In nats. They were chosen, and then adjusted on about a hundred laws from several sciences.
 COSTS = {
     "varies": 5.0,  # for using x at all: among so many forms, one always beats a constant
     "constant": 2.4,  # beside the cost of its value
-    "free exponent": 0.3,
+    "free exponent": 0.8,
     "predictor": 1.4,
     "in brackets": 0.7,  # for a predictor, and each bracket or function that it is within
     "+": 0.8,
     "inner +": 0.4,
     "/": 0.2,
-    "**": 1.0,
+    "**": 1.1,
     "power of a sum": 1.2,
     "whole number": 1.5,  # times about its logarithm
     "fraction": 1.1,
@@ -48,7 +48,7 @@ COSTS = {
     "in a function": 1.0,
     "nested fraction": 2.0,  # as in 1/(a + 1/(b + x))
     "repeated": -1.0,  # A law with one exponential often has another.
-    "equal coefficients": 1.0,  # as in 1 - exp(a*x)
+    "equal coefficients": 0.8,  # as in 1 - exp(a*x)
     "coincidence": 4.0,  # as in 1 - x, which holds in only one choice of units
     "off centre": 0.9,  # for (x - a)**2, if a is outside the data
     "mixed signs": 1.0,  # times the entropy of a constant's sign over the groups
