@@ -3,7 +3,7 @@
 Usage: python benchmarks/discovery.py {jaxfit,operon,truth} [--seeds N] [--laws FILE]
 
 It needs SymPy, and each finder needs only its own package. These laws were written down after the
-search had been tuned, and must not be tuned on. FILE is a Python file with other `LAWS`.
+search had been tuned, so don't tune on them. FILE is a Python file with other `LAWS`.
 
 An equation matches where its RMS distance from the true curve is within the noise: `inside` the
 data, and `beyond`, over the next half of their range. It is `simple` if it matches beyond and its

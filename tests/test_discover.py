@@ -213,7 +213,7 @@ def test_one_form_beats_the_usual_three_on_the_head_loss_runs(shared_data):
     }
     found = quick("rate", "loss", **runs)
     usual = jf.compare_models(["quadratic", "power_law", "a*x + b*x**2"], "rate", "loss", **runs)
-    assert found.table["bic"].iloc[0] <= usual.table["bic"].min()
+    assert found.table["bic"].iloc[0] <= usual.table["bic"].min() + 1e-6  # It may be one of them.
     assert isinstance(found.best, jf.GroupResult) and found.best.success.sum() == 9
 
 
