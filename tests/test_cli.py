@@ -297,6 +297,24 @@ def test_the_noise_can_be_combined_or_correlated(jaxfit):
             )
 
 
+def test_random_effects(jaxfit, tmp_path):
+    """A balanced one-way layout, whose maximum likelihood has a closed form."""
+    y = np.random.default_rng(0).normal(size=(8, 5)) + 2 * np.arange(8)[:, None]
+    table = pd.DataFrame({"id": np.arange(40) // 5, "x": X, "y": y.ravel()})
+    table.to_csv("pop.csv", index=False)
+    options = "-m constant --by id --random c --out t.csv --save f.json --report r.html --json"
+    found = jaxfit("fit", "pop.csv", *options.split())
+    spread = (y.mean(1).var() - y.var(1, ddof=1).mean() / 5) ** 0.5
+    assert [found["params"]["c"], found["random_sd"]["c"]] == approx([y.mean(), spread], rel=1e-3)
+    assert len(pd.read_csv("t.csv")) == 8 and "sd(c)" in (tmp_path / "r.html").read_text()
+    assert jaxfit("predict", "f.json", "1", "--json")["predicted"] == approx([y.mean()], rel=1e-3)
+    options = "-m linear --by id --random (a,b) --derive 2*a"
+    assert "corr(a, b)" in jaxfit("fit", "pop.csv", *options.split())
+    options = "-m constant -m linear --by id --random c,b --report r.html --json"
+    rows = {row["model"]: row for row in jaxfit("compare", "pop.csv", *options.split())["models"]}
+    assert rows["constant"]["bic"] == approx(found["bic"]) and rows["linear"]["n_params"] == 3
+
+
 def test_a_plot_against_one_of_several_predictors(jaxfit, tmp_path):
     options = "-x t=time -x error -y signal -m a*exp(-k*t)+c*error --plot p.svg --against"
     jaxfit("fit", "runs.csv", *options.split(), "t")
@@ -362,6 +380,7 @@ def test_an_untrustworthy_fit_exits_with_1(jaxfit):
         ("fit run.csv -m linear --backend xla", "backend"),
         ("fit run.csv -m linear --covariate time", "ec50=drug"),
         ("predict run.csv", "--data"),
+        ("fit run.csv -m linear --random a", "--by"),
         ("predict run.csv 1", "not a saved result"),
     ],
 )

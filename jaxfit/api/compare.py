@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any, TypeVar, Unpack
 
 import numpy as np
@@ -12,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from jaxfit.api.arguments import Columns, FitArguments, ModelLike, spell_out
 from jaxfit.api.many import fit_request
+from jaxfit.api.mixed import Random
 from jaxfit.data.columns import are_names
 from jaxfit.data.curves import Measurements, match_curves
 from jaxfit.data.predictors import Layout
@@ -23,6 +25,8 @@ from jaxfit.inference.wording import tally_doubts
 from jaxfit.models import as_model
 from jaxfit.pipeline.fits import Flag, flag_names
 from jaxfit.pipeline.many import fit_all
+from jaxfit.pipeline.mixed.fit import fit_population
+from jaxfit.pipeline.mixed.population import list_random
 from jaxfit.pipeline.plan import DEFAULTS, Request
 from jaxfit.pipeline.single import fit_one, plan_one, read_rows
 from jaxfit.pipeline.sources import plan_batch
@@ -32,12 +36,14 @@ from jaxfit.results.batch_comparison import BatchComparison
 from jaxfit.results.comparison import ModelComparison
 from jaxfit.results.fit import FitResult
 from jaxfit.results.groups import GroupResult
+from jaxfit.results.mixed import MixedResult
 from jaxfit.runtime.threads import cores, in_threads
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Item = TypeVar("Item")
+_Result = FitResult | GroupResult | MixedResult
 _Row = dict[str, object]
 _SAMPLED = 16  # curves of a batch, by which to choose the built-ins that suit it
 _COLUMNS = ["aicc", "delta_aicc", "weight", "bic", "rmse", "r2", "cv_rmse", "n_params"]
@@ -52,6 +58,7 @@ def compare_models(
     *,
     by: Columns | None = None,
     shared: str | Sequence[str] | Sequence[Sequence[str]] = (),
+    random: Random | None = None,
     folds: int = 10,
     mask: ArrayLike | None = None,
     dim: str | None = None,
@@ -59,8 +66,8 @@ def compare_models(
 ) -> ModelComparison:
     """Fit several models to the same rows, and rank them. The other arguments are those of `fit`.
 
-    A name in `p0`, `bounds`, `fixed`, `tied`, `priors`, `log`, `covariates` or `shared` applies
-    wherever a model has it.
+    A name in `p0`, `bounds`, `fixed`, `tied`, `priors`, `log`, `covariates`, `shared` or `random`
+    applies wherever a model has it.
 
     Args:
         models: A list, a dict by label, or None for the built-ins that suit the data.
@@ -68,6 +75,7 @@ def compare_models(
         by: Groups, as in `fit_groups`. Each model is then ranked over all of them together.
         shared: The parameters that the groups share. A list of lists ranks each choice, so
             `[[], ["b"]]` tries each model with and without a shared b.
+        random: As in `fit_mixed`. Each model is then ranked by its marginal likelihood.
         noise: A list ranks each model under each noise model.
         folds: For the cross-validation of one curve.
         mask: For a batch, the curves to fit.
@@ -94,6 +102,8 @@ def compare_models(
         raise InputError("noise= is empty. Name at least one noise model.")
     if shared and by is None:
         raise InputError("shared= needs groups. Name them with by=.")
+    if random is not None and (by is None or shared):
+        raise InputError("random= needs by=, and no shared=: the other parameters all are.")
     # Bad data are an error, unless they are so only for some of the noise models.
     plain = requests[noises[0]] if len(requests) == 1 else request_for("constant")
     is_batch = by is None and (template.ndim if template is not None else _is_batch(plain, mask))
@@ -104,8 +114,9 @@ def compare_models(
         decode = plain.options.likelihood.decode
         suitable = (comparison.find_suitable_models(s.but(y=decode(s.y))) for s in samples)
         models = {model.name: model for each in suitable for model in each}
+    blocks = None if random is None else list_random(random)
     candidates = _list_candidates(
-        label_each(models, label_model), requests, _list_choices(shared), layout
+        label_each(models, label_model), requests, _list_choices(shared), layout, blocks
     )
     if is_batch:
         ranking = _compare_batch(candidates, given["mask"], template)
@@ -159,6 +170,7 @@ def _sample_batch(request: Request) -> tuple[Layout, Iterator[Data[np.ndarray]]]
 class _Candidate:
     request: Request
     shared: tuple[str, ...] = ()
+    random: list[tuple[str, ...]] | None = None
     error: ModelError | None = None
 
 
@@ -174,6 +186,7 @@ def _list_candidates(
     requests: Mapping[str, Request],
     choices: list[tuple[str, ...]],
     layout: Layout,
+    random: list[tuple[str, ...]] | None,
 ) -> dict[str, _Candidate]:
     """Each model, under each noise model and each choice of shared parameters that it has."""
     if not models:
@@ -190,11 +203,14 @@ def _list_candidates(
                 candidates[_with_notes(label, notes)] = _Candidate(request, error=error)
                 continue
             used |= {*names, *own.mentioned}
+            blocks = random and [
+                b for block in random if (b := tuple(n for n in block if n in names))
+            ]
             for choice in choices:
                 shared = tuple(name for name in choice if name in names)
                 sharing = [f"shared {', '.join(shared)}"] * bool(shared and len(choices) > 1)
-                candidates[_with_notes(label, notes + sharing)] = _Candidate(own, shared)
-    for name in {*request.mentioned, *(name for choice in choices for name in choice)} - used:
+                candidates[_with_notes(label, notes + sharing)] = _Candidate(own, shared, blocks)
+    for name in {*request.mentioned, *chain(*choices, *(random or ()))} - used:
         raise unknown("parameter", name, sorted(used))
     return candidates
 
@@ -205,11 +221,11 @@ def _with_notes(label: str, notes: Sequence[str]) -> str:
 
 def _fit_candidate(
     labelled: tuple[str, _Candidate], by: Columns | None, folds: int
-) -> tuple[FitResult | GroupResult | None, _Row]:
+) -> tuple[_Result | None, _Row]:
     label, candidate = labelled
     if candidate.error:
         return None, _describe_failure(candidate.error)
-    result, row = fit_entrant(candidate.request, by, candidate.shared, folds)
+    result, row = fit_entrant(candidate.request, by, candidate.shared, folds, candidate.random)
     for name, is_wrong in () if result is None else _find_misnomers(label, result).items():
         if row["success"] and is_wrong.any():
             reason = f"Its {name} is negative, which belies its name. To rank it, give its formula."
@@ -217,9 +233,7 @@ def _fit_candidate(
     return result, row
 
 
-def _find_misnomers(
-    label: str, result: FitResult | GroupResult | BatchResult
-) -> dict[str, np.ndarray]:
+def _find_misnomers(label: str, result: _Result | BatchResult) -> dict[str, np.ndarray]:
     model = result._plan.traced.model
     is_named = model.name in str(label)
     return comparison.find_misnomers(model, result.params, result.stderr) if is_named else {}
@@ -247,10 +261,16 @@ def _compare_batch(
 
 
 def fit_entrant(
-    request: Request, by: Columns | None, shared: Sequence[str] = (), folds: int | None = None
-) -> tuple[FitResult | GroupResult | None, _Row]:
+    request: Request,
+    by: Columns | None,
+    shared: Sequence[str] = (),
+    folds: int | None = None,
+    random: Random | None = None,
+) -> tuple[_Result | None, _Row]:
     """The result, or None if the model can't be fitted, and its row of a ranking."""
     try:
+        if random is not None:
+            return _score_population(request, by, random)
         return _score_curve(request, folds) if by is None else _score_groups(request, by, shared)
     except (InputError, ModelError) as error:
         return None, _describe_failure(error)
@@ -286,6 +306,19 @@ def _score_groups(request: Request, by: Columns, shared: Sequence[str]) -> tuple
         "success": sound,  # Otherwise the models would be ranked on different rows.
         "flags": " ".join(flag_names(_common_flags(result._lanes.flags))),
         "message": " ".join([result._verdict(), *tally_doubts(result._lanes.flags)]),
+    }
+
+
+def _score_population(request: Request, by: object, random: Random) -> tuple[MixedResult, _Row]:
+    fit = fit_population(request, by, random)
+    result, estimated = MixedResult(fit), not request.options.likelihood.known_variance
+    return result, {
+        name: getattr(result, name) for name in ("aicc", "bic", "success", "message")
+    } | {
+        "rmse": (fit.rss / result.n_points) ** 0.5,
+        "r2": fit.r2,
+        "n_params": fit.n_parameters - estimated,
+        "flags": " ".join(flag_names(fit.flags)),
     }
 
 

@@ -27,6 +27,9 @@ _MODEL = "A built-in (see: jaxfit models) or a formula such as 'a*exp(-k*x) + c'
 _SOLVERS = "auto, lstsq, lm, or an optimizer of Optax such as sgd, adam or lbfgs."
 MODEL = option("Model", _MODEL, "--model", "-m", default=...)
 BY = option("Model", "Fit each group in this column. Repeat for more.", of="COL")
+RANDOM = option(
+    "Model", "Vary these between the groups: ka,cl, or '(ka,cl)' to correlate them.", of="NAMES"
+)
 SHARED = option("Model", "A parameter that all groups have in common.", of="NAME")
 
 
@@ -55,18 +58,22 @@ def fit(
     solver: str = option("Model", _SOLVERS, default="auto"),
     by: Texts = BY,
     shared: Texts = SHARED,
+    random: Texts = RANDOM,
 ) -> int:
-    """Fit one model, to all rows or to each group.
+    """Fit one model, to all rows, to each group, or to a population of groups.
 
     \b
     Examples:
       jaxfit fit run.csv --model 'a*x^b' --bounds b=0: --save fit.json
       jaxfit fit runs.xlsx -x rate -y loss --model power_law --by run --shared b
+      jaxfit fit pk.csv -m 'a*exp(-k*x)' --by subject --random a,k --log a,k
       jaxfit fit all.csv -x v=speed -x L=depth -y loss --model 'k*L*v^n'
     """
     from jaxfit.cli import inputs, outputs
 
-    arguments = inputs.read_arguments(asked, by, shared)
+    arguments = inputs.read_arguments(asked, by, shared, random)
+    if random:
+        return outputs.deliver(asked, jf.fit_mixed(model, solver=solver, **arguments))
     if by:
         groups = jf.fit_groups(
             model, shared=inputs.split_commas(shared), solver=solver, **arguments
@@ -82,6 +89,7 @@ def compare(
     model: Texts = option("Model", f"{_MODEL} Repeat for more.", "--model", "-m"),
     by: Texts = BY,
     shared: Texts = SHARED,
+    random: Texts = RANDOM,
     try_shared: Texts = option(
         "Model", "Rank with and without sharing these: b, or a,b. Repeat for more.", of="NAMES"
     ),
@@ -95,7 +103,7 @@ def compare(
     """
     from jaxfit.cli import inputs, outputs
 
-    arguments = inputs.read_arguments(asked, by, shared or try_shared, several_noises=True)
+    arguments = inputs.read_arguments(asked, by, shared or try_shared, random, several_noises=True)
     for text in model or ():
         jf.models.as_model(text)  # A misspelt model is bad input, not a failed fit.
     always = inputs.split_commas(shared)

@@ -17,12 +17,14 @@ from jaxfit.results import summary
 from jaxfit.results.comparison import Comparison, ModelComparison
 from jaxfit.results.fit import FitResult
 from jaxfit.results.groups import GroupResult
+from jaxfit.results.mixed import MixedResult
 from jaxfit.results.race import SolverComparison
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-Fitted = FitResult | GroupResult
+OneFit = FitResult | MixedResult
+Fitted = OneFit | GroupResult
 _LIMITS = {
     "auto": "confidence limits (Wald's, widened if the fit is in doubt)",
     "wald": "Wald confidence limits",
@@ -32,6 +34,8 @@ _LIMITS = {
 MEASURES = ("value", "stderr", "lower", "upper")
 BY_GROUP = "Each model's AICc in a group, less that of the group's best."
 _OF_ANY = ["equation", "params", "stderr", "noise_params", "n_omitted", "n_censored"]
+_OF_A_POPULATION = ["equation", "params", "stderr", "cov", "random_sd", "shrinkage", "noise_params"]
+_OF_A_POPULATION += ["success", "status", "message", "log_marginal", "aic", "bic", "n_points"]
 _OF_A_FIT = ["cov", "success", "status", "message", "solver", "n_steps", "rss", "rmse", "r2"]
 _OF_A_FIT += ["deviance", "aic", "aicc", "bic", "dof", "n_points", "noise_power"]
 
@@ -121,7 +125,10 @@ def tabulate_estimates(result: Fitted, asked: Invocation) -> EstimateTable:
         method = "auto"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", FitWarning)
-        limits = result.confint(level, method, seed=asked.seed)
+        if isinstance(result, MixedResult):
+            limits = result.confint(level, cast(Delta, method))
+        else:
+            limits = result.confint(level, method, seed=asked.seed)
     notes += [str(each.message) for each in caught if each.category is FitWarning]
     ends = limits.iloc[:, -2:].to_numpy(float).reshape(-1, len(result.params), 2)
     parameters = {
@@ -147,8 +154,9 @@ def _derive(result: Fitted, formula: str, level: float, method: Delta) -> np.nda
 def is_doubtful(result: Fitted | Comparison) -> bool:
     if isinstance(result, Comparison):
         return not result.table["success"].any()
-    if isinstance(result, FitResult):
-        return not result.success or result.dof <= 0 or "unidentifiable" in result.flags
+    if not isinstance(result, GroupResult):
+        has_no_dof = isinstance(result, FitResult) and result.dof <= 0
+        return not result.success or has_no_dof or "unidentifiable" in result.flags
     return (~result.success | result.flagged("unidentifiable") | result.flagged("no_dof")).any()
 
 
@@ -193,9 +201,18 @@ class Findings:
             notes = "\n".join(map(printable, result._notes()))
             return f"{printable(summary.heading(result))}\n\n{self.estimates}\n{notes}"
         parts = [str(result)]
-        if isinstance(result, Comparison) and best is not None and best.n_omitted:
-            parts[0] += f"\n{best.n_omitted} rows were omitted for empty cells."
-        if best is not None and not isinstance(result, FitResult) and np.any(best.n_censored):
+        if (
+            isinstance(result, Comparison)
+            and best is not None
+            and (omitted := _count_omitted(best))
+        ):
+            parts[0] += f"\n{omitted} rows were omitted for empty cells."
+        if (
+            best is not None
+            and not isinstance(result, FitResult)
+            and not isinstance(best, MixedResult)
+            and np.any(best.n_censored)
+        ):
             parts[0] += f"\n{np.nansum(best.n_censored):.0f} values are censored."
         if (gaps := self.by_group) is not None:
             gaps = gaps.rename(index=printable, columns=printable)
@@ -223,7 +240,9 @@ class Findings:
         result, with_limits = self.result, self.asked.asks_for_limits
         if isinstance(result, Comparison):
             return result.table
-        if not isinstance(result, FitResult):
+        if isinstance(result, MixedResult):
+            return result.to_frame().assign(flags=" ".join(sorted(result.flags)))
+        if isinstance(result, GroupResult):
             return self.estimates.add_to(result.to_frame()) if with_limits else result.to_frame()
         found = self.estimates
         methods = [found.method] * len(found.parameters)
@@ -259,7 +278,18 @@ class Findings:
         return plot(level=self.asked.confidence, **options)
 
 
+def _count_omitted(result: Fitted) -> int:
+    return (result._source if isinstance(result, MixedResult) else result).n_omitted
+
+
 def _describe(result: Fitted) -> dict[str, object]:
+    if isinstance(result, MixedResult):
+        return {name: getattr(result, name) for name in _OF_A_POPULATION} | {
+            "model": result.model.equation,
+            "flags": sorted(result.flags),
+            "random_corr": result.random_corr.to_dict(),
+            "groups": result.to_frame().to_dict("records"),
+        }
     document = {"model": result.equation} | {name: getattr(result, name) for name in _OF_ANY}
     if isinstance(result, FitResult):
         units = {axis.label: axis.unit for axis in result._fit.plan.layout.x if axis.unit}

@@ -19,13 +19,19 @@ _AMOUNT = re.compile(r"-?((\d+\.\d*|\.\d+)([eE][-+]?\d+)?|\d+[eE][-+]?\d+)")
 
 
 def read_arguments(
-    asked: Invocation, by: Texts = None, shared: Texts = None, several_noises: bool = False
+    asked: Invocation,
+    by: Texts = None,
+    shared: Texts = None,
+    random: Texts = None,
+    several_noises: bool = False,
 ) -> dict[str, Any]:
     """The keyword arguments of a fitting call."""
-    if by and asked.save:
+    if by and asked.save and not random:
         raise InputError("--save takes one fit. For groups, write their table with --out.")
     if shared and not by:
         raise InputError("Sharing a parameter needs groups. Name their column with --by.")
+    if random and (shared or not by):
+        raise InputError("--random needs --by, and no --shared: the other parameters all are.")
     check_paths(asked.file, **asked.pick("plot report save out"))
     noises = split_commas(asked.noise) or ["constant"]
     if noises[1:] and not several_noises:
@@ -44,6 +50,8 @@ def read_arguments(
         **asked.pick("absolute_sigma loss correlation max_steps seed backend"),
         **_read_data(asked, by or []),
     }
+    if random:
+        arguments["random"] = [split_commas([names.strip("()")]) for names in split_commas(random)]
     from jaxfit.inference.intervals import Intervals, Method
 
     # A misspelt method shouldn't cost a fit.

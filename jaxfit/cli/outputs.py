@@ -52,12 +52,12 @@ def _check_path(flag: str, path: str) -> None:
 
 def deliver(asked: Invocation, result: "Fitted | Comparison") -> int:
     """Gives the exit status."""
-    from jaxfit.cli.findings import Findings, FitResult, is_doubtful  # Bad paths don't load JAX.
+    from jaxfit.cli.findings import Findings, OneFit, is_doubtful  # Bad paths don't load JAX.
 
     findings = Findings(asked, result)
 
     def save(path: str) -> None:
-        if isinstance(findings.best, FitResult):
+        if isinstance(findings.best, OneFit):
             findings.best.save(path)
         else:
             print(f"jaxfit: No fit is sound, so {printable(path)} is unwritten.", file=sys.stderr)

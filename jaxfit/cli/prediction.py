@@ -28,6 +28,8 @@ def deliver_predictions(asked: Query) -> int:
     for source in filter(None, (asked.result, asked.data)):
         check_paths(source, out=asked.out)
     result = jf.load(asked.result)
+    if asked.invert and not isinstance(result, jf.FitResult):
+        raise InputError("--invert needs one curve, and this is a fit with random effects.")
     layout, kind = (
         result._plan.layout,
         asked.band or ("prediction" if asked.invert else "confidence"),
@@ -46,7 +48,7 @@ def deliver_predictions(asked: Query) -> int:
         else _parse_points(asked.values or [], axes)
     )
 
-    if asked.invert:
+    if asked.invert and isinstance(result, jf.FitResult):
         found = _invert(result, given, band, asked.within)
     else:
         lower, upper = result.band(given, **band)

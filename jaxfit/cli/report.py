@@ -14,9 +14,10 @@ import numpy as np
 import pandas as pd
 
 from jaxfit import __version__
-from jaxfit.cli.findings import BY_GROUP, Findings, Fitted, is_doubtful
+from jaxfit.cli.findings import BY_GROUP, Findings, Fitted, OneFit, is_doubtful
 from jaxfit.results.comparison import Comparison
 from jaxfit.results.fit import FitResult
+from jaxfit.results.mixed import MixedResult
 
 _MOST_ROWS = 2000
 # In characters, as report.html lays them out. A longer text wraps, and a wider table continues
@@ -91,13 +92,17 @@ def _describe_comparison(findings: Findings, comparison: Comparison) -> _Section
 
 
 def _describe_fit(findings: Findings, result: Fitted) -> _Section:
-    notes, estimates, one = result._notes(), findings.estimates, isinstance(result, FitResult)
+    notes, estimates, one = result._notes(), findings.estimates, isinstance(result, OneFit)
     heading = f"Estimates: {findings.best_label}" if findings.best_label else "Estimates"
     verdict, sound = notes.pop(-1 if one else 0), not is_doubtful(result)
     picture = _encode_picture(findings, result)
     section = _Section(heading, sound, verdict, notes + estimates.notes, picture, result.equation)
     section.add_table(estimates.round_to_errors(), estimates.caption)
-    if not isinstance(result, FitResult):
+    if isinstance(result, MixedResult):
+        section.add_table(result.spreads(estimates.level), "The spreads, with their limits.")
+        modes = result.to_frame().iloc[:, result.keys.nlevels :].set_axis(result.keys)
+        section.add_table(modes, "Each group's conditional modes.")
+    elif not isinstance(result, FitResult):
         quality = {name: getattr(result, name) for name in ("rss", "r2", "status")}
         frame = pd.DataFrame(quality, result.keys).assign(flags=result._columns([])["flags"])
         section.add_table(frame, "Each group's fit.")

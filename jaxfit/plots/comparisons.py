@@ -1,6 +1,7 @@
 """Plots of compared models."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from matplotlib.patches import Patch
 from jaxfit.errors import InputError, require_count
 from jaxfit.plots.drawing import INK, LINE_STYLES, axes_for, label, points, wrapped
 from jaxfit.plots.legends import Entries, legend
-from jaxfit.plots.many import NO_FIT, GroupPanels, Where, draw_map, fit_of
+from jaxfit.plots.many import NO_FIT, GroupPanels, Where, draw_map
 from jaxfit.plots.sample import Predictor, Sample
 from jaxfit.plots.views import Look, colour_of, draw, draw_unfitted, fitted_runs
 
@@ -19,6 +20,8 @@ if TYPE_CHECKING:
     from jaxfit.results.batch_comparison import BatchComparison
     from jaxfit.results.comparison import ModelComparison
     from jaxfit.results.fit import FitResult
+    from jaxfit.results.groups import GroupResult
+    from jaxfit.results.mixed import MixedResult
 
 
 def _leaders(comparison: "ModelComparison", top: int) -> dict[str, str]:
@@ -52,13 +55,19 @@ def models_by_group(
     best, leaders = comparison.best, _leaders(comparison, top)
     grid, entries, drawn = GroupPanels(best, where, most), Entries(), []
     for number, ax in enumerate(grid.axes):
-        fits = {name: fit_of(comparison[label], number) for label, name in leaders.items()}
+        fits = {name: _take_group(comparison[label], number) for label, name in leaders.items()}
         drawn.append((sample := grid.sample(number), fits.values(), ax))
         entries += _overlay(sample, fits, axes_for(ax, *scales), x)
     grid.finished(entries)
     for sample, each, ax in drawn if with_residuals and not grid.is_overlaid else ():
         _add_residuals(sample, each, ax, x)
     return grid.axes[0]
+
+
+def _take_group(result: "GroupResult | MixedResult", number: int) -> "FitResult | None":
+    with suppress(InputError):  # It wasn't fitted.
+        return result[result.keys[number]]
+    return None
 
 
 def _add_residuals(

@@ -76,10 +76,6 @@ class BatchComparison(ModelComparison):
         """By label, the Akaike weight in each curve."""
         return dict(zip(self._results, map(self.best._shaped, _weigh(self._gaps)), strict=True))
 
-    @property
-    def _is_of_groups(self) -> bool:
-        return False
-
     def f_test(self, first: str, second: str) -> NoReturn:
         """It is for one curve."""
         raise InputError("f_test is for one curve. In a batch, use delta_aicc.")

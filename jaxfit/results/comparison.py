@@ -8,6 +8,7 @@ from jaxfit.inference import comparison
 from jaxfit.pipeline.fits import DOUBTS, flag_names
 from jaxfit.results.core import Immutable, as_html
 from jaxfit.results.fit import FitResult
+from jaxfit.results.groups import GroupResult
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -71,7 +72,7 @@ class Comparison(Immutable, Generic[Result]):
 class ModelComparison(Comparison[Any]):
     """Models ranked by AICc, best first. Those that failed come last.
 
-    `ranking[label]` is a `FitResult` or, over groups, a `GroupResult`.
+    `ranking[label]` is a `FitResult` or, over groups, a `GroupResult` or `MixedResult`.
     """
 
     @property
@@ -90,7 +91,7 @@ class ModelComparison(Comparison[Any]):
         import pandas as pd
 
         if not self._is_of_groups:
-            raise InputError("This comparison has no groups. Make one with by=.")
+            raise InputError("This comparison has no groups. Make one with by=, and no random=.")
         fitted = {label: self._results[label] for label in self if label in self._results}
         each = {label: pd.Series(r.aicc, r.keys).where(r.success) for label, r in fitted.items()}
         frame = pd.DataFrame(each).reindex(columns=list(self))
@@ -98,11 +99,11 @@ class ModelComparison(Comparison[Any]):
 
     @property
     def _is_of_groups(self) -> bool:
-        return any(not isinstance(result, FitResult) for result in self._results.values())
+        return any(isinstance(result, GroupResult) for result in self._results.values())
 
     def f_test(self, first: str, second: str) -> comparison.FTest:
         """Test a model against one that contains it. A small `p_value` favours the larger."""
-        if self._is_of_groups:
+        if not isinstance(self[first], FitResult):
             raise InputError("f_test is for one curve. Over groups, use AICc or sharing_test().")
         simple, larger = sorted((self[first], self[second]), key=lambda result: -result.dof)
         likelihood, other = (result._fit.task.problem.likelihood for result in (larger, simple))
@@ -158,6 +159,6 @@ class ModelComparison(Comparison[Any]):
         from jaxfit.plots.comparisons import models, models_by_group
         from jaxfit.plots.drawing import axes_for
 
-        if self._is_of_groups:
+        if not isinstance(self.best, FitResult):
             return models_by_group(self, ax, top, x, most, (logx, logy), residuals)
         return models(self, axes_for(ax, logx, logy), top, x, residuals)
