@@ -191,12 +191,53 @@ def test_second_derivatives_pass_through_the_solver():
     assert found == approx((T**2 * np.exp(-0.3 * T)).sum(), rel=1e-5)
 
 
-def test_a_fitted_switch_is_not_given_a_slope_of_zero():
-    def model(t, k, end):
-        return odeint(lambda y, time: np.where(time < end, 1, 0) - k * y, 0, t)[:, 0]
+def infused(t, rate, k, start, end):
+    return rate / k * (np.exp(-k * (t - end).clip(0)) - np.exp(-k * (t - start).clip(0)))
 
-    result = jf.fit(model, T, model(T, 0.4, 5.2), p0=[0.42, 5.1], search=False)
-    assert result.params == approx({"k": 0.4, "end": 5.2}, rel=1e-4)
+
+SWITCHES = {  # the rate, its solution from y = 0, and the parameters
+    "a fitted time": (
+        lambda y, t, k, end: np.where(t < end, 1, 0) - k * y,
+        lambda t, k, end: infused(t, 1, k, 0, end),
+        [0.4, 5.2],
+    ),
+    "a fitted part of each period": (
+        lambda y, t, k, end: (1 if t % 5 < end else 0) - k * y,
+        lambda t, k, end: sum(infused(t, 1, k, start, start + end) for start in (0, 5, 10)),
+        [0.4, 1.7],
+    ),
+    "a level": (
+        lambda y, t, a, b: a if y[0] < 3 else b,
+        lambda t, a, b: np.minimum(a * t, 3 + b * (t - 3 / a)),
+        [0.7, 0.1],
+    ),
+    "a narrow, huge pulse": (
+        lambda y, t, a, k: (1e12 * a if 3.1 < t < 3.11 else 0) - k * y,
+        lambda t, a, k: infused(t, 1e12 * a, k, 3.1, 3.11),
+        [2, 0.4],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SWITCHES)
+def test_derivatives_are_right_across_a_jump(name):
+    rate, exact, theta = SWITCHES[name]
+    model = translated(lambda t, a, b: odeint(rate, [0], t, (a, b))[:, 0])
+    found = trace(model, SINGLE, [(), ()], T[None], ONE_OUTPUT).linearised(T[None], np.array(theta))
+    slopes = [(exact(T, *(theta + h)) - exact(T, *(theta - h))) / 2e-6 for h in 1e-6 * np.eye(2)]
+    for ours, wanted in zip(found, [exact(T, *theta), *slopes], strict=True):
+        assert_allclose(ours, wanted, atol=1e-4 * abs(wanted).max())
+
+
+def test_derivatives_survive_the_jump_of_a_relaxation_oscillator():
+    def model(t, mu, tolerance=None):
+        rates = lambda y, _: [y[1], mu * (1 - y[0] ** 2) * y[1] - y[0]]  # noqa: E731
+        return odeint(rates, [2, 0], t, rtol=tolerance, atol=tolerance, mxstep=10**5)[:, 0]
+
+    t = np.array([0, 500, 1000, 2000.0])
+    curve = trace(translated(model), SINGLE, [()], t[None], ONE_OUTPUT)
+    wanted = (model(t, 1000.1, 1e-12) - model(t, 999.9, 1e-12)) / 0.2
+    assert_allclose(curve.linearised(t[None], np.array([1e3]))[1], wanted, 2e-3)
 
 
 def test_a_new_grid_keeps_the_initial_time_and_takes_a_new_dose():

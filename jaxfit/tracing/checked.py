@@ -111,7 +111,7 @@ class Checked(Record):
         subject, slack = self.subject, self.trace.slack
         if self.trace.may_hang and self.origin is not Origin.LIVE:
             # A loose tolerance could hide a fault in a new trace, or be the only fault.
-            is_precise = self.origin is Origin.NEW and slack > _PRECISE_SLACK
+            is_precise = self.origin is Origin.NEW and slack > SINGLE_PRECISION
             subject = subject.but(function=Supervision(subject.function, is_precise).value)
             slack = _PRECISE_SLACK if is_precise else slack
         if self._agrees_with(subject, x, theta, live, slack):

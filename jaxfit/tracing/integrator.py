@@ -8,7 +8,7 @@ Differential Equations II, sections IV.2 and IV.7.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import jax
@@ -18,15 +18,20 @@ from jax import Array, lax
 
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import Entry, Node, hoist, in_jax, shared
+from jaxfit.tracing.switches import find_jumps, find_wait
 
 _MOST_STEPS, _MORE_FOR_EACH_TIME = 50_000, 100  # a lane that needs more is NaN from there on
 # So is one that chatters at a pole: so many rejections, of steps below this share of its time.
 _MOST_STUMBLES, _TINY = 100, 1e-6
 _SAFETY, _MOST_SHRINKING, _MOST_GROWTH = 0.9, 0.1, 6.0  # of the next step, as usual
 _LOOSER = 1e3  # the derivatives' tolerance: they set the steps only where y is at rest
+# One that swells far past its natural size, as in a relaxation oscillator's jump, cancels after.
+_FINEST = 1e-10  # So it is held to that size, down to this share of itself.
 # At our tolerances an explicit step times the fastest rate is near 0.1, unless that rate has died
 # away and still holds the steps back. So many such steps in a row make a lane stiff.
 _HELD_BACK, _STIFF_AFTER = 0.6, 6
+_OVERSHOOT = 1e-4  # of a step, past a known switch: enough to feel a pulse, and not to jump it
+_INSTANT = 1e-13  # of the time: a jump from rest is placed no more finely, whatever the error
 _NUDGE = 1e-6  # of a step, in the differences that give the implicit method its second derivatives
 
 # Dormand and Prince's pair of orders 5 and 4 (1980). Its last stage is the result.
@@ -78,6 +83,12 @@ class System:
     longest: float  # of the steps
     by: tuple[int, ...] = ()  # the inputs by which y's derivatives are wanted
 
+    @cached_property
+    def at_switches(self) -> tuple[Entry, list[Entry]]:
+        """The wait for the next, and what a step across one adds to Z."""
+        rates = shared([graph.value for graph in self.rates])
+        return find_wait(rates), find_jumps(rates, self.by, self.rates[0].p)
+
     def augment(self) -> list[Entry]:
         """The rates of Z = [y S], row by row, where S' = (df/dy) S + df/dq. Here x is (t, *Z.T)."""
         d, entries = len(self.rates), []
@@ -107,21 +118,24 @@ class Integrator:
         d, self.system, self.inputs = len(system.rates), system, inputs
         self._rates = self._bind(system.augment())
         self._jacobian = self._bind([s for graph in system.rates for s in graph.slopes[1:]])
+        wait, jumps = system.at_switches
+        self._wait, self._jumps = self._bind([wait] * d), self._bind(jumps) if jumps else None
         # A derivative's natural unit is y's over its input's, as in CVODES.
         sizes = [jnp.where(inputs[i] == 0, 1, abs(inputs[i])) for i in system.by]
         self._units = jnp.stack([jnp.ones((), inputs.dtype), *(1 / size for size in sizes)])
         self._slack = np.array([1, *[_LOOSER] * len(sizes)], inputs.dtype)
         self._atol = np.broadcast_to(system.atol, d).astype(inputs.dtype)[:, None]
-        self._rtol = max(system.rtol, 20 * float(jnp.finfo(inputs.dtype).eps))
+        least = 20 * float(jnp.finfo(inputs.dtype).eps)
+        self._rtol, self._finest = max(system.rtol, least), max(min(system.rtol, _FINEST), least)
 
-    def _bind(self, entries: list[Entry]) -> Callable[[Array, Array], Array]:
-        """Entries as a function of t and Z, with a row for each of Z's."""
+    def _bind(self, entries: list[Entry]) -> Callable[..., Array]:
+        """Entries as a function of t, Z and any more numbers, with a row for each of Z's."""
         d, number = len(self.system.rates), self.inputs.dtype.type
         q = jnp.unstack(self.inputs)[1 + d :]
         at = hoist(shared(entries), q, partial(in_jax, number=number))
 
-        def matrix(t: Array, z: Array) -> Array:
-            values = at([t, *jnp.unstack(z.T.ravel())])
+        def matrix(t: Array, z: Array, *more: Array) -> Array:
+            values = at([t, *jnp.unstack(z.T.ravel()), *more])
             return jnp.stack([number(v) if type(v) is float else v for v in values]).reshape(d, -1)
 
         return jax.jit(matrix)
@@ -152,29 +166,33 @@ class Integrator:
         """Try a step, and size the next as h (tolerance / error)^(1 / order)."""
         t, z, gap = here.t, here.z, target - here.t
         size = jnp.minimum(lax.stop_gradient(here.step), self.system.longest)
-        arrives = abs(gap) <= size
-        h = jnp.where(arrives, gap, jnp.where(gap > 0, size, -size))
-        new, error, reach = (self._implicit if is_implicit else self._explicit)(t, z, h)
+        wait = lax.stop_gradient(self._wait(t, z)[0, 0] + _OVERSHOOT * jnp.minimum(size, abs(gap)))
+        reach = jnp.minimum(size, wait + _INSTANT * abs(t))
+        arrives = abs(gap) <= reach
+        h = jnp.where(arrives, gap, jnp.where(gap > 0, reach, -reach))
+        new, error, pace = (self._implicit if is_implicit else self._explicit)(t, z, h)
 
         largest = jnp.maximum(abs(z), abs(new))
         allowed = (self._atol + self._rtol * largest[:, :1]) * self._units
-        allowed = jnp.maximum(allowed, self._rtol * largest) * self._slack
+        allowed = jnp.maximum(allowed * self._slack, self._finest * largest)
         excess = (abs(error) / allowed).max()
-        is_good = excess <= 1
+        is_good = (excess <= 1) | ((abs(h) < _INSTANT * abs(t)) & (excess < np.inf))
+        if self._jumps:
+            new += self._jumps(t, z, jnp.where(arrives, target, t + h), *jnp.unstack(new[:, 0]))
         growth = _SAFETY * (excess + 1e-10) ** (-1 / 4 if is_implicit else -1 / 5)
         growth = jnp.where(growth > _MOST_SHRINKING, growth, _MOST_SHRINKING)
-        step = abs(h) * jnp.minimum(growth, _MOST_GROWTH)
+        step = jnp.maximum(abs(h) * jnp.minimum(growth, _MOST_GROWTH), _INSTANT / 2 * abs(t))
 
-        held_back = jnp.where(reach > _HELD_BACK, here.stiffness + 1, 0)
+        held_back = jnp.where(pace > _HELD_BACK, here.stiffness + 1, 0)
         is_tiny = abs(h) < _TINY * (abs(t - self.inputs[0]) + _TINY * abs(gap))
         has_failed = (here.steps_left <= 0) | (t + h == t) | (here.stumbles >= _MOST_STUMBLES)
         t = jnp.where(is_good, jnp.where(arrives, target, t + h), t)
         there = Progress(
             t=jnp.where(has_failed, np.nan, t),
             z=jnp.where(is_good, new, z),
-            step=jnp.where(is_good & arrives & (growth > 1), jnp.maximum(step, size), step),
+            step=jnp.where(is_good & (abs(h) < size) & (growth > 1), jnp.maximum(step, size), step),
             steps_left=here.steps_left - 1,
-            stumbles=jnp.where(is_tiny, here.stumbles + jnp.where(is_good, 0.0, 1.0), 0),
+            stumbles=jnp.where(is_tiny, here.stumbles + jnp.where(excess <= 1, 0.0, 1.0), 0),
             stiffness=jnp.where(is_good & ~arrives, held_back, here.stiffness),
         )
         # In native code, all lanes go round for as long as any is due.

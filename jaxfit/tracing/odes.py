@@ -25,6 +25,7 @@ from jaxfit.tracing.integrator import System, integrate
 from jaxfit.tracing.jaxprs import NotAGraphError, Signature, bind, walk
 from jaxfit.tracing.nodes import hoist, in_jax
 from jaxfit.tracing.proxies import Proxy, allows_assignment, follow_paths, setting, unwrap
+from jaxfit.tracing.switches import require_known_jumps
 
 MOST_STATES = 24  # the code for an implicit step grows with their cube
 _MOST_SOLVES = 40  # in a row; each has kernels of its own to compile
@@ -180,6 +181,7 @@ def _trace_rates(rates: Callable, d: int) -> tuple[tuple[Graph, ...], list[Array
         entries: list = [builder.entry(result, np.array([i])) for i in range(d)]
     except NotAGraphError:
         raise NotImplementedError("its equations need more than scalar operations") from None
+    require_known_jumps(entries)
     return tuple(Graph(entry, 1 + d, signature.size) for entry in entries), list(traced.values())
 
 

@@ -78,7 +78,8 @@ def compile_system(system: System) -> CompiledSystem | None:
     """None if one of its operations has no machine code."""
 
     def build() -> CompiledSystem | None:
-        nodes = needed([*system.augment(), *(s for graph in system.rates for s in graph.slopes)])
+        slopes = [slope for graph in system.rates for slope in graph.slopes]
+        nodes = needed([*system.augment(), *slopes, *system.at_switches[1]])
         is_known = (n.op in ("x", "theta") or operation(n.op, len(n.args)) for n in nodes)
         return CompiledSystem(system) if all(is_known) else None
 
