@@ -196,3 +196,10 @@ def test_a_far_start_loses_no_rate():
     for start in ([1, 1], [0.5, 2], [3, 1.5]):
         result = jf.fit("a*(1 - exp(-k*x))", x, y, p0=start, search=False)
         assert result.success and result.rss == approx(1168.0088766)
+
+
+def test_a_rate_that_has_crossed_zero_comes_back():
+    x = np.linspace(0, 8, 60)
+    y = 5 * np.exp(-0.4 * x) + 0.4 + np.random.default_rng(0).normal(0, 0.05, (20, 60))
+    batch = jf.fit_batch("a*exp(-k*x) + c", x, y, p0=[-4.7, -0.1, 9.5], search=False)
+    assert batch.success.all() and np.allclose(batch.params["k"], 0.4, atol=0.03)

@@ -18,7 +18,7 @@ from jaxfit.pipeline.tasks import Fit
 from jaxfit.problem.likelihoods import LEAST_SQUARES
 from jaxfit.problem.losses import Loss, shape_of
 from jaxfit.problem.problem import Independent
-from jaxfit.records import Lanes
+from jaxfit.records import Lanes, take
 
 _FEW = 0.45  # of the rows, within a robust scale: it is then under 0.6 standard deviations
 _VAGUE = 0.15  # the relative error of a loss's mean curvature, past which it is of no use
@@ -114,11 +114,14 @@ def rests_on_few_rows(
     used, inside = live.sum(-1), ((abs(scaled) < 1) & live).sum(-1)
     if not (are_few := inside - n_free < _FEW * (used - n_free)).any():
         return are_few
-    curvature = shape_of(loss, scaled).curvature * live
+    lanes = np.flatnonzero(are_few)
+    live, used, n_free = (take(np.atleast_1d(a), lanes) for a in (live, used, n_free))
+    curvature = shape_of(loss, scaled[lanes]).curvature * live
     mean = curvature.sum(-1) / used
     error_of_sum = np.sqrt((curvature**2).sum(-1) - used * mean**2)
     unspent_sum = used * mean - n_free * (1 - mean)  # The fit has made n_free residuals small.
-    return are_few & (error_of_sum >= _VAGUE * unspent_sum)
+    are_few[lanes] = error_of_sum >= _VAGUE * unspent_sum
+    return are_few
 
 
 class Expectations(NamedTuple):

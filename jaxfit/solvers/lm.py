@@ -37,6 +37,7 @@ _NEARER = 0.9  # the share of the last promised gain that shows Gauss-Newton to 
 _MOST_RISE = 1e-3  # the share of a cost that a step may add and put down to rounding
 _FADED = 1e-6  # the share of its column's squared norm at which a parameter is all but lost
 _MOST_LEAP = 1e3  # by which one such trial may shorten that parameter's next step
+_CREEPING = 20, 150  # the steps at which to try that; later tries only slow a long valley
 _SCALE_DECAY = 1.4  # the most by which a column's scale falls in a step
 _FREE = 0.1  # the share of a predicted fall that may be due to damping, if it is to show the way
 _SUMMING_ERROR = 16  # in a cost, as a multiple of the dtype's epsilon
@@ -188,6 +189,8 @@ def adapt(state: State, judgement: Judgement, norms: Array, dof: Array) -> Memor
     is_on_course &= predicted * jnp.maximum(dof / _WITHIN_SIGHT, 1 / _NEARER) < state.here.cost
     # A step that is short only for its damping says nothing of where the optimum is.
     is_free = state.proposal.penalty <= _FREE * predicted
+    # Yet a valley may creep towards a pole, as of a rate at zero, which only a full step crosses.
+    is_free |= (old.steps >= _CREEPING[0]) & (old.steps < _CREEPING[1])
     may_undamp = (predicted <= judgement.roundoff) | (is_free & (is_near | is_on_course))
     is_nearer = old.undamped & accepted & (predicted < _NEARER * old.nearest)
     new = old._replace(
