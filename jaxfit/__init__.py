@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from jaxfit.errors import FitWarning, InputError, ModelError
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 if TYPE_CHECKING:
     from jaxfit import models
