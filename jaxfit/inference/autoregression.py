@@ -111,7 +111,7 @@ def correlate(values: np.ndarray, rho: np.ndarray) -> np.ndarray:
     It is L D L', where L has -rho below a unit diagonal, and D is 1 / (1 - rho**2) but for a last
     1. The lanes are laid end to end.
     """
-    from scipy.linalg.lapack import dpttrs
+    from scipy.linalg import get_lapack_funcs
 
     if not values.size or values.shape[-1] == 1:
         return values
@@ -119,5 +119,6 @@ def correlate(values: np.ndarray, rho: np.ndarray) -> np.ndarray:
     below = -rho[:, None] * (np.arange(rows) < rows - 1)
     stacked = np.array(values.swapaxes(0, 1), float, order="C").reshape(columns, -1)
     stacked[~np.isfinite(stacked)] = 0  # It would spoil the other lanes.
-    found = dpttrs(1 / (1 - below.ravel() ** 2), below.ravel()[:-1], stacked.T, overwrite_b=True)[0]
+    (solve,) = get_lapack_funcs(["pttrs"], [stacked])
+    found = solve(1 / (1 - below.ravel() ** 2), below.ravel()[:-1], stacked.T, overwrite_b=True)[0]
     return found.T.reshape(columns, lanes, rows).swapaxes(0, 1)

@@ -15,6 +15,7 @@ from jaxfit.pipeline.fits import Fits, Flag
 from jaxfit.pipeline.probes import MEASURE
 from jaxfit.pipeline.scales import robust_deviation
 from jaxfit.pipeline.tasks import Fit
+from jaxfit.problem.counts import Counts
 from jaxfit.problem.likelihoods import LEAST_SQUARES
 from jaxfit.problem.losses import Loss, shape_of
 from jaxfit.problem.problem import Independent
@@ -67,6 +68,7 @@ def _add_one_count(problem: Independent, fits: Fits) -> Correction | None:
     variances follow. An empty background then has the upper limit that its profile gives.
     """
     likelihood = problem.likelihood
+    assert isinstance(likelihood, Counts)
     to_edge = np.abs([fits.theta - edge for edge in likelihood.mean_range]).min(0)
     may_vanish = (to_edge**2 < fits.variance) & problem.curve.linear
     is_poisson = fits.noise_by_name.get("alpha", np.ones(1)) == 0  # That bound is no edge.
