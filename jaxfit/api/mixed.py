@@ -6,7 +6,7 @@ from typing import TypeAlias, Unpack
 
 from jaxfit.api.arguments import Columns, FitArguments, ModelLike, spell_out
 from jaxfit.errors import FitWarning
-from jaxfit.pipeline.fits import WARNED, Flag
+from jaxfit.pipeline.fits import WARNED
 from jaxfit.pipeline.mixed.fit import fit_population
 from jaxfit.pipeline.plan import Request
 from jaxfit.results.mixed import MixedResult
@@ -41,6 +41,6 @@ def fit_mixed(
         (2.0, 0.8)
     """
     fit = fit_population(Request.of(model, x, y, arguments), by, random)
-    if fit.flags & (WARNED | Flag.AMBIGUOUS):
+    if fit.flags & WARNED:
         warnings.warn(fit.message, FitWarning, stacklevel=2)
     return MixedResult(fit)

@@ -93,7 +93,9 @@ def _visit(cohort: Cohort, theta: np.ndarray, u: np.ndarray) -> Modes:
     columns = cohort.standardise(table, noise, root)[1]
     curvature = columns @ columns.mT
     value, score, noise_score = cohort.measure(table, theta, curvature)
-    is_finite = np.isfinite(value + np.einsum("ijj", curvature) + np.einsum("ij->i", score))
+    is_finite = np.isfinite(
+        value + (np.einsum("ijj", curvature) * np.sum(root**2)) ** 2 + np.einsum("ij->i", score)
+    )
     if not is_finite.all():
         value[~is_finite], curvature[~is_finite], score[~is_finite] = -np.inf, 0, 0
     height = value - np.vecdot(u, u) / 2
@@ -130,7 +132,8 @@ def add_prior(curvature: np.ndarray, root: np.ndarray) -> np.ndarray:
     """I + L'ML for each lane, as one product of matrices."""
     q = root.shape[1]
     product = curvature.reshape(len(curvature), -1) @ np.kron(root, root)
-    product[:, :: q + 1] = product[:, :: q + 1] * (1 + _RIDGE) + 1
+    sizes = np.sqrt(abs(curvature.diagonal(0, 1, 2))) @ abs(root)
+    product[:, :: q + 1] += 1 + _RIDGE * sizes**2
     return product.reshape(-1, q, q)
 
 

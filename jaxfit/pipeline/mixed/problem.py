@@ -188,12 +188,15 @@ class Marginal(Nested):
 
     # Its minimisation.
 
-    def descend_roughly(self, here: Point, max_steps: int = _ROUND_STEPS) -> Progress:
-        """By Laplace's approximation."""
+    def descend_roughly(
+        self, here: Point, max_steps: int = _ROUND_STEPS, nodes: np.ndarray | None = None
+    ) -> Progress:
+        """From a point that has these nodes."""
         if here.cost == np.inf:
             return Progress(here, np.eye(len(here.theta)), 0, Stop.NOT_FINITE)
         start = Progress(here, self.inform(here).matrix, 0, Stop.RUNNING)
-        return descend(self.evaluate, self.inform, self.box, start, Run(max_steps, _ROUGH))
+        evaluate = partial(self.evaluate, nodes=nodes)
+        return descend(evaluate, self.inform, self.box, start, Run(max_steps, _ROUGH))
 
     @np.errstate(all="ignore")
     def minimise(self, starts: np.ndarray, run: Run) -> Solved:

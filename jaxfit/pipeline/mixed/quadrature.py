@@ -18,7 +18,9 @@ from jaxfit.runtime.threads import stop_if_cancelled
 _LADDER = np.array([2, 3, 4, 6, 9, 13, 19, 28, 42, 63, 94, 141])  # nodes for each effect
 _AT_ONCE = 1 << 15  # nodes, of all the lanes that are summed together
 _NUDGE = 1e-3  # of a forward difference, in standard errors of a typical group, or relatively
-_FASTEST = 0.05  # the least share of its error that a rung is trusted to leave to the next
+# The least share of its error that a rung is trusted to leave to the next. It grows with a group's
+# largest change, as an integrand that is far from normal converges slowly and by fits and starts.
+_FASTEST, _SLOWEST, _HARDNESS = 0.05, 0.7, 8
 
 
 class Integrals(NamedTuple):
@@ -173,7 +175,7 @@ class Ladder:
         self._evaluate, self._top = evaluate, np.flatnonzero(_LADDER**q <= most)[-1]
         self.logs = evaluate(np.full(groups, _LADDER[0]))
         self._rungs, self._changes = np.zeros(groups, int), np.zeros(groups)
-        self.errors = np.zeros(groups)
+        self.errors, self._largest = np.zeros(groups), np.zeros(groups)
         for _ in range(2):
             self._raise(np.arange(groups))
 
@@ -194,6 +196,8 @@ class Ladder:
         nodes[groups] = self.nodes[groups]
         logs, before = self._evaluate(nodes)[groups], self._changes[groups]
         changes = np.nan_to_num(abs(logs - self.logs[groups]), nan=1, posinf=1)
-        ratio = np.clip(changes / (before + 1e-300), _FASTEST, 1)
-        self.errors[groups] = np.maximum(changes * ratio, before * _FASTEST**2)
+        self._largest[groups] = np.maximum(self._largest[groups], changes)
+        least = np.clip(_HARDNESS * self._largest[groups], _FASTEST, _SLOWEST)
+        ratio = np.clip(changes / (before + 1e-300), least, 1)
+        self.errors[groups] = np.maximum(changes * ratio, before * least**2)
         self.logs[groups], self._changes[groups] = logs, changes

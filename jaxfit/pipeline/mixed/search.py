@@ -28,6 +28,8 @@ _MIRROR_STARTS, _MIRROR_ROWS, _MOST_MIRRORS = 24, 64, 5
 _WILD = 20.0  # the most that such a start scales a parameter by
 _SAME = 1e-5  # relatively; the curves of mirror images differ by less
 _CLEAR = 10  # in log-likelihood: a sample that prefers one optimum by this much speaks for all
+_JUDGING_NODES = 4
+_SIGNIFICANT = 1.92  # a chi-square of 3.84
 _AS_GOOD = 0.5  # a chi-square of 1
 _TIE = 0.05  # two rough descents to one optimum differ by less
 _WIDEST_LOG = 0.7  # a starting spread; with more, groups could reach another branch
@@ -37,22 +39,50 @@ def search_population(
     problem: "Marginal", known: np.ndarray, seed: int, incumbent: np.ndarray | None
 ) -> Starts:
     """A sample of the groups judges the proposals. If it can't choose, all the groups do."""
-    sample = _sample_groups(problem)
+    sample, p = _sample_groups(problem), problem.effects.p
     given = [_descend(sample, theta) for theta in (() if incumbent is None else incumbent)]
-    found = _explore(sample, known[None, : problem.effects.p], seed, given)
-    best, rival = _choose(given + found), np.full((1, len(known)), np.nan)
-    if stays := bool(given) and given[0].cost < best.cost + _AS_GOOD:
-        best = given[0]
-    others = [each for each in given + found if _TIE < abs(each.cost - best.cost) < _CLEAR]
-    if others and sample is not problem and not stays:
-        sample, others = problem, [_descend(problem, p.theta) for p in (best, _choose(others))]
-        best = _choose(others)
-    if sample is problem:
-        problem.visited[best.theta.tobytes()] = best
-        for other in others:
-            if _TIE < abs(other.cost - best.cost) < _AS_GOOD:
+    found = given + _explore(sample, known[None, :p], seed, given)
+    least, finalists = min(point.cost for point in found), list[Point]()
+    for point in found:
+        is_new = not any(abs(point.cost - other.cost) < _TIE for other in finalists)
+        finalists += [point] * (is_new and not point.cost > least + _CLEAR)
+    keeps_start = bool(given) and finalists[0] is given[0]
+    best, rival = _prefer(problem, finalists, keeps_start), np.full((1, len(known)), np.nan)
+    if len(finalists) > 1 and (sample is problem or not keeps_start or best is not finalists[0]):
+        finalists = [_polish(problem, point.theta) for point in finalists]
+        best = _prefer(problem, finalists, keeps_start)
+        for other in finalists:
+            is_distinct = not np.allclose(other.theta[:p], best.theta[:p], _TIE, 0)
+            if is_distinct and other.cost < best.cost + _AS_GOOD:
                 rival[0] = other.theta
-    return Starts(incumbent if stays and incumbent is not None else best.theta[None], rival)
+    if incumbent is not None and keeps_start and best is finalists[0]:
+        return Starts(incumbent, rival)
+    if len(best.scores) == problem.n_groups:
+        problem.visited[best.theta.tobytes()] = best
+    return Starts(best.theta[None], rival)
+
+
+def _prefer(problem: "Marginal", points: list[Point], is_given: bool) -> Point:
+    """The best, unless it is no clear gain on the user's start or on the branch as written.
+
+    Those come first. Chance alone often favours a mirror image a little.
+    """
+    best = _choose(points)
+    branch = _count_reversals(problem, best.theta)
+    for point in points:
+        margin = _AS_GOOD if is_given and point is points[0] else 0
+        if _count_reversals(problem, point.theta) != branch:
+            margin = _SIGNIFICANT
+        if point.cost <= best.cost + margin:
+            return point
+    return best
+
+
+def _polish(problem: "Marginal", theta: np.ndarray) -> Point:
+    """With some nodes. On sparse data, Laplace's approximation can't rank close optima."""
+    nodes = np.full(problem.n_groups, _JUDGING_NODES) if problem.effects.has_quadrature else None
+    start = problem.evaluate(theta, problem.revisit(problem.begin(theta)), nodes)
+    return problem.descend_roughly(start, nodes=nodes).point
 
 
 def _explore(problem: "Marginal", known: np.ndarray, seed: int, given: list[Point]) -> list[Point]:

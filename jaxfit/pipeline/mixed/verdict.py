@@ -109,13 +109,15 @@ def describe(problem: Marginal, fits: Fits, theta: np.ndarray, error: float) -> 
             f"Unidentifiable: the data can't tell the random effects on {names} {other}. "
             "Make fewer parameters random, or give the groups more rows."
         )
+    elif flags & FAILURES and max(c.used.max() for c in problem.cohorts) <= len(effects.random):
+        yield "No group has more rows than random effects, so the data can't tell them from noise."
     if fits.rival is not None and flags & (Flag.LEFT_OPTIMUM | Flag.AMBIGUOUS):
         values = parameters.to_own_units(fits.rival[0, : effects.p])
         other = _join(
             [f"{label} = {value:.6g}" for label, value in zip(labels, values, strict=True)]
         )
         if Flag.AMBIGUOUS in flags:
-            yield f"Ambiguous: another solution fits equally well ({other}). Choose with p0."
+            yield f"Ambiguous: another solution fits about as well ({other}). Choose with p0."
         else:
             yield f"p0 led to another optimum ({other}), and this one fits better."
             yield "To stay there, pass search=False or bounds."
