@@ -29,11 +29,13 @@ def fit(table, model=DECAY, **arguments):
     return jf.fit_mixed(model, "x", "y", data=table, by="g", **usual | arguments)
 
 
-def by_trapezoids(table, log_density, a, k, spread, *noise):
-    u = np.linspace(-8, 8, 641)[:, None]
-    rows = log_density(table["y"].to_numpy(), a * np.exp(-k * np.exp(spread * u) * table["x"].to_numpy()), *noise)
+def by_trapezoids(table, log_density, a, k, spread, *noise, step=0.025):
+    u = np.arange(-8, 8, step)[:, None]
+    rows = log_density(
+        table["y"].to_numpy(), a * np.exp(-k * np.exp(spread * u) * table["x"].to_numpy()), *noise
+    )
     groups = np.add.reduceat(rows, np.flatnonzero(table["g"].diff() != 0), 1)
-    return special.logsumexp(groups + stats.norm.logpdf(u), 0, b=0.025).sum()
+    return special.logsumexp(groups + stats.norm.logpdf(u), 0, b=step).sum()
 
 
 def normal(y, f, sigma):
@@ -48,13 +50,37 @@ def autoregressive(y, f, sigma, rho):
 
 NOISES = {
     "constant": ({}, lambda f, r: r.normal(f, 0.3), normal),
-    "known": ({"sigma": 0.3, "absolute_sigma": True}, lambda f, r: r.normal(f, 0.3), lambda y, f: normal(y, f, 0.3)),
-    "lognormal": ({"noise": "lognormal"}, lambda f, r: r.lognormal(np.log(f), 0.1), lambda y, f, s: normal(np.log(y), np.log(f + 1e-300), s) - np.log(y)),
-    "combined": ({"noise": "combined"}, lambda f, r: r.normal(f, np.hypot(0.1, 0.1 * f)), lambda y, f, a, b: normal(y, f, np.hypot(a, b * f))),
-    "censored": ({"censored": (1, None)}, lambda f, r: r.normal(f, 0.3).clip(1), lambda y, f, s: np.where(y > 1, normal(y, f, s), stats.norm.logcdf(1, f, s))),
-    "ar1": ({"correlation": "ar1"}, lambda f, r: f + np.convolve(r.normal(0, 0.2, 81), [1, 1], "valid"), autoregressive),
+    "known": (
+        {"sigma": 0.3, "absolute_sigma": True},
+        lambda f, r: r.normal(f, 0.3),
+        lambda y, f: normal(y, f, 0.3),
+    ),
+    "lognormal": (
+        {"noise": "lognormal"},
+        lambda f, r: r.lognormal(np.log(f), 0.1),
+        lambda y, f, s: normal(np.log(y), np.log(f + 1e-300), s) - np.log(y),
+    ),
+    "combined": (
+        {"noise": "combined"},
+        lambda f, r: r.normal(f, np.hypot(0.1, 0.1 * f)),
+        lambda y, f, a, b: normal(y, f, np.hypot(a, b * f)),
+    ),
+    "censored": (
+        {"censored": (1, None)},
+        lambda f, r: r.normal(f, 0.3).clip(1),
+        lambda y, f, s: np.where(y > 1, normal(y, f, s), stats.norm.logcdf(1, f, s)),
+    ),
+    "ar1": (
+        {"correlation": "ar1"},
+        lambda f, r: f + np.convolve(r.normal(0, 0.2, 81), [1, 1], "valid"),
+        autoregressive,
+    ),
     "poisson": ({"loss": "poisson"}, lambda f, r: r.poisson(10 * f), stats.poisson.logpmf),
-    "negative_binomial": ({"loss": "negative_binomial"}, lambda f, r: r.negative_binomial(8, 8 / (8 + 20 * f)), lambda y, f, t: stats.nbinom.logpmf(y, t, t / (t + f))),
+    "negative_binomial": (
+        {"loss": "negative_binomial"},
+        lambda f, r: r.negative_binomial(8, 8 / (8 + 20 * f)),
+        lambda y, f, t: stats.nbinom.logpmf(y, t, t / (t + f)),
+    ),
 }
 
 
@@ -84,7 +110,9 @@ def test_groups_of_one_row_count_beside_long_ones():
     table = decays(60, np.r_[np.ones(50, int), np.arange(2, 11), 300])
     found = fit(table)
     values = *found.params.values(), found.random_sd["k"], found.noise_params["sigma"]
-    assert found.log_marginal == pytest.approx(by_trapezoids(table, normal, *values), abs=0.02)
+    assert found.log_marginal == pytest.approx(
+        by_trapezoids(table, normal, *values, step=0.004), abs=0.02
+    )
     assert values == pytest.approx([5, 0.5, 0.3, 0.1], rel=0.2)
     assert found.to_frame()["n_points"].sum() == found.n_points == len(table)
 
@@ -94,11 +122,15 @@ def test_like_groups_of_a_linear_model_get_the_textbook_intervals():
     y = random.normal(3, 1, (6, 1)) + 2 * x + random.normal(0, 0.05, (6, 5))
     found = jf.fit_mixed("a + b*x", np.tile(x, 6), y.ravel(), by=np.arange(30) // 5, random="a")
     means, limits = y.mean(1), found.confint()
-    assert limits.loc["a"].tolist() == pytest.approx(stats.t.interval(0.95, 5, means.mean(), stats.sem(means)), 1e-3)
+    assert limits.loc["a"].tolist() == pytest.approx(
+        stats.t.interval(0.95, 5, means.mean(), stats.sem(means)), 1e-3
+    )
     within = y - means[:, None]
     slope = (within @ x).sum() / (6 * x @ x)
     error = np.sqrt(((within - slope * x) ** 2).sum() / 23 / (6 * x @ x))
-    assert (limits.loc["b"] - slope).tolist() == pytest.approx(stats.t.interval(0.95, 23, 0, error), 1e-2)
+    assert (limits.loc["b"] - slope).tolist() == pytest.approx(
+        stats.t.interval(0.95, 23, 0, error), 1e-2
+    )
     spread = np.sqrt(6 * means.var() / stats.chi2.ppf([0.975, 0.025], 5))
     assert found.spreads().loc["sd(a)", ["lower", "upper"]].tolist() == pytest.approx(spread, 1e-2)
     derived = found.derive("2*a")
@@ -115,19 +147,24 @@ def test_beyond_three_effects_it_is_at_the_maximum_of_laplaces_approximation():
 
     own = random.normal([5, 0, 1, 0.2], [1, 0.3, 0.5, 0.1], (8, 4))
     y = random.normal([curve(*each) for each in own], 0.1)
-    found = jf.fit_mixed(f"{DECAY} + c + b*x", np.tile(x, 8), y.ravel(), by=np.arange(96) // 12, log="k")
+    found = jf.fit_mixed(
+        f"{DECAY} + c + b*x", np.tile(x, 8), y.ravel(), by=np.arange(96) // 12, log="k"
+    )
 
     def laplace(values):
         total, sigma = 0, values[8]
         for rows in y:
-            mode = optimize.least_squares(
-                lambda u, rows=rows: np.r_[(rows - curve(*values[:4] + values[4:8] * u)) / sigma, u],
-                np.zeros(4), "3-point", xtol=1e-12, ftol=1e-14,
-            )  # fmt: skip
+
+            def residuals(u, rows=rows):
+                return np.r_[(rows - curve(*values[:4] + values[4:8] * u)) / sigma, u]
+
+            mode = optimize.least_squares(residuals, np.zeros(4), "3-point", xtol=1e-12, ftol=1e-14)
             total -= mode.cost + np.linalg.slogdet(mode.jac.T @ mode.jac)[1] / 2
         return total - y.size * np.log(2 * np.pi * sigma**2) / 2
 
-    best = np.array([*found.params.values(), *found.random_sd.values(), found.noise_params["sigma"]])
+    best = np.array(
+        [*found.params.values(), *found.random_sd.values(), found.noise_params["sigma"]]
+    )
     best[1] = np.log(best[1])
     assert "Laplace" in str(found) and found.log_marginal == pytest.approx(laplace(best), abs=1e-3)
     move = 0.002 * np.r_[best[4:8], best[4:]] * random.choice([-1, 1], 9)
@@ -142,7 +179,9 @@ def test_theophylline_needs_no_start_and_leaves_a_mirror_image(shared_data):
         mirrored = jf.fit_mixed(*model, **arguments, p0=[1.5, 0.1, 0.04])
     for found in (jf.fit_mixed(*model, **arguments), mirrored):
         assert found.log_marginal == pytest.approx(-177.7399, abs=0.01)
-        assert np.log(list(found.params.values())) == pytest.approx([-2.459, 0.481, -3.227], abs=2e-3)
+        assert np.log(list(found.params.values())) == pytest.approx(
+            [-2.459, 0.481, -3.227], abs=2e-3
+        )
 
 
 def test_sparse_drug_levels_end_on_the_branch_as_written():
@@ -161,7 +200,9 @@ def test_peaks_that_move_are_all_found_and_with_widths_of_one_sign():
     random, x = np.random.default_rng(1), np.linspace(0, 6, 40)
     centres = random.normal(3, 0.8, 20)
     y = random.normal(3 * np.exp(-((x - centres[:, None]) ** 2) / 0.1), 0.1)
-    own = jf.fit_mixed("h*exp(-(x - m)**2/(2*w**2))", np.tile(x, 20), y.ravel(), by=np.arange(800) // 40).to_frame()
+    own = jf.fit_mixed(
+        "h*exp(-(x - m)**2/(2*w**2))", np.tile(x, 20), y.ravel(), by=np.arange(800) // 40
+    ).to_frame()
     assert np.allclose(own["m"], centres, atol=0.03) and np.allclose(own["w"], 0.05**0.5, 0.1)
 
 
@@ -232,20 +273,28 @@ def test_a_group_is_at_its_conditional_mode():
 
     def cost(effect):
         curve = a * np.exp(-k * np.exp(effect) * rows["x"])
-        return (effect / spread) ** 2 - 2 * normal(rows["y"], curve, found.noise_params["sigma"]).sum()
+        return (effect / spread) ** 2 - 2 * normal(
+            rows["y"], curve, found.noise_params["sigma"]
+        ).sum()
 
     own = k * np.exp(optimize.minimize_scalar(cost).x)
     assert found[4].params == pytest.approx({"a": a, "k": own}, 1e-3)
     assert found.to_frame().loc[4, "k_stderr"] == pytest.approx(found[4].stderr["k"])
     assert found.predict(2.0, group=4) == pytest.approx(a * np.exp(-2 * own), 1e-3)
     assert found.predict(2.0) == pytest.approx(a * np.exp(-2 * k))
-    assert found.shrinkage["k"] == pytest.approx(1 - np.log(found.to_frame()["k"]).std(ddof=0) / spread)
+    assert found.shrinkage["k"] == pytest.approx(
+        1 - np.log(found.to_frame()["k"]).std(ddof=0) / spread
+    )
 
 
 def test_it_saves_pickles_and_plots(tmp_path):
-    table = decays(4).assign(day=lambda t: pd.Timestamp("2020-01-01") + pd.to_timedelta(t["g"], "D"))
+    table = decays(4).assign(
+        day=lambda t: pd.Timestamp("2020-01-01") + pd.to_timedelta(t["g"], "D")
+    )
     table.loc[table["g"] == 1, "y"] = np.nan
-    found = jf.fit_mixed(DECAY, "x", "y", data=table, by=["day", "g"], log="k", nan_policy="omit", censored=(1, None))
+    found = jf.fit_mixed(
+        DECAY, "x", "y", data=table, by=["day", "g"], log="k", nan_policy="omit", censored=(1, None)
+    )
     found.save(tmp_path / "population.json")
     key = found.keys[2]
     for copy in (jf.load(tmp_path / "population.json"), pickle.loads(pickle.dumps(found))):

@@ -36,6 +36,7 @@ class Look:
     components: bool = False
     style: dict[str, Any] = field(default_factory=dict)  # of the curve
     ink: str | None = None  # of the points
+    span: tuple[float, ...] = ()  # values of x that the curve must reach, beside the data's
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ def _settings(sample: Sample, along: int) -> dict[str, np.ndarray] | None:
     if not len(others):
         return {"": used}
     distinct = np.unique(sample.x[others][:, used], axis=1).T
-    if len(distinct) > min(_MOST_SETTINGS, used.sum() / 2):
+    if len(distinct) > np.clip(used.sum() / 2, 1, _MOST_SETTINGS):
         return None
     axes, found = [sample.layout.x[i] for i in others], {}
     for digits in (3, 6, 17):  # as few as tell the settings apart
@@ -159,7 +160,7 @@ def _against_predictor(
     restore, runs = sample.layout.x[along].restore, len(sample.y)
     count, series, parts, traced = len(settings) * runs, Entries(), Entries(), []
     for setting, chosen in settings.items():
-        grid = grid_over(sample.x[along, chosen], ax.get_xscale())
+        grid = grid_over(np.append(sample.x[along, chosen], look.span), ax.get_xscale())
         path, lines = _Path.through(result, sample, chosen, along, grid), []
         for run, y in enumerate(path.values()):
             colour = colour_of(len(series), count)

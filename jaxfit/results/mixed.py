@@ -312,7 +312,7 @@ class MixedResult(Immutable):
         lines = [", ".join(course), f"Log-likelihood {self.log_marginal:.7g}, by {rule}"]
         lines.append(f"AIC {self.aic:.6g}, BIC {self.bic:.6g}")
         if logged := [name for name in self._plan.parameters.log if name in self._random]:
-            lines.append(f"The spreads of {', '.join(logged)} are those of their logarithms.")
+            lines.append(f"On a log scale, with their spreads: {', '.join(logged)}.")
         if fit.sandwich is not None:
             lines.append("The intervals are widened for the doubts about the noise.")
         return [*lines, self.message]
