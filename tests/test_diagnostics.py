@@ -30,6 +30,15 @@ def test_declared_noise_seldom_raises_a_doubt(rows):
     assert (rates("quadratic", x, x**2 + noise, sigma=1, absolute_sigma=True) < 0.03).all()
 
 
+@pytest.mark.parametrize("period", [2.5, 4])
+def test_a_coarsely_sampled_wave_is_doubted_only_if_its_noise_is_correlated(period):
+    x, noise, turn = np.arange(30.0), decays(30)[2] / 20, 2 * np.pi / period
+    wave, options = "a*sin(w*x + b) + c", {"p0": [1, turn, 0.3, 0], "search": False}
+    assert rates(wave, x, np.sin(turn * x + 0.3) + noise, **options)[0] < 0.025
+    drift = signal.lfilter([1], [1, -0.7], noise)
+    assert rates(wave, x, np.sin(turn * x + 0.3) + drift, **options)[0] > 0.7
+
+
 def test_each_fault_raises_its_own_doubt():
     x, mean, noise = decays(30, 400)
     assert rates(DECAY, x, mean * (1 + 0.02 * noise), p0=[3, 0.5, 0.1])[1] > 0.85

@@ -14,8 +14,9 @@ import numpy as np
 from jaxfit.pipeline.fits import Flag, where
 from jaxfit.problem.likelihoods import Likelihood
 from jaxfit.problem.problem import Independent
-from jaxfit.records import box, unbox
+from jaxfit.records import box, is_any, unbox
 from jaxfit.solvers.assess import Outcome
+from jaxfit.solvers.diagnostics import expect_smoothness
 from jaxfit.tolerances import EXACT
 
 _CORRELATE = ' Fit with correlation="ar1" to model that.'
@@ -37,7 +38,10 @@ def doubt_flags(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndarra
     if outcome.serial is None:
         return np.zeros(len(outcome.cost), int)
     serial, used = unbox(outcome.serial, outcome.used)
-    flags = where(serial > _serial_limit(used), Flag.CORRELATED_RESIDUALS)
+    if is_any(is_serial := serial > _serial_limit(used)):
+        (serial,) = unbox(_allow_for_roughness(problem, outcome))
+        is_serial = serial > _serial_limit(used)
+    flags = where(is_serial, Flag.CORRELATED_RESIDUALS)
     if (trends := _trends(problem, outcome)) is not None:
         scores = trends.tolist()[0] if len(trends) == 1 else trends.T
         is_plain = map(gt, map(abs, scores), _trend_limits(len(scores)))
@@ -57,7 +61,7 @@ def pooled_doubt_flags(pairs: Iterable[tuple[Independent, Outcome[np.ndarray]]])
             continue
         lanes, rows = np.isfinite(outcome.cost) & (outcome.used > 0), outcome.used
         bias = _MOST_BIAS * problem.n_free / np.sqrt(rows)
-        serial.append(np.stack([rows, bias, outcome.serial], 1)[lanes])
+        serial.append(np.stack([rows, bias, _allow_for_roughness(problem, outcome)], 1)[lanes])
         if (scores := _trends(problem, outcome)) is not None:
             trends.append(np.column_stack([rows, bias, scores])[lanes])
         if problem.likelihood.known_variance:
@@ -112,6 +116,28 @@ def describe_doubts(
 
 def _serial_limit(rows: np.ndarray) -> np.ndarray:
     return _ONE_SIDED - (rows < _SHORT) * (_ONE_SIDED - _LENIENT)
+
+
+@np.errstate(all="ignore")
+def _allow_for_roughness(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndarray:
+    """The serial scores, for curves that may be rough, as a coarsely sampled wave is.
+
+    Fitting lowers the residuals' lag-1 correlation by that of each Jacobian column over n. The
+    score takes the columns to be smooth. Where that could decide, the curve stands for them.
+    """
+    assert outcome.serial is not None
+    serial, rows = outcome.serial.copy(), outcome.used
+    reach = (problem.n_free - 1) / np.sqrt(rows)  # in the score, of a unit of their correlation
+    excess = serial - _serial_limit(rows)
+    if len(lanes := np.flatnonzero((excess > 0) & (excess < 2 * reach))):
+        data = problem.take(lanes).on_host().data
+        y = np.where(live := data.live(), data.y, 0)
+        y = np.where(live, y - (y.sum(1) / rows[lanes])[:, None], 0)
+        of_y, share = np.vecdot(y[:, 1:], y[:, :-1]) / np.vecdot(y, y), outcome.rss / outcome.total
+        of_curve = (of_y - (share * outcome.autocorrelation)[lanes]) / (1 - share[lanes])
+        assumed = expect_smoothness(problem.n_free, rows)[lanes] * (data.x.shape[1] == 1)
+        serial[lanes] -= reach[lanes] * np.fmax(assumed - np.maximum(of_curve, -1), 0)
+    return serial
 
 
 def _could_be_serial(problem: Independent) -> bool:

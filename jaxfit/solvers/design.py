@@ -41,10 +41,11 @@ class DesignRows:
         # The lanes go last, as NumPy is slow to sum along a short axis.
         residuals = np.ascontiguousarray(self.residuals(change).T)
         excess = residuals if data.rho is None else unwhiten(data, residuals.T).T
-        level = abs(data.y.T + excess / data.weights.T) - abs(finite_or_zero(np.asarray(first_y)))
+        level = abs(data.y.T + (excess if data.weight is None else excess / data.weight.T))
+        level -= abs(finite_or_zero(np.asarray(first_y)))
         offsets = (data.x - finite_or_zero(first_x))[:, -MOST_PREDICTORS:].transpose(1, 2, 0)
-        if not (live := data.live().T).all():
-            level, offsets = np.where(live, level, 0), np.where(live, offsets, 0)
+        if (live := _find_live(data)) is not None:
+            level, offsets = np.where(live.T, level, 0), np.where(live.T, offsets, 0)
         products = residuals[1:] * residuals[:-1]
         scatter = sum_scatter(np.sqrt(abs(residuals)), level, list(offsets), _total)
         rss, pairs = _total(residuals, residuals), _total(products, products)
@@ -97,10 +98,14 @@ def weigh(data: Data[np.ndarray], values: np.ndarray) -> np.ndarray:
     """(lanes, any, rows) in standard deviations, and zero in the rows that don't count."""
     if data.weight is not None:
         values = values * data.weight[:, None]
-    if data.weight is not None or data.count.min() < values.shape[-1]:
-        live = data.live()
-        values = values if live.all() else np.where(live[:, None], values, 0)
-    return whiten(data, values)
+    live = _find_live(data)
+    return whiten(data, values if live is None else np.where(live[:, None], values, 0))
+
+
+def _find_live(data: Data[np.ndarray]) -> np.ndarray | None:
+    """Which rows count, unless they all do."""
+    is_full = data.is_all_weighed and data.count.min() >= data.y.shape[-1]
+    return None if is_full else data.live()
 
 
 def moments_of(data: Data[np.ndarray], y: np.ndarray) -> Moments:

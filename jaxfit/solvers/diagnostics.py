@@ -61,7 +61,8 @@ def sum_powers(
     offsets: Sequence[Values], total: Callable[..., Values]
 ) -> tuple[tuple[Values, ...], ...]:
     """The first four of each predictor, which no step changes."""
-    return tuple((total(d), total(d, d), total(d * d, d), total(d * d, d * d)) for d in offsets)
+    squared = ((d, d * d) for d in offsets)
+    return tuple((total(d), total(d, d), total(dd, d), total(dd, dd)) for d, dd in squared)
 
 
 def pearson_terms(likelihood: Counts, mean: Array, rows: Rows) -> Pearson:
@@ -86,11 +87,16 @@ def score_serial(
     a few rows carry the correlation, as with rare counts or uneven noise.
     """
     xp, fitted = namespace(correlation), rows - dof
-    smooth = xp.maximum(1 - _ROUGH * fitted / rows, 0) * is_sorted
+    smooth = expect_smoothness(fitted, rows) * is_sorted
     bias = xp.minimum(fitted, 1 + smooth * (fitted - 1)) / rows
     effective = xp.minimum(rows, (1 + 2 * correlation**2) / pairs)
     unbiased = (correlation + bias) / (1 + bias * correlation)  # A shift of Fisher's transform.
     return _score_correlation(unbiased, effective + 1)
+
+
+def expect_smoothness(parameters: Values, rows: Values) -> Values:
+    """The lag-1 correlation that `score_serial` takes a Jacobian's columns to have."""
+    return namespace(rows).maximum(1 - _ROUGH * parameters / rows, 0)
 
 
 def score_trends(
