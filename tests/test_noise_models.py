@@ -157,6 +157,45 @@ def test_ar1_matches_the_dense_likelihood_in_any_order_and_with_gaps(noise):
     assert result.aic == approx(2 * (best.fun + jacobian) + 8)
 
 
+@pytest.mark.parametrize(
+    ("kind", "rows", "backend"),
+    [("pair", 30, "auto"), ("pair", 30, "jax"), ("complex", 301, "auto"), ("summed", 30, "auto")],
+)
+def test_ar1_starts_afresh_at_each_output(kind, rows, backend, tmp_path):
+    def model(x, a, k):
+        first = a * np.exp(-k * x)
+        second = np.cumsum(first) / rows if kind == "summed" else a - first
+        return first + 1j * second if kind == "complex" else np.stack([first, second], 1)
+
+    def parts(y):
+        return np.array([y.real, y.imag]) if kind == "complex" else y.T
+
+    random, x, lags = (
+        np.random.default_rng(0),
+        np.linspace(0, 8, rows),
+        linalg.toeplitz(range(rows)),
+    )
+    noise = np.linalg.cholesky(0.7**lags) @ random.normal(0, 0.1, (rows, 2))
+    y = model(x, 10, 0.4) + (noise @ [1, 1j] if kind == "complex" else noise)
+    kept, order = np.arange(rows) % 7 != 0, np.arange(rows)
+    order = order if kind == "summed" else random.permutation(rows)
+
+    def deviance(p):
+        root = np.linalg.cholesky(p[2] ** lags[np.ix_(kept, kept)])
+        white = linalg.solve_triangular(root, parts(y - model(x, *p[:2])).T[kept], lower=True)
+        return white.size * np.log((white**2).sum()) + 4 * np.log(root.diagonal()).sum()
+
+    y[~kept] = np.nan
+    options = {"p0": [10, 0.4], "correlation": "ar1", "backend": backend, "nan_policy": "omit"}
+    result = jf.fit(model, x[order], y[order], **options)
+    found = [*result.params.values(), result.noise_params["rho"]]
+    assert found == approx(optimize.minimize(deviance, found, tol=1e-7).x, rel=1e-5)
+    batch = jf.fit_batch(model, x[order], np.array([y[order]] * 9), **options)
+    assert batch[8].noise_params == approx(result.noise_params, rel=1e-3)
+    result.save(tmp_path / "fit.json")
+    assert jf.load(tmp_path / "fit.json", model=model).aic == approx(result.aic)
+
+
 def test_curves_that_share_parameters_share_rho(shared_data):
     """The reference is gnls of R's nlme 3.1, with corAR1 within each mare."""
     mares = pd.read_csv(shared_data / "populations" / "ovary.csv")

@@ -24,7 +24,7 @@ from jaxfit.pipeline.fits import Fits, Flag, flag_names, pack_noise
 from jaxfit.pipeline.options import SOLVERS, Options, likelihood_of, solver_name
 from jaxfit.pipeline.plan import Plan
 from jaxfit.pipeline.single import RowSelection, require_unchanged
-from jaxfit.pipeline.tasks import Fit, Task
+from jaxfit.pipeline.tasks import Fit, Task, make_block
 from jaxfit.problem.data import Data
 from jaxfit.problem.losses import ROBUST, Loss
 from jaxfit.problem.problem import Block, Independent, unbounded
@@ -197,7 +197,7 @@ def restore(document: Document, plan: Plan) -> tuple[Fit, RowSelection]:
         curve, x, _ = plan.parameters.prior_curve(plan.prior_keys)
         mean, weight = (np.array([stored[key]], float) for key in ("mean", "weight"))
         priors = Block(curve, Data(x[None], mean, np.array([mean.size]), weight))
-    measured = Block(plan.traced.curve, decode_data(document), plan.options.likelihood)
+    measured = make_block(plan, decode_data(document))
     problem = Independent(measured, *_bounds(document), priors, origin=plan.origin)
     fits = Fits(
         **decode_lane(document["outcome"], schema.OUTCOME),

@@ -255,8 +255,6 @@ def _require_sensible(request: Request, curves: Curves) -> None:
         "complex y": outputs.is_complex,
     }
     likelihood.require_compatible([name for name, is_used in in_use.items() if is_used])
-    if likelihood.is_serial and outputs.count > 1:
-        raise InputError("correlation= needs one output. Fit several as groups, with shared=.")
     if likelihood.known_variance and likelihood.weights_from == "sigma" and not in_use["sigma"]:
         raise InputError("absolute_sigma=True needs sigma, the standard deviations of y.")
     if in_use["x_sigma"] and (not in_use["sigma"] or in_use["a covariance matrix"]):

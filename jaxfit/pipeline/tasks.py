@@ -23,6 +23,13 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 
 
+def make_block(plan: Plan, data: Data[np.ndarray]) -> Block:
+    """Of the measured rows."""
+    if plan.options.likelihood.is_serial and plan.layout.outputs.count > 1:
+        data = data.but(series=data.x[:, -1])
+    return Block(plan.traced.curve, data, plan.options.likelihood)
+
+
 @record
 class Task(Record):
     """Some curves that have been read, with their plan."""
@@ -40,7 +47,7 @@ class Task(Record):
         if options.likelihood.is_censored and options.likelihood.known_variance:
             data = data.but(scale=np.ones(1))
         problem = Independent(
-            Block(plan.traced.curve, data, options.likelihood),
+            make_block(plan, data),
             limits.lower,
             limits.upper,
             None

@@ -9,7 +9,7 @@ from jax import Array
 
 from jaxfit.records import A, Lanes, record
 
-PER_ROW = ("x", "y", "weight", "x_sigma", "limits")
+PER_ROW = ("x", "y", "weight", "x_sigma", "limits", "series")
 _ONES = np.ones((1, 1))
 
 
@@ -40,6 +40,7 @@ class Data(Lanes, Generic[A]):
     scale: A | None = None  # of the likelihood, if it has one
     limits: A | None = None  # (any, rows): what else the likelihood needs of each row
     rho: A | None = None  # the correlation of adjacent rows, for AR(1) noise
+    series: A | None = None  # (rows,): which output each is of, if that noise has several
 
     def map_rows(self, function: Callable[[A], A]) -> Self:
         """Apply `function` to each array that has a value for every row."""
@@ -66,7 +67,10 @@ class Data(Lanes, Generic[A]):
 
     def find_order(self) -> np.ndarray | None:
         """The rows by x, on the host. None if they run that way, or with several predictors."""
-        x = self.x
+        x, series = self.x, self.series
+        if series is not None and x.shape[1] == 2:  # Each output's rows stay together.
+            falls = (x[:, 0, 1:] < x[:, 0, :-1]) & (series[:, 1:] == series[:, :-1])
+            return np.lexsort((x[:, 0], series)) if falls.any() else None
         falls = x.shape[1] == 1 and np.count_nonzero(x[..., 1:] < x[..., :-1])
         if falls == 0 or falls == x.size - len(x):
             return None

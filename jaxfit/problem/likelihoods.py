@@ -123,9 +123,8 @@ class Likelihood(Record):
         """`given` has those of sigma, trials, x_sigma, a covariance matrix and complex y in use."""
         if "trials" in given and self.weights_from != "trials":
             raise InputError('trials= goes with loss="binomial".')
-        clashes = [
-            name for name in ("x_sigma", "a covariance matrix", "complex y") if name in given
-        ]
+        barred = ["x_sigma", "a covariance matrix", *["complex y"] * self.is_censored]
+        clashes = [name for name in barred if name in given]
         if clashes and (self.is_censored or self.is_serial):
             argument = "censored=" if self.is_censored else "correlation="
             raise InputError(f"{argument} can't go with {clashes[0]}. Leave out one of them.")

@@ -3,7 +3,7 @@
 For a covariance matrix, W is the inverse of its Cholesky factor. For AR(1) noise it takes
 e_i to (e_i - phi_i e_j) / sqrt(1 - phi_i^2), where j is the last row before i that counts and
 phi_i = rho^(i - j), or zero if there is none (Prais and Winsten, 1954). The rows are taken in the
-order of x, which a kernel must be given them in.
+order of x, which a kernel must be given them in. Each output is a series of its own.
 
 The rows are the last axis here, and values are zero in the rows that don't count.
 """
@@ -57,12 +57,14 @@ def log_determinant(data: Data[np.ndarray]) -> np.ndarray | float:
     return np.log(data.whiten[0].diagonal()[data.live()[0]]).sum()
 
 
-def predict_in_kernel(values: Array, live: Array, rho: Array) -> Array:
+def predict_in_kernel(values: Array, live: Array, rho: Array, series: Array | None) -> Array:
     """phi_i times the values in row j, for (any, rows, lanes) values."""
     rows = lax.broadcasted_iota(np.int32, live.shape, 0)
     latest = lax.cummax(jnp.where(live, rows, -1), 0)
     previous = jnp.concatenate([jnp.full_like(latest[:1], -1), latest[:-1]])
     phi = jnp.where(previous < 0, 0, rho ** (rows - previous))
+    if series is not None:
+        phi *= jnp.take_along_axis(series, jnp.maximum(previous, 0), 0) == series
     return phi * jnp.take_along_axis(values, jnp.maximum(previous, 0)[None], 1)
 
 
@@ -76,9 +78,12 @@ def find_neighbours(data: Data[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
         return np.where((previous < 0) | (rows == 0), 0, rows - previous)
 
     gaps = _in_order(data, count_back, live)
-    if order is None:
-        return rows - gaps, gaps
-    return np.take_along_axis(order, order.argsort(-1) - gaps, -1), gaps
+    previous = rows - gaps
+    if order is not None:
+        previous = np.take_along_axis(order, order.argsort(-1) - gaps, -1)
+    if data.series is not None:
+        gaps = gaps * (np.take_along_axis(data.series, previous, -1) == data.series)
+    return previous, gaps
 
 
 def correlate_neighbours(rho: np.ndarray, gaps: np.ndarray) -> np.ndarray:

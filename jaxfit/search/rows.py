@@ -16,7 +16,7 @@ _LOSS_SCALE = 3  # standard deviations; a generous scale, so that a poor start i
 def stand_in(problem: Independent) -> Independent:
     """A problem with nearly the same optimum, by least squares or by its robust loss."""
     problem, loss = problem.on_host(), problem.likelihood.loss
-    data = problem.likelihood.surrogate(problem.data).but(limits=None, rho=None)
+    data = problem.likelihood.surrogate(problem.data).but(limits=None, rho=None, series=None)
     if loss and data.scale is None:
         data = data.but(scale=_LOSS_SCALE * _estimate_noise(data))
     # Priors can't be weighed against data whose variance is still unknown.

@@ -181,7 +181,7 @@ class KernelBlock(Record):
     def predict(self, rows: Data[Array], values: Array, live: Array, of_moments: bool) -> Array:
         """What AR(1) noise leads one to expect of each row's values, from the rows before."""
         assert rows.rho is not None
-        return predict_in_kernel(values, live, rows.rho)
+        return predict_in_kernel(values, live, rows.rho, rows.series)
 
     def whiten(
         self, rows: Data[Array], values: Array, live: Array, of_moments: bool = False

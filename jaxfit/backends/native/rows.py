@@ -107,7 +107,7 @@ class Pass:
         controls = tuple((name, given[name]) for name in self._by_lane)
         controls += ("first_y", ()), ("first_x", (self.layout.predictors,))
         if "rho" in given:  # The last row's values, for the tally and then for the moments.
-            controls += (("memory", (graph.p + 5,)),)
+            controls += (("memory", (graph.p + 7,)),)
         arrays = tuple((name, given[name]) for name in self._by_row)
         self.whitens = "whiten" in given
         if self.whitens:  # Each row's part of W, and room for all the rows before it.
@@ -140,7 +140,7 @@ class Pass:
         y, x = first["y"], first.get("predictors", first["x"])[:, -MOST_PREDICTORS:]
         controls += (y[:, 0], x[..., 0]) if y.shape[1] else (y.sum(1), x.sum(2))
         if data.rho is not None:
-            controls.append(np.zeros((1, self.p + 5)))
+            controls.append(np.zeros((1, self.p + 7)))
         if data.whiten is not None:
             history = np.zeros((1, self.p + 3, data.y.shape[-1]))
             arrays += _find_band(data.whiten[0]), history, data.whiten
@@ -330,10 +330,13 @@ class _RowByRow(KernelBlock):
 
     def predict(self, rows: Data[Array], values: Array, live: Array, of_moments: bool) -> Array:
         """A row that doesn't count passes on what was expected of it."""
-        memory = self.memory.at((self.p + 2) * of_moments)
+        memory = self.memory.at((self.p + 3) * of_moments)
 
-        def write(values: list[Value], live: list[Value], rho: list[Value]) -> list[Value]:
+        def write(values: list[Value], live: list[Value], rho: list[Value], *series: list) -> list:
             lasts, filled = [memory[j] for j in range(len(values))], ir.variables(*values)
+            for (output,) in series:
+                rho = [where(self._shift(memory[len(values)], output).equals(output), rho[0], 0)]
+                memory[len(values)] = output
 
             def expect() -> list[Value]:
                 return [rho[0] * self._shift(last, filled[j]) for j, last in enumerate(lasts)]
@@ -346,7 +349,8 @@ class _RowByRow(KernelBlock):
                 memory[j] = filled[j]
             return expect()
 
-        return directly(write, len(values), values, live, rows.rho)[:, None]
+        series = () if rows.series is None else (rows.series,)
+        return directly(write, len(values), values, live, rows.rho, *series)[:, None]
 
     def _shift(self, last: Value, new: Value) -> Value:
         """The entries for the row before each of the `new`."""
