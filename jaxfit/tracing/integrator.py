@@ -18,7 +18,7 @@ from jax import Array, lax
 
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import Entry, Node, hoist, in_jax, shared
-from jaxfit.tracing.switches import find_jumps, find_wait
+from jaxfit.tracing.switches import find_jumps, find_wait, list_switches
 
 _MOST_STEPS, _MORE_FOR_EACH_TIME = 50_000, 100  # a lane that needs more is NaN from there on
 # So is one that chatters at a pole: so many rejections, of steps below this share of its time.
@@ -26,7 +26,7 @@ _MOST_STUMBLES, _TINY = 100, 1e-6
 _SAFETY, _MOST_SHRINKING, _MOST_GROWTH = 0.9, 0.1, 6.0  # of the next step, as usual
 _LOOSER = 1e3  # the derivatives' tolerance: they set the steps only where y is at rest
 # One that swells far past its natural size, as in a relaxation oscillator's jump, cancels after.
-_FINEST = 1e-10  # So it is held to that size, down to this share of itself.
+_FINEST = 1e-10  # So a stiff lane holds it to that size, down to this share of itself.
 # At our tolerances an explicit step times the fastest rate is near 0.1, unless that rate has died
 # away and still holds the steps back. So many such steps in a row make a lane stiff.
 _HELD_BACK, _STIFF_AFTER = 0.6, 6
@@ -120,6 +120,7 @@ class Integrator:
         self._jacobian = self._bind([s for graph in system.rates for s in graph.slopes[1:]])
         wait, jumps = system.at_switches
         self._wait, self._jumps = self._bind([wait] * d), self._bind(jumps) if jumps else None
+        self._instant = _INSTANT * any(list_switches(graph.nodes) for graph in system.rates)
         # A derivative's natural unit is y's over its input's, as in CVODES.
         sizes = [jnp.where(inputs[i] == 0, 1, abs(inputs[i])) for i in system.by]
         self._units = jnp.stack([jnp.ones((), inputs.dtype), *(1 / size for size in sizes)])
@@ -167,25 +168,28 @@ class Integrator:
         t, z, gap = here.t, here.z, target - here.t
         size = jnp.minimum(lax.stop_gradient(here.step), self.system.longest)
         wait = lax.stop_gradient(self._wait(t, z)[0, 0] + _OVERSHOOT * jnp.minimum(size, abs(gap)))
-        reach = jnp.minimum(size, wait + _INSTANT * abs(t))
+        reach = jnp.minimum(size, wait + self._instant * abs(t))
         arrives = abs(gap) <= reach
         h = jnp.where(arrives, gap, jnp.where(gap > 0, reach, -reach))
         new, error, pace = (self._implicit if is_implicit else self._explicit)(t, z, h)
 
         largest = jnp.maximum(abs(z), abs(new))
         allowed = (self._atol + self._rtol * largest[:, :1]) * self._units
-        allowed = jnp.maximum(allowed * self._slack, self._finest * largest)
+        finest = self._finest if is_implicit else self._rtol * self._slack
+        allowed = jnp.maximum(allowed * self._slack, finest * largest)
         excess = (abs(error) / allowed).max()
-        is_good = (excess <= 1) | ((abs(h) < _INSTANT * abs(t)) & (excess < np.inf))
+        is_forced = ~(excess <= 1) & (abs(h) < self._instant * abs(t))
+        is_good = (excess <= 1) | is_forced
         if self._jumps:
             new += self._jumps(t, z, jnp.where(arrives, target, t + h), *jnp.unstack(new[:, 0]))
         growth = _SAFETY * (excess + 1e-10) ** (-1 / 4 if is_implicit else -1 / 5)
         growth = jnp.where(growth > _MOST_SHRINKING, growth, _MOST_SHRINKING)
-        step = jnp.maximum(abs(h) * jnp.minimum(growth, _MOST_GROWTH), _INSTANT / 2 * abs(t))
+        step = jnp.maximum(abs(h) * jnp.minimum(growth, _MOST_GROWTH), self._instant / 2 * abs(t))
 
         held_back = jnp.where(pace > _HELD_BACK, here.stiffness + 1, 0)
         is_tiny = abs(h) < _TINY * (abs(t - self.inputs[0]) + _TINY * abs(gap))
         has_failed = (here.steps_left <= 0) | (t + h == t) | (here.stumbles >= _MOST_STUMBLES)
+        has_failed |= is_forced & ~(excess < np.inf)
         t = jnp.where(is_good, jnp.where(arrives, target, t + h), t)
         there = Progress(
             t=jnp.where(has_failed, np.nan, t),

@@ -24,7 +24,7 @@ def require_known_jumps(rates: Sequence[Entry]) -> None:
 def find_wait(rates: Sequence[Entry]) -> Entry:
     """The time until t next meets a value that it is compared with. Here x is (t, *y)."""
     wait: Entry = math.inf
-    for test in _list_switches(rates):
+    for test in list_switches(rates):
         t, other = sorted([*test.args, 0.0][:2], key=on_x, reverse=True)
         if isinstance(t, Node) and (t.op, t.args) == ("x", (0,)) and not on_x(other):
             wait = where(make("gt", other, t), make("min", wait, other - t), wait)
@@ -33,7 +33,7 @@ def find_wait(rates: Sequence[Entry]) -> Entry:
 
 def find_jumps(rates: Sequence[Entry], by: Sequence[int], p: int) -> list[Entry]:
     """What a step adds to Z = [y S], row by row. Here x is (t, *Z.T), and then the new (t, *y)."""
-    d, tests = len(rates), _list_switches(rates)
+    d, tests = len(rates), list_switches(rates)
     if not by or not any(map(_may_move, tests)):
         return []
     size = 1 + d * (1 + len(by))
@@ -66,7 +66,8 @@ def find_jumps(rates: Sequence[Entry], by: Sequence[int], p: int) -> list[Entry]
     return entries
 
 
-def _list_switches(rates: Sequence[Entry]) -> list[Node]:
+def list_switches(rates: Sequence[Entry]) -> list[Node]:
+    """The tests that can turn as time goes on."""
     return [node for node in needed(rates) if node.op in _TESTS and node.on_x]
 
 
