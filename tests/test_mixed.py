@@ -322,3 +322,10 @@ def test_it_saves_pickles_and_plots(tmp_path):
 def test_what_makes_no_sense_is_refused(arguments, words):
     with pytest.raises(jf.InputError, match=words):
         fit(decays(), **arguments)
+
+
+def test_thousands_of_groups_have_their_likelihood_too():
+    table = decays(6000, 1, spread=0.8, noise=0.5)
+    found = fit(table, p0=[5, 0.5])
+    values = *found.params.values(), found.random_sd["k"], found.noise_params["sigma"]
+    assert found.log_marginal == pytest.approx(by_trapezoids(table, normal, *values), abs=0.05)

@@ -185,8 +185,9 @@ def _conclude(plan: Plan, groups: Groups, problem: Marginal, fits: Fits, here: P
     effects, p = problem.effects, problem.effects.p
     log_marginal, nodes, error = -here.cost + problem.weigh_priors(here.theta)[0], (1, 1), 0.0
     if effects.has_quadrature:
-        ladder = problem.choose_nodes(here, min(_ACCURACY, problem.allowed_error), _MOST_NODES)
-        log_marginal, error = float(ladder.logs.sum()), float(ladder.errors.sum())
+        tolerance = min(_ACCURACY, problem.allowed_error)
+        ladder = problem.choose_nodes(here, tolerance, _MOST_NODES, may_sample=True)
+        log_marginal, error = ladder.total, float(ladder.errors.sum())
         nodes = int(ladder.nodes.min()), int(ladder.nodes.max())
     theta, flags = verdict.judge(problem, fits, here)
     inverse = invert_as_judged(problem, fits)

@@ -90,7 +90,10 @@ def make_metric(
     off_zero, metric = theta.copy(), with_variances(theta)
     off_zero[effects.spreads] = np.linspace(1, 2, len(rows)) / np.sqrt(floor + 1e-300)
     metric[effects.spreads, effects.spreads] += np.diag(floor)
-    return Metric(metric, _find_dependence(with_variances(off_zero), free))
+    free = free & np.isfinite(metric.diagonal())
+    return Metric(
+        np.nan_to_num(metric, posinf=0, neginf=0), _find_dependence(with_variances(off_zero), free)
+    )
 
 
 def _inform_shapes(

@@ -127,15 +127,18 @@ def factor_hessian(
     root, mixture = np.zeros(fisher.matrix.shape), fisher.mixture.copy()
     while len(kept := np.flatnonzero(mixture.diagonal() == 1)):
         metric = fisher.matrix[np.ix_(kept, kept)]
-        axes, norms = _whiten(metric), np.sqrt(metric.diagonal())
-        hessian = _measure_curvature(evaluate, box, here, axes, kept)
+        (axes, inverse), norms = _whiten(metric), np.sqrt(metric.diagonal())
+        moves, turns = _probe(evaluate, box, here, axes, kept)
+        # A bound may have cut a move short, or rounding swallowed it.
+        hessian = np.linalg.pinv(moves @ inverse.T) @ turns @ axes
+        hessian = (hessian + hessian.T) / 2
         if (free := _find_free_direction(hessian, axes, norms, kept < p)) is not None:
             last = np.flatnonzero(free * (kept < p))[-1]  # The others take over its effect.
             mixture[kept] -= np.outer(free / free[last], mixture[kept[last]])
             continue
         values, vectors = np.linalg.eigh(hessian)
         sizes = np.sqrt(np.maximum(abs(values), _SANE**-2))
-        root[: len(kept)] = (vectors * sizes).T @ np.linalg.solve(axes, mixture[kept])
+        root[: len(kept)] = (vectors * sizes).T @ inverse @ mixture[kept]
         if values[0] > _SADDLE:
             break
         way_down = np.zeros(len(root))
@@ -159,23 +162,22 @@ def _find_free_direction(
     return direction if direction[is_mean].any() else None
 
 
-def _whiten(metric: np.ndarray) -> np.ndarray:
-    """Triangular axes, each one standard error long and at right angles to the others."""
-    scales = metric.diagonal() ** -0.5
-    scaled = metric * np.outer(scales, scales) + _FLAT * np.eye(len(scales))
-    return scales[:, None] * np.linalg.inv(np.linalg.cholesky(scaled)).T
+def _whiten(metric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Triangular axes, each one standard error long and at right angles, and their inverse."""
+    norms = np.sqrt(metric.diagonal())
+    root = np.linalg.cholesky(metric / norms / norms[:, None] + _FLAT * np.eye(len(norms))).T
+    return np.linalg.inv(root) / norms[:, None], root * norms
 
 
-def _measure_curvature(
+def _probe(
     evaluate: Evaluate, box: Box, here: Point, axes: np.ndarray, kept: np.ndarray
-) -> np.ndarray:
-    """The Hessian of the `kept` parameters along these axes, by differences of the gradient."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """A short move of the `kept` parameters along each axis, and the changes in their gradient."""
     here, moves, turns = evaluate(here.theta, here), [], []
     for j, axis in zip(kept, _PROBE * axes.T, strict=True):
         theta = here.theta.copy()
         theta[kept] += axis if box.upper[j] - theta[j] >= theta[j] - box.lower[j] else -axis
         there = evaluate(box.clip(theta), here)
         moves.append((there.theta - here.theta)[kept])
-        turns.append((there.gradient - here.gradient)[kept] @ axes)
-    hessian = np.linalg.solve(np.linalg.solve(axes, np.transpose(moves)).T, turns)
-    return (hessian + hessian.T) / 2
+        turns.append((there.gradient - here.gradient)[kept])
+    return np.array(moves), np.array(turns)

@@ -158,14 +158,17 @@ class Marginal(Nested):
         gradient[: mean.size] = -self.priors.jacobian(mean)[0] @ residuals
         return float(residuals @ residuals / 2), gradient
 
-    def choose_nodes(self, point: Point, tolerance: float, most: int) -> Ladder:
+    def choose_nodes(
+        self, point: Point, tolerance: float, most: int, may_sample: bool = False
+    ) -> Ladder:
         """For the groups' errors to add up to this, with at most so many nodes in one group."""
 
         def evaluate(nodes: np.ndarray) -> np.ndarray:
             each = self.split(nodes)
             return np.concatenate(self._map(integrate_values, point.theta, point.modes, each))
 
-        return Ladder(evaluate, self.n_groups, len(self.effects.random), most).refine(tolerance)
+        ladder = Ladder(evaluate, self.n_groups, len(self.effects.random), most)
+        return ladder.refine(tolerance, may_sample)
 
     def sum_squares(self, point: Point) -> tuple[float, float, float]:
         """About the groups' own curves, about one constant, and the products of neighbours."""

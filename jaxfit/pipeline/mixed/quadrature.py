@@ -18,6 +18,7 @@ from jaxfit.runtime.threads import stop_if_cancelled
 _LADDER = np.array([2, 3, 4, 6, 9, 13, 19, 28, 42, 63, 94, 141])  # nodes for each effect
 _AT_ONCE = 1 << 15  # nodes, of all the lanes that are summed together
 _NUDGE = 1e-3  # of a forward difference, in standard errors of a typical group, or relatively
+_LEAST_SAMPLE, _CAUTION = 400, 2
 # The least share of its error that a rung is trusted to leave to the next. It grows with a group's
 # largest change, as an integrand that is far from normal converges slowly and by fits and starts.
 _FASTEST, _SLOWEST, _HARDNESS = 0.05, 0.7, 8
@@ -173,7 +174,8 @@ class Ladder:
     ) -> None:
         """`evaluate` is `integrate_values`, for all the groups."""
         self._evaluate, self._top = evaluate, np.flatnonzero(_LADDER**q <= most)[-1]
-        self.logs = evaluate(np.full(groups, _LADDER[0]))
+        self._logs = evaluate(np.full(groups, _LADDER[0]))
+        self.total, self._weights = float(self._logs.sum()), np.ones(groups)
         self._rungs, self._changes = np.zeros(groups, int), np.zeros(groups)
         self.errors, self._largest = np.zeros(groups), np.zeros(groups)
         for _ in range(2):
@@ -183,21 +185,39 @@ class Ladder:
     def nodes(self) -> np.ndarray:
         return _LADDER[self._rungs]
 
-    def refine(self, tolerance: float) -> "Ladder":
+    def refine(self, tolerance: float, may_sample: bool) -> "Ladder":
         """Until the errors of the groups that can have more nodes add up to less than this."""
         while (errors := self.errors * (self._rungs < self._top)).sum() > tolerance:
             order = np.argsort(errors)
-            self._raise(order[np.cumsum(errors[order]) > 0.7 * tolerance])
+            worst = order[np.cumsum(errors[order]) > 0.7 * tolerance]
+            self._raise(self._sample(worst, tolerance) if may_sample else worst)
         return self
+
+    def _sample(self, groups: np.ndarray, tolerance: float) -> np.ndarray:
+        """Of very many tiny corrections, some stand for the rest (Horvitz and Thompson, 1952).
+
+        They are drawn in proportion to their errors, and are enough for the sum's own standard
+        error to be a small part of the tolerance.
+        """
+        errors = self.errors[groups]
+        size = max((_CAUTION * errors.sum() / tolerance) ** 2, _LEAST_SAMPLE)
+        if len(groups) <= size:
+            return groups
+        chances = np.minimum(size * errors / errors.sum(), 1)
+        is_drawn = np.diff(np.floor(np.cumsum(np.r_[0.5, chances]))) > 0
+        self._weights[groups] *= is_drawn / chances
+        self.errors[groups[~is_drawn]] = 0
+        return groups[is_drawn]
 
     def _raise(self, groups: np.ndarray) -> None:
         self._rungs[groups] += 1
-        nodes = np.zeros(len(self.logs), int)
+        nodes = np.zeros(len(self._logs), int)
         nodes[groups] = self.nodes[groups]
         logs, before = self._evaluate(nodes)[groups], self._changes[groups]
-        changes = np.nan_to_num(abs(logs - self.logs[groups]), nan=1, posinf=1)
+        self.total += float(self._weights[groups] @ (logs - self._logs[groups]))
+        changes = np.nan_to_num(abs(logs - self._logs[groups]), nan=1, posinf=1)
         self._largest[groups] = np.maximum(self._largest[groups], changes)
         least = np.clip(_HARDNESS * self._largest[groups], _FASTEST, _SLOWEST)
         ratio = np.clip(changes / (before + 1e-300), least, 1)
-        self.errors[groups] = np.maximum(changes * ratio, before * least**2)
-        self.logs[groups], self._changes[groups] = logs, changes
+        self.errors[groups] = self._weights[groups] * np.maximum(changes * ratio, before * least**2)
+        self._logs[groups], self._changes[groups] = logs, changes

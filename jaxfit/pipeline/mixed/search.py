@@ -32,6 +32,7 @@ _JUDGING_NODES = 4
 _SIGNIFICANT = 1.92  # a chi-square of 3.84
 _AS_GOOD = 0.5  # a chi-square of 1
 _TIE = 0.05  # two rough descents to one optimum differ by less
+_LEAST_SPREAD = 1e-3  # of a start, relatively; zero would be a saddle
 _WIDEST_LOG = 0.7  # a starting spread; with more, groups could reach another branch
 
 
@@ -89,8 +90,9 @@ def _explore(problem: "Marginal", known: np.ndarray, seed: int, given: list[Poin
     """The optima from each proposal and from the best's mirror images, the conventional first."""
     pooled, options = pool_groups(problem), problem.parts[0].plan.options
     start = complete_start(pooled, known, options.but(search="auto", solver="lm", seed=seed))[0]
-    means = [solve(pooled, start, FINAL).theta[0], *_propose_from_lone_fits(problem, known, seed)]
-    found = [_descend(problem, start_from(problem, mean)) for mean in means]
+    starts = [start_from(problem, solve(pooled, start, FINAL).theta[0])]
+    starts += _propose_from_lone_fits(problem, known, seed)
+    found = [_descend(problem, start) for start in starts]
     mirrors = _find_mirrors(problem, _choose(given + found).theta[: problem.effects.p], seed)
     found += [_descend(problem, start_from(problem, mean)) for mean in mirrors]
     return sorted(found, key=lambda point: _count_reversals(problem, point.theta))
@@ -182,7 +184,7 @@ def _take_longest(problem: "Marginal", count: int) -> Independent:
 
 
 def _propose_from_lone_fits(problem: "Marginal", known: np.ndarray, seed: int) -> list[np.ndarray]:
-    """Their median, on the most central one's branch. Pooling blurs a peak or wave that moves."""
+    """Their median and spread, on the most central one's branch. Pooling blurs a moving peak."""
     lone = _take_longest(problem, _LONE_FITS)
     rows = np.broadcast_to(lone.data.live().sum(-1), len(lone.data.y))
     if not len(lanes := np.flatnonzero(rows > lone.n_free)):
@@ -197,8 +199,15 @@ def _propose_from_lone_fits(problem: "Marginal", known: np.ndarray, seed: int) -
     again = solve(lone, np.broadcast_to(central, fits.theta.shape), FINAL)
     is_as_good = again.cost <= fits.cost + fits.dispersion
     thetas = np.where(is_as_good[:, None], again.theta, fits.theta)[is_clean(fits)]
-    p = problem.effects.p
-    return [np.clip(np.median(thetas, 0), problem.lower[0, :p], problem.upper[0, :p])]
+    effects, median = problem.effects, np.median(thetas, 0)
+    theta = start_from(
+        problem, np.clip(median, problem.lower[0, : effects.p], problem.upper[0, : effects.p])
+    )
+    if len(thetas) > 1 and problem.cohorts[0].block.likelihood.is_least_squares:
+        spreads = np.fmax(np.quantile(abs(thetas - median), 0.75, 0), _LEAST_SPREAD * abs(median))
+        theta[effects.spreads] = np.diag(spreads[effects.random])[effects.pairs]
+        theta[effects.spreads.stop :] = np.sqrt(np.median(fits.dispersion))
+    return [problem.box.clip(theta)]
 
 
 def _find_mirrors(problem: "Marginal", mean: np.ndarray, seed: int) -> list[np.ndarray]:
