@@ -21,9 +21,9 @@ from scipy import integrate, interpolate, ndimage, optimize, signal, stats
 import jaxfit as jf
 from jaxfit.errors import ModelError
 from jaxfit.models import Model, as_model
-from jaxfit.tracing.capture import frozen
+from jaxfit.tracing.capture import freeze
 from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE, Outputs, Region
-from jaxfit.tracing.translate import translated
+from jaxfit.tracing.translate import translate
 
 X = np.linspace(0.5, 10, 24)
 RESPONSE = np.array([0.2, 0.5, 0.3])
@@ -244,7 +244,7 @@ def test_distributions_agree_with_scipy_in_and_out_of_their_domains(name):
         return [distribution.pdf(x, *shapes, 0.5, scale), distribution.cdf(x, *shapes, 0.5, scale)]
 
     with jax.enable_x64(True):
-        got = jax.jit(translated(every_method))(x, scales)
+        got = jax.jit(translate(every_method))(x, scales)
     np.testing.assert_allclose(got, every_method(x, scales), rtol=1e-10)
 
 
@@ -383,7 +383,7 @@ def test_a_copy_keeps_recursion_dataclasses_and_decorators():
 
     offset = [1.5]
     offset.append(offset)
-    copy = frozen(power)
+    copy = freeze(power)
     offset[0] = 0
     assert copy(2, 3) == 24
 

@@ -11,7 +11,7 @@ from scipy.integrate import odeint, solve_ivp
 import jaxfit as jf
 from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE
 from jaxfit.tracing.trace import trace
-from jaxfit.tracing.translate import OutOfStepsError, Supervision, translated
+from jaxfit.tracing.translate import OutOfStepsError, Supervision, translate
 
 T = np.linspace(0, 12, 25)
 TIGHT = {"rtol": 1e-10, "atol": 1e-13}
@@ -150,7 +150,7 @@ def explosion(t, k, **options):
 
 
 def test_a_lane_with_no_solution_is_nan_and_spoils_no_other():
-    curve = trace(translated(explosion), SINGLE, [()], T[None], ONE_OUTPUT)
+    curve = trace(translate(explosion), SINGLE, [()], T[None], ONE_OUTPUT)
     k = np.array([[-1], [0.3], [np.nan], [-1e4]])
     wanted = np.where(k * T < 1, 1 / (1 - k * T), np.nan)
     assert_allclose(curve.values(T[None], k)[:, 1:], wanted[:, 1:], 1e-5, 1e-9)
@@ -222,7 +222,7 @@ SWITCHES = {  # the rate, its solution from y = 0, and the parameters
 @pytest.mark.parametrize("name", SWITCHES)
 def test_derivatives_are_right_across_a_jump(name):
     rate, exact, theta = SWITCHES[name]
-    model = translated(lambda t, a, b: odeint(rate, [0], t, (a, b))[:, 0])
+    model = translate(lambda t, a, b: odeint(rate, [0], t, (a, b))[:, 0])
     found = trace(model, SINGLE, [(), ()], T[None], ONE_OUTPUT).linearised(T[None], np.array(theta))
     slopes = [(exact(T, *(theta + h)) - exact(T, *(theta - h))) / 2e-6 for h in 1e-6 * np.eye(2)]
     for ours, wanted in zip(found, [exact(T, *theta), *slopes], strict=True):
@@ -235,7 +235,7 @@ def test_derivatives_survive_the_jump_of_a_relaxation_oscillator():
         return odeint(rates, [2, 0], t, rtol=tolerance, atol=tolerance, mxstep=10**5)[:, 0]
 
     t = np.array([0, 500, 1000, 2000.0])
-    curve = trace(translated(model), SINGLE, [()], t[None], ONE_OUTPUT)
+    curve = trace(translate(model), SINGLE, [()], t[None], ONE_OUTPUT)
     wanted = (model(t, 1000.1, 1e-12) - model(t, 999.9, 1e-12)) / 0.2
     assert_allclose(curve.linearised(t[None], np.array([1e3]))[1], wanted, 2e-3)
 

@@ -12,7 +12,7 @@ from scipy.special import voigt_profile
 import jaxfit as jf
 from jaxfit.runtime.tiles import map_lanes
 from jaxfit.search.breakpoints import is_near_breakpoint
-from jaxfit.search.rows import binned
+from jaxfit.search.rows import bin_rows
 from jaxfit.search.scoring import Atoms, Shortlist, Target, score_atoms
 
 X = np.linspace(0, 10, 100)
@@ -223,7 +223,7 @@ def test_bins_keep_a_linear_fit():
     x = np.repeat(np.arange(50.0), 40)
     random = np.random.default_rng(0)
     y, weight = random.normal(x), random.choice([0, 0.3, 2], (1, len(x)))
-    data = binned(problem_of("linear", x, y, weight=weight), 600).data
+    data = bin_rows(problem_of("linear", x, y, weight=weight), 600).data
     live = data.live()[0]
     found = np.polyfit(data.x[0, 0, live], data.y[0, live], 1, w=data.weight[0, live])
     assert live.sum() == 50 and found == approx(np.polyfit(x, y, 1, w=weight[0]))

@@ -14,7 +14,7 @@ from jaxfit.runtime.compile import tracing
 from jaxfit.tracing.forms import ONE_OUTPUT, SINGLE, Outputs
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.jaxprs import Signature
-from jaxfit.tracing.nodes import needed
+from jaxfit.tracing.nodes import sort_nodes
 from jaxfit.tracing.program import Program
 from jaxfit.tracing.special import TWINS
 from jaxfit.tracing.trace import trace
@@ -195,7 +195,7 @@ def test_a_cusp_on_one_row_is_finite_but_a_vertical_start_is_not():
 
 def test_a_peak_has_a_lean_graph():
     curve = traced(lambda m, x, a, c, s, b: a * m.exp(-((x - c) ** 2) / (2 * s**2)) + b, [1] * 4)
-    each_row = [node.op for node in needed([curve.value, *curve.columns]) if node.on_x]
+    each_row = [node.op for node in sort_nodes([curve.value, *curve.columns]) if node.on_x]
     assert len(each_row) <= 13 and each_row.count("exp") == 1
     assert not {"div", "select_n"} & set(each_row)
     assert curve.linear == (True, False, False, True)

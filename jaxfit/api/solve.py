@@ -11,7 +11,7 @@ from jax.core import Tracer
 from numpy.typing import ArrayLike
 
 from jaxfit.api.arguments import Bounds, Columns, ModelLike, Values
-from jaxfit.backends.xla.implicit import CONVERGED, Observed, differentiable_fit
+from jaxfit.backends.xla.implicit import CONVERGED, Measurements, differentiable_fit
 from jaxfit.data.constraints import read_constraints
 from jaxfit.data.predictors import split_predictors
 from jaxfit.errors import InputError, ModelError, require_count
@@ -92,7 +92,7 @@ def solve(
             traced = traced.fallback(points)
 
 
-def _observe(columns: list[ArrayLike], y: Array, sigma: ArrayLike | None) -> Observed:
+def _observe(columns: list[ArrayLike], y: Array, sigma: ArrayLike | None) -> Measurements:
     x = [_as_array(column, "x").ravel() for column in columns]
     for length in {len(column) for column in x} - {y.size}:
         raise InputError(f"x has length {length}, but y has length {y.size}. They must match.")
@@ -100,7 +100,7 @@ def _observe(columns: list[ArrayLike], y: Array, sigma: ArrayLike | None) -> Obs
         sigma = _as_array(sigma, "sigma").ravel()
         if sigma.size not in (1, y.size):
             raise InputError(f"sigma has {sigma.size} values. Give one, or one for each of y's.")
-    return Observed(jnp.stack(x), y.ravel(), sigma)
+    return Measurements(jnp.stack(x), y.ravel(), sigma)
 
 
 def _start(parameters: ParameterMap, p0: Values | None, default: np.ndarray) -> Array:

@@ -18,7 +18,7 @@ from jaxfit.problem.losses import ROBUST
 from jaxfit.problem.problem import Block, Independent
 from jaxfit.runtime.threads import stop_if_cancelled
 from jaxfit.solvers.assess import Outcome
-from jaxfit.solvers.design import linearised, moments_of, weigh
+from jaxfit.solvers.design import linearise, moments_of, weigh
 from jaxfit.tolerances import WIDE
 from jaxfit.tracing.graph import Graph
 from jaxfit.tracing.nodes import Node
@@ -84,7 +84,7 @@ def _drive(problem: Independent, starts: np.ndarray, run: Run) -> Outcome[np.nda
         stop_if_cancelled()
         lanes, theta = trials
         part = problem.take(lanes)
-        entries = linearised(part.measured, theta, part.lower, part.upper)
+        entries = linearise(part.measured, theta, part.lower, part.upper)
         table[lanes] = weigh(part.data, entries) if is_whitened else entries
         call.advance()
     outcome = call.outcome()

@@ -12,7 +12,7 @@ import pandas as pd
 from jaxfit.cli.options import NAMED, Invocation
 from jaxfit.errors import FitWarning, InputError, ModelError, printable
 from jaxfit.inference.intervals import Delta, Intervals, Method
-from jaxfit.inference.wording import aligned_rows, to_its_error
+from jaxfit.inference.wording import align_rows, to_its_error
 from jaxfit.results import summary
 from jaxfit.results.comparison import Comparison, ModelComparison
 from jaxfit.results.fit import FitResult
@@ -82,7 +82,7 @@ class EstimateTable:
     def __str__(self) -> str:
         table = self.round_to_errors().reset_index(allow_duplicates=True)
         rows = [list(map(printable, row)) for row in (table.columns, *table.to_numpy())]
-        return "\n".join([*aligned_rows(rows), "", self.caption, *map(printable, self.notes)])
+        return "\n".join([*align_rows(rows), "", self.caption, *map(printable, self.notes)])
 
     def to_document(self) -> dict[str, object]:
         """For --json. Over groups, each number becomes a list."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeGuard, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard, cast
 
 import jax
 import numpy as np
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     import narwhals
     import pandas as pd
 
-Given: TypeAlias = Any  # whatever a user has passed, before it is checked
 COPY_LIMIT = 1 << 22  # values; a larger array is read in place
 _BATCH_COPY_LIMIT = 1 << 19  # a batch is fitted so quickly that a larger copy would be felt
 

@@ -207,7 +207,7 @@ def release(curves: Curves) -> None:
             mapped.madvise(mmap.MADV_DONTNEED)
 
 
-def whitening(covariance: np.ndarray, live: np.ndarray) -> np.ndarray:
+def invert_cholesky(covariance: np.ndarray, live: np.ndarray) -> np.ndarray:
     """The inverse Cholesky factor among the `live` rows, and zero for the others."""
     from scipy.linalg import solve_triangular
 

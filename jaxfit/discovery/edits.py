@@ -36,7 +36,7 @@ def simpler(form: Sum) -> Iterator[Sum]:
                 for new in _simpler_factors(factor):
                     yield place.with_factor(term, factor, new)
         for first, second in combinations(terms, 2):
-            for new in (*_equated(first, second), *_squared(first, second, terms)):
+            for new in (*_equate(first, second), *_square(first, second, terms)):
                 yield place.replaced([*without(without(terms, first), second), *new])
 
 
@@ -50,7 +50,7 @@ def _simpler_factors(factor: Factor) -> Iterator[Factor]:
         yield Factor("cos", inner[1:], power)
 
 
-def _equated(first: Product, second: Product) -> Iterator[list[Product]]:
+def _equate(first: Product, second: Product) -> Iterator[list[Product]]:
     """a*u + b*v as a*(u ± v), where a and b are alike."""
     if not (is_free(first.coefficient) or is_free(second.coefficient)):
         return
@@ -64,7 +64,7 @@ def _equated(first: Product, second: Product) -> Iterator[list[Product]]:
         yield [multiply(first.coefficient, [Factor(BRACKET, add(pair))])]
 
 
-def _squared(first: Product, second: Product, terms: Sum) -> Iterator[list[Product]]:
+def _square(first: Product, second: Product, terms: Sum) -> Iterator[list[Product]]:
     """b*u + c*u**2 as c*(u + b/2c)**2, less a constant."""
     if not (first.factors and first.is_plain and second.is_plain):
         return

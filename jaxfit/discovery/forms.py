@@ -63,7 +63,7 @@ class Factor:
             self.text += f"**{FREE}"
         elif power != 1:
             self.is_divisor = power < 0
-            self.text = _raised(self.text, abs(power))
+            self.text = _raise(self.text, abs(power))
 
     def to(self, power: Number) -> Factor:
         return Factor(self.kind, self.inner, power)
@@ -77,11 +77,11 @@ class Factor:
     def filled(self, numbers: Iterator[np.ndarray]) -> Factor:
         if not self.free:
             return self
-        inner = filled(self.inner, numbers)
+        inner = fill_form(self.inner, numbers)
         return Factor(self.kind, inner, next(numbers) if is_free(self.power) else self.power)
 
 
-def _raised(base: str, power: float) -> str:
+def _raise(base: str, power: float) -> str:
     if power == 0.5:
         return f"sqrt{base}" if base[0] == "(" else f"sqrt({base})"
     return base + _exponent(power)
@@ -129,7 +129,7 @@ def free_of(terms: Sum) -> tuple[np.ndarray, ...]:
     return tuple([number for term in terms for number in term.free])
 
 
-def filled(terms: Sum, numbers: Iterator[np.ndarray]) -> Sum:
+def fill_form(terms: Sum, numbers: Iterator[np.ndarray]) -> Sum:
     """With new values for the free numbers."""
     return tuple(
         Product(
@@ -156,7 +156,7 @@ def add(terms: Iterable[Product]) -> Sum:
     """Like terms are collected, and a bracket is opened if it stands alone or holds only powers."""
     collected: dict[object, Product] = {}
     for term in terms:
-        for part in _opened(term):
+        for part in _open(term):
             key = part.shape if part.is_plain else len(collected)
             if key in collected:
                 part = Product(as_free(collected[key].coefficient + part.coefficient), part.factors)
@@ -164,7 +164,7 @@ def add(terms: Iterable[Product]) -> Sum:
     return tuple(sorted(collected.values(), key=lambda term: (len(term.shape), term.shape)))
 
 
-def _opened(term: Product) -> Iterable[Product]:
+def _open(term: Product) -> Iterable[Product]:
     if not term.factors or (last := max(term.factors, key=lambda f: bool(f.inner))).kind:
         return [term]
     others = without(term.factors, last)

@@ -189,12 +189,12 @@ class _Forest:
                     into[b] = adjoints[run] * operation.by_b(*known)
             slopes[np.isnan(slopes)] = 0  # as that of x**n by n is at x = 0
             basis = (values[roots] * sample.weight).swapaxes(1, 2)
-            return _projected(basis, slopes, owners, sample.y * sample.weight, theta)
+            return _project(basis, slopes, owners, sample.y * sample.weight, theta)
 
         return fit_at
 
 
-def _projected(
+def _project(
     basis: np.ndarray, slopes: np.ndarray, owners: np.ndarray, y: np.ndarray, theta: np.ndarray
 ) -> Fitted:
     """Variable projection, with Kaufman's Jacobian (Golub and Pereyra, 1973; Kaufman, 1975)."""

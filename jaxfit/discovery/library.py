@@ -29,7 +29,7 @@ def cost_of_term(factors: Family) -> float:
     return cost_of(f"x1 + #{Product(1.0, factors).shape}") - cost_of("x1")
 
 
-class Library:
+class Atlas:
     """`atoms` is (groups, rows, atoms), in which each of the `families` has a run."""
 
     def __init__(self, sample: WorkingData) -> None:

@@ -58,7 +58,7 @@ def _paths(key: object, fits: Sequence[Fit]) -> Iterator[Parting]:
     for along, column in enumerate(np.asarray(data.x[0], float)[:, rows]):
         for start, edge in ((column.argmin(), column.argmax()), (column.argmax(), column.argmin())):
             x = np.repeat(np.asarray(data.x[0, :, rows[edge], None], float), 2 * _STEPS, 1)
-            x[along] = _extended(column[start], column[edge], np.median(column))
+            x[along] = _extend(column[start], column[edge], np.median(column))
             weight = 1.0 if data.weight is None else data.weight[0, rows[edge]]
             with np.errstate(all="ignore"):
                 curves = np.array([values_along(fit, x) for fit in fits])
@@ -72,7 +72,7 @@ def values_along(fit: Fit, x: np.ndarray) -> np.ndarray:
     return fit.problem.curve.values(x, fit.fits.theta[0])
 
 
-def _extended(start: float, edge: float, median: float) -> np.ndarray:
+def _extend(start: float, edge: float, median: float) -> np.ndarray:
     """From `start` to `edge` and on, evenly or by factors as the data lie, never across zero."""
     if min(start, edge) > 0 and max(start, edge) > 10 * median:
         return np.geomspace(start, edge * edge / start, 2 * _STEPS)

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from jaxfit.discovery.forms import Sum, evaluate, filled, free_of
+from jaxfit.discovery.forms import Sum, evaluate, fill_form, free_of
 from jaxfit.discovery.length import few_rows_cost
 from jaxfit.problem.censoring import sides_of
 from jaxfit.problem.data import Data
@@ -141,7 +141,7 @@ class SearchedRows:
         """The mean of each cell, weighted as the likelihood weighs it at this form's curve."""
 
         def curve_of(group: int, x: np.ndarray) -> np.ndarray:
-            own = filled(form, (number[group, None] for number in free_of(form)))
+            own = fill_form(form, (number[group, None] for number in free_of(form)))
             return np.nan_to_num(evaluate(own, x[:, None])[0], posinf=0, neginf=0)
 
         curve = np.concatenate([curve_of(i, self._x[:, run]) for i, run in enumerate(self._runs)])

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxfit.discovery.forms import Place, Sum, multiply
 from jaxfit.discovery.interpreter import solve
-from jaxfit.discovery.library import Family, Library
+from jaxfit.discovery.library import Atlas, Family
 from jaxfit.discovery.sample import WorkingData
 from jaxfit.runtime.threads import cores, in_threads
 
@@ -40,7 +40,7 @@ class Site(NamedTuple):
 
 
 def screen(
-    sites: Sequence[Site], library: Library, sample: WorkingData, count: int
+    sites: Sequence[Site], library: Atlas, sample: WorkingData, count: int
 ) -> Iterator[tuple[Sum, float]]:
     """So many of the most promising forms, each with the rss that is predicted of it."""
     sites = sorted(sites, key=lambda site: len(site.columns))
@@ -64,14 +64,14 @@ def screen(
     return zip(_forms_of(picks, library) if picks else (), rss[chosen].tolist(), strict=True)
 
 
-def _forms_of(picks: list[tuple[Site, int, np.ndarray]], library: Library) -> Iterator[Sum]:
+def _forms_of(picks: list[tuple[Site, int, np.ndarray]], library: Atlas) -> Iterator[Sum]:
     """From sites, families and grid points. The coefficients of each new sum are fitted."""
     columns = []
     for site, family, points in picks:
         atom = library.atoms[np.arange(len(points)), :, library.runs[family].start + points]
         slope, *kept = site.columns[: 1 + len(site.kept)]
         columns.append([site.target, slope * atom, *kept])
-    table = _padded(columns)
+    table = _pad(columns)
     normal = table[:, :, 1:] @ table.mT
     coefficients = solve(normal[..., 1:], normal[..., :1]).transpose(1, 2, 0, 3)
     for (site, family, points), (new, *others) in zip(picks, coefficients, strict=True):
@@ -103,9 +103,9 @@ def _shortlist(lengths: np.ndarray, k: np.ndarray, count: int) -> tuple[np.ndarr
 
 
 @np.errstate(all="ignore")
-def best_atoms(sites: Sequence[Site], library: Library) -> tuple[np.ndarray, ...]:
+def best_atoms(sites: Sequence[Site], library: Atlas) -> tuple[np.ndarray, ...]:
     """For each site: each family's least rss, that with no atom, and the grid points by group."""
-    columns = _padded([site.columns for site in sites])  # (groups, sites, columns, rows)
+    columns = _pad([site.columns for site in sites])  # (groups, sites, columns, rows)
     slope, target = columns[:, :, 0].copy(), np.stack([site.target for site in sites], 1)
     slope /= abs(slope).max(-1, keepdims=True)
     basis = _orthonormal(columns[:, :, 1:])
@@ -125,7 +125,7 @@ def best_atoms(sites: Sequence[Site], library: Library) -> tuple[np.ndarray, ...
     return np.fmin(rss, np.inf), before.sum(0), points.transpose(1, 2, 0)
 
 
-def _padded(columns: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
+def _pad(columns: Sequence[Sequence[np.ndarray]]) -> np.ndarray:
     groups, rows = columns[0][0].shape
     table = np.zeros((len(columns), max(map(len, columns)), groups, rows))
     for i, own in enumerate(columns):

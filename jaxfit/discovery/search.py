@@ -11,10 +11,10 @@ from operator import attrgetter
 import numpy as np
 
 from jaxfit.discovery import edits
-from jaxfit.discovery.forms import Product, Sum, as_free, evaluate, filled, free_of, text_of
+from jaxfit.discovery.forms import Product, Sum, as_free, evaluate, fill_form, free_of, text_of
 from jaxfit.discovery.interpreter import Fitted, fit_forms
 from jaxfit.discovery.length import cost_of, surcharge
-from jaxfit.discovery.library import Library
+from jaxfit.discovery.library import Atlas
 from jaxfit.discovery.sample import SearchedRows, WorkingData
 from jaxfit.discovery.screen import screen
 from jaxfit.discovery.sites import first_sites, sites_in
@@ -52,7 +52,7 @@ class FittedForm:
 
     @cached_property
     def form(self) -> Sum:
-        return filled(self.start, iter(self.fitted.numbers(self.lane, self.start)))
+        return fill_form(self.start, iter(self.fitted.numbers(self.lane, self.start)))
 
     @property
     def cost(self) -> float:
@@ -73,7 +73,7 @@ class _Pool:
     """Every form that has been fitted to a sample, by its text."""
 
     def __init__(self, sample: WorkingData) -> None:
-        self.sample, self.library = sample, Library(sample)
+        self.sample, self.library = sample, Atlas(sample)
         self.candidates: dict[str, FittedForm] = {}
         self.least_rss = np.inf
 

@@ -17,7 +17,7 @@ from jaxfit.discovery.forms import (
     product_of,
 )
 from jaxfit.discovery.length import cost_of
-from jaxfit.discovery.library import Family, Library, cost_of_term
+from jaxfit.discovery.library import Atlas, Family, cost_of_term
 from jaxfit.discovery.sample import WorkingData
 from jaxfit.discovery.screen import Site, best_atoms
 
@@ -31,7 +31,7 @@ _VARIES = cost_of("x1")  # as a term's cost is counted from it
 
 
 def first_sites(
-    curve: np.ndarray, library: Library, sample: WorkingData, count: int
+    curve: np.ndarray, library: Atlas, sample: WorkingData, count: int
 ) -> Iterator[Site]:
     """The simplest sums, alone and within each link, linearised at a `curve` that is near y."""
     y, weight = sample.y, sample.weight
@@ -65,7 +65,7 @@ def first_sites(
         yield from sites(Place((), (Place((term,)), term, link)), slope, target, share)
 
 
-def _with_cheap_atoms(library: Library, sample: WorkingData, n_families: int) -> Iterator[Site]:
+def _with_cheap_atoms(library: Atlas, sample: WorkingData, n_families: int) -> Iterator[Site]:
     """Beside and times the atoms of the cheapest families, as one of two may fit badly alone."""
     shaped = np.flatnonzero((library.n_constants == 2) & library.is_finite)
     weight, y = sample.weight, sample.weight * sample.y
@@ -80,7 +80,7 @@ def _with_cheap_atoms(library: Library, sample: WorkingData, n_families: int) ->
             yield Site(_TOP, [()], atom, y, [pair[0], weight], cost, 2, series + 2)
 
 
-def _with_best_atoms(library: Library, sample: WorkingData, n_families: int) -> Iterator[Site]:
+def _with_best_atoms(library: Atlas, sample: WorkingData, n_families: int) -> Iterator[Site]:
     """Beside the atoms that fit best alone, since each may be one part, as one of two peaks is."""
     weight, y = sample.weight, sample.weight * sample.y
     alone = Site(_TOP, [()], (), y, [weight, weight], 0, 1)

@@ -79,7 +79,7 @@ def read(
     if document.pop("sha256", None) != _checksum(document):
         raise damaged
     try:
-        return decode(schema.upgraded(document), code)
+        return decode(schema.upgrade(document), code)
     except (InputError, ModelError):
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -179,7 +179,7 @@ def decode(document: Document, code: Code) -> tuple[Fit, RowSelection]:
     saved = restore(document, plan)
 
     probes, now = np.array(about["probes"], float), _probes(plan, data, theta)
-    probes = probes[:, _probed(probes.shape[1])]  # Version 1 kept every row of some models.
+    probes = probes[:, _probe(probes.shape[1])]  # Version 1 kept every row of some models.
     size = np.nanmax(abs(probes), 1, keepdims=True, initial=0, where=np.isfinite(probes))
     same = np.isclose(now, probes, 1e-6, 1e-7 * size, equal_nan=True)
     beyond_bounds = np.isnan(now[1]) | np.isnan(probes[1])  # where a function isn't called
@@ -296,12 +296,12 @@ def _options(section: Document, own_loss: object) -> Options:
 def _probes(plan: Plan, data: Data[np.ndarray], theta: np.ndarray) -> np.ndarray:
     """Values at the optimum and just beside it, by which to recognise the model again."""
     x, curve = data.x[0], plan.traced.curve
-    rows = _probed(x.shape[1])
+    rows = _probe(x.shape[1])
     thetas = np.outer([1, 1.001], theta)
     return curve.values(x[:, rows], thetas) if curve.pointwise else curve.values(x, thetas)[:, rows]
 
 
-def _probed(count: int) -> slice:
+def _probe(count: int) -> slice:
     return slice(None, None, -(-count // _PROBED_ROWS))
 
 

@@ -1,6 +1,6 @@
 """The saved format. Its names are its own: nothing here follows from how the code calls things.
 
-A change to what is written needs a new VERSION, a step in `upgraded`, and a file in tests/fixtures.
+A change to what is written needs a new VERSION, a step in `upgrade`, and a file in tests/fixtures.
 """
 
 from typing import Any, TypeAlias
@@ -60,7 +60,7 @@ SETTINGS = {
 STOPS = ("running", "tolerance", "stalled", "max_steps", "not_finite", "diverged")
 
 
-def upgraded(document: Document) -> Document:
+def upgrade(document: Document) -> Document:
     """A document of any released version, as one of this version."""
     for upgrade in (_from_version_1, _from_version_2)[document["format_version"] - 1 :]:
         document = upgrade(document)

@@ -147,10 +147,10 @@ def _between_copies(own: np.ndarray, points: np.ndarray) -> np.ndarray:
     return np.concatenate([own, points, own], 1)
 
 
-def predicted(fit: Fit, points: np.ndarray) -> np.ndarray:
+def predict_lanes(fit: Fit, points: np.ndarray) -> np.ndarray:
     """Each lane's rows at (lanes or 1, predictors, points), whatever x the lanes were fitted on."""
     placer, data, theta = Placer(fit), fit.problem.data, fit.fits.theta
     if len(points) == 1 and (len(data.x) == len(data.count) == 1 or placer.is_independent):
         return placer.at(points[0]).values(fit.problem.curve, theta)
     lanes = np.arange(len(theta))[:, None]
-    return np.concatenate([predicted(fit.take(lane), take(points, lane)) for lane in lanes])
+    return np.concatenate([predict_lanes(fit.take(lane), take(points, lane)) for lane in lanes])

@@ -167,7 +167,7 @@ def describe_scales(plan: Plan) -> list[str]:
     return lines
 
 
-def aligned_rows(rows: list[list[str]]) -> list[str]:
+def align_rows(rows: list[list[str]]) -> list[str]:
     """Text in columns, the first to the left and the rest to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [

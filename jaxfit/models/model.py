@@ -23,10 +23,10 @@ from jaxfit.models.pickling import Sealed
 from jaxfit.models.structures import is_tensor
 from jaxfit.models.traced import TracedModel
 from jaxfit.tracing.calls import Shape, Subject, call_model
-from jaxfit.tracing.capture import Key, frozen, key_of
+from jaxfit.tracing.capture import Key, freeze, key_of
 from jaxfit.tracing.checked import find_curve
 from jaxfit.tracing.forms import ONE_OUTPUT, Form, Outputs, Region
-from jaxfit.tracing.translate import namespace, translated
+from jaxfit.tracing.translate import namespace, translate
 
 
 class Model(Sealed):
@@ -40,7 +40,7 @@ class Model(Sealed):
     def __init__(self, source: Any, *, name: str | None = None, doc: str = "") -> None:
         part = _part_for(source)
         key = key_of(part.definition.code)
-        definition = frozen(part.definition)
+        definition = freeze(part.definition)
         self._set(part.but(definition=definition, name=name or part.name, doc=doc or part.doc), key)
 
     def _set(self, part: ModelPart, key: Key, form: Form | None = None) -> Self:
@@ -160,7 +160,7 @@ class Model(Sealed):
         if xp is np:
             found = call_model(model._function, form, points, values)
         else:
-            found = xp.asarray(translated(model._function)(form.arrange(points), *values))
+            found = xp.asarray(translate(model._function)(form.arrange(points), *values))
         each = found.shape[1:] if found.size > points.shape[1] else ()
         found = found.reshape(-1, *each) + xp.zeros((points.shape[1], *each))
         return found.reshape(columns[0].shape + each)[()]
@@ -259,7 +259,7 @@ class LiveModel(Model):
 
     def frozen(self) -> Model:
         """As it is now, whatever changes later."""
-        return object.__new__(Model)._set(frozen(self._part), self._key, self._form)
+        return object.__new__(Model)._set(freeze(self._part), self._key, self._form)
 
     def __reduce__(self) -> tuple:
         return self.frozen().__reduce__()

@@ -17,7 +17,7 @@ from jaxfit.models.pickling import Sealed
 from jaxfit.models.quantities import Arguments, Expression, Quantity, expression, shape_of
 from jaxfit.models.structures import SCALAR, Structure, Tensor, is_tensor, structure_of
 from jaxfit.tracing.calls import Shape
-from jaxfit.tracing.capture import Key, frozen, key_of
+from jaxfit.tracing.capture import Key, freeze, key_of
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.forms import Form
 
@@ -44,7 +44,7 @@ class ParameterMap(Sealed):
         if not free:
             raise InputError("Every parameter is tied, which leaves none to fit.")
         self.key: Hashable = Key(*structures.items(), key_of(ties))
-        self.tied: dict[str, Expression] = frozen(ties)
+        self.tied: dict[str, Expression] = freeze(ties)
         self.arguments = Arguments(free, self.tied)
         self.names, self.free_names = tuple(structures), tuple(free)
         self.slices = _end_to_end(free)

@@ -34,13 +34,13 @@ class Sealed:
             return uuid.uuid4().hex
 
     def __reduce__(self) -> tuple:
-        return _unpickled, (self._pickled,)
+        return _unpickle, (self._pickled,)
 
     def __deepcopy__(self, memo: dict) -> Self:
         return self
 
 
 @lru_cache(maxsize=64)
-def _unpickled(pickled: bytes) -> Sealed:
+def _unpickle(pickled: bytes) -> Sealed:
     kind, ingredients = pickle.loads(pickled)
     return kind.assembled(*ingredients)

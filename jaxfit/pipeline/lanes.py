@@ -21,10 +21,10 @@ from jaxfit.problem.problem import Independent, Nested, Problem, SomeProblem
 from jaxfit.problem.variances import Reweighted
 from jaxfit.records import alike, is_any, unbox
 from jaxfit.search import search
-from jaxfit.search.breakpoints import Moves, breakpoint_moves, past_breakpoints, switches
+from jaxfit.search.breakpoints import Moves, breakpoint_moves, cross_breakpoints, find_switches
 from jaxfit.search.evidence import has_trend_as_baseline, leaves_signal, no_signal
-from jaxfit.search.rows import sampled
-from jaxfit.search.symmetry import with_signs_of_start
+from jaxfit.search.rows import sample_rows
+from jaxfit.search.symmetry import restore_signs
 from jaxfit.solvers.descent import Descent
 from jaxfit.tolerances import LONG, RIDGE, STATIONARY, UNRESOLVED
 
@@ -85,7 +85,7 @@ def fit_plain_lanes(
         return None
     # With no cost, a lane that is to be fitted again is spared any further work.
     outcome = outcome.but(cost=np.where(doubtful, np.nan, outcome.cost))
-    fits = with_signs_of_start(problem, Fits.of(outcome, flag_clean(problem, outcome)), start)
+    fits = restore_signs(problem, Fits.of(outcome, flag_clean(problem, outcome)), start)
     if noise:
         fits = fits.but(noise=pack_noise(noise), flags=fits.flags | flag_noise(noise))
     return flag_residuals(problem, fits), np.flatnonzero(doubtful)
@@ -169,7 +169,7 @@ def _fit_from(problem: Problem, start: np.ndarray, options: Options, detail: boo
         outcome = solve(problem, theta, options.run(solver).but(detail=detail))
     fits = diagnose(problem, outcome, start, probe=solver == "lm" and options.max_steps is None)
     if solver == "lm" and isinstance(problem, Independent):
-        fits = with_signs_of_start(problem, fits, start)
+        fits = restore_signs(problem, fits, start)
     if not noise:
         return fits
     flags = fits.flags | flag_noise(noise) | flag_few_measured(problem)
@@ -193,7 +193,7 @@ def _minimise(problem: Problem, theta: np.ndarray, options: Options, detail: boo
         outcome = past_infinity(problem, outcome, theta, careful)
     if not _has_breakpoints(problem, options):
         return outcome
-    return past_breakpoints(problem, outcome, careful, _breakpoint_moves)
+    return cross_breakpoints(problem, outcome, careful, _breakpoint_moves)
 
 
 def _breakpoint_moves(problem: Problem, outcome: Solved) -> Moves:
@@ -207,7 +207,7 @@ def _minimise_long(
 ) -> Solved:
     """First on a sample of the rows."""
     if options.max_steps is None:
-        rough = solve(sampled(problem, _SAMPLE), theta, Run(200, STATIONARY, rough=True))
+        rough = solve(sample_rows(problem, _SAMPLE), theta, Run(200, STATIONARY, rough=True))
         is_plain = is_clean(rough) & (_explained(problem, rough) > _PLAIN)
         moved = are_distinct(rough, theta)  # Otherwise the start may be the nearer.
         theta = np.where((is_plain & moved)[:, None], rough.theta, theta)
@@ -215,13 +215,13 @@ def _minimise_long(
     outcome = solve(problem, theta, run)
     if not _has_breakpoints(problem, options):
         return outcome
-    return past_breakpoints(problem, outcome, run, _breakpoint_moves)
+    return cross_breakpoints(problem, outcome, run, _breakpoint_moves)
 
 
 def _has_breakpoints(problem: Problem, options: Options) -> bool:
     """And whether to try past them."""
     is_allowed = options.search is not False and options.max_steps is None
-    return is_allowed and any(switches(member.curve) for member in problem.members)
+    return is_allowed and any(find_switches(member.curve) for member in problem.members)
 
 
 def _careful_run(problem: Problem, options: Options) -> Run:

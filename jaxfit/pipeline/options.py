@@ -78,23 +78,23 @@ class Options(Record):
         import cloudpickle
 
         places = [(device.platform, device.id) for device in self.devices or ()]
-        return _unpickled, (cloudpickle.dumps(vars(self) | {"devices": None}), places)
+        return _unpickle, (cloudpickle.dumps(vars(self) | {"devices": None}), places)
 
 
 @lru_cache(maxsize=16)
-def _loaded(pickled: bytes) -> Options:
+def _load(pickled: bytes) -> Options:
     return Options(**pickle.loads(pickled))
 
 
-def _unpickled(pickled: bytes, places: list[tuple[str, int]]) -> Options:
+def _unpickle(pickled: bytes, places: list[tuple[str, int]]) -> Options:
     try:
         devices = [d for kind, number in places for d in jax.devices(kind) if d.id == number]
     except RuntimeError:  # A result can be read on a machine that lacks its device.
         devices = []
-    return _loaded(pickled).but(devices=tuple(devices) or None)
+    return _load(pickled).but(devices=tuple(devices) or None)
 
 
-def checked_options(
+def check_options(
     is_censored: bool = False,
     *,
     loss: object = "squared",

@@ -19,10 +19,10 @@ from jaxfit.models.parameters import ParameterMap, order_ties
 from jaxfit.models.quantities import expression
 from jaxfit.models.traced import TracedModel
 from jaxfit.pipeline.optimizers import on_parameters
-from jaxfit.pipeline.options import Options, checked_options
+from jaxfit.pipeline.options import Options, check_options
 from jaxfit.pipeline.scales import SCALE_NAMES
 from jaxfit.problem.data import Data
-from jaxfit.problem.problem import Origin
+from jaxfit.problem.problem import Provenance
 from jaxfit.records import Record, record
 from jaxfit.solvers.descent import Descent
 from jaxfit.tracing.forms import Region
@@ -32,10 +32,10 @@ if TYPE_CHECKING:
 
 _ROLES = ParameterArguments._fields
 _MEASURED = tuple(field.name for field in fields(Measurements))[2:]  # after x and y
-_OPTIONS = checked_options.__kwdefaults__ or {}
+_OPTIONS = check_options.__kwdefaults__ or {}
 DEFAULTS = dict.fromkeys(_MEASURED + _ROLES) | _OPTIONS  # of every argument that the calls share
 _SIMPLE = {str, bool, int, float, type(None)}
-_simple_options = lru_cache(typed=True)(checked_options)
+_simple_options = lru_cache(typed=True)(check_options)
 
 
 @record
@@ -61,7 +61,7 @@ class Request(Record):
         settings = {name: value for name, value in arguments.items() if name in _OPTIONS}
         is_simple = _SIMPLE.issuperset(map(type, settings.values()))
         is_censored = arguments.get("censored") is not None
-        options = (_simple_options if is_simple else checked_options)(is_censored, **settings)
+        options = (_simple_options if is_simple else check_options)(is_censored, **settings)
         measurements = Measurements(x, y, *map(arguments.get, _MEASURED))
         return cls(model, measurements, options, *map(arguments.get, _ROLES))
 
@@ -130,9 +130,9 @@ class Plan(Record):
         return self.traced.parameters
 
     @property
-    def origin(self) -> Origin | None:
+    def origin(self) -> Provenance | None:
         parameters = self.traced.parameters
-        return None if parameters.plain is parameters else Origin(self.traced, self.prior_keys)
+        return None if parameters.plain is parameters else Provenance(self.traced, self.prior_keys)
 
     @property
     def noise_names(self) -> list[str]:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Self, TypeVar
 
 import numpy as np
 
-from jaxfit.data.reading import whitening
+from jaxfit.data.reading import invert_cholesky
 from jaxfit.errors import InputError
 from jaxfit.pipeline.censored import count_censored
 from jaxfit.pipeline.fits import Fits, Flag, where
@@ -142,7 +142,7 @@ def _close_gaps(task: Task) -> Task:
     """With a covariance factored, and with no x that is missing."""
     problem, data = task.problem, task.problem.data
     if task.plan.covariance is not None:
-        data = data.but(whiten=whitening(task.plan.covariance, data.live()[0])[None])
+        data = data.but(whiten=invert_cholesky(task.plan.covariance, data.live()[0])[None])
     known = np.isfinite(data.x).all(1, keepdims=True)
     if not known.all() and problem.curve.pointwise:
         stand_in = np.take_along_axis(data.x, known.argmax(-1, keepdims=True), -1)

@@ -11,7 +11,7 @@ from jaxfit.pipeline.rank import invert_jacobian
 from jaxfit.problem.likelihoods import LEAST_SQUARES
 from jaxfit.problem.problem import Independent, Nested, Problem
 from jaxfit.records import box, unbox
-from jaxfit.search.candidates import typical
+from jaxfit.search.candidates import draw_typical
 from jaxfit.solvers.assess import Stop
 from jaxfit.tolerances import EXACT, FAINT, ILL_CONDITIONED, REFITTED, RIDGE, STATIONARY, WIDE
 
@@ -144,7 +144,9 @@ def _rank_at_typical(problem: Problem, theta: np.ndarray) -> int:
     elif not problem.curved.any():
         return 0  # A linear model's rank is the same everywhere.
     trials = (
-        problem.typical() if isinstance(problem, Nested) else typical(problem.members[0], theta)
+        problem.typical()
+        if isinstance(problem, Nested)
+        else draw_typical(problem.members[0], theta)
     )
     there = solve(problem, np.clip(trials, problem.lower, problem.upper), MEASURE.but(stable=True))
     return int(invert_jacobian(problem, there).rank.max())

@@ -10,7 +10,7 @@ from matplotlib.colors import ListedColormap
 from matplotlib.patches import Patch
 
 from jaxfit.errors import InputError, require_count
-from jaxfit.plots.drawing import INK, LINE_STYLES, axes_for, label, points, wrapped
+from jaxfit.plots.drawing import INK, LINE_STYLES, axes_for, label, points, wrap_text
 from jaxfit.plots.legends import Entries, legend
 from jaxfit.plots.many import NO_FIT, GroupPanels, Where, draw_map
 from jaxfit.plots.sample import Predictor, Sample
@@ -110,7 +110,7 @@ def map_winners(comparison: "BatchComparison", ax: Axes | None) -> Axes:
     keys = dict(zip(names, colours, strict=False)) | (
         {"no fit": NO_FIT} if (winners < 0).any() else {}
     )
-    patches = [Patch(color=colour, label=wrapped(name, 30)) for name, colour in keys.items()]
+    patches = [Patch(color=colour, label=wrap_text(name, 30)) for name, colour in keys.items()]
     box = ax.legend(handles=patches, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     for text in box.get_texts():
         text.set_parse_math(False)

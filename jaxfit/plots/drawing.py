@@ -65,10 +65,10 @@ def label(ax: Axes, x: Axis | str, y: str, title: str = "") -> None:
     ax.set_xlabel(printable(name), parse_math=False)
     ax.set_ylabel(printable(y), parse_math=False)
     if title:
-        ax.set_title(wrapped(title, 70), parse_math=False, fontsize="medium", loc="left")
+        ax.set_title(wrap_text(title, 70), parse_math=False, fontsize="medium", loc="left")
 
 
-def wrapped(text: str, width: int, lines: int = 4) -> str:
+def wrap_text(text: str, width: int, lines: int = 4) -> str:
     return textwrap.fill(printable(text), width, max_lines=lines, placeholder=" ...")
 
 

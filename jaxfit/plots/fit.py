@@ -21,7 +21,7 @@ from jaxfit.plots.drawing import (
     panels,
     points,
     spans_decades,
-    wrapped,
+    wrap_text,
 )
 from jaxfit.plots.legends import legend
 from jaxfit.plots.sample import Predictor, Sample, has_sigma
@@ -56,7 +56,7 @@ def curve(result: "FitResult", ax: Axes, name: str | None, look: Look) -> Axes:
     is_title = name is None and look.data and len(text) > _LONGEST_ENTRY
     if is_title or drawn.series:
         width = int(_LETTERS_PER_INCH * ax.bbox.width / ax.figure.dpi)
-        title = wrapped(text, max(width, 20), lines=2) + status
+        title = wrap_text(text, max(width, 20), lines=2) + status
         ax.set_title(title, parse_math=False, fontsize="small", loc="left")
     own = drawn.series or [(drawn.curve, "fit" if is_title else text + status)]
     legend(ax, [*own, *drawn.parts, *drawn.bands])

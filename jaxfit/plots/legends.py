@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.legend import Legend
 from matplotlib.path import Path
 
-from jaxfit.plots.drawing import figure_of, wrapped
+from jaxfit.plots.drawing import figure_of, wrap_text
 
 Entries = list[tuple[Artist | Container, str]]
 
@@ -73,7 +73,7 @@ def above_panels(figure: Figure, entries: Entries, title: str) -> None:
 
 def _shown(name: str) -> str:
     """Matplotlib hides a label that starts with an underscore."""
-    return wrapped(f" {name}" if name.startswith("_") else name, 56)
+    return wrap_text(f" {name}" if name.startswith("_") else name, 56)
 
 
 def _as_text(box: Legend) -> Legend:

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from jaxfit.errors import InputError, printable, require_count, unknown
 from jaxfit.pipeline.fits import UNFITTED
-from jaxfit.plots.drawing import axes_for, figure_of, keep_zero, label, panels, wrapped
+from jaxfit.plots.drawing import axes_for, figure_of, keep_zero, label, panels, wrap_text
 from jaxfit.plots.legends import Entries, above_panels, legend
 from jaxfit.plots.sample import Sample
 from jaxfit.plots.views import Look, colour_of, draw, draw_unfitted
@@ -69,7 +69,7 @@ class GroupPanels:
             parts = (
                 re.split(r", | (?=\([a-z; ]+\)$)", title) if len(title) > _TITLE_WIDTH else [title]
             )
-            lines = "\n".join(wrapped(part, _TITLE_WIDTH) for part in parts)
+            lines = "\n".join(wrap_text(part, _TITLE_WIDTH) for part in parts)
             ax.set_title(lines, parse_math=False, fontsize="small", loc="left")
         if not self.is_own:
             if entries:

@@ -14,7 +14,7 @@ from jaxfit.errors import InputError
 from jaxfit.records import A
 from jaxfit.runtime.compile import call, tracing
 from jaxfit.runtime.devices import host_device
-from jaxfit.tracing.capture import fingerprint, frozen
+from jaxfit.tracing.capture import fingerprint, freeze
 
 _NEAR_ZERO = 1e-9  # scales; a residual that small is as good as none
 _LEAST_SIZE = 1 << 12  # of an array for a loss's kernel, so that few are compiled
@@ -88,7 +88,7 @@ def own_loss(cost: Callable[[Array], Array]) -> Loss:
             costs = np.asarray(jax.vmap(cost)(jnp.array(_PROBES)), float).reshape(len(_PROBES))
             held = _seen(fingerprint(cost) or object(), costs.tobytes())
             if not held:
-                loss = Loss(name, partial(_derived_shape, jnp.vectorize(frozen(cost))), 1.0)
+                loss = Loss(name, partial(_derived_shape, jnp.vectorize(freeze(cost))), 1.0)
                 unit = np.asarray(loss.unit_shape(jnp.array([-0.3, 0.3])).cost) / 0.3**2
                 held += [loss] * bool(((unit > 1e-3) & (unit < 1e3)).all())
     except Exception as error:

@@ -162,7 +162,7 @@ def standardise(likelihood: Likelihood, data: Data[np.ndarray], fitted: np.ndarr
     return likelihood.whiten(data, np.where(data.live(), -excess, 0))
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     """What a problem was made from, so that the search can read its model as it was written."""
 
     traced: "TracedModel"
@@ -182,7 +182,7 @@ class Independent(Record, Problem):
     backend: str = "auto"  # "jax" rules out the native kernel
     tile: int = 0  # lanes in the one kernel that a batch has on its accelerator
     priors_are_weighed: bool = False  # against the data, whose variance has been estimated
-    origin: Origin | None = None  # where it has log scales or covariates
+    origin: Provenance | None = None  # where it has log scales or covariates
 
     @property
     def members(self) -> tuple[Self]:

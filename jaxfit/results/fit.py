@@ -351,10 +351,10 @@ class FitResult(FitStatistics):
         from jaxfit.files.saved import encode
 
         document = encode(self._fit, self._rows)
-        return _unpickled, (document, self._plan.but(traced=self._plan.traced.frozen()), self._rows)
+        return _unpickle, (document, self._plan.but(traced=self._plan.traced.frozen()), self._rows)
 
 
-def _unpickled(document: dict[str, Any], plan: Plan, rows: RowSelection) -> FitResult:
+def _unpickle(document: dict[str, Any], plan: Plan, rows: RowSelection) -> FitResult:
     from jaxfit.files.saved import restore
 
     return FitResult(restore(document, plan)[0], rows)

@@ -15,7 +15,7 @@ import numpy as np
 from jaxfit.data.predictors import Shape, read_points
 from jaxfit.errors import FitWarning, InputError, printable, unknown
 from jaxfit.inference.comparison import FTest
-from jaxfit.inference.curves import predicted
+from jaxfit.inference.curves import predict_lanes
 from jaxfit.inference.intervals import Delta, Intervals, choose_covariance, limits
 from jaxfit.inference.prediction import Estimate, derive
 from jaxfit.inference.shared_intervals import find_shared_limits
@@ -172,7 +172,7 @@ class ManyResults(Result[Values, Values, Values], Generic[S]):
 
             def predict(index: Index, lanes: LaneIndex, fit: Fit) -> np.ndarray:
                 some = points[index].reshape(-1, *points.shape[-2:]) if is_own else points[None]
-                return predicted(fit, take(some, lanes))
+                return predict_lanes(fit, take(some, lanes))
 
             rows = self._collect(predict, (points.shape[-1] * layout.outputs.count,))
         values = layout.outputs.restored(rows).reshape(lead + shape + layout.outputs.shape)

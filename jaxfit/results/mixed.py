@@ -15,7 +15,7 @@ from jaxfit.inference.curves import Placement
 from jaxfit.inference.intervals import Delta
 from jaxfit.inference.population import Widened
 from jaxfit.inference.prediction import Band, Estimate
-from jaxfit.inference.wording import aligned_rows
+from jaxfit.inference.wording import align_rows
 from jaxfit.models.model import Model
 from jaxfit.pipeline.censored import count_censored
 from jaxfit.pipeline.covariance import Covariance
@@ -322,7 +322,7 @@ class MixedResult(Immutable):
         rows = [["", "value", "95% lower", "95% upper", "shrinkage"]]
         for name, *numbers in self.spreads().itertuples():
             rows.append([name, *(f"{number:.4g}" for number in numbers), shrinkage.get(name, "")])
-        return aligned_rows(rows)
+        return align_rows(rows)
 
     def __repr__(self) -> str:
         spreads = list(map(printable, self._list_spreads()))

@@ -7,7 +7,7 @@ import numpy as np
 from jaxfit.errors import printable
 from jaxfit.inference import intervals
 from jaxfit.inference.widening import is_widened
-from jaxfit.inference.wording import aligned_rows, describe_scales, to_its_error
+from jaxfit.inference.wording import align_rows, describe_scales, to_its_error
 from jaxfit.pipeline.corrections import find_correction
 from jaxfit.pipeline.covariance import add_ties
 from jaxfit.pipeline.tasks import Fit
@@ -46,7 +46,7 @@ def text(result: FitStatistics, notes: list[str]) -> str:
         value, *ends = (to_its_error(number, own[0]) for number in (value, *ends))
         cells = [*(f"{error:.3g}" for error in own), *ends]
         rows.append([label, value, *(cells if is_free else ["fixed"] + [""] * (len(cells) - 1))])
-    lines = [heading(result), "", *aligned_rows(rows)]
+    lines = [heading(result), "", *align_rows(rows)]
     if len(labels) > _MOST_PRINTED:
         lines.append(f"... and {len(labels) - _MOST_PRINTED} more: see table()")
     return "\n".join(map(printable, [*lines, "", *notes]))

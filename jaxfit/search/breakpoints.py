@@ -19,7 +19,7 @@ from jaxfit.solvers.assess import Outcome
 from jaxfit.tolerances import STATIONARY
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, make, shared
+from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, make, merge_nodes
 
 Solved = Outcome[np.ndarray]
 Moves = Iterator[tuple[np.ndarray, np.ndarray]]  # some lanes, each once, and a start for each
@@ -48,7 +48,7 @@ _ROUNDING = 1e-9  # of a derivative: no jump, though all its other steps are zer
 
 
 @lru_cache(16)
-def switches(curve: Curve) -> list[Graph]:
+def find_switches(curve: Curve) -> list[Graph]:
     """The expressions, in x and the parameters, at whose zeros a curve changes form."""
     if (graph := graph_of(curve)) is None:
         return []
@@ -78,7 +78,7 @@ def breakpoint_moves(problem: Independent, outcome: Solved) -> Moves:
                 yield near[lanes], np.clip(start, problem.lower, problem.upper)[lanes]
 
 
-def past_breakpoints(
+def cross_breakpoints(
     problem: Problem, outcome: Solved, run: Run, moves: Callable[[Problem, Solved], Moves]
 ) -> Solved:
     """Take each lane's best move, and solve from there by `run`, until no move helps."""
@@ -106,7 +106,7 @@ def is_near_breakpoint(problem: Independent, outcome: Solved) -> np.ndarray:
     x = np.asarray(problem.data.x, float)
     x = np.stack([np.fmin.reduce(x, -1).T, np.fmax.reduce(x, -1).T], 1)
     is_near = np.zeros(len(reach), bool)
-    for switch in switches(problem.curve):
+    for switch in find_switches(problem.curve):
         low, high = evaluate(switch.nodes, x, theta, _bound, {})[switch.value]
         is_near |= ~((low > 0) | (high < 0))
     return is_near
@@ -135,7 +135,7 @@ def _move_past_rows(problem: Independent, outcome: Solved) -> Iterator[np.ndarra
     """
     theta = outcome.theta
     variance = problem.free * np.nan_to_num(outcome.variance, nan=1, posinf=1e100)
-    for switch in switches(problem.curve):
+    for switch in find_switches(problem.curve):
         if _is_continuous(switch, problem, theta).all():
             continue
         for side in (1, -1):
@@ -231,7 +231,7 @@ def _find_tests(curve: Curve) -> list[tuple[Graph, Graph]]:
     for node in curve.nodes:
         if node.on_x and node.parameters and node.op in (*_OPPOSITES, "sign"):
             opposite = -node if node.op == "sign" else Node(_OPPOSITES[node.op], *node.args)
-            flipped = shared([curve.value], {node: opposite})[0]
+            flipped = merge_nodes([curve.value], {node: opposite})[0]
             switch = _switch_of(node) or 0.0
             switch = -switch if node.op in ("lt", "ge") else switch  # A zero counts as negative.
             jumps.append((Graph(switch, *sizes), Graph(flipped, *sizes)))

@@ -54,7 +54,7 @@ class Need(Enum):
 
 
 @np.errstate(all="ignore")
-def candidates(
+def draw_candidates(
     problem: Independent, survey: Coverage, known: np.ndarray, random: Generator, count: int
 ) -> np.ndarray:
     """Starts of shape (lanes, count, p). `known` is (lanes, p), and NaN where a value is wanted."""
@@ -66,12 +66,14 @@ def candidates(
     return np.stack(np.broadcast_arrays(sampler.x[0, 0], *sampler.theta)[1:], -1)
 
 
-def typical(problem: Independent, theta: np.ndarray) -> np.ndarray:
+def draw_typical(problem: Independent, theta: np.ndarray) -> np.ndarray:
     """Some parameter vectors, (count, p), that suit one lane's data. `theta` has the fixed ones."""
     data = problem.on_host().data
     height = abs(problem.likelihood.decode(data.y[data.live()])).max(initial=0) or 1.0
     known = np.where(problem.free, np.nan, theta)
-    return candidates(problem, Coverage(data, height), known, np.random.default_rng(0), _TYPICAL)[0]
+    return draw_candidates(
+        problem, Coverage(data, height), known, np.random.default_rng(0), _TYPICAL
+    )[0]
 
 
 class _Sampler:

@@ -16,12 +16,12 @@ from jaxfit.records import take
 from jaxfit.runtime.devices import is_accelerated
 from jaxfit.runtime.threads import cores, one_blas_thread
 from jaxfit.runtime.tiles import map_lanes
-from jaxfit.search.candidates import candidates
-from jaxfit.search.rows import binned, shared
+from jaxfit.search.candidates import draw_candidates
+from jaxfit.search.rows import bin_rows, collapse_lanes
 from jaxfit.search.scoring import Atoms, Shortlist, Target
 from jaxfit.search.structure import OFFSET, Parts, Submodel, basis, graph_of, is_periodic
 from jaxfit.search.survey import Coverage
-from jaxfit.search.symmetry import symmetries
+from jaxfit.search.symmetry import find_symmetries
 
 _ATOMS = (256, 512, 1024)  # for a part with one, two, and more nonlinear parameters
 _ATOMS_PER_ROW = 2.5  # so that some atom is close to any peak, however narrow
@@ -45,10 +45,10 @@ class Dictionary:
     ) -> None:
         self._baseline, *self._parts = parts
         self._fineness = float(np.clip(len(self._parts) / _CROWD, 1, _FINEST))
-        self._problem = binned(problem, int(self._fineness * _MOST_ROWS))
+        self._problem = bin_rows(problem, int(self._fineness * _MOST_ROWS))
         self._height, self._seed = height, seed
         self._linear = problem.free[0] & problem.curve.linear
-        self._known = shared(np.where(self._linear, np.nan, known))
+        self._known = collapse_lanes(np.where(self._linear, np.nan, known))
         data = self._problem.data
         design = (data.x, data.count, self._known, problem.lower, problem.upper)
         self.is_shared = all(len(array) == 1 for array in design)  # Otherwise each lane pays.
@@ -120,9 +120,9 @@ class Dictionary:
     def _draw(self, problem: Independent, known: np.ndarray) -> np.ndarray:
         """(lanes, candidates, p), with the free linear parameters at zero."""
         survey, random = Coverage(problem.data, self._height), np.random.default_rng(self._seed)
-        theta = candidates(problem, survey, known, random, max(map(self._count, self._parts)))
+        theta = draw_candidates(problem, survey, known, random, max(map(self._count, self._parts)))
         givens = np.stack(np.broadcast_arrays(np.nan_to_num(known), problem.lower, problem.upper))
-        alike = symmetries(problem, theta[0, 0]).alike if problem.curve.pointwise else []
+        alike = find_symmetries(problem, theta[0, 0]).alike if problem.curve.pointwise else []
         for first, *others in alike:  # Like terms can then share their atoms.
             for term in others:
                 same = (givens[..., term] == givens[..., first]).all((0, 2))[:, None, None]
@@ -176,7 +176,9 @@ def _make_target(
         values = values * weight
         return values if np.isfinite(values.sum()) else np.nan_to_num(values, posinf=0, neginf=0)
 
-    columns = dict(zip(standing, basis(problem, data.x, shared(theta), standing), strict=True))
+    columns = dict(
+        zip(standing, basis(problem, data.x, collapse_lanes(theta), standing), strict=True)
+    )
     y = data.y - columns.pop(OFFSET) if OFFSET in columns else data.y
     limits = np.ones((1, 1)), np.ones((1, 1))
     if last != OFFSET:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxfit.search.hunt import Multistart, Optima
+from jaxfit.search.multistart import Multistart, Optima
 from jaxfit.search.structure import OFFSET, basis, graph_of, is_periodic
 
 _HINT_OF_PATTERN = 2.5  # standard errors; about one right fit in 300 shows as much

@@ -13,7 +13,7 @@ from jaxfit.backends.choice import solve
 from jaxfit.models.effects import TransformedMap
 from jaxfit.problem.problem import Block, Independent
 from jaxfit.records import alike
-from jaxfit.search.rows import stand_in
+from jaxfit.search.rows import make_surrogate
 
 Search: TypeAlias = Callable[[Independent, np.ndarray], np.ndarray]  # from what is known, to theta
 
@@ -62,7 +62,7 @@ def start_with_covariates(
     for some in alike(x.reshape(len(x), -1)) if len(x) > 1 else [lanes]:
         stratified[some] = _regress_strata(problem.take(some), pooled[some], search)
     starts = [pooled, stratified] if incumbent is None else [incumbent, pooled, stratified]
-    outcomes = [solve(stand_in(problem), theta, _POLISH) for theta in starts]
+    outcomes = [solve(make_surrogate(problem), theta, _POLISH) for theta in starts]
     best = np.nan_to_num([each.cost for each in outcomes], nan=np.inf).argmin(0)
     return np.array([each.theta for each in outcomes])[best, lanes]
 

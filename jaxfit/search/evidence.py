@@ -14,7 +14,7 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.choice import solve
 from jaxfit.problem.problem import Independent, Problem
 from jaxfit.records import unbox
-from jaxfit.search.rows import shared
+from jaxfit.search.rows import collapse_lanes
 from jaxfit.search.structure import (
     OFFSET,
     bits_of,
@@ -147,7 +147,7 @@ def _gain_by_chance(
 
 @np.errstate(all="ignore")
 def _no_signal(problem: Independent, outcome: Outcome[np.ndarray], signal: _Signal) -> np.ndarray:
-    likelihood, used = problem.likelihood, shared(outcome.used)
+    likelihood, used = problem.likelihood, collapse_lanes(outcome.used)
     spare = used - problem.n_free
     extra = np.maximum(problem.n_free - signal.baseline, 1)
     places = np.minimum(signal.places, (problem.free & problem.curved).sum(-1))

@@ -13,7 +13,7 @@ _SPIKE = 4  # standard deviations from its neighbours' median, past which a poin
 _LOSS_SCALE = 3  # standard deviations; a generous scale, so that a poor start isn't all outliers
 
 
-def stand_in(problem: Independent) -> Independent:
+def make_surrogate(problem: Independent) -> Independent:
     """A problem with nearly the same optimum, by least squares or by its robust loss."""
     problem, loss = problem.on_host(), problem.likelihood.loss
     data = problem.likelihood.surrogate(problem.data).but(limits=None, rho=None, series=None)
@@ -47,7 +47,7 @@ def despike(problem: Independent) -> Independent:
     return problem.with_data(y=np.where(spikes, usual, data.y))
 
 
-def sampled(problem: Independent, rows: int) -> Independent:
+def sample_rows(problem: Independent, rows: int) -> Independent:
     """On the host, with one row at random from each of so many equal stretches."""
     data, n = problem.data, problem.data.y.shape[-1]
     chosen = ((np.arange(rows) + np.random.default_rng(0).random(rows)) * (n / rows)).astype(int)
@@ -55,7 +55,7 @@ def sampled(problem: Independent, rows: int) -> Independent:
     return problem.with_data(**vars(data.map_rows(lambda array: np.asarray(array)[..., chosen])))
 
 
-def binned(problem: Independent, rows: int) -> Independent:
+def bin_rows(problem: Independent, rows: int) -> Independent:
     """On the host, with neighbouring rows averaged in any lane that has more than `rows`.
 
     Unlike a sample, this keeps all of a faint signal. The likelihood must be a normal one.
@@ -112,7 +112,7 @@ def _assign_cells(x: np.ndarray, usable: np.ndarray, rows: int) -> np.ndarray:
     return np.where(usable, cells, rows)
 
 
-def shared(array: np.ndarray) -> np.ndarray:
+def collapse_lanes(array: np.ndarray) -> np.ndarray:
     """With one lane, if all are the same."""
     pairs = (array[:1], array[-1:]), (array[1:], array[:-1])  # The first is the quicker to fail.
     is_one = all(((a == b) | (a != a) & (b != b)).all() for a, b in pairs)

@@ -16,12 +16,12 @@ from jaxfit.records import alike
 from jaxfit.search.doubt import DOMINANT, is_in_doubt, measure_doubt, measure_strengths
 from jaxfit.search.effects import from_plain, start_with_covariates, to_plain, untransform
 from jaxfit.search.evidence import no_signal
-from jaxfit.search.hunt import Halving, Multistart, Optima, allowed
 from jaxfit.search.links import unlink
-from jaxfit.search.rows import binned, shared, stand_in
+from jaxfit.search.multistart import Halving, Multistart, Optima, solve_in_range
+from jaxfit.search.rows import bin_rows, collapse_lanes, make_surrogate
 from jaxfit.search.scoring import Shortlist
 from jaxfit.search.structure import OFFSET, bits_of, is_periodic, parts_of
-from jaxfit.search.symmetry import symmetries
+from jaxfit.search.symmetry import find_symmetries
 
 _MEASURE = Run(0, 0, rough=True)
 _BINS = (1 << 12, 1 << 16, 1 << 20)  # for long data; the next is tried if these show nothing
@@ -58,7 +58,7 @@ def search(
         incumbent = start_with_covariates(
             problem, known, incumbent, lambda part, given: search(part, given, seed).theta
         )
-    whole, lanes = stand_in(problem), np.arange(len(known))
+    whole, lanes = make_surrogate(problem), np.arange(len(known))
     theta, rival = known.copy(), np.full(known.shape, np.nan)
     for bins in _BINS:
         for group, multistart in _group_lanes(problem, whole, known, lanes, bins, seed):
@@ -79,7 +79,7 @@ def guess(problem: Independent, known: np.ndarray, seed: int) -> np.ndarray:
         return from_plain(
             problem, guess(untransform(problem), to_plain(problem, known), seed), known
         )
-    whole, theta, lanes = stand_in(problem), known.copy(), np.arange(len(known))
+    whole, theta, lanes = make_surrogate(problem), known.copy(), np.arange(len(known))
     for group, multistart in _group_lanes(problem, whole, known, lanes, _BINS[0], seed):
         theta[group] = multistart.draw(np.arange(len(group)), 0, _FULL.drawn)[:, 0]
     return _move_into_range(problem, whole, theta)
@@ -90,16 +90,18 @@ def _move_into_range(problem: Independent, whole: Independent, theta: np.ndarray
         return theta
     if problem.likelihood.loss is not None and problem.data.scale is None:
         problem = problem.with_data(scale=np.ones(1))  # Any scale tells whether the cost is finite.
-    return allowed(problem, whole, theta, _MEASURE).theta
+    return solve_in_range(problem, whole, theta, _MEASURE).theta
 
 
 def _prepare(problem: Independent, known: np.ndarray) -> tuple[Independent, np.ndarray]:
     """On the host, with one copy of what all lanes have alike, and the fixed values known."""
     problem = problem.on_host()
     data = problem.data
-    weight = None if data.weight is None else shared(data.weight)
-    problem = problem.with_data(x=shared(data.x), count=shared(data.count), weight=weight)
-    problem = problem.but(lower=shared(problem.lower), upper=shared(problem.upper))
+    weight = None if data.weight is None else collapse_lanes(data.weight)
+    problem = problem.with_data(
+        x=collapse_lanes(data.x), count=collapse_lanes(data.count), weight=weight
+    )
+    problem = problem.but(lower=collapse_lanes(problem.lower), upper=collapse_lanes(problem.upper))
     return problem, np.where(problem.free, known, problem.lower)
 
 
@@ -123,7 +125,7 @@ def _group_lanes(
     for members in alike(np.c_[octaves, wanted, free]):
         group, height = lanes[members], _HEIGHT_STEP ** octaves[members[0]]
         true, rough = (p if len(group) == len(known) else p.take(group) for p in (problem, whole))
-        yield group, Multistart(true, binned(rough, bins), known[group], height, seed)
+        yield group, Multistart(true, bin_rows(rough, bins), known[group], height, seed)
 
 
 def _find_hidden_by_bins(
@@ -226,7 +228,7 @@ def _backfit(multistart: Multistart, lanes: np.ndarray) -> None:
     # Neighbours may have to change places, or to share a feature differently.
     for i, j in pairwise(range(count * can_move)):
         moves += [{i: _SPLITTING, j: _BEST}, {j: several, i: _BEST}, {i: several, j: _BEST}]
-    if not can_move and not symmetries(multistart.rough, multistart.best.theta[0]).alike:
+    if not can_move and not find_symmetries(multistart.rough, multistart.best.theta[0]).alike:
         moves += [{j: _WIDER, i: _BEST} for i, j in pairwise(range(count))]  # or to trade roles
     idle, suspect = np.zeros(len(multistart.known), int), measure_doubt(multistart, lanes).parts
     # Most often two parts have taken one feature, which a single start mends.

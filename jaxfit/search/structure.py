@@ -10,7 +10,7 @@ import numpy as np
 from jaxfit.problem.problem import Independent
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, needed, shared
+from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, merge_nodes, sort_nodes
 from jaxfit.tracing.staged import Staged
 
 WAVES = {"sin", "cos", "tan", "j0", "j1", "jv", "y0", "y1", "yv"}
@@ -49,7 +49,7 @@ def slipping(curve: Curve) -> int:
     if (graph := graph_of(curve)) is None:
         return 0
     waves = [node for node in graph.nodes if node.op in WAVES and node.on_x]
-    envelope = shared([graph.value], dict.fromkeys(waves, Node("x", 0)))[0] if waves else 0.0
+    envelope = merge_nodes([graph.value], dict.fromkeys(waves, Node("x", 0)))[0] if waves else 0.0
     return parameters_in(waves) & parameters_in([envelope])
 
 
@@ -102,7 +102,7 @@ def parts_of(curve: Curve, wanted: int, solved: int) -> tuple[Submodel, ...]:
     if graph is not None:
         uses = {j: parameters_in([graph.columns[j]]) & wanted for j in members(solved)}
         zeros = {n: 0.0 for n in graph.nodes if n.op == "theta" and n.parameters & solved}
-        if (offset := shared([graph.value], zeros)[0]) != 0:
+        if (offset := merge_nodes([graph.value], zeros)[0]) != 0:
             uses[OFFSET] = parameters_in([offset]) & wanted
     shapes = {a for a in uses.values() if a and not any(a != b == a | b for b in uses.values())}
     parts = []
@@ -122,7 +122,7 @@ def basis(
     if isinstance(curve := problem.curve, Graph):
         outputs = [curve.value if j == OFFSET else curve.columns[j] for j in columns]
         by_predictor, by_parameter = np.moveaxis(x, -2, 0), np.moveaxis(theta, -1, 0)[..., None]
-        known = evaluate(needed(outputs), by_predictor, by_parameter, in_numpy, {})
+        known = evaluate(sort_nodes(outputs), by_predictor, by_parameter, in_numpy, {})
         rows = np.zeros(x[..., 0, :].shape)
         return [rows + known.get(output, output) for output in outputs]
     origin, steps = theta, np.ones_like(theta)
@@ -155,4 +155,6 @@ def invert(op: str, position: int, result: Numbers, other: Numbers) -> Numbers:
 
 def is_polynomial(column: Entry) -> bool:
     """Whether it is a polynomial in x alone, as a term of a baseline is."""
-    return all(n.op in ("x", "add", "sub", "mul", "neg", "integer_pow") for n in needed([column]))
+    return all(
+        n.op in ("x", "add", "sub", "mul", "neg", "integer_pow") for n in sort_nodes([column])
+    )

@@ -43,7 +43,7 @@ class Symmetries(NamedTuple):
 _FOUND: WeakKeyDictionary[Curve, dict[bytes, Symmetries]] = WeakKeyDictionary()
 
 
-def symmetries(problem: Independent, theta: np.ndarray) -> Symmetries:
+def find_symmetries(problem: Independent, theta: np.ndarray) -> Symmetries:
     """A curve that can't be tried just anywhere is tried about `theta`, the first lane's fit."""
     curve = problem.curve
     known = _FOUND.setdefault(curve, {})
@@ -65,7 +65,7 @@ def tidy(
 
     With it comes the place that each parameter had before like terms were put in order.
     """
-    found, places = symmetries(problem, theta[0]), np.indices(theta.shape)[1]
+    found, places = find_symmetries(problem, theta[0]), np.indices(theta.shape)[1]
 
     def adopt(new: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         new[:, found.phases] -= 2 * np.pi * np.round(new[:, found.phases] / (2 * np.pi))
@@ -86,7 +86,7 @@ def tidy(
     return adopt(theta.copy())[0] if found.phases else theta, places
 
 
-def with_signs_of_start(problem: Independent, outcome: Solved, start: np.ndarray) -> Solved:
+def restore_signs(problem: Independent, outcome: Solved, start: np.ndarray) -> Solved:
     """Undo any crossing to a mirror image, such as a peak of negative width."""
     if not np.count_nonzero(outcome.theta * start < 0):
         return outcome
@@ -100,7 +100,7 @@ def with_signs_of_start(problem: Independent, outcome: Solved, start: np.ndarray
 def find_signs(problem: Independent, theta: np.ndarray, start: np.ndarray) -> np.ndarray:
     """Those that give the mirror image with the start's signs, or the usual one if neither has."""
     signs = np.ones_like(theta)
-    for flip in symmetries(problem, theta[0]).flips:
+    for flip in find_symmetries(problem, theta[0]).flips:
         diagonal = np.diag(flip.matrix)
         if not flip.shifts.any() and np.count_nonzero(flip.matrix) == np.count_nonzero(diagonal):
             flipped = signs * diagonal * theta

@@ -24,7 +24,7 @@ class DesignRows:
         data = block.data.map_rows(lambda array: np.asarray(array[..., span], float))
         data, free = data.but(count=data.count - span.start), problem.free
         self.block, self._whole = block.but(data=data), block.data
-        both = linearised(self.block, origin_of(problem), problem.lower, problem.upper)
+        both = linearise(self.block, origin_of(problem), problem.lower, problem.upper)
         if not free.all():
             both = np.where(np.insert(free, 0, True, 1)[..., None], both, 0)
         both = weigh(data, both)
@@ -82,7 +82,7 @@ def origin_of(problem: Independent) -> np.ndarray:
     return np.where(problem.free, 0.0, problem.lower)
 
 
-def linearised(block: Block, theta: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+def linearise(block: Block, theta: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
     """(lanes, 1 + p, rows): the curve's values, and under them its derivatives."""
     curve, x = block.curve, block.data.x
     if isinstance(curve, Graph | Program):

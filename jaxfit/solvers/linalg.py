@@ -121,7 +121,7 @@ class GramSchmidt(Factorisation):
 
     def solve(self, factor: Array, damping: Array, free: Array, noise: Array | float) -> DampedStep:
         floor = jnp.where(free, noise**2 * self.squared_norms(factor)[:-1], np.inf)
-        _, mix, inverses, gain = _orthogonalise(_damped(factor, damping), floor)
+        _, mix, inverses, gain = _orthogonalise(_damp(factor, damping), floor)
         root = mix[:-1, :-1] * jnp.sqrt(inverses)[:, None]
         return DampedStep(mix[-1, :-1], gain, (root * root).sum(0), root)
 
@@ -137,7 +137,7 @@ class Householder(Factorisation):
 
         def reduced(keep: Array) -> Array:
             kept = jnp.where(jnp.concatenate([keep, jnp.ones_like(keep[:1])])[:, None], factor, 0)
-            return self.triangle(_damped(kept, jnp.where(keep, damping, 1)))
+            return self.triangle(_damp(kept, jnp.where(keep, damping, 1)))
 
         as_it_is = free.all() & (damping == 0).all()
         first = lax.cond(as_it_is, lambda: factor, lambda: reduced(free))
@@ -189,7 +189,7 @@ def _identity(columns: int, rows: int) -> Array:
     return lax.broadcasted_iota(np.int32, shape, 0) == lax.broadcasted_iota(np.int32, shape, 1)
 
 
-def _damped(factor: Array, damping: Array) -> Array:
+def _damp(factor: Array, damping: Array) -> Array:
     penalty = jnp.where(_identity(len(factor), len(damping)), jnp.sqrt(damping), 0)
     return jnp.concatenate([factor, penalty], axis=1)
 

@@ -386,6 +386,6 @@ class Copy:
         return imports.get(module.__name__) or self.leaf(module)
 
 
-def frozen(value: T) -> T:
+def freeze(value: T) -> T:
     """A copy that later changes to globals, closures, arrays, classes and modules don't reach."""
     return Copy(value).value

@@ -17,7 +17,17 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 from jaxfit.runtime.compile import tracing
 from jaxfit.tracing.builder import apply_equation
 from jaxfit.tracing.jaxprs import walk
-from jaxfit.tracing.nodes import Entry, Node, in_jax, make, needed, on_x, rewrite, shared, where
+from jaxfit.tracing.nodes import (
+    Entry,
+    Node,
+    in_jax,
+    make,
+    merge_nodes,
+    on_x,
+    rewrite,
+    sort_nodes,
+    where,
+)
 from jaxfit.tracing.operations import Trait, has
 
 
@@ -34,7 +44,7 @@ def gradient(value: Entry, by: str, count: int, finite: Sequence[Entry]) -> list
     # JAX's forward pass is dropped, since the graph has those values already.
     operands = [*(Node(by, j) for j in range(count)), *held]
     every = [*varying, *operands, *finite]
-    bare = dict(zip(every, shared(every, bare=True), strict=True))
+    bare = dict(zip(every, merge_nodes(every, bare=True), strict=True))
     results = zip(closed.jaxpr.outvars[count:], varying, strict=True)
     reader = _Reader({id(variable): bare[node] for variable, node in results})
     outputs = walk(closed, [_Cotangent(), *map(bare.get, operands)], reader.read)
@@ -69,7 +79,7 @@ def _operands(node: Node) -> tuple[Entry, ...]:
 def _find_varying(value: Entry, by: str) -> dict[Node, None]:
     """In order, the nodes on a path from the variables to the value that a derivative can take."""
     varying: dict[Node, None] = {}
-    for node in (nodes := needed([value])):
+    for node in (nodes := sort_nodes([value])):
         is_reached = any(arg in varying for arg in _operands(node))
         if node.op == by or (is_reached and not has(node.op, Trait.FLAT)):
             varying[node] = None
@@ -185,7 +195,7 @@ def _is_one_less(lower: Entry, higher: Entry) -> bool:
 
 def _place_guards(derivatives: list[Entry], values: list[Entry]) -> list[Entry]:
     """Keep only the guards on entries that can fail to be finite where all these `values` are."""
-    nodes, finite, nonzero = needed(values), set(values), set()
+    nodes, finite, nonzero = sort_nodes(values), set(values), set()
     if not any(node.op == "select_n" for node in nodes):
         # Unless a branch hides it, a pole in the parameters alone is no place to end a fit.
         finite.update(node for node in nodes if not node.on_x)

@@ -14,7 +14,16 @@ from jax import Array, lax
 
 from jaxfit.tracing.gradient import gradient
 from jaxfit.tracing.jaxprs import find_linear
-from jaxfit.tracing.nodes import Entry, Node, evaluate, hoist, in_jax, in_numpy, needed, shared
+from jaxfit.tracing.nodes import (
+    Entry,
+    Node,
+    evaluate,
+    hoist,
+    in_jax,
+    in_numpy,
+    merge_nodes,
+    sort_nodes,
+)
 
 _IN_CACHE = 1 << 14  # values of each node that NumPy works on at once
 
@@ -31,15 +40,15 @@ class Graph:
 
     def __init__(self, value: Entry, k: int, p: int, parts: Sequence[Entry] = ()) -> None:
         """For k predictors and p parameters. `parts` of the value are finite all together."""
-        self.k, self.p, self._given = k, p, shared([value, *parts])
-        (self.value,) = shared(self._given[:1], bare=True)
-        self.nodes = needed([self.value])
+        self.k, self.p, self._given = k, p, merge_nodes([value, *parts])
+        (self.value,) = merge_nodes(self._given[:1], bare=True)
+        self.nodes = sort_nodes([self.value])
         self.linear = linear_set(self.nodes, p)
         self._steps: dict[tuple[Entry, ...], list[tuple[list[Node], list[Node]]]] = {}
 
     @cached_property
     def key(self) -> Hashable:
-        nodes = needed(self._given)
+        nodes = sort_nodes(self._given)
         places: dict[Entry, int] = {node: i for i, node in enumerate(nodes)}
         steps = [*((node.op, node.args) for node in nodes), ("outputs", self._given)]
         text = repr([(op, [places.get(arg, [arg]) for arg in args]) for op, args in steps])
@@ -51,11 +60,11 @@ class Graph:
 
     @cached_property
     def slopes(self) -> list[Entry]:
-        return self._differentiate("x", self.k, needed([self.value, *self.columns]))
+        return self._differentiate("x", self.k, sort_nodes([self.value, *self.columns]))
 
     def _differentiate(self, by: str, count: int, known: list[Node]) -> list[Entry]:
         value, *parts = self._given
-        return shared(gradient(value, by, count, parts or [value]), among=known)
+        return merge_nodes(gradient(value, by, count, parts or [value]), among=known)
 
     def values(self, x: np.ndarray, theta: np.ndarray) -> np.ndarray:
         is_small = theta.ndim == 1 and x.ndim == 2 and x.shape[1] <= _IN_CACHE
@@ -110,7 +119,7 @@ def linear_set(nodes: Sequence[Node], p: int) -> tuple[bool, ...]:
 
 def _schedule(outputs: Sequence[Entry]) -> list[tuple[list[Node], list[Node]]]:
     """Runs of nodes, each with the rows that it is the last to read, which can then be freed."""
-    nodes, steps = needed(outputs), [([], [])]
+    nodes, steps = sort_nodes(outputs), [([], [])]
     last = {arg: node for node in nodes for arg in node.args if isinstance(arg, Node) and arg.on_x}
     for node in nodes:
         steps[-1][0].append(node)

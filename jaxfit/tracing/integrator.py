@@ -17,7 +17,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.nodes import Entry, Node, hoist, in_jax, shared
+from jaxfit.tracing.nodes import Entry, Node, hoist, in_jax, merge_nodes
 from jaxfit.tracing.switches import find_jumps, find_wait, list_switches
 
 _MOST_STEPS, _MORE_FOR_EACH_TIME = 50_000, 100  # a lane that needs more is NaN from there on
@@ -86,7 +86,7 @@ class System:
     @cached_property
     def at_switches(self) -> tuple[Entry, list[Entry]]:
         """The wait for the next, and what a step across one adds to Z."""
-        rates = shared([graph.value for graph in self.rates])
+        rates = merge_nodes([graph.value for graph in self.rates])
         return find_wait(rates), find_jumps(rates, self.by, self.rates[0].p)
 
     def augment(self) -> list[Entry]:
@@ -100,7 +100,7 @@ class System:
         return entries
 
 
-class Progress(NamedTuple):
+class Integration(NamedTuple):
     """How far a lane has come."""
 
     t: Array  # NaN once it has failed
@@ -133,7 +133,7 @@ class Integrator:
         """Entries as a function of t, Z and any more numbers, with a row for each of Z's."""
         d, number = len(self.system.rates), self.inputs.dtype.type
         q = jnp.unstack(self.inputs)[1 + d :]
-        at = hoist(shared(entries), q, partial(in_jax, number=number))
+        at = hoist(merge_nodes(entries), q, partial(in_jax, number=number))
 
         def matrix(t: Array, z: Array, *more: Array) -> Array:
             values = at([t, *jnp.unstack(z.T.ravel()), *more])
@@ -141,7 +141,7 @@ class Integrator:
 
         return jax.jit(matrix)
 
-    def start(self) -> Progress:
+    def start(self) -> Integration:
         """At t0. To start later is to start from y0 - f dt."""
         d, number = len(self.system.rates), self.inputs.dtype.type
         t, y = self.inputs[0], self.inputs[1 : 1 + d, None]
@@ -149,9 +149,9 @@ class Integrator:
         z = jnp.concatenate([y, seeds.astype(number)], 1)
         if 0 in self.system.by:
             z = jnp.concatenate([y, -self._rates(t, z)[:, :1], z[:, 2:]], 1)
-        return Progress(t, z, *jnp.unstack(np.array([np.inf, _MOST_STEPS, 0, 0], number)))
+        return Integration(t, z, *jnp.unstack(np.array([np.inf, _MOST_STEPS, 0, 0], number)))
 
-    def advance(self, here: Progress, target: Array) -> tuple[Progress, Array]:
+    def advance(self, here: Integration, target: Array) -> tuple[Integration, Array]:
         """On to a time. Also gives Z there, which is NaN if the lane didn't arrive."""
         here = here._replace(steps_left=here.steps_left + _MORE_FOR_EACH_TIME)
         for is_implicit in (False, True):
@@ -159,11 +159,11 @@ class Integrator:
             here = lax.while_loop(is_due, partial(self._step, is_implicit, target), here)
         return here, jnp.where(here.t == target, here.z, np.nan)
 
-    def _is_due(self, is_implicit: bool, target: Array, here: Progress) -> Array:
+    def _is_due(self, is_implicit: bool, target: Array, here: Integration) -> Array:
         is_stiff = here.stiffness >= _STIFF_AFTER
         return (abs(target - here.t) > 0) & (is_stiff if is_implicit else ~is_stiff)
 
-    def _step(self, is_implicit: bool, target: Array, here: Progress) -> Progress:
+    def _step(self, is_implicit: bool, target: Array, here: Integration) -> Integration:
         """Try a step, and size the next as h (tolerance / error)^(1 / order)."""
         t, z, gap = here.t, here.z, target - here.t
         size = jnp.minimum(lax.stop_gradient(here.step), self.system.longest)
@@ -191,7 +191,7 @@ class Integrator:
         has_failed = (here.steps_left <= 0) | (t + h == t) | (here.stumbles >= _MOST_STUMBLES)
         has_failed |= is_forced & ~(excess < np.inf)
         t = jnp.where(is_good, jnp.where(arrives, target, t + h), t)
-        there = Progress(
+        there = Integration(
             t=jnp.where(has_failed, np.nan, t),
             z=jnp.where(is_good, new, z),
             step=jnp.where(is_good & (abs(h) < size) & (growth > 1), jnp.maximum(step, size), step),

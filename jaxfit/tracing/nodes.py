@@ -110,7 +110,7 @@ def on_x(entry: Entry) -> TypeGuard[Node]:
     return isinstance(entry, Node) and entry.on_x
 
 
-def needed(outputs: Iterable[Entry]) -> list[Node]:
+def sort_nodes(outputs: Iterable[Entry]) -> list[Node]:
     """The nodes that `outputs` depend on, each after its arguments."""
     found: set[Node] = set()
     pending = list(outputs)
@@ -125,7 +125,7 @@ def needed(outputs: Iterable[Entry]) -> list[Node]:
 def rewrite(outputs: Sequence[Entry], rule: Callable[[Node], Entry]) -> list[Entry]:
     """Replace each node by what `rule` makes of it, once its arguments have been replaced."""
     new: dict[Entry, Entry] = {}
-    for node in needed(outputs):
+    for node in sort_nodes(outputs):
         args = tuple(new.get(arg, arg) for arg in node.args)
         rebuild = make if node.op in SCALAR else Node
         entry = node if args == node.args else rebuild(node.op, *args)
@@ -133,7 +133,7 @@ def rewrite(outputs: Sequence[Entry], rule: Callable[[Node], Entry]) -> list[Ent
     return [new.get(output, output) for output in outputs]
 
 
-def shared(
+def merge_nodes(
     outputs: Sequence[Entry],
     swaps: Mapping[Node, Entry] | None = None,
     bare: bool = False,
@@ -173,7 +173,7 @@ def evaluate(nodes: Iterable[Node], x: Any, theta: Any, apply: Callable, known: 
 
 def hoist(outputs: Sequence[Entry], theta: Any, apply: Callable) -> Callable[[Any], list]:
     """Evaluate now what all rows share. The result gives the outputs from a row's x."""
-    nodes = needed(outputs)
+    nodes = sort_nodes(outputs)
     fixed = evaluate([node for node in nodes if not node.on_x], (), theta, apply, {})
 
     def on_row(x: Any) -> list:

@@ -21,7 +21,7 @@ from jaxfit.tracing.complexes import Complex
 from jaxfit.tracing.curve import with_lanes
 from jaxfit.tracing.graph import Graph, linear_set
 from jaxfit.tracing.jaxprs import NotAGraphError, Signature, Variable
-from jaxfit.tracing.nodes import Entry, Node, make, needed, shared
+from jaxfit.tracing.nodes import Entry, Node, make, merge_nodes, sort_nodes
 from jaxfit.tracing.program import DeviceProgram, Program
 from jaxfit.tracing.splitting import MOST_WEIGHTS, Feature, Mapped, Splitter, compute_feature
 
@@ -148,22 +148,26 @@ class _Layout:
         value = splitter.entry(result, np.arange(result.size))
         assert not isinstance(value, Complex)
         self.value, self.leaves = value, splitter.leaves
-        self.maps = {n: m for n in needed([value]) if isinstance(m := self.leaves.get(n), Mapped)}
+        self.maps = {
+            n: m for n in sort_nodes([value]) if isinstance(m := self.leaves.get(n), Mapped)
+        }
         self.inner = [self._graph(each.inner, each.size, {}) for each in self.maps.values()]
         graphs = (graph for graph, _ in self.inner)
         self.outer = self._graph(value, result.size, dict(zip(self.maps, graphs, strict=True)))
         inners = {
             n: make("abs", m.inner) if m.is_maximum else m.inner for n, m in self.maps.items()
         }
-        whole = shared([value], inners)
-        self.linear = linear_set(needed(shared(whole, bare=True)), signature.size)
+        whole = merge_nodes([value], inners)
+        self.linear = linear_set(sort_nodes(merge_nodes(whole, bare=True)), signature.size)
         self.outer[0].linear, _ = self.linear, self.outer[0].columns  # which may be beyond a graph
         self._bands: dict[Mapped, _Band] = {}
 
     def _graph(
         self, value: Entry, rows: int, stages: dict[Node, Graph]
     ) -> tuple[Graph, list[Feature]]:
-        features = {n: f for n in needed([value]) if isinstance(f := self.leaves.get(n), Feature)}
+        features = {
+            n: f for n in sort_nodes([value]) if isinstance(f := self.leaves.get(n), Feature)
+        }
         if not features:  # a graph learns the number of rows from its predictors
             features = {Node("x", -1): Feature(Variable.of(0.0), np.zeros(rows, int))}
         predictors = (Node("x", i) for i in count())
@@ -173,7 +177,9 @@ class _Layout:
             tangent = sum((next(predictors) * Node("theta", j) for j in moving), 0.0)
             swaps[node] = Node("surrogate", mapped, tangent)
         k = next(predictors).args[0]
-        return Graph(shared([value], swaps)[0], k, self.signature.size), list(features.values())
+        return Graph(merge_nodes([value], swaps)[0], k, self.signature.size), list(
+            features.values()
+        )
 
     def at(self, x: np.ndarray) -> Stages | None:
         """For x of shape (lanes, k, rows)."""
@@ -196,7 +202,7 @@ class _Layout:
     def sketch(self, x: np.ndarray) -> Graph:
         """A map becomes its mean gain, a maximum one, and a feature but for x a typical value."""
         swaps: dict[Node, Entry] = {}
-        for node in needed([self.value, *(each.inner for each in self.maps.values())]):
+        for node in sort_nodes([self.value, *(each.inner for each in self.maps.values())]):
             if not isinstance(feature := self.leaves.get(node), Feature):
                 continue
             if feature.value.name == "x" and np.ptp(feature.places):
@@ -207,8 +213,8 @@ class _Layout:
         for node, each in self.maps.items():
             matrix = self._bands[each][-1] if each in self._bands else each.matrix(x[0])
             gain = float(abs(matrix).sum()) / matrix.shape[0]
-            swaps[node] = 1.0 if each.is_maximum else shared([each.inner], swaps)[0] * gain
-        return Graph(shared([self.value], swaps)[0], self.signature.k, self.signature.size)
+            swaps[node] = 1.0 if each.is_maximum else merge_nodes([each.inner], swaps)[0] * gain
+        return Graph(merge_nodes([self.value], swaps)[0], self.signature.k, self.signature.size)
 
 
 _Band = tuple[np.ndarray, np.ndarray, "csr_array"]  # as a stage has them

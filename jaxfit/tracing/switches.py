@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.nodes import Entry, Node, make, needed, on_x, where
+from jaxfit.tracing.nodes import Entry, Node, make, on_x, sort_nodes, where
 
 _TESTS = ("lt", "le", "gt", "ge", "sign")
 _FURTHEST = 10.0  # steps to g's zero; beyond that g has itself jumped, as `t % 12` does
@@ -17,7 +17,7 @@ _FURTHEST = 10.0  # steps to g's zero; beyond that g has itself jumped, as `t % 
 
 def require_known_jumps(rates: Sequence[Entry]) -> None:
     """Steps that the inputs may move must come from tests."""
-    if any(node.op in ("floor", "ceil", "rem") and _may_move(node) for node in needed(rates)):
+    if any(node.op in ("floor", "ceil", "rem") and _may_move(node) for node in sort_nodes(rates)):
         raise NotImplementedError("its equations round a state or a parameter, or take a remainder")
 
 
@@ -38,7 +38,7 @@ def find_jumps(rates: Sequence[Entry], by: Sequence[int], p: int) -> list[Entry]
         return []
     size = 1 + d * (1 + len(by))
     later: dict[Node, Entry] = {
-        node: Node("x", size + node.args[0]) for node in needed(rates) if node.op == "x"
+        node: Node("x", size + node.args[0]) for node in sort_nodes(rates) if node.op == "x"
     }
     turned = dict(zip(tests, _substitute(tests, later), strict=True))
 
@@ -68,12 +68,12 @@ def find_jumps(rates: Sequence[Entry], by: Sequence[int], p: int) -> list[Entry]
 
 def list_switches(rates: Sequence[Entry]) -> list[Node]:
     """The tests that can turn as time goes on."""
-    return [node for node in needed(rates) if node.op in _TESTS and node.on_x]
+    return [node for node in sort_nodes(rates) if node.op in _TESTS and node.on_x]
 
 
 def _may_move(node: Node) -> bool:
     """Whether it changes with time, and reads a state or q."""
-    reads_state = any(n.op == "x" and n.args[0] for n in needed([node]))
+    reads_state = any(n.op == "x" and n.args[0] for n in sort_nodes([node]))
     return node.on_x and bool(node.parameters or reads_state)
 
 
@@ -84,7 +84,7 @@ def _as_number(test: Entry) -> Entry:
 def _substitute(entries: Sequence[Entry], swaps: dict[Node, Entry]) -> list[Entry]:
     """All at once, so that a replacement is left as it is."""
     new: dict[Entry, Entry] = {}
-    for node in needed(entries):
+    for node in sort_nodes(entries):
         args = (new.get(arg, arg) for arg in node.args)
         new[node] = swaps.get(node, node if node.op == "theta" else Node(node.op, *args))
     return [new.get(entry, entry) for entry in entries]

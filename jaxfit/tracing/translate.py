@@ -354,5 +354,5 @@ class OutOfStepsError(Exception):
     """A solver inside the model has been stopped."""
 
 
-def translated(function: Callable) -> Callable:
+def translate(function: Callable) -> Callable:
     return Translation(function).value

@@ -9,7 +9,7 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.native.call import ABREAST, Call
 from jaxfit.backends.native.lowering import can_lower, operation
 from jaxfit.backends.native.machine import WIDTH
-from jaxfit.backends.native.maps import unstaged
+from jaxfit.backends.native.maps import unstage
 from jaxfit.backends.native.rows import Features
 from jaxfit.problem.problem import Independent
 from jaxfit.records import is_any
@@ -20,7 +20,7 @@ from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.objective import Linearisation, Moments, add_up
 from jaxfit.tracing.curve import Curve
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.nodes import needed
+from jaxfit.tracing.nodes import sort_nodes
 from jaxfit.tracing.staged import Staged
 
 _WIDEST = 200  # parameters; with more, a step is quicker in LAPACK than in each lane
@@ -50,7 +50,7 @@ class Native:
         """From `starts`, (lanes, p). A lane's outcome doesn't depend on the other lanes."""
         lanes, rows = len(starts), problem.data.y.shape[-1]
         if isinstance(problem.curve, Staged):
-            block = unstaged(problem.measured)
+            block = unstage(problem.measured)
             features = Features(**vars(block.data), predictors=problem.data.x)
             problem = problem.but(measured=block.but(data=features))
         can_shorten = problem.curve.pointwise and problem.data.whiten is None
@@ -87,7 +87,7 @@ _can_lower = lru_cache(16)(can_lower)
 def _can_write(curve: Curve) -> bool:
     if not isinstance(curve, Graph):
         return False
-    nodes = needed([curve.value, *curve.columns])
+    nodes = sort_nodes([curve.value, *curve.columns])
     return all(node.op in ("x", "theta") or operation(node.op, len(node.args)) for node in nodes)
 
 

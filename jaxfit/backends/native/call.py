@@ -13,7 +13,7 @@ from jaxfit.backends.native.driver import LOGGED, Driver
 from jaxfit.backends.native.job import VECTOR, JobLayout
 from jaxfit.backends.native.machine import WIDTH, kept
 from jaxfit.backends.native.maps import Chain, Mapper
-from jaxfit.backends.native.rows import COST, Pass, compiled_pass
+from jaxfit.backends.native.rows import COST, Pass, compile_pass
 from jaxfit.backends.native.triangles import compile_triangles
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Independent
@@ -75,7 +75,7 @@ class Call:
         given = [starts, problem.lower, problem.upper, [(*linear, run.max_steps, run.tol)]]
         passes, rows = [], []
         for block in problem.blocks:
-            passes.append(visit := compiled_pass(block, block is measured))
+            passes.append(visit := compile_pass(block, block is measured))
             controls, by_row = visit.inputs(block.data, whole if block is measured else None)
             given += controls
             rows += by_row

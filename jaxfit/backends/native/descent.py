@@ -20,9 +20,9 @@ from jaxfit.backends.backend import Run
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.backend import NATIVE
 from jaxfit.backends.native.ir import INDEX, POINTER, Value
-from jaxfit.backends.native.lowering import OPERATIONS, directly, lane_array, lowered
+from jaxfit.backends.native.lowering import OPERATIONS, lane_array, lower_function, write_directly
 from jaxfit.backends.native.machine import WIDTH, Library, kept
-from jaxfit.backends.native.rows import COST, MOST_TOTALS, compiled_pass
+from jaxfit.backends.native.rows import COST, MOST_TOTALS, compile_pass
 from jaxfit.problem.problem import Block, Independent
 from jaxfit.records import take
 from jaxfit.runtime.compile import equations
@@ -81,7 +81,7 @@ class _PassInput:
 
     def __init__(self, block: Block, is_measured: bool) -> None:
         data, self.size = block.data, block.data.y.shape[-1]
-        visit = self._visit = compiled_pass(block, is_measured)
+        visit = self._visit = compile_pass(block, is_measured)
         controls, rows = visit.inputs(data)
         self.values = _concatenate(controls + rows)
         self.vectors = _allocate(self.values.shape[1])
@@ -111,7 +111,7 @@ class _Passes:
     write: Callable[[list[Value]], list[Value]]
 
     def cost_and_gradient(self, theta: Array) -> tuple[Array, Array]:
-        both = directly(self.write, 1 + len(theta), theta)
+        both = write_directly(self.write, 1 + len(theta), theta)
         return both[0], jnp.where(self.space.free, both[1:], 0)
 
 
@@ -136,7 +136,7 @@ class _StageKernel:
                 return run(*args) if _can_lower(run.trace(*args).jaxpr) else None
 
             with ir.without_subnormals():
-                output = lowered(if_known, theta, lower, upper, StageInput(*stage))
+                output = lower_function(if_known, theta, lower, upper, StageInput(*stage))
                 for i, entry in enumerate(e for leaf in jax.tree.leaves(output) for e in leaf.flat):
                     outputs[i] = entry
         if output is not None:

@@ -19,7 +19,7 @@ from jaxfit.backends.native.machine import FEATURES, WIDTH
 FLOATS, BITS, MASK = (f"<{WIDTH} x {entry}>" for entry in ("double", "i64", "i1"))
 SCALAR, INDEX, FLAG, POINTER = "double", "i64", "i1", "ptr"
 _ENTRY = {FLOATS: SCALAR, BITS: INDEX, MASK: FLAG}
-_COPY = "?"  # in a line, it stands for the number of each copy that `interleaved` writes
+_COPY = "?"  # in a line, it stands for the number of each copy that `interleave` writes
 
 Operand = Any  # a Value, or a Python number that takes the type of the Value beside it
 
@@ -187,21 +187,21 @@ def greatest(a: Operand, b: Operand) -> Value:
     return where(a > b, a, b)
 
 
-def shuffled(a: Value, b: Value, lanes: Sequence[int]) -> Value:
+def shuffle(a: Value, b: Value, lanes: Sequence[int]) -> Value:
     """These lanes of the two vectors, laid end to end."""
     order = ", ".join(f"i32 {lane}" for lane in lanes)
     return compute(FLOATS, f"shufflevector {a}, {b}, <{WIDTH} x i32> <{order}>")
 
 
-def rotated(a: Value, by: int) -> Value:
-    return shuffled(a, a, range(by, by + WIDTH))
+def rotate(a: Value, by: int) -> Value:
+    return shuffle(a, a, range(by, by + WIDTH))
 
 
 def spread(scalar: Value) -> Value:
     """A scalar or an index, as a float in every lane."""
     scalar = scalar.cast("sitofp", SCALAR) if scalar.type == INDEX else scalar
     first = compute(FLOATS, f"insertelement {FLOATS} poison, {scalar}, i64 0")
-    return shuffled(first, first, [0] * WIDTH)
+    return shuffle(first, first, [0] * WIDTH)
 
 
 HALVES = [WIDTH >> i for i in range(1, WIDTH.bit_length())]
@@ -211,7 +211,7 @@ LANE_NUMBERS = Value(f"<{', '.join(f'double {i}.0' for i in range(WIDTH))}>", FL
 def across(combine: Callable[[Value, Value], Value], a: Value) -> Value:
     """In every lane, all the lanes combined."""
     for half in HALVES:
-        a = combine(a, rotated(a, half))
+        a = combine(a, rotate(a, half))
     return a
 
 
@@ -319,7 +319,7 @@ def loop(*limits: Operand) -> Iterator[Value]:
         counter[0] += step
 
 
-def interleaved(stop: Value, copies: int) -> Iterator[Value]:
+def interleave(stop: Value, copies: int) -> Iterator[Value]:
     """Like `loop`, but several turns go together, instruction by instruction.
 
     A processor then has other work while one turn's result is on its way. Turns must be

@@ -93,7 +93,7 @@ def apply(name: str, *args: Operand) -> Operand:
     return writer(*args)
 
 
-def written(node: Node, *args: Operand) -> Operand:
+def write_node(node: Node, *args: Operand) -> Operand:
     """The value of a graph's node, from those of its arguments."""
     return apply(node.op, *args)
 
@@ -103,7 +103,7 @@ def lane_array(values: Sequence[Operand] | Operand) -> np.ndarray:
     return np.array(values, object)[..., None]
 
 
-def lowered(function: Callable, *args: Any) -> Any:
+def lower_function(function: Callable, *args: Any) -> Any:
     """Write the code of a JAX function of trees of arrays, and return its results."""
     leaves, tree = jax.tree.flatten(args)
     leaves = [np.asarray(leaf, object) for leaf in leaves]
@@ -138,7 +138,7 @@ _direct = Primitive("direct")
 _direct.def_abstract_eval(lambda *_, writer, size: ShapedArray((size, 1), np.float64))
 
 
-def directly(writer: Callable[..., Sequence[Operand]], size: int, *args: Any) -> jax.Array:
+def write_directly(writer: Callable[..., Sequence[Operand]], size: int, *args: Any) -> jax.Array:
     """Within a lowered function, let `writer` write the code for an array of (size, 1) floats.
 
     It is given each argument as a flat list.

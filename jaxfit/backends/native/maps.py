@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, Operand
-from jaxfit.backends.native.lowering import written
+from jaxfit.backends.native.lowering import write_node
 from jaxfit.backends.native.machine import Library
 from jaxfit.problem.problem import Block
 from jaxfit.tracing.graph import Graph
@@ -42,7 +42,7 @@ class Chain(Graph):
         self.stages = stages
 
 
-def unstaged(block: Block) -> Block:
+def unstage(block: Block) -> Block:
     """With a `Chain` or a plain graph in place of a staged curve, and the predictors for it."""
     if not isinstance(curve := block.curve, Staged):
         return block
@@ -69,7 +69,7 @@ class Mapper:
         self.address = self._library.address("map")
 
     def _evaluate(self, wanted: list[Entry], theta: ir.Array, memory: ir.Array, stage: Map) -> None:
-        on_row = hoist(wanted, theta, written)
+        on_row = hoist(wanted, theta, write_node)
         for i in ir.loop(stage.count):
             x = [memory[stage.nodes + k * stage.count + i] for k in range(self.k)]
             for j, output in enumerate(on_row(x)):

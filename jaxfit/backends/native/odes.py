@@ -7,10 +7,10 @@ import numpy as np
 
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, SCALAR, Operand
-from jaxfit.backends.native.lowering import lowered, operation
+from jaxfit.backends.native.lowering import lower_function, operation
 from jaxfit.backends.native.machine import WIDTH, Library, kept
-from jaxfit.tracing.integrator import Integrator, Progress, System
-from jaxfit.tracing.nodes import needed
+from jaxfit.tracing.integrator import Integration, Integrator, System
+from jaxfit.tracing.nodes import sort_nodes
 
 _SIGNATURE = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, *[ctypes.c_int64] * 2)
 
@@ -43,18 +43,18 @@ class CompiledSystem:
             return np.array([vectors[i] for i in range(count)])
 
         inputs = gather(all_inputs, self._inputs, self._inputs)
-        start = lowered(lambda inputs: Integrator(system, inputs).start(), inputs)
+        start = lower_function(lambda inputs: Integrator(system, inputs).start(), inputs)
         carried = [ir.variables(*part.flat) for part in start]
 
-        def advance(inputs: jax.Array, here: Progress, target: jax.Array) -> tuple:
+        def advance(inputs: jax.Array, here: Integration, target: jax.Array) -> tuple:
             return Integrator(system, inputs).advance(here, target[0])
 
         for row in ir.loop(n):
-            here = Progress._make(
+            here = Integration._make(
                 np.reshape([memory[i] for i in range(part.size)], part.shape)
                 for memory, part in zip(carried, start, strict=True)
             )
-            there, z = lowered(advance, inputs, here, gather(times.at(row), n, 1))
+            there, z = lower_function(advance, inputs, here, gather(times.at(row), n, 1))
             for memory, part in zip(carried, there, strict=True):
                 for i, value in enumerate(part.flat):
                     memory[i] = value
@@ -79,7 +79,7 @@ def compile_system(system: System) -> CompiledSystem | None:
 
     def build() -> CompiledSystem | None:
         slopes = [slope for graph in system.rates for slope in graph.slopes]
-        nodes = needed([*system.augment(), *slopes, *system.at_switches[1]])
+        nodes = sort_nodes([*system.augment(), *slopes, *system.at_switches[1]])
         is_known = (n.op in ("x", "theta") or operation(n.op, len(n.args)) for n in nodes)
         return CompiledSystem(system) if all(is_known) else None
 

@@ -19,7 +19,13 @@ from jax import Array, lax
 
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, SCALAR, Operand, Value, where
-from jaxfit.backends.native.lowering import CHEAP, directly, lane_array, lowered, written
+from jaxfit.backends.native.lowering import (
+    CHEAP,
+    lane_array,
+    lower_function,
+    write_directly,
+    write_node,
+)
 from jaxfit.backends.native.machine import WIDTH, Library, kept
 from jaxfit.backends.native.vector_math import power
 from jaxfit.problem.data import PER_ROW, Data
@@ -32,7 +38,7 @@ from jaxfit.solvers.objective import Carry, KernelBlock, Moments, Space, SumsLay
 from jaxfit.solvers.orthogonal import find_feet
 from jaxfit.tracing.curve import Columns
 from jaxfit.tracing.graph import Graph
-from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, needed
+from jaxfit.tracing.nodes import Entry, Node, evaluate, in_numpy, sort_nodes
 
 COST, LATEST = range(2)  # the places of the cost and of the latest residual, among the totals
 _AT_ONCE = 4  # rows; where each is a long chain of operations, it takes several to fill a core
@@ -86,7 +92,7 @@ class Features(Data):
         return super().map_rows(function).but(predictors=function(self.predictors))
 
 
-def compiled_pass(block: Block, is_measured: bool) -> "Pass":
+def compile_pass(block: Block, is_measured: bool) -> "Pass":
     """For a block whose curve is a graph."""
     given = [(name, array.shape) for name, array in vars(block.data).items() if array is not None]
     shapes = [(name, shape[1:-1] if name in _BY_ROW else ()) for name, shape in given]
@@ -117,7 +123,7 @@ class Pass:
 
         is_fixed_x = graph.pointwise and not given.keys() & {"x_sigma", "whiten"}
         self.hoisted = _worth_hoisting(graph) if is_fixed_x else []
-        self._nodes = needed(self.hoisted)
+        self._nodes = sort_nodes(self.hoisted)
         if self.hoisted:
             arrays += (("hoisted", (len(self.hoisted),)),)
         self.controls, self.arrays = ([shape for _, shape in each] for each in (controls, arrays))
@@ -155,10 +161,10 @@ class Pass:
         """Leave the rows of [J f] in the buffer."""
         on_row = _row_writer([*graph.columns, graph.value], visit.theta, self.hoisted)
         nodes = [
-            n for n in needed([*graph.columns, graph.value]) if n.on_x and n not in self.hoisted
+            n for n in sort_nodes([*graph.columns, graph.value]) if n.on_x and n not in self.hoisted
         ]
         is_chain = any(node.op not in ("x", "div", *CHEAP) for node in nodes)
-        for i in ir.interleaved(visit.size, _AT_ONCE if is_chain and len(nodes) <= _SMALL else 1):
+        for i in ir.interleave(visit.size, _AT_ONCE if is_chain and len(nodes) <= _SMALL else 1):
             row = read(i)
             for j, entry in enumerate(on_row(row["x"], row.get("hoisted", ()))):
                 visit.rows.at(i * (self.p + 1))[j] = entry
@@ -173,7 +179,7 @@ class Pass:
             return [entry for output in zip(*rows, strict=True) for entry in output]
 
         def slopes_at(x: Array) -> tuple[Array, Array]:
-            both = directly(write_slopes, (1 + self.k) * _AT_ONCE, x)
+            both = write_directly(write_slopes, (1 + self.k) * _AT_ONCE, x)
             both = both.reshape(1 + self.k, _AT_ONCE, 1)
             return both[0], both[1:]
 
@@ -182,7 +188,7 @@ class Pass:
             rows = [{"weight": np.array(1.0, object), **read(i)} for i in places]
             names = ("x", "y", "weight", "x_sigma")
             given = (lane_array(np.stack([row[name] for row in rows], -1)) for name in names)
-            x, shift, weight = lowered(lambda *given: find_feet(slopes_at, *given), *given)
+            x, shift, weight = lower_function(lambda *given: find_feet(slopes_at, *given), *given)
             for j, i in enumerate(places):
                 *columns, fitted = on_row(x[:, j, 0])
                 for n, entry in enumerate([*columns, fitted + shift[j, 0]]):
@@ -199,14 +205,14 @@ def _find_band(lower: np.ndarray) -> np.ndarray:
 
 def _worth_hoisting(graph: Graph) -> list[Node]:
     """The costly nodes that depend on x alone, and so are the same at every step."""
-    nodes = needed([graph.value, *graph.columns])
+    nodes = sort_nodes([graph.value, *graph.columns])
     return [n for n in nodes if n.on_x and not n.parameters and n.op not in ("x", *CHEAP)]
 
 
 def _row_writer(outputs: list[Entry], theta: ir.Array, hoisted: Sequence[Node] = ()) -> Callable:
     """Write now what all rows share. The result writes the rest, from x and the hoisted values."""
-    every = needed(outputs)
-    shared = evaluate([node for node in every if not node.on_x], (), theta, written, {})
+    every = sort_nodes(outputs)
+    shared = evaluate([node for node in every if not node.on_x], (), theta, write_node, {})
     nodes = [node for node in every if node.on_x]
     inverted = {node.args[1] for node in nodes if (node.op, node.args[0]) == ("div", 1)}
 
@@ -221,7 +227,7 @@ def _row_writer(outputs: list[Entry], theta: ir.Array, hoisted: Sequence[Node] =
                 return power(args[0], args[1], logs[node.args[0]])
             if node.op == "div" and node.args[1] in inverted:  # One division serves both.
                 return args[0] * (1 / args[1])
-            return written(node, *args)
+            return write_node(node, *args)
 
         known = evaluate(nodes, x, (), write, dict(shared))
         return [known.get(output, output) for output in outputs]
@@ -278,7 +284,7 @@ class _RowByRow(KernelBlock):
 
         def add_row(i: Array, both: tuple[Carry, Array]) -> tuple[Carry, Array]:
             carry, left = both
-            parts = zip(shapes, lax.split(directly(load, sum(sizes), i), sizes), strict=True)
+            parts = zip(shapes, lax.split(write_directly(load, sum(sizes), i), sizes), strict=True)
             loaded = {name: part.reshape(*shape, 1, 1) for (name, shape), part in parts}
             row = self.data.but(place=i, **loaded)
             live = left > 0 if row.weight is None else (left > 0) & (row.weight != 0)
@@ -298,7 +304,7 @@ class _RowByRow(KernelBlock):
         return self.first
 
     def preceding(self, last: Array, residual: Array) -> Array:
-        return directly(lambda last, new: [self._shift(*last, *new)], 1, last, residual)
+        return write_directly(lambda last, new: [self._shift(*last, *new)], 1, last, residual)
 
     def whiten(
         self, rows: Data[Array], values: Array, live: Array, of_moments: bool = False
@@ -326,7 +332,7 @@ class _RowByRow(KernelBlock):
             return [sums[j] for j in range(len(values))]
 
         own = vars(rows)
-        return directly(write, len(values), values, own["band"], own["place"])[:, None]
+        return write_directly(write, len(values), values, own["band"], own["place"])[:, None]
 
     def predict(self, rows: Data[Array], values: Array, live: Array, of_moments: bool) -> Array:
         """A row that doesn't count passes on what was expected of it."""
@@ -350,11 +356,11 @@ class _RowByRow(KernelBlock):
             return expect()
 
         series = () if rows.series is None else (rows.series,)
-        return directly(write, len(values), values, live, rows.rho, *series)[:, None]
+        return write_directly(write, len(values), values, live, rows.rho, *series)[:, None]
 
     def _shift(self, last: Value, new: Value) -> Value:
         """The entries for the row before each of the `new`."""
-        in_lane_before = ir.shuffled(last, new, range(WIDTH - 1, 2 * WIDTH - 1))
+        in_lane_before = ir.shuffle(last, new, range(WIDTH - 1, 2 * WIDTH - 1))
         return where(self.visit.dealt > 0, in_lane_before, last)
 
 
@@ -370,7 +376,7 @@ class _Buffer(Factorisation):
                 self.rows.at(start[0])[j] = entry
             return []
 
-        directly(write, 0, partial, *columns, residual)
+        write_directly(write, 0, partial, *columns, residual)
         return partial + (len(columns) + 1)
 
 
@@ -409,7 +415,9 @@ def _compile_tally(
         return block(is_full, size, own).tally(space, theta, start)
 
     def write(is_full: bool) -> None:
-        found = lowered(partial(tally, is_full), visit.size, own, lane_array(visit.totals[LATEST]))
+        found = lower_function(
+            partial(tally, is_full), visit.size, own, lane_array(visit.totals[LATEST])
+        )
         visit.totals[COST] += found.cost.item()
         if not is_measured:
             return
@@ -417,7 +425,9 @@ def _compile_tally(
         for place, part in zip(totals.of_sums, jax.tree.leaves(found.sums), strict=True):
             visit.totals[place] += part.item()
         with ir.when(visit.fresh > 0):
-            moments = lowered(lambda *given: block(is_full, *given).moments(1), visit.size, own)
+            moments = lower_function(
+                lambda *given: block(is_full, *given).moments(1), visit.size, own
+            )
             totals.pool(visit.totals, jax.tree.map(np.ndarray.item, moments))
 
     module, totals = ir.Module(), Totals(layout)

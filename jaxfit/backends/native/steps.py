@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxfit.backends.native import ir
 from jaxfit.backends.native.ir import INDEX, POINTER, Operand, Value, where
-from jaxfit.backends.native.lowering import directly, lane_array, lowered
+from jaxfit.backends.native.lowering import lane_array, lower_function, write_directly
 from jaxfit.backends.native.rows import COST, Totals
 from jaxfit.backends.native.triangles import Detail
 from jaxfit.solvers import lm
@@ -89,7 +89,7 @@ class _Summaries(Factorisation):
             return [out[i] for i in range(2 * p + 1)]
 
         step, gain, variance = lax.split(
-            directly(write, 2 * p + 1, factor, damping, free), [p, 1, p]
+            write_directly(write, 2 * p + 1, factor, damping, free), [p, 1, p]
         )
         return DampedStep(step, gain[0], variance)
 
@@ -167,7 +167,9 @@ class Steps:
         def in_space(lower: Array, upper: Array, linear: Array, *args: Any) -> Any:
             return function(Space(lower, upper, linear != 0, 0.0, _Summaries(self.p, solve)), *args)
 
-        return lowered(in_space, *_read(inputs.at(self.p), 3 * self.p).reshape(3, -1, 1), *args)
+        return lower_function(
+            in_space, *_read(inputs.at(self.p), 3 * self.p).reshape(3, -1, 1), *args
+        )
 
 
 def _read(memory: ir.Array, size: int) -> np.ndarray:

@@ -235,7 +235,7 @@ class Reflections(Triangles):
             self._root(parts, rows)
             for i in ir.loop(self.size**2):
                 whole = where(is_lane, ir.spread(rows[i].lane(0)), 0)
-                rows[i] = ir.rotated(rows[i], half) if half else whole
+                rows[i] = ir.rotate(rows[i], half) if half else whole
             ir.call("absorb", parts if half else triangle, rows, self.size)
 
     def summarise(self, triangle: Array, out: Array) -> None:

@@ -23,7 +23,7 @@ from jaxfit.tracing.curve import Curve
 CONVERGED, NOT_CONVERGED, NOT_FINITE, UNIDENTIFIABLE = range(4)
 
 
-class Observed(NamedTuple):
+class Measurements(NamedTuple):
     """What a fit can be differentiated by."""
 
     x: Array  # (predictors, rows)
@@ -34,11 +34,11 @@ class Observed(NamedTuple):
 @lru_cache(maxsize=32)
 def differentiable_fit(
     curve: Curve, lower: tuple, upper: tuple, max_steps: int, dtype: np.dtype
-) -> Callable[[Observed, Array], tuple[Array, Array]]:
+) -> Callable[[Measurements, Array], tuple[Array, Array]]:
     """The map from the data and a start to theta and a status."""
     linear, algebra = np.array(curve.linear)[:, None], stable_factorisation(len(lower))
 
-    def objective(observed: Observed) -> Objective:
+    def objective(observed: Measurements) -> Objective:
         x, y, sigma = observed
         weight = None if sigma is None else jnp.broadcast_to(1 / sigma, y.shape)[:, None]
         data = Data(x[..., None], y[:, None], jnp.full(1, len(y), float), weight)
@@ -46,7 +46,7 @@ def differentiable_fit(
         block = KernelBlock(curve.in_kernel([*map(jnp.asarray, curve.consts)]), data, LEAST_SQUARES)
         return Objective(Space(below, above, linear, rank_noise(False), algebra), block)
 
-    def forward(observed: Observed, start: Array) -> tuple[Array, Array]:
+    def forward(observed: Measurements, start: Array) -> tuple[Array, Array]:
         limits = Limits(jnp.full(1, max_steps, float), jnp.full(1, POLISHED))
         outcome = lm.minimise(objective(observed), start[:, None], limits, 0)
         status = jnp.where(outcome.inflation == np.inf, UNIDENTIFIABLE, CONVERGED)
@@ -54,10 +54,10 @@ def differentiable_fit(
         status = jnp.where(outcome.stop == Stop.NOT_FINITE, NOT_FINITE, status)
         return outcome.theta[:, 0], status[0]
 
-    def gradient(observed: Observed, theta: Array) -> Array:
+    def gradient(observed: Measurements, theta: Array) -> Array:
         return objective(observed).cost_and_gradient(theta[:, None])[1][:, 0]
 
-    def backward(observed: Observed, theta: Array, cotangent: Array) -> Observed:
+    def backward(observed: Measurements, theta: Array, cotangent: Array) -> Measurements:
         """The gradient g stays zero as the data d move, so dtheta/dd = -inv(dg/dtheta) dg/dd."""
         space = objective(observed).space
         moves = space.movable(theta[:, None], gradient(observed, theta)[:, None])[:, 0]
@@ -72,7 +72,7 @@ def differentiable_fit(
 
     solved = jax.custom_vjp(_in_float64(forward, dtype))
 
-    def keep(observed: Observed, start: Array) -> tuple:
+    def keep(observed: Measurements, start: Array) -> tuple:
         theta, status = solved(observed, start)
         return (theta, status), (observed, theta)
 

@@ -29,7 +29,7 @@ from jaxfit.pipeline.tasks import Fit, Task, require_match, retry_until_matched,
 from jaxfit.problem.likelihoods import Noise
 from jaxfit.records import Record, alike
 from jaxfit.runtime.threads import one_blas_thread
-from jaxfit.search.rows import stand_in
+from jaxfit.search.rows import make_surrogate
 
 _MOST_NODES = 25_000  # in one group
 _ACCURACY = 0.02  # the most that the groups' estimated errors of quadrature add up to
@@ -148,7 +148,7 @@ def _pose(plan: Plan, groups: Groups, random: object) -> Marginal:
     for numbers, task in tasks:
         offsets = np.where(is_fixed, task.problem.lower - usual, 0)
         cohorts.append(Cohort(task.problem.measured, numbers, offsets, effects))
-        rough = stand_in(task.problem).but(priors=None)
+        rough = make_surrogate(task.problem).but(priors=None)
         parts.append(CurveSet(task.plan, rough, task.start, numbers, places, task.start))
     if (priors := tasks[0][1].problem.priors) is not None:
         given = groups.settings.priors

@@ -14,7 +14,7 @@ from jaxfit.pipeline.shared.problem import Shared
 from jaxfit.pipeline.shared.proposals import FINAL
 from jaxfit.problem.data import Data
 from jaxfit.problem.problem import Independent, Problem
-from jaxfit.search.candidates import typical
+from jaxfit.search.candidates import draw_typical
 from jaxfit.search.search import Starts, search
 from jaxfit.tolerances import RIDGE
 from jaxfit.tracing.graph import Graph
@@ -239,4 +239,4 @@ def _find_mirrors(problem: "Marginal", mean: np.ndarray, seed: int) -> list[np.n
 
 def list_typical(problem: "Marginal") -> np.ndarray:
     first = problem.members[0].take(slice(1))
-    return np.array([start_from(problem, mean) for mean in typical(first, first.lower[0])[:3]])
+    return np.array([start_from(problem, mean) for mean in draw_typical(first, first.lower[0])[:3]])

@@ -12,8 +12,8 @@ from jaxfit.pipeline.shared.basis import Mixtures, Reduced, has_one_basis
 from jaxfit.pipeline.tasks import Task
 from jaxfit.problem.problem import Independent
 from jaxfit.records import record
-from jaxfit.search.hunt import allowed
-from jaxfit.search.rows import stand_in
+from jaxfit.search.multistart import solve_in_range
+from jaxfit.search.rows import make_surrogate
 from jaxfit.solvers.assess import rank_noise
 from jaxfit.tolerances import REFITTED, STATIONARY
 
@@ -83,7 +83,7 @@ class CurveSet(Task):
         held, run = self.held, run if own.any() else run.but(max_steps=0)
         refit = solve(held, self.theta, run)
         if not (held.likelihood.starts_anywhere or np.isfinite(refit.cost).all()):
-            refit = allowed(held, stand_in(held), refit.theta, run)
+            refit = solve_in_range(held, make_surrogate(held), refit.theta, run)
         theta = refit.theta
         here = solve(problem, theta, MEASURE.but(stable=True))
         assert here.factor is not None

@@ -25,7 +25,7 @@ from jaxfit.pipeline.shared.proposals import FINAL, Optimum, median_of
 from jaxfit.pipeline.verdict import diagnose
 from jaxfit.problem.problem import Independent, Nested
 from jaxfit.search.breakpoints import breakpoint_moves
-from jaxfit.search.candidates import typical
+from jaxfit.search.candidates import draw_typical
 from jaxfit.search.search import Starts
 from jaxfit.solvers.assess import Outcome, rank_noise
 from jaxfit.solvers.objective import Linearisation, Moments, Sums
@@ -227,7 +227,7 @@ class Shared(Nested):
                     yield np.zeros(1, int), self.remember(there)[None]
 
     def typical(self) -> np.ndarray:
-        each = (typical(part.problem.take(slice(1)), part.theta[0]) for part in self.parts)
+        each = (draw_typical(part.problem.take(slice(1)), part.theta[0]) for part in self.parts)
         return np.array([self.gather(thetas) for thetas in zip(*each, strict=True)])
 
     def residual_dof(self, outcome: Solved) -> np.ndarray:

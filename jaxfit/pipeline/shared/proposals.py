@@ -10,12 +10,12 @@ from jaxfit.backends.choice import solve
 from jaxfit.pipeline.probes import is_clean
 from jaxfit.pipeline.shared.curves import CurveSet
 from jaxfit.pipeline.verdict import are_distinct
-from jaxfit.search.candidates import candidates
+from jaxfit.search.candidates import draw_candidates
 from jaxfit.search.evidence import leaves_signal
-from jaxfit.search.rows import binned, stand_in
+from jaxfit.search.rows import bin_rows, make_surrogate
 from jaxfit.search.search import search
 from jaxfit.search.survey import Survey
-from jaxfit.search.symmetry import symmetries
+from jaxfit.search.symmetry import find_symmetries
 from jaxfit.solvers.assess import Outcome
 from jaxfit.tolerances import EXACT, STATIONARY
 
@@ -121,7 +121,7 @@ def _variation(part: CurveSet) -> np.ndarray:
 def _shorten(part: CurveSet) -> CurveSet:
     if part.problem.data.count.max() <= _SAMPLE_ROWS:
         return part
-    return part.but(problem=binned(stand_in(part.problem), _SAMPLE_ROWS))
+    return part.but(problem=bin_rows(make_surrogate(part.problem), _SAMPLE_ROWS))
 
 
 def _singular_vectors(part: CurveSet) -> CurveSet | None:
@@ -178,9 +178,9 @@ def _candidates(
     usual = best.problem.values if best else sample.gather(median_of(each[0]) for each in fits)
     proposals = []
     for part, each in zip(sample.parts, fits, strict=True):
-        first = stand_in(part.problem.take(slice(1)))
+        first = make_surrogate(part.problem.take(slice(1)))
         survey, fixed = Survey(first.data, first.data.y), np.where(first.free, np.nan, first.lower)
-        for thetas in (each, candidates(first, survey, fixed, random, drawn // len(fits) + 1)):
+        for thetas in (each, draw_candidates(first, survey, fixed, random, drawn // len(fits) + 1)):
             values = np.tile(usual, (thetas[..., 0].size, 1))
             values[:, part.places[part.shared]] = thetas[..., part.shared].reshape(len(values), -1)
             proposals.append(values)
@@ -200,7 +200,7 @@ def _fit_alone(part: CurveSet, seed: int, from_start: bool = False) -> np.ndarra
 
 def _add_mirrors(part: CurveSet, theta: np.ndarray) -> np.ndarray:
     """(variants, lanes, p): theta, and its images that only the sharing tells from it."""
-    found, variants = symmetries(part.problem, theta[0]), [theta]
+    found, variants = find_symmetries(part.problem, theta[0]), [theta]
     shared, own_curved = part.shared, part.own.any(0) & part.problem.curved
     for terms in [*found.alike, *(np.array(pair)[:, None] for pair in found.swaps)]:
         for one, other in combinations(terms, 2):

@@ -18,7 +18,7 @@ from jaxfit.pipeline.shared.proposals import (
     propose,
     sample_curves,
 )
-from jaxfit.search.rows import stand_in
+from jaxfit.search.rows import make_surrogate
 from jaxfit.search.search import Starts
 from jaxfit.search.structure import is_periodic
 from jaxfit.search.symmetry import tidy
@@ -34,7 +34,7 @@ _SAME = 1e-3  # relatively; the values that two runs to one optimum give differ 
 
 def search_shared(problem: "Shared", seed: int, incumbent: np.ndarray | None) -> Starts:
     """From ever larger samples, for as long as the best optimum is in doubt and improves."""
-    rough = problem.map_members(stand_in) if needs_noise(problem) else problem
+    rough = problem.map_members(make_surrogate) if needs_noise(problem) else problem
     if rough.likelihood.is_discrete:
         rough = keep_inside(rough, _FAINT_COUNT)
     found = [

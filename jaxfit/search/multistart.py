@@ -14,13 +14,13 @@ from jaxfit.problem.problem import Independent
 from jaxfit.problem.variances import Reweighted
 from jaxfit.records import Lanes
 from jaxfit.search import structure
-from jaxfit.search.candidates import candidates
+from jaxfit.search.candidates import draw_candidates
 from jaxfit.search.dictionary import Dictionary
 from jaxfit.search.rows import despike
 from jaxfit.search.scoring import Shortlist
 from jaxfit.search.structure import OFFSET, Parts, bits_of, members
 from jaxfit.search.survey import Survey
-from jaxfit.search.symmetry import symmetries, tidy
+from jaxfit.search.symmetry import find_symmetries, tidy
 from jaxfit.solvers.assess import Outcome, Stop
 from jaxfit.tolerances import EXACT, WIDE
 
@@ -126,7 +126,9 @@ class Multistart:
         if keeps:
             left = signal - problem.curve.values(problem.data.x, self.best.theta[lanes])
             signal = np.where(np.isfinite(left), left, signal)
-        theta = candidates(problem, Survey(problem.data, signal), self.known[lanes], random, count)
+        theta = draw_candidates(
+            problem, Survey(problem.data, signal), self.known[lanes], random, count
+        )
         if keeps:
             theta = np.where(self._choose_kept(random, count), self.best.theta[lanes, None], theta)
         return _sort_by_cost(self.solve_linear(lanes.repeat(count), np.concatenate(theta)), count)
@@ -156,7 +158,7 @@ class Multistart:
 
     def mirror(self, lanes: np.ndarray) -> None:
         """Try each pair of parameters that can trade places the other way round."""
-        for i, j in symmetries(self.rough, self.best.theta[0]).swaps:
+        for i, j in find_symmetries(self.rough, self.best.theta[0]).swaps:
             theta, pair = self.best.theta[lanes], np.isin(range(len(self.linear)), (i, j))
             theta[:, [i, j]] = theta[:, [j, i]]
             self.polish(lanes, self._run(lanes, theta, _BRIEF, pair).theta)
@@ -192,7 +194,7 @@ class Multistart:
     def _maximise_likelihood(
         self, true: Independent, lanes: np.ndarray, starts: np.ndarray
     ) -> "Optima":
-        outcome = allowed(true.take(lanes), self.rough.take(lanes), starts, _FINAL)
+        outcome = solve_in_range(true.take(lanes), self.rough.take(lanes), starts, _FINAL)
         return Optima.of(outcome, true.likelihood.is_discrete)
 
     def solve_linear(
@@ -216,7 +218,7 @@ def _sort_by_cost(outcome: Outcome[np.ndarray], count: int) -> np.ndarray:
     return np.take_along_axis(outcome.theta.reshape(len(order), count, -1), order, 1)
 
 
-def allowed(
+def solve_in_range(
     problem: Independent, rough: Independent, theta: np.ndarray, run: Run
 ) -> Outcome[np.ndarray]:
     """Solve from a least-squares fit, first moving it if the likelihood forbids its mean."""
