@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import jax
@@ -6,6 +7,7 @@ import pandas as pd
 import pytest
 
 os.environ.setdefault("MPLBACKEND", "Agg")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
 

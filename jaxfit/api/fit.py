@@ -86,7 +86,7 @@ def load(
     *,
     tied: Ties | None = None,
     loss: Loss | None = None,
-    p0: Mapping[str, Any] | None = None,
+    p0: Mapping[str, object] | None = None,
 ) -> "FitResult | MixedResult":
     """Read a result that `save` wrote. A file holds no code, so hand back any it used.
 

@@ -39,7 +39,7 @@ def compare_solvers(
     *,
     solvers: Iterable[Solver] | Mapping[str, Solver] | None = None,
     learning_rates: ArrayLike | None = None,
-    starts: int | ArrayLike | Iterable[Mapping[str, Any]] | None = None,
+    starts: int | ArrayLike | Iterable[Mapping[str, object]] | None = None,
     precondition: Precondition | None = None,
     target: float = 1e-6,
     budget: int | None = None,
@@ -143,7 +143,7 @@ def _read_listed_starts(given: Any, optimum: Fit) -> np.ndarray:
     parameters, free = optimum.plan.parameters, optimum.problem.free[0]
     labels = np.array(parameters.free_labels)
 
-    def row(start: Any) -> np.ndarray:
+    def row(start: object) -> np.ndarray:
         theta = np.full(len(free), np.nan)
         if not isinstance(start, Mapping):
             theta[free | (np.size(start) == len(free))] = np.reshape(start, -1)

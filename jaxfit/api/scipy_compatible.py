@@ -29,7 +29,7 @@ _NO_OPTIMUM = int(Flag.NOT_CONVERGED | Flag.NO_FINITE_OPTIMUM)
 
 def curve_fit(
     f: Callable,
-    xdata: Any,
+    xdata: object,
     ydata: ArrayLike,
     p0: ArrayLike | None = None,
     sigma: ArrayLike | None = None,
@@ -37,11 +37,11 @@ def curve_fit(
     check_finite: bool | None = None,
     bounds: Any = _UNBOUNDED,
     method: str | None = None,
-    jac: Any = None,
+    jac: object = None,
     *,
     full_output: bool = False,
     nan_policy: str | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> tuple:
     """Fit `f(xdata, *params)` to `ydata`, and return `(popt, pcov)`, as `scipy.optimize.curve_fit`.
 
@@ -110,7 +110,9 @@ def _fit(request: Request) -> Fit:
     return fit
 
 
-def _arrays(x: Any, y: Any, sigma: Any, check_finite: bool | None, nan_policy: str | None) -> tuple:
+def _arrays(
+    x: Any, y: object, sigma: Any, check_finite: bool | None, nan_policy: str | None
+) -> tuple:
     """By SciPy's rules, which pass any x that isn't like an array straight to the model."""
     if np.iscomplexobj(y):
         raise InputError("`ydata` is complex, which curve_fit doesn't take. Use jaxfit.fit.")
@@ -141,7 +143,7 @@ def _arrays(x: Any, y: Any, sigma: Any, check_finite: bool | None, nan_policy: s
     return x, y, sigma
 
 
-def _as_model(f: Callable, x: Any, y: np.ndarray, p: int) -> tuple[Callable, np.ndarray]:
+def _as_model(f: Callable, x: object, y: np.ndarray, p: int) -> tuple[Callable, np.ndarray]:
     """The model and its predictors. `f` gets `xdata` as it was given, whatever that is."""
     if isinstance(x, np.ndarray) and y.ndim == 1 and x.ndim in (1, 2) and y.size in x.shape:
         return f if x.ndim == 1 and _takes_just(f, p) else partial(_positional, f), x

@@ -42,7 +42,7 @@ def solve(
     *,
     sigma: ArrayLike | None = None,
     bounds: Bounds | None = None,
-    fixed: Mapping[str, Any] | None = None,
+    fixed: Mapping[str, object] | None = None,
     max_steps: int = 500,
 ) -> Solution:
     """Levenberg-Marquardt from `p0`, with no search.

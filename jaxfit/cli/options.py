@@ -148,7 +148,7 @@ def add_common_options(command: Callable[..., int]) -> Callable[..., int]:
     common = inspect.signature(first.annotation).parameters
 
     @wraps(command)
-    def collect(**arguments: Any) -> int:
+    def collect(**arguments: object) -> int:
         asked = first.annotation(**{name: arguments.pop(name) for name in common})
         return command(asked, **arguments)
 

@@ -192,7 +192,7 @@ def _read_vector(
     return vector
 
 
-def _count(given: Any) -> int | None:
+def _count(given: object) -> int | None:
     return len(given) if isinstance(given, list | tuple) else (None, *np.shape(given))[-1]
 
 
@@ -218,7 +218,7 @@ def _as_floats(value: object, role: str) -> np.ndarray:
     raise InputError(f"{role} must hold real numbers, not {value!r:.60}.")
 
 
-def _is_pair(value: Any) -> bool:
+def _is_pair(value: object) -> bool:
     """Of two things in an order."""
     is_ordered = not isinstance(value, str | Set | Mapping) and getattr(value, "ndim", 1) > 0
     return is_ordered and isinstance(value, Sized) and len(value) == 2

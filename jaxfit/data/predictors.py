@@ -45,7 +45,9 @@ class Layout:
         return {axis.label: axis.levels for axis in self.covariates}
 
 
-def split_predictors(x: Any, table: Table | None, y_shape: Shape) -> tuple[Form, list[NamedColumn]]:
+def split_predictors(
+    x: object, table: Table | None, y_shape: Shape
+) -> tuple[Form, list[NamedColumn]]:
     """The form of x, and its columns."""
     if type(x) is np.ndarray and x.ndim == 1:
         return SINGLE, [NamedColumn(x, "x")]

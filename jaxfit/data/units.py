@@ -30,7 +30,7 @@ def _is_astropy(value: object) -> bool:
     return isinstance(value, np.ndarray) and hasattr(getattr(value, "unit", None), "decompose")
 
 
-def convert(value: Any, unit: str | None, label: str, spread: int = 0) -> Any:
+def convert(value: object, unit: str | None, label: str, spread: int = 0) -> Any:
     """A quantity as plain numbers in `unit`. Anything else is taken to be in it already.
 
     `spread` is 1 for a standard deviation and 2 for a variance, which ignore a scale's zero.
@@ -95,7 +95,7 @@ def _make(like: Any, numbers: np.ndarray | float, unit: str) -> Any:
     return (type(like) if _is_pint(like) else type(1.0 * like.unit))(numbers, unit)
 
 
-def _step(like: Any, unit: str) -> Any:
+def _step(like: object, unit: str) -> Any:
     """A difference of one unit."""
     return _make(like, 1.0, unit) - _make(like, 0.0, unit)
 

@@ -4,7 +4,6 @@ A built-in needs no hand-written guess: the start search reads one from its form
 """
 
 from functools import lru_cache
-from typing import Any
 
 from jaxfit.errors import InputError
 from jaxfit.models.definitions import ModelPart, Spline, Written
@@ -131,6 +130,6 @@ def polynomial(degree: int) -> Model:
     return Model(" + ".join(terms), name=f"polynomial({degree})", doc="A polynomial.")
 
 
-def spline(knots: Any) -> Model:
+def spline(knots: object) -> Model:
     """A cubic spline, as for a background. It is linear in `s0`, `s1`, ..., one for each knot."""
     return Model(ModelPart(Spline.through(knots), "spline", "A cubic spline."))

@@ -53,7 +53,7 @@ class Definition(Holder, Record):
         """It takes x in this form, and then the parameters in the order of `names`."""
         return partial(self._evaluate, form)
 
-    def _evaluate(self, form: Form, x: Any, *values: Any) -> Any:
+    def _evaluate(self, form: Form, x: object, *values: object) -> Any:
         raise NotImplementedError
 
     def mentions(self, form: Form) -> bool:
@@ -91,7 +91,7 @@ class Written(Definition):
     def formula(self, form: Form) -> Formula:
         return self.text
 
-    def _evaluate(self, form: Form, x: Any, *values: Any) -> Any:
+    def _evaluate(self, form: Form, x: object, *values: object) -> Any:
         columns = _columns(form, x)
         predictors = {name: columns[i] for name, i in predictors_of(self.text, form).items()}
         return self.text(predictors | dict(zip(self.names(form), values, strict=True)))
@@ -181,14 +181,16 @@ class Coded(Definition):
         )
 
 
-def _is_numeric(default: Any) -> bool:
+def _is_numeric(default: object) -> bool:
     is_array = isinstance(default, list | tuple) or hasattr(default, "__array__")
     if is_array and not isinstance(default, type) and is_tensor(default):
         return np.asarray(default).dtype.kind in "iuf"
     return isinstance(default, Real) and not isinstance(default, bool)
 
 
-def _with_keywords(function: Callable, keywords: tuple[str, ...], x: Any, *values: Any) -> Any:
+def _with_keywords(
+    function: Callable, keywords: tuple[str, ...], x: object, *values: object
+) -> Any:
     split = len(values) - len(keywords)
     return function(x, *values[:split], **dict(zip(keywords, values[split:], strict=True)))
 
@@ -204,7 +206,7 @@ class Spline(Definition):
     knots: tuple[float, ...]
 
     @classmethod
-    def through(cls, knots: Any) -> "Spline":
+    def through(cls, knots: object) -> "Spline":
         try:
             values = np.asarray(knots, float)
         except (TypeError, ValueError):
@@ -222,7 +224,7 @@ class Spline(Definition):
             raise ModelError(f"A spline has one predictor, but there are {len(form.names)}.")
         return tuple(f"s{i}" for i in range(len(self.knots)))
 
-    def _evaluate(self, form: Form, x: Any, *values: Any) -> Any:
+    def _evaluate(self, form: Form, x: object, *values: Any) -> Any:
         x, degree = _columns(form, x)[0], min(3, len(self.knots) - 1)
         # The second knot and the last but one are no joints, which leaves an unknown for each knot.
         joints = [self.knots[0], *self.knots[2:-2], self.knots[-1]]
@@ -327,7 +329,9 @@ class Combination(Definition):
         return partial(_fold, operator.add if self.sign == "+" else operator.mul, functions)
 
 
-def _fold(combine: Callable, functions: list[tuple[Callable, int]], x: Any, *values: Any) -> Any:
+def _fold(
+    combine: Callable, functions: list[tuple[Callable, int]], x: object, *values: object
+) -> Any:
     remaining = iter(values)
     return reduce(combine, (f(x, *(next(remaining) for _ in range(n))) for f, n in functions))
 

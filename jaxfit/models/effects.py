@@ -53,7 +53,7 @@ class _Transformed(Arguments):
     log: tuple[str, ...]
     slopes: tuple[Slope, ...]
 
-    def __call__(self, leaves: Sequence[Any], covariates: Any = None) -> dict[str, Any]:
+    def __call__(self, leaves: Sequence[object], covariates: object = None) -> dict[str, Any]:
         """With no `covariates`, where every z is zero."""
         remaining = iter(leaves)
         values = {name: part.from_leaves(remaining) for name, part in self.free.items()}
@@ -120,7 +120,7 @@ def _call_with_covariates(
     form: Form,
     by_curve: bool,
     x: Any,
-    *leaves: Any,
+    *leaves: object,
 ) -> Any:
     k = len(form.names)
     values = arguments(leaves, [x[i].ravel()[0] if by_curve else x[i] for i in range(k, len(x))])

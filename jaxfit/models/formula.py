@@ -29,7 +29,7 @@ def _from_numpy(name: str) -> Callable:
 
 
 def _from_scipy(name: str) -> Callable:
-    def function(*values: Any) -> Any:
+    def function(*values: object) -> Any:
         # SciPy takes long to import, and most formulas need none of it.
         plain = namespace(*values) is np
         return (getattr(import_module("scipy.special"), name) if plain else TWINS[name])(*values)
@@ -106,7 +106,7 @@ class Formula:
     def __reduce__(self) -> tuple:
         return Formula, (self.text,)
 
-    def __call__(self, values: Mapping[str, Any]) -> Any:
+    def __call__(self, values: Mapping[str, object]) -> Any:
         try:
             with np.errstate(all="ignore"):
                 return self._evaluate(values)

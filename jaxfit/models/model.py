@@ -37,7 +37,7 @@ class Model(Sealed):
 
     is_live = False
 
-    def __init__(self, source: Any, *, name: str | None = None, doc: str = "") -> None:
+    def __init__(self, source: object, *, name: str | None = None, doc: str = "") -> None:
         part = _part_for(source)
         key = key_of(part.definition.code)
         definition = freeze(part.definition)
@@ -68,7 +68,7 @@ class Model(Sealed):
         return document_of(self._part)
 
     @classmethod
-    def from_document(cls, document: Mapping[str, Any]) -> "Model":
+    def from_document(cls, document: Mapping[str, object]) -> "Model":
         """The inverse of `to_document`."""
         return cls(part_from(document))
 
@@ -127,20 +127,20 @@ class Model(Sealed):
             raise ModelError(f"A part's name is letters, digits and underscores, not {label!r}.")
         return Model(self._part.but(label=label))
 
-    def __add__(self, other: Any) -> "Model":
+    def __add__(self, other: object) -> "Model":
         return combine("+", [self, other])
 
-    def __mul__(self, other: Any) -> "Model":
+    def __mul__(self, other: object) -> "Model":
         return combine("*", [self, other])
 
-    def __radd__(self, other: Any) -> "Model":
+    def __radd__(self, other: object) -> "Model":
         return self if isinstance(other, int) and other == 0 else combine("+", [other, self])
 
-    def __rmul__(self, other: Any) -> "Model":
+    def __rmul__(self, other: object) -> "Model":
         return combine("*", [other, self])
 
     @np.errstate(all="ignore")
-    def __call__(self, x: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, x: object, *args: object, **kwargs: object) -> Any:
         """The values at x, which is an array, or a mapping or tuple of them."""
         form, columns = self._predictors(x)
         model = self.for_form(form)
@@ -189,7 +189,7 @@ class Model(Sealed):
         return self._part.definition.function(self._form)
 
     def parameters(
-        self, form: Form, p0: Any, lead: Shape = (), tied: Mapping[str, Any] | None = None
+        self, form: Form, p0: object, lead: Shape = (), tied: Mapping[str, object] | None = None
     ) -> ParameterMap:
         """`p0` gives the shapes, after any `lead` axes of a batch."""
         model = self.for_form(form)
@@ -244,7 +244,7 @@ class LiveModel(Model):
     is_live = True
 
     @classmethod
-    def of(cls, function: Any) -> Model:
+    def of(cls, function: object) -> Model:
         """The same object as last time, if the function seems not to have changed."""
         key = key_of(function)
         seen = _seen(key)
@@ -271,7 +271,7 @@ def _seen(key: Hashable) -> list[Model]:
     return []
 
 
-def _part_for(source: Any) -> ModelPart:
+def _part_for(source: object) -> ModelPart:
     if isinstance(source, ModelPart | Model):
         return source if isinstance(source, ModelPart) else source.part
     if isinstance(source, str):
@@ -285,7 +285,7 @@ def _part_for(source: Any) -> ModelPart:
     return ModelPart(Coded.of(source), name)
 
 
-def combine(sign: str, sources: Sequence[Any]) -> Model:
+def combine(sign: str, sources: Sequence[object]) -> Model:
     """Their sum or product. A sum within a sum is spread out, unless it has been named."""
     parts: list[ModelPart] = []
     for part in map(_part_for, sources):

@@ -4,7 +4,7 @@ import hashlib
 import pickle
 import uuid
 from functools import cached_property, lru_cache
-from typing import Any, Self
+from typing import Self
 
 
 class Sealed:
@@ -15,7 +15,7 @@ class Sealed:
         raise NotImplementedError
 
     @classmethod
-    def assembled(cls, *ingredients: Any) -> Self:
+    def assembled(cls, *ingredients: object) -> Self:
         """From what it was pickled as."""
         return cls(*ingredients)
 

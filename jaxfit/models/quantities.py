@@ -38,12 +38,12 @@ class Expression(Holder):
         name = getattr(self.source, "__name__", "function")
         return self.formula.text if self.formula else f"{name}({', '.join(self.names)})"
 
-    def __call__(self, values: Mapping[str, Any]) -> Any:
+    def __call__(self, values: Mapping[str, object]) -> Any:
         wanted = {name: values[name] for name in self.names}
         return self.source(wanted) if self.takes_mapping else self.source(**wanted)
 
 
-def expression(source: Any, known: tuple[str, ...], by_name: bool = False) -> Expression:
+def expression(source: object, known: tuple[str, ...], by_name: bool = False) -> Expression:
     """Unless `by_name`, a function whose one argument isn't `known` gets a dict of them all."""
     if isinstance(source, str):
         formula = _formula(source)
@@ -80,7 +80,7 @@ class Arguments(Holder):
         no_trees = all(isinstance(part, Tensor) for part in self.free.values())
         return no_trees and all(tie.formula for tie in self.ties.values())
 
-    def __call__(self, leaves: Sequence[Any]) -> dict[str, Any]:
+    def __call__(self, leaves: Sequence[object]) -> dict[str, Any]:
         remaining = iter(leaves)
         values = {name: part.from_leaves(remaining) for name, part in self.free.items()}
         for name, tie in self.ties.items():
@@ -88,7 +88,7 @@ class Arguments(Holder):
         return values
 
 
-def _as_array(value: Any) -> Any:
+def _as_array(value: object) -> Any:
     """A pytree's fitted leaves are laid end to end."""
     leaves = jax.tree.leaves(value)
     xp = namespace(*leaves)
@@ -101,7 +101,7 @@ def _as_array(value: Any) -> Any:
     return xp.asarray(value)
 
 
-def _end_to_end(arguments: Arguments, wanted: list[Expression], x: Any, *leaves: Any) -> Any:
+def _end_to_end(arguments: Arguments, wanted: list[Expression], x: object, *leaves: object) -> Any:
     values = arguments(leaves)
     parts = [_as_array(part(values)).ravel() for part in wanted]
     entries = namespace(*parts).concatenate(parts)

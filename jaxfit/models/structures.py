@@ -31,13 +31,13 @@ class Tensor:
     def labels(self, name: str) -> list[str]:
         return [f"{name}{list(index) or ''}" for index in np.ndindex(self.shape)]
 
-    def from_leaves(self, leaves: Iterator[Any]) -> Any:
+    def from_leaves(self, leaves: Iterator[object]) -> Any:
         return next(leaves)
 
-    def leaves(self, value: Any) -> list[Any]:
+    def leaves(self, value: object) -> list[Any]:
         return [value]
 
-    def flat(self, value: Any, blank: float) -> np.ndarray:
+    def flat(self, value: object, blank: float) -> np.ndarray:
         return np.asarray(blank if value is None else value, float)
 
     def built(self, entries: Any) -> Any:
@@ -86,11 +86,11 @@ class Tree:
         pairs = self._fitted.items()
         return [label for path, leaf in pairs for label in leaf.labels(name + _spelt(path))]
 
-    def from_leaves(self, leaves: Iterator[Any]) -> Any:
+    def from_leaves(self, leaves: Iterator[object]) -> Any:
         filled = [next(leaves) if isinstance(slot, Tensor) else slot for slot in self.slots]
         return jax.tree.unflatten(self.definition, filled)
 
-    def leaves(self, value: Any) -> list[Any]:
+    def leaves(self, value: object) -> list[Any]:
         """From the whole tree or a prefix of it, with None for each leaf that it leaves out."""
         fitted = self._fitted
         given = dict(
@@ -105,7 +105,7 @@ class Tree:
         prefixes = ([path[:depth] for depth in range(len(path) + 1)] for path in fitted)
         return [next((given[p] for p in paths if p in given), None) for paths in prefixes]
 
-    def flat(self, value: Any, blank: float) -> np.ndarray:
+    def flat(self, value: object, blank: float) -> np.ndarray:
         if isinstance(value, np.ndarray) and value.shape[-1:] == self.shape:
             return value.astype(float)
         parts = []
@@ -121,7 +121,7 @@ class Tree:
         lead = np.broadcast_shapes(*(part.shape[:-1] for part in parts))
         return np.concatenate([np.broadcast_to(a, lead + a.shape[-1:]) for a in parts], -1)
 
-    def built(self, entries: Any) -> Any:
+    def built(self, entries: object) -> Any:
         return self.from_leaves(leaf.built(part) for leaf, part in self._cut(entries))
 
     def owned(self, entries: np.ndarray) -> Any:
@@ -137,7 +137,7 @@ Structure = Tensor | Tree
 SCALAR = Tensor(())
 
 
-def structure_of(start: Any, lead: Shape = ()) -> Structure:
+def structure_of(start: object, lead: Shape = ()) -> Structure:
     """That of a parameter with this start, which may have a batch's `lead` axes in front."""
     if isinstance(start, float | int | None):
         return SCALAR
@@ -167,10 +167,10 @@ def is_tensor(value: Any) -> bool:
         return False
 
 
-def _fitted_leaves(tree: Any) -> list[bool]:
+def _fitted_leaves(tree: object) -> list[bool]:
     """In plain containers, every number. In a module with arrays, a lone number is a setting."""
 
-    def is_whole(node: Any) -> bool:
+    def is_whole(node: object) -> bool:
         return not isinstance(node, Mapping | Sequence) or isinstance(node, str)
 
     fitted = []

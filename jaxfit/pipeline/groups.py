@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -173,7 +173,7 @@ def find_group(key: Hashable, keys: "pd.Index") -> int:
     return int(number)
 
 
-def _fill(value: Any, own: "pd.Index", keys: "pd.Index") -> object:
+def _fill(value: object, own: "pd.Index", keys: "pd.Index") -> object:
     """Values by key need only cover the groups that have the parameter. The rest get stand-ins."""
     if isinstance(value, list | tuple):
         return type(value)(_fill(part, own, keys) for part in value)

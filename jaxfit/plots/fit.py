@@ -41,7 +41,7 @@ def look_of(
     x: Predictor = None,
     data: bool = True,
     components: bool = False,
-    **style: Any,
+    **style: object,
 ) -> Look:
     require_level(level)
     kinds = [bands] if isinstance(bands, str) else bands or ()

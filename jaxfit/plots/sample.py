@@ -96,7 +96,7 @@ class Sample:
         label(ax, self.layout.x[along], self.y_label)
 
     def draw(
-        self, ax: Axes, along: int, run: int, chosen: np.ndarray | bool = True, **style: Any
+        self, ax: Axes, along: int, run: int, chosen: np.ndarray | bool = True, **style: object
     ) -> Any:
         """One run's points against a predictor."""
         kept, axis = np.isfinite(self.y[run]) & chosen, self.layout.x[along]

@@ -1,7 +1,7 @@
 """`BatchResult`."""
 
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -63,7 +63,7 @@ class BatchResult(ManyResults[Batch]):
     def _point_axes(self) -> int:
         return len(self._source.curves.points)
 
-    def _along_x(self, values: np.ndarray, x: Any, shape: Shape) -> Values:
+    def _along_x(self, values: np.ndarray, x: object, shape: Shape) -> Values:
         """For xarray, with the new points' coordinates as well."""
         if (like := self._template) is None:
             return values

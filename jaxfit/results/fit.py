@@ -276,7 +276,7 @@ class FitResult(FitStatistics):
         label: str | None = None,
         logx: bool = False,
         logy: bool = False,
-        **style: Any,
+        **style: object,
     ) -> "Axes":
         """The data, curve, bands and equation.
 
@@ -317,7 +317,7 @@ class FitResult(FitStatistics):
 
         return history(self, ax)
 
-    def plot_diagnostics(self, **options: Any) -> "Figure":
+    def plot_diagnostics(self, **options: object) -> "Figure":
         """The fit, its residuals and their Q-Q plot in one figure. It takes `plot`'s options."""
         from jaxfit.plots.fit import diagnostics
 

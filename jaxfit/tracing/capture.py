@@ -55,7 +55,7 @@ class Holder:
 class ModuleCopy:
     """Stands for a module, with copies of the attributes that are read by name."""
 
-    def __init__(self, module: Any, view: Callable[[Any], Any] | None = None) -> None:
+    def __init__(self, module: object, view: Callable[[Any], Any] | None = None) -> None:
         self._jaxfit_source = module, view
 
     def __getattr__(self, name: str) -> Any:
@@ -164,7 +164,7 @@ class Walk:
             tag = kind if package(kind.__module__) in LIBRARIES else None
         return tag, *parts, *[self._key(part, depth + 1) for part in parts.values()]
 
-    def _leaf_key(self, value: Any) -> Any:
+    def _leaf_key(self, value: object) -> Any:
         if isinstance(value, ModuleType | np.ufunc):
             return value
         if type(value) is np.ndarray and not value.dtype.hasobject:
@@ -280,13 +280,13 @@ class Copy:
 
     scope: dict[str, Any] = vars(builtins)
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         self.walk = Walk(root)
         self._twins: dict[int, tuple[Any, Any]] = {}  # with the original, to keep its id in use
         self.unwrapped_jit = False  # whose own cache would ignore a changed global
         self.value = self.of(root)
 
-    def of(self, value: Any, depth: int = 0) -> Any:
+    def of(self, value: object, depth: int = 0) -> Any:
         if type(value) in PLAIN:
             return value
         if id(value) not in self._twins:
@@ -298,7 +298,7 @@ class Copy:
             )
         return self._twins[id(value)][0]
 
-    def leaf(self, value: Any) -> Any:
+    def leaf(self, value: object) -> Any:
         """The copy of something that is taken whole."""
         is_data = package(type(value).__module__) in _HOLD_DATA and not hasattr(value, "__name__")
         if is_data and not type(value).__module__.startswith("scipy.stats"):
@@ -306,10 +306,10 @@ class Copy:
                 return copy.deepcopy(value)
         return value
 
-    def module(self, original: Any) -> ModuleCopy:
+    def module(self, original: object) -> ModuleCopy:
         return ModuleCopy(original)
 
-    def _keep(self, original: Any, twin: T) -> T:
+    def _keep(self, original: object, twin: T) -> T:
         self._twins[id(original)] = twin, original
         return twin
 

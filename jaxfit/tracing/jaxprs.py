@@ -69,7 +69,7 @@ def walk(
     return read(jaxpr.outvars)
 
 
-def bind(eqn: JaxprEqn, args: Sequence[Any]) -> list[Array]:
+def bind(eqn: JaxprEqn, args: Sequence[object]) -> list[Array]:
     """Carry out one equation in JAX."""
     result = eqn.primitive.bind(*args, **eqn.primitive.get_bind_params(eqn.params))
     return result if eqn.primitive.multiple_results else [result]
@@ -95,7 +95,7 @@ class Variable:
         return math.prod(self.shape)
 
     @staticmethod
-    def of(given: Any) -> "Variable":
+    def of(given: object) -> "Variable":
         """A value as it is, and anything else as a constant."""
         if isinstance(given, Variable):
             return given

@@ -171,12 +171,12 @@ def evaluate(nodes: Iterable[Node], x: Any, theta: Any, apply: Callable, known: 
     return known
 
 
-def hoist(outputs: Sequence[Entry], theta: Any, apply: Callable) -> Callable[[Any], list]:
+def hoist(outputs: Sequence[Entry], theta: object, apply: Callable) -> Callable[[Any], list]:
     """Evaluate now what all rows share. The result gives the outputs from a row's x."""
     nodes = sort_nodes(outputs)
     fixed = evaluate([node for node in nodes if not node.on_x], (), theta, apply, {})
 
-    def on_row(x: Any) -> list:
+    def on_row(x: object) -> list:
         known = evaluate([node for node in nodes if node.on_x], x, (), apply, dict(fixed))
         return [known.get(output, output) for output in outputs]
 

@@ -114,7 +114,7 @@ class _LastStep:
     def __iter__(self) -> Iterator["Array | _LastStep"]:
         return (self[i] for i in range(len(self._array)))
 
-    def __getitem__(self, key: Any) -> "Array | _LastStep":
+    def __getitem__(self, key: object) -> "Array | _LastStep":
         keys = key if isinstance(key, tuple) else (key,)
         if len(keys) < self._array.ndim:
             return _LastStep(self._array[key])
@@ -126,7 +126,7 @@ class _LastStep:
 
 
 def _pose(
-    rates: Callable, t0: Any, y0: Any, times: Any, longest: float, rtol: Any, atol: Any
+    rates: Callable, t0: object, y0: object, times: object, longest: float, rtol: Any, atol: Any
 ) -> Callable[[ArrayLike], Array]:
     """The solution of y' = rates(t, y), as a function from times to (times, states)."""
     start = _entries([t0, y0])

@@ -247,12 +247,12 @@ class DeviceProgram:
         return jax.vmap(one, -1, -1)(x, theta)
 
 
-def _is_lost(values: Any, columns: Any) -> Any:
+def _is_lost(values: object, columns: Any) -> Any:
     xp = columns.__array_namespace__()
     return xp.isfinite(values) & ~xp.isfinite(columns)
 
 
-def _mend(values: Any, columns: Any, moved: Any, steps: Any) -> Any:
+def _mend(values: object, columns: Any, moved: Any, steps: object) -> Any:
     """With a difference quotient where a finite value has no finite derivative."""
     xp, quotients = columns.__array_namespace__(), (moved - values) / steps
     # NaN is a step past the edge of the domain, as in sqrt(x - c) where x is c.

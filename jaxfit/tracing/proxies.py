@@ -30,7 +30,7 @@ class Proxy:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.value, name)
 
-    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
+    def __array__(self, *args: Any, **kwargs: object) -> np.ndarray:
         return self.value.__array__(*args, **kwargs)
 
     def __len__(self) -> int:
@@ -43,7 +43,7 @@ class Proxy:
         decide = _decide.get(bool) if isinstance(self.value, Tracer) else bool
         return decide(self.value)
 
-    def __setitem__(self, key: Any, new: Any) -> None:
+    def __setitem__(self, key: object, new: object) -> None:
         """As a choice among the old and new entries, which a graph can follow."""
         key, new = unwrap((key, new))
         xp = jnp if any(isinstance(a, Tracer) for a in jax.tree.leaves((self.value, new))) else np
@@ -65,7 +65,7 @@ for _name in (*_ARITHMETIC, "lt", "le", "gt", "ge", "eq", "ne", "neg", "abs", "i
         setattr(Proxy, f"__r{_name}__", _forward(lambda a, b, f=_function: f(b, a)))
 
 
-def unwrap(tree: Any) -> Any:
+def unwrap(tree: object) -> Any:
     """With each proxy's array in its place."""
     return jax.tree.map(lambda leaf: leaf.value if isinstance(leaf, Proxy) else leaf, tree)
 

@@ -63,7 +63,7 @@ def _polyval(coefficients: Any, x: Any) -> Any:
     return reduce(lambda total, coefficient: total * x + coefficient, coefficients, 0 * x)
 
 
-def _extreme(builtin: Callable, pairwise: Callable, *values: Any, **options: Any) -> Any:
+def _extreme(builtin: Callable, pairwise: Callable, *values: Any, **options: object) -> Any:
     values = tuple(value.value if isinstance(value, Proxy) else value for value in values)
     if len(values) == 1 and not options and is_traced(values[0]) and values[0].ndim == 1:
         return values[0].max() if builtin is max else values[0].min()
@@ -72,7 +72,7 @@ def _extreme(builtin: Callable, pairwise: Callable, *values: Any, **options: Any
     return builtin(*values, **options)
 
 
-def _cumulative_trapezoid(y: Any, x: Any = None, dx: float = 1.0, *, initial: Any = None) -> Any:
+def _cumulative_trapezoid(y: Any, x: Any = None, dx: float = 1.0, *, initial: object = None) -> Any:
     areas = jnp.cumsum((dx if x is None else jnp.diff(x)) * (y[..., 1:] + y[..., :-1]) / 2, -1)
     return areas if initial is None else jnp.concatenate([0 * y[..., :1], areas], -1)
 
@@ -90,7 +90,7 @@ def _piecewise_polynomial(starts: Any, coefficients: Any, x: Any) -> Any:
     return _polyval(own, x - start)
 
 
-def _interp(x: Any, xp: Any, fp: Any, *args: Any, **kwargs: Any) -> Any:
+def _interp(x: Any, xp: Any, fp: Any, *args: Any, **kwargs: object) -> Any:
     if args or kwargs or not odes.is_in_rates.get():
         return jnp.interp(x, xp, fp, *args, **kwargs)
     xp, fp = (a if is_traced(a) else np.asarray(a, float) for a in (xp, fp))
@@ -98,7 +98,7 @@ def _interp(x: Any, xp: Any, fp: Any, *args: Any, **kwargs: Any) -> Any:
     return _piecewise_polynomial(xp[:-1], (slopes, fp[:-1]), jnp.clip(x, xp[0], xp[-1]))
 
 
-def _interpolate(curve: Any, x: Any) -> Any:
+def _interpolate(curve: Any, x: object) -> Any:
     """One of SciPy's interpolators, as a template that is shifted or stretched."""
     scipy = import_module("scipy.interpolate")
     outside = np.full(2, np.nan)
@@ -120,7 +120,7 @@ def _interpolate(curve: Any, x: Any) -> Any:
     return jnp.where(x < pieces.x[0], outside[0], jnp.where(x > pieces.x[-1], outside[1], values))
 
 
-def _as_matrix(linear_filter: Callable, *args: Any, **options: Any) -> Any:
+def _as_matrix(linear_filter: Callable, *args: Any, **options: object) -> Any:
     """A fixed filter of one traced series, read off its response to each unit vector."""
     (place,) = (i for i, argument in enumerate(args) if is_traced(argument))
     (n,) = args[place].shape
@@ -157,7 +157,7 @@ def _solver_name(value: object) -> str | None:
     return next((n for n in _SOLVERS if solvers.get(n, solvers) is value), None)
 
 
-def _make_blank(either: Callable, *args: Any, **kwargs: Any) -> Any:
+def _make_blank(either: Callable, *args: object, **kwargs: object) -> Any:
     """`np.zeros` and its kin, whose result is often assigned to."""
     blank = either(*args, **kwargs)
     return Proxy(blank) if allows_assignment.get() and blank.dtype.kind == "f" else blank
@@ -166,12 +166,12 @@ def _make_blank(either: Callable, *args: Any, **kwargs: Any) -> Any:
 class _Joiner:
     """Stands for `np.r_`."""
 
-    def __getitem__(self, parts: Any) -> Any:
+    def __getitem__(self, parts: object) -> Any:
         parts = unwrap(parts)
         return namespace(*jax.tree.leaves(parts)).r_[parts]
 
 
-def _twin(function: Any, name: str) -> Callable | None:
+def _twin(function: object, name: str) -> Callable | None:
     for source, target in _TWIN_MODULES.items():
         if source in sys.modules and vars(sys.modules[source]).get(name) is function:
             twin = _OWN_TWINS.get((source, name))
@@ -192,7 +192,7 @@ class Translation(Copy):
         "min": partial(_extreme, min, jnp.minimum),
     }
 
-    def __init__(self, root: Any) -> None:
+    def __init__(self, root: object) -> None:
         self.has_used_twins = self.has_met_jax = False
         self.solvers: set[str] = set()  # of ODEs, that it may call
         super().__init__(root)
@@ -229,7 +229,9 @@ class Translation(Copy):
             return _Either(value, twin, self)
         return super().leaf(value)
 
-    def _integrate(self, original: Callable, twin: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _integrate(
+        self, original: Callable, twin: Callable, *args: object, **kwargs: object
+    ) -> Any:
         """A parameter may reach the equations by a closure, which only their trace can show."""
         args, kwargs = unwrap((args, kwargs)) if allows_assignment.get() else (args, kwargs)
         try:
@@ -245,11 +247,11 @@ class Translation(Copy):
         self.has_used_twins = True
         return result
 
-    def module(self, original: Any) -> ModuleCopy:
+    def module(self, original: object) -> ModuleCopy:
         return ModuleCopy(original, self.of)
 
 
-def _distribution(original: Any, translation: Translation) -> Any:
+def _distribution(original: object, translation: Translation) -> Any:
     """One of `scipy.stats`, to be given its parameters in each call or once and for all."""
     name = getattr(original, "name", None)
     if name not in _DISTRIBUTIONS:
@@ -261,7 +263,7 @@ def _distribution(original: Any, translation: Translation) -> Any:
         if (twin := getattr(twins, method, None))
     }
 
-    def given(*args: Any, **kwargs: Any) -> SimpleNamespace:
+    def given(*args: object, **kwargs: object) -> SimpleNamespace:
         return SimpleNamespace(
             **{n: lambda x, method=m: method(x, *args, **kwargs) for n, m in methods.items()}
         )
@@ -271,7 +273,7 @@ def _distribution(original: Any, translation: Translation) -> Any:
     return stand_in
 
 
-def _within_domain(twin: Callable, *args: Any, **kwargs: Any) -> Any:
+def _within_domain(twin: Callable, *args: object, **kwargs: object) -> Any:
     """As in SciPy, NaN where a scale or a shape is not positive."""
     given = inspect.signature(twin).bind(*args, **kwargs).arguments
     values = twin(*args, **kwargs)
@@ -298,7 +300,7 @@ class _Either:
         if isinstance(original, type):
             self.dtype: Any = np.dtype(original)  # so that it still serves as `dtype=`
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if allows_assignment.get():
             args, kwargs = unwrap((args, kwargs))
         if not any(map(is_traced, jax.tree.leaves((args, kwargs)))):
@@ -319,7 +321,7 @@ class Supervision(Copy):
     If it `is_precise` they also have tight tolerances, whatever the function asks for.
     """
 
-    def __init__(self, root: Any, is_precise: bool = False) -> None:
+    def __init__(self, root: object, is_precise: bool = False) -> None:
         self._is_precise = is_precise
         self._solves = self._calls = 0  # those that ended, and their calls of the right-hand side
         super().__init__(root)
@@ -331,11 +333,11 @@ class Supervision(Copy):
             return partial(self._solve, value)
         return super().leaf(value)
 
-    def _solve(self, solve_ivp: Callable, fun: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _solve(self, solve_ivp: Callable, fun: Callable, *args: object, **kwargs: Any) -> Any:
         usual = self._calls / self._solves if self._solves else math.inf
         limit, calls = np.clip(_UNUSUAL * usual, *_MOST_CALLS), count(1)
 
-        def counted(*arguments: Any) -> Any:
+        def counted(*arguments: object) -> Any:
             if next(calls) > limit:
                 raise OutOfStepsError(f"solve_ivp didn't finish in {limit:.0f} calls")
             return fun(*arguments)

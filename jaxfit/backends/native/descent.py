@@ -132,7 +132,7 @@ class _StageKernel:
                 passes: Any = _Passes(Space(lower, upper, np.zeros(1), 0.0, GRAM), write)
                 return solver(passes, theta, stage, 0)
 
-            def if_known(*args: Any) -> StageOutput | None:
+            def if_known(*args: object) -> StageOutput | None:
                 return run(*args) if _can_lower(run.trace(*args).jaxpr) else None
 
             with ir.without_subnormals():

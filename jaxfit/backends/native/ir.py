@@ -262,7 +262,7 @@ def variables(*values: Operand, size: int = 0, kind: str = FLOATS) -> Array:
     return array
 
 
-def call(function: str | Value, *args: Any, returns: str = "void") -> Any:
+def call(function: str | Value, *args: object, returns: str = "void") -> Any:
     """Call a function by its name or its address. Python numbers are indices."""
     values = [a.pointer if isinstance(a, Array) else typed(a, INDEX) for a in args]
     if isinstance(function, Value):

@@ -103,7 +103,7 @@ def lane_array(values: Sequence[Operand] | Operand) -> np.ndarray:
     return np.array(values, object)[..., None]
 
 
-def lower_function(function: Callable, *args: Any) -> Any:
+def lower_function(function: Callable, *args: object) -> Any:
     """Write the code of a JAX function of trees of arrays, and return its results."""
     leaves, tree = jax.tree.flatten(args)
     leaves = [np.asarray(leaf, object) for leaf in leaves]
@@ -119,7 +119,7 @@ def lower_function(function: Callable, *args: Any) -> Any:
         _writers.reset(token)
 
 
-def can_lower(function: Callable[[jax.Array], Any]) -> bool:
+def can_lower(function: Callable[[jax.Array], object]) -> bool:
     """Whether a user's function of floats keeps to the operations on floats that are known here."""
     known, seen = {*OPERATIONS, *IDENTITIES, *REARRANGEMENTS, "add_any"}, list[bool]()
 
@@ -138,7 +138,7 @@ _direct = Primitive("direct")
 _direct.def_abstract_eval(lambda *_, writer, size: ShapedArray((size, 1), np.float64))
 
 
-def write_directly(writer: Callable[..., Sequence[Operand]], size: int, *args: Any) -> jax.Array:
+def write_directly(writer: Callable[..., Sequence[Operand]], size: int, *args: object) -> jax.Array:
     """Within a lowered function, let `writer` write the code for an array of (size, 1) floats.
 
     It is given each argument as a flat list.

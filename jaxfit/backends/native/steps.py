@@ -28,7 +28,7 @@ class StoredTree:
     `at` is the same tree, with a list of each array's places.
     """
 
-    def __init__(self, tree: Any, memory: ir.Array) -> None:
+    def __init__(self, tree: object, memory: ir.Array) -> None:
         places = count()
         self._like = tree
         self.at = jax.tree.map(lambda leaf: [next(places) for _ in leaf.flat], tree)
@@ -42,7 +42,7 @@ class StoredTree:
 
         return jax.tree.map(load, self._like, self.at)
 
-    def write(self, memory: ir.Array, tree: Any) -> None:
+    def write(self, memory: ir.Array, tree: object) -> None:
         for i, entry in enumerate(entry for leaf in jax.tree.leaves(tree) for entry in leaf.flat):
             memory[i] = where(entry, 1, 0) if _is_mask(entry) else entry
 
@@ -162,9 +162,9 @@ class Steps:
         return jax.tree.map(lambda place: lane_array(memory[place - first]), self.totals.moments)
 
     def _lower(
-        self, function: Callable, inputs: ir.Array, solve: Callable | None, *args: Any
+        self, function: Callable, inputs: ir.Array, solve: Callable | None, *args: object
     ) -> Any:
-        def in_space(lower: Array, upper: Array, linear: Array, *args: Any) -> Any:
+        def in_space(lower: Array, upper: Array, linear: Array, *args: object) -> Any:
             return function(Space(lower, upper, linear != 0, 0.0, _Summaries(self.p, solve)), *args)
 
         return lower_function(

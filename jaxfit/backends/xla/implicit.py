@@ -87,13 +87,13 @@ def _in_float64(function: Callable, dtype: np.dtype) -> Callable:
     """`vmap` traces a function again outside any scope, so its rule has to enter this one anew."""
 
     @jax.custom_batching.custom_vmap
-    def scoped(*args: Any) -> Any:
+    def scoped(*args: object) -> Any:
         with tracing():
             result = function(*jax.tree.map(lambda a: a.astype(np.float64), args))
             return jax.tree.map(lambda a: a.astype(dtype), result)
 
     @scoped.def_vmap
-    def _(size: int, batched: Any, *args: Any) -> tuple:
+    def _(size: int, batched: Any, *args: object) -> tuple:
         axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
         result = _in_float64(jax.vmap(function, axes), dtype)(*args)
         return result, jax.tree.map(lambda _: True, result)
