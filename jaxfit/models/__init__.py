@@ -20,7 +20,7 @@ def __dir__() -> list[str]:
     return [*__all__, *BUILT_IN]
 
 
-def as_model(model: object) -> Model:
+def as_model(model: Any) -> Model:
     """Any `model` argument as a Model. That of a function follows it, and isn't frozen."""
     if isinstance(model, Model):
         return model
