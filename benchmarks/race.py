@@ -118,7 +118,8 @@ def print_race():
     print(f"{len(OPTIMIZERS)} optimizers x {len(RATES)} rates x {len(STARTS)} starts: {ours:.2f} s")
     for compiled in compiled_for_each_rate, compiled_once:
         expected, theirs = in_fresh_process(race_by_hand, compiled, goal)
-        same = np.isclose(reached, expected, equal_nan=True).mean()  # Rounding parts chaotic runs.
+        # A loop stops when it first reaches the goal, and a race when a run stays there.
+        same = np.isclose(reached, expected, equal_nan=True).mean()
         print(
             f"  loops {compiled.__name__.replace('_', ' ')}: {theirs:.2f} s, {theirs / ours:.1f} "
             f"times as long; {same:.0%} of the runs take the very same steps"

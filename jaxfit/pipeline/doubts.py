@@ -14,7 +14,7 @@ import numpy as np
 from jaxfit.pipeline.fits import Flag, where
 from jaxfit.problem.likelihoods import Likelihood
 from jaxfit.problem.problem import Independent
-from jaxfit.records import box, is_any, unbox
+from jaxfit.records import box, is_any, take, unbox
 from jaxfit.solvers.assess import Outcome
 from jaxfit.solvers.diagnostics import expect_smoothness
 from jaxfit.tolerances import EXACT
@@ -37,10 +37,12 @@ def doubt_flags(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndarra
     """Unboxed. The problem is as it was solved, with any weights that were estimated."""
     if outcome.serial is None:
         return np.zeros(len(outcome.cost), int)
-    serial, used = unbox(outcome.serial, outcome.used)
-    if is_any(is_serial := serial > _serial_limit(used)):
-        (serial,) = unbox(_allow_for_roughness(problem, outcome))
-        is_serial = serial > _serial_limit(used)
+    (serial,) = unbox(outcome.serial)
+    if is_any(is_serial := serial > _LENIENT):  # The few lanes that might be get a closer look.
+        lanes = np.flatnonzero(is_serial)
+        limit, is_serial = _serial_limit(outcome.used[lanes]), np.zeros(len(outcome.used), bool)
+        is_serial[lanes] = _allow_for_roughness(problem, outcome, lanes) > limit
+        (is_serial,) = unbox(is_serial)
     flags = where(is_serial, Flag.CORRELATED_RESIDUALS)
     if (trends := _trends(problem, outcome)) is not None:
         scores = trends.tolist()[0] if len(trends) == 1 else trends.T
@@ -61,7 +63,8 @@ def pooled_doubt_flags(pairs: Iterable[tuple[Independent, Outcome[np.ndarray]]])
             continue
         lanes, rows = np.isfinite(outcome.cost) & (outcome.used > 0), outcome.used
         bias = _MOST_BIAS * problem.n_free / np.sqrt(rows)
-        serial.append(np.stack([rows, bias, _allow_for_roughness(problem, outcome)], 1)[lanes])
+        scores = _allow_for_roughness(problem, outcome, np.arange(len(rows)))
+        serial.append(np.stack([rows, bias, scores], 1)[lanes])
         if (scores := _trends(problem, outcome)) is not None:
             trends.append(np.column_stack([rows, bias, scores])[lanes])
         if problem.likelihood.known_variance:
@@ -119,24 +122,28 @@ def _serial_limit(rows: np.ndarray) -> np.ndarray:
 
 
 @np.errstate(all="ignore")
-def _allow_for_roughness(problem: Independent, outcome: Outcome[np.ndarray]) -> np.ndarray:
-    """The serial scores, for curves that may be rough, as a coarsely sampled wave is.
+def _allow_for_roughness(
+    problem: Independent, outcome: Outcome[np.ndarray], lanes: np.ndarray
+) -> np.ndarray:
+    """These lanes' serial scores, for curves that may be rough, as a coarsely sampled wave is.
 
     Fitting lowers the residuals' lag-1 correlation by that of each Jacobian column over n. The
     score takes the columns to be smooth. Where that could decide, the curve stands for them.
     """
     assert outcome.serial is not None
-    serial, rows = outcome.serial.copy(), outcome.used
-    reach = (problem.n_free - 1) / np.sqrt(rows)  # in the score, of a unit of their correlation
+    serial, rows, n_free = outcome.serial[lanes], outcome.used[lanes], problem.n_free
+    n_free = take(np.atleast_1d(n_free), lanes)
+    reach = (n_free - 1) / np.sqrt(rows)  # in the score, of a unit of their correlation
     excess = serial - _serial_limit(rows)
-    if len(lanes := np.flatnonzero((excess > 0) & (excess < 2 * reach))):
-        data = problem.take(lanes).on_host().data
+    if len(near := np.flatnonzero((excess > 0) & (excess < 2 * reach))):
+        lanes = lanes[near]
+        data, share = problem.take(lanes).on_host().data, outcome.rss[lanes] / outcome.total[lanes]
         y = np.where(live := data.live(), data.y, 0)
-        y = np.where(live, y - (y.sum(1) / rows[lanes])[:, None], 0)
-        of_y, share = np.vecdot(y[:, 1:], y[:, :-1]) / np.vecdot(y, y), outcome.rss / outcome.total
-        of_curve = (of_y - (share * outcome.autocorrelation)[lanes]) / (1 - share[lanes])
-        assumed = expect_smoothness(problem.n_free, rows)[lanes] * (data.x.shape[1] == 1)
-        serial[lanes] -= reach[lanes] * np.fmax(assumed - np.maximum(of_curve, -1), 0)
+        y = np.where(live, y - (y.sum(1) / rows[near])[:, None], 0)
+        of_y = np.vecdot(y[:, 1:], y[:, :-1]) / np.vecdot(y, y)
+        of_curve = (of_y - share * outcome.autocorrelation[lanes]) / (1 - share)
+        assumed = expect_smoothness(n_free, rows)[near] * (data.x.shape[1] == 1)
+        serial[near] -= reach[near] * np.fmax(assumed - np.maximum(of_curve, -1), 0)
     return serial
 
 
