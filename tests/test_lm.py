@@ -203,3 +203,16 @@ def test_a_rate_that_has_crossed_zero_comes_back():
     y = 5 * np.exp(-0.4 * x) + 0.4 + np.random.default_rng(0).normal(0, 0.05, (20, 60))
     batch = jf.fit_batch("a*exp(-k*x) + c", x, y, p0=[-4.7, -0.1, 9.5], search=False)
     assert batch.success.all() and np.allclose(batch.params["k"], 0.4, atol=0.03)
+
+
+def test_like_terms_that_trade_places_on_the_way_keep_the_starts_names():
+    x = np.arange(0, 330, 10.0)
+    y = 0.375 + 1.94 * np.exp(-0.0129 * x) - 1.46 * np.exp(-0.0221 * x)
+    y += np.random.default_rng(0).normal(0, 1e-3, 33)
+    model, truth = "c + a*exp(-x*k) + b*exp(-x*m)", [0.375, 1.94, 0.0129, -1.46, 0.0221]
+    near = jf.fit(model, x, y, p0=truth)
+    starts = np.array([50, 150, 1, -100, 2]) * np.random.default_rng(0).lognormal(0, 0.1, (12, 5))
+    batch = jf.fit_batch(model, x, np.tile(y, (12, 1)), p0=starts)
+    for fit in [jf.fit(model, x, y, p0=start) for start in starts] + [batch[0]]:
+        assert np.allclose(fit.table(), near.table(), rtol=1e-3)
+        assert np.allclose(fit.cov, near.cov, rtol=1e-3)

@@ -87,14 +87,38 @@ def tidy(
 
 
 def restore_signs(problem: Independent, outcome: Solved, start: np.ndarray) -> Solved:
-    """Undo any crossing to a mirror image, such as a peak of negative width."""
+    """Undo any crossing to a mirror image: a peak of negative width, or like terms traded."""
     if not np.count_nonzero(outcome.theta * start < 0):
         return outcome
     signs = find_signs(problem, outcome.theta, start)
     if outcome.factor is not None:
         by_column = np.c_[signs, np.ones(len(signs))][:, None]
         outcome = outcome.but(factor=outcome.factor * by_column)
-    return outcome.but(theta=signs * outcome.theta)
+    outcome = outcome.but(theta=signs * outcome.theta)
+    return outcome if problem.priors is not None else _restore_order(problem, outcome, start)
+
+
+def _restore_order(problem: Independent, outcome: Solved, start: np.ndarray) -> Solved:
+    """Put like terms in the start's order, where that gives them more of its signs."""
+    theta, start = outcome.theta, np.broadcast_to(start, outcome.theta.shape)
+    order = unmoved = np.indices(theta.shape)[1]
+    for terms in find_symmetries(problem, theta[0]).alike:
+        ranks = np.argsort(np.argsort(start[:, terms[:, 0]], axis=1), axis=1)
+        trial = order.copy()
+        trial[:, terms] = terms[np.take_along_axis(theta[:, terms[:, 0]].argsort(1), ranks, 1)]
+        old, new = (np.take_along_axis(theta, each, 1) for each in (order, trial))
+        is_better = (new * start < 0).sum(1) < (old * start < 0).sum(1)
+        is_better &= ((new >= problem.lower) & (new <= problem.upper)).all(1)
+        order = np.where(is_better[:, None], trial, order)
+    if np.array_equal(order, unmoved):
+        return outcome
+    if outcome.factor is not None:
+        columns = np.c_[order, np.full(len(order), order.shape[1])][:, None]
+        factor = np.linalg.qr(np.take_along_axis(outcome.factor, columns, 2), "r")
+        has_moved = (order != unmoved).any(1)[:, None, None]
+        outcome = outcome.but(factor=np.where(has_moved, factor, outcome.factor))
+    theta, variance = (np.take_along_axis(a, order, 1) for a in (theta, outcome.variance))
+    return outcome.but(theta=theta, variance=variance)
 
 
 def find_signs(problem: Independent, theta: np.ndarray, start: np.ndarray) -> np.ndarray:
