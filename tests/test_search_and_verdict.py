@@ -129,3 +129,12 @@ def test_a_loose_tolerance_is_not_a_success():
 def test_patterned_residuals_are_mentioned():
     assert "patterned" in str(jf.fit("linear", X, Y))
     assert "patterned" not in str(jf.fit(DECAY, X, Y))
+
+
+@pytest.mark.filterwarnings("ignore::jaxfit.FitWarning")
+def test_round_off_along_a_redundant_direction_is_no_failure():
+    x = np.array([0, 0.1, 0.25, 0.5, 1, 2, 4])
+    y = 9e4 * np.exp(-4 * x) + np.random.default_rng(0).normal(0, 1e3, (100, 7))
+    redundant = jf.fit_batch("v*(1 - e + e*exp(-k*(x - t0)))", x, y)
+    assert redundant.success.mean() > 0.95 and not redundant.flagged("no_finite_optimum").any()
+    assert np.allclose(redundant.rss, jf.fit_batch("exponential_decay", x, y).rss, rtol=1e-3)

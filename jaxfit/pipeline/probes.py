@@ -36,7 +36,7 @@ _RUNG, _RUNGS = 4.0, 40  # a ladder of offsets, which spans 24 decades
 _LOWEST_RUNG = 1e-6  # of the parameter
 _STEEPEST = 5  # near a fold the cost rises as the offset's square, and then as its fourth power
 _NEAR = 30  # times its size or its start; a fragile model isn't called farther out
-_STRETCHES = (4, 30, 1e-90)  # of a parameter; the last brings it back, however far it has run
+_STRETCHES = (4, 30, 1e-9)  # of a parameter, to see whether it is running away
 _VAGUE = 0.15  # of the range of x; an error in x this large may give the cost several minima
 _MIRRORED = (-3, -30, 3, 30)  # times its start: how far a fit with such errors is moved
 _NO_WORSE = 1e-6  # relatively, for the cost
@@ -310,6 +310,7 @@ def find_runaways(problem: Problem, outcome: Solved) -> np.ndarray:
     runs = np.broadcast_to(problem.free, outcome.theta.shape).copy()
     for stretch in _STRETCHES:
         trials = outcome.theta * stretch
+        trials = trials if stretch > 1 else trials.clip(-1, 1)  # It may have run as far as 1e80.
         inside = (trials >= problem.lower) & (trials <= problem.upper)
         runs &= inside | (stretch < 1)
         lane, which = np.nonzero(runs & inside)

@@ -87,8 +87,20 @@ def _flag_rank(problem: Problem, fits: Fits) -> Fits:
     if len(lanes := np.flatnonzero(deficit > 0)):
         usual = _usual_rank(problem.take(lanes), fits.theta[lanes])
         flags[lanes] |= where(inverse.rank[lanes] < usual, Flag.DEGENERATE)
+    # Along a redundant model's null directions, the gradient is only round-off.
+    is_redundant = (deficit > 0) & (flags & Flag.DEGENERATE == 0) & (fits.stop == Stop.STALLED)
+    is_stationary = is_redundant & (_measure_distance(fits, inverse.root, dof) <= STATIONARY)
+    flags &= ~where(is_stationary, Flag.NOT_CONVERGED)
     dispersion = fits.dispersion * np.maximum(dof - deficit, 1) / np.maximum(dof, 1)
     return fits.but(variance=inverse.variance, dispersion=dispersion, flags=flags)
+
+
+def _measure_distance(fits: Fits, root: np.ndarray, dof: np.ndarray) -> np.ndarray:
+    """To the optimum, in standard errors, along the directions that `root` spans."""
+    assert fits.factor is not None
+    residuals = fits.factor[..., -1]
+    step = (residuals[:, None] @ fits.factor[..., :-1] @ root)[:, 0]
+    return np.sqrt(np.vecdot(step, step) * np.maximum(dof, 1) / np.vecdot(residuals, residuals))
 
 
 def _are_faint(problem: Problem, fits: Fits) -> np.ndarray:
