@@ -107,3 +107,10 @@ def test_a_batch_exports_a_table(tmp_path):
     batch = jf.fit_batch("linear", X, [Y, 2 * Y])
     batch.export(tmp_path / "fits.csv")
     assert list(pd.read_csv(tmp_path / "fits.csv")["a"]) == approx(batch.params["a"])
+
+
+def test_an_old_fit_with_errors_in_x_keeps_its_criteria(shared_data, tmp_path):
+    folder = shared_data / "saved-format-1"
+    expected = json.loads((folder / "expected.json").read_text())["errors_in_x"]["aicc"]
+    jf.load(folder / "errors_in_x.json").save(tmp_path / "again.json")
+    assert jf.load(tmp_path / "again.json").aicc == pytest.approx(expected)

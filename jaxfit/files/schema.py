@@ -56,14 +56,15 @@ SETTINGS = {
     "max_steps": "max_steps",
     "tol": "tol",
     "seed": "seed",
+    "aic_counts_x_sigma": "aic_counts_x_sigma",
 }
 STOPS = ("running", "tolerance", "stalled", "max_steps", "not_finite", "diverged")
 
 
 def upgrade(document: Document) -> Document:
     """A document of any released version, as one of this version."""
-    for upgrade in (_from_version_1, _from_version_2)[document["format_version"] - 1 :]:
-        document = upgrade(document)
+    for step in (_from_version_1, _from_version_2)[document["format_version"] - 1 :]:
+        document = step(document)
     return document
 
 
@@ -76,6 +77,7 @@ def _from_version_2(old: Document) -> Document:
     return old | {
         "noise": {name: value for name, value in noise.items() if value is not None},
         "layout": old["layout"] | {"x": axes, "y_unit": None},
+        "options": old["options"] | {"aic_counts_x_sigma": False},
         "log": [],
         "covariates": {},
     }

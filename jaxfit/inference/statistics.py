@@ -62,10 +62,9 @@ def criteria(fit: Fit) -> Criteria:
     n_noise = (not likelihood.known_variance) + len(fit.task.problem.likelihood.parameter_names)
     # Where the noise doesn't depend on the curve, the rss says all that the curve would.
     fitted = np.zeros((1, 1)) if likelihood.starts_anywhere else problem.measured.values(fits.theta)
-    # An error in x adds to the variance of y by the curve's slope.
-    block = (
-        problem.measured if problem.data.x_sigma is None else at_feet(problem.measured, fits.theta)
-    )
+    block = problem.measured
+    if problem.data.x_sigma is not None and fit.plan.options.aic_counts_x_sigma:
+        block = at_feet(block, fits.theta)  # An error in x adds to y's variance, by the slope.
     value = likelihood.log_likelihood(block.data, fitted, squares_of(fit, rank), fits.used)
     return Criteria(value, rank + n_noise, fits.used)
 

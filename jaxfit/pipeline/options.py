@@ -48,6 +48,7 @@ class Options(Record):
     seed: int = 0
     devices: Devices | None = None
     backend: str = "auto"
+    aic_counts_x_sigma: bool = True  # A result that was saved before format 3 keeps its criteria.
 
     def solver_for(self, problem: Problem) -> str | Descent:
         """What "auto" means for this problem."""
