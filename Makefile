@@ -23,7 +23,7 @@ lint: $(VENV)/with-lint $(VENV)/with-test
 	$(BIN)/lint-imports
 
 bench: $(VENV)/with-bench
-	for name in batch workloads large joint analysis examples race latency mixed random_problems; do \
+	for name in batch options workloads large joint analysis examples race latency mixed random_problems; do \
 		$(BIN)/python benchmarks/$$name.py || exit 1; done
 
 gpu: $(VENV)/with-cuda $(VENV)/with-test $(VENV)/with-bench
