@@ -73,7 +73,7 @@ def discover(
     for candidate in candidates:
         text, values = notation.write(candidate.form, form.names, rows.origins)
         p0 = {name: each[0] if by is None else rows.by_group(each) for name, each in values.items()}
-        requests[text] = request.but(model=text, p0=p0)
+        requests[text] = request.but(model=text, parameters=request.parameters._replace(p0=p0))
         symbols[text] = length.size_of(text), candidate.cost
     for label, model in own.items():
         requests[label], symbols[label] = request.but(model=model), _measure(model, form)

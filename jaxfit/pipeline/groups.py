@@ -129,7 +129,9 @@ def plan_groups(request: Request, by: object) -> tuple[Groups, list[Section]]:
         numbers = np.arange(len(groups.keys))
         return groups, [Section(*_plan_groups(request, curves, groups, numbers), numbers)]
     if any(
-        not hasattr(given, "keys") for given in (request.p0, request.bounds) if given is not None
+        not hasattr(given, "keys")
+        for given in (request.parameters.p0, request.parameters.bounds)
+        if given is not None
     ):
         raise InputError('With a model for each group, give p0 and bounds by name: {"k": ...}.')
     sections, used, names = [], set[str](), dict[str, None]()
@@ -137,9 +139,10 @@ def plan_groups(request: Request, by: object) -> tuple[Groups, list[Section]]:
         own, own_names = request.for_model(as_model(model), curves.layout)
         used, names = used | own.mentioned, names | dict.fromkeys(own_names)
         for role in ("p0", "bounds", "fixed", "priors"):
-            if (given := getattr(own, role)) is not None:
+            if (given := getattr(own.parameters, role)) is not None:
                 keys = groups.keys[numbers]
-                own = own.but(**{role: {k: _fill(v, keys, groups.keys) for k, v in given.items()}})
+                filled = {k: _fill(v, keys, groups.keys) for k, v in given.items()}
+                own = own.but(parameters=own.parameters._replace(**{role: filled}))
         plan, every = _plan_groups(own, curves, groups, numbers)
         sections.append(Section(plan, every.only(numbers), numbers))
     for name in request.mentioned - used:

@@ -45,13 +45,7 @@ class Request(Record):
     model: object
     measurements: Measurements
     options: Options
-    p0: Any = None
-    bounds: Any = None
-    fixed: Any = None
-    tied: Any = None
-    priors: Any = None
-    log: Any = None
-    covariates: Any = None
+    parameters: ParameterArguments
 
     @classmethod
     def of(cls, model: object, x: object, y: object, arguments: Mapping[str, Any]) -> "Request":
@@ -63,18 +57,18 @@ class Request(Record):
         is_censored = arguments.get("censored") is not None
         options = (_simple_options if is_simple else check_options)(is_censored, **settings)
         measurements = Measurements(x, y, *map(arguments.get, _MEASURED))
-        return cls(model, measurements, options, *map(arguments.get, _ROLES))
+        return cls(model, measurements, options, ParameterArguments(*map(arguments.get, _ROLES)))
 
     @property
     def fewest_points(self) -> int:
         """That a curve needs."""
-        return 2 if self.priors is None else 1
+        return 2 if self.parameters.priors is None else 1
 
     @property
     def start_form(self) -> tuple[type, Shape] | None:
         """p0's type and shape, if it is plain numbers and is all that is said of the parameters."""
-        p0, constraints = self.p0, (self.bounds, self.fixed, self.tied, self.priors, self.log)
-        if set(map(type, constraints)) != {NoneType} or self.covariates is not None:
+        p0, *constraints = self.parameters
+        if set(map(type, constraints)) != {NoneType}:
             return None
         if type(p0) is np.ndarray and p0.dtype == float:
             return np.ndarray, p0.shape
@@ -85,17 +79,17 @@ class Request(Record):
     def mentioned(self) -> set[str]:
         """The names and formulas that its constraints are on."""
         keys = {key for part in self._by_name().values() for key in part.keys()}  # noqa: SIM118
-        return keys.union(list_names(self.log, "log"))
+        return keys.union(list_names(self.parameters.log, "log"))
 
     def for_model(self, model: Model, layout: Layout) -> tuple["Request", tuple[str, ...]]:
         """With only those constraints that concern one model of several. Gives its names too."""
-        form = layout.form
-        names, tied = model.for_form(form).param_names, dict(self.tied or {})
+        form, given = layout.form, self.parameters
+        names, tied = model.for_form(form).param_names, dict(given.tied or {})
         own_ties: dict[str, object] = {}
         while fresh := {name: tied.pop(name) for name in names if name in tied}:
             own_ties |= fresh
             names = order_ties(own_ties, names, form.names)[1]
-        for name, columns in list_covariates(self.covariates).items():
+        for name, columns in list_covariates(given.covariates).items():
             for column in columns if name in names else ():
                 names += tuple(name_slopes(name, column, layout.levels[column]))
 
@@ -107,11 +101,12 @@ class Request(Record):
             role: {key: value for key, value in part.items() if concerns(key)} or None
             for role, part in self._by_name().items()
         }
-        log = [name for name in list_names(self.log, "log") if concerns(name)]
-        return self.but(model=model, **(own | {"tied": own_ties or None, "log": log})), names
+        log = [name for name in list_names(given.log, "log") if concerns(name)]
+        given = given._replace(**own)._replace(tied=own_ties or None, log=log)
+        return self.but(model=model, parameters=given), names
 
     def _by_name(self) -> dict[str, Mapping]:
-        parts = {role: getattr(self, role) for role in _ROLES}
+        parts = self.parameters._asdict()
         return {role: part for role, part in parts.items() if hasattr(part, "keys")}
 
 
@@ -178,9 +173,11 @@ def make_plan(
     key = None if lead or isinstance(options.solver, Descent) else request.start_form
     if key and len(made := _plans(model, layout, options, key)) == 2:
         plan, priors = made[1], None
-        limits = read_constraints(plan.parameters, model.defaults, request.p0, None, None)
+        limits = read_constraints(
+            plan.parameters, model.defaults, request.parameters.p0, None, None
+        )
     else:
-        given, x = ParameterArguments(*map(vars(request).get, _ROLES)), _known_rows(first)
+        given, x = request.parameters, _known_rows(first)
         parameters, limits, priors = read_parameters(model, given, layout, x, lead, labels)
         if isinstance(options.solver, Descent):
             options = options.but(solver=on_parameters(options.solver, parameters, limits))
@@ -188,7 +185,7 @@ def make_plan(
     if curves.covariance is not None:
         plan = plan.but(covariance=curves.covariance)
     if priors is not None:
-        plan = plan.but(prior_keys=tuple(request.priors.keys()))
+        plan = plan.but(prior_keys=tuple(request.parameters.priors.keys()))
     return plan, ParameterSettings(limits, priors)
 
 
