@@ -50,11 +50,9 @@ def choose_covariance(fit: Fit, method: Delta, level: float, unbound: bool = Tru
 
 def limits(fit: Fit, wanted: Intervals) -> np.ndarray:
     """(2, lanes, parameters). A lane that failed has only Wald's, and otherwise NaN."""
-    if wanted.method == "auto":
-        return wald(fit, widen(fit, wanted.level), wanted.level)
+    if wanted.method == "auto" or wanted.method == "wald":
+        return wald(fit, choose_covariance(fit, wanted.method, wanted.level), wanted.level)
     usual = wald(fit, covariance := estimate_covariance(fit), wanted.level)
-    if wanted.method == "wald":
-        return usual
     failed = fit.fits.has(FAILURES)
     found = np.where(failed[:, None], np.nan, usual)
     if wanted.method == "profile":

@@ -53,9 +53,7 @@ def _allow_for_rho(fit: Fit, shared: SharedFit | None = None) -> np.ndarray:
     bias = (fitted * (1 + rho) + 2 * rho) / rows
     unbiased = rho + np.minimum(bias, _MOST_BIAS * (1 - rho))
     dof = (rows - fitted) * (1 - unbiased**2) / (3 - unbiased**2)
-    usual = student_t(np.atleast_1d(np.fmax(rows - fitted, 1)), 0.95)
-    ratio = np.maximum(student_t(np.fmax(dof, _LEAST_DOF), 0.95) / usual, 1)
-    ratio = ratio * (1 - rho) / (1 - unbiased)
+    ratio = _compare_quantiles(dof, np.fmax(rows - fitted, 1)) * (1 - rho) / (1 - unbiased)
     return np.where(ratio > _MATTERS, ratio**2, 1)
 
 
@@ -147,8 +145,13 @@ def _allow_for_dof(dof: np.ndarray, fit: Fit) -> np.ndarray:
     usual = np.full(1, np.inf) if fit.problem.likelihood.known_variance else fit.fits.used.sum()
     if fit.covariance is None and not fit.problem.likelihood.known_variance:
         usual = fit.fits.used - fit.problem.n_free
+    return _compare_quantiles(dof, usual) ** 2
+
+
+def _compare_quantiles(dof: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    """Student's t at 95% with these degrees of freedom, over that with the usual: at least 1."""
     ratio = student_t(np.fmax(dof, _LEAST_DOF), 0.95) / student_t(np.atleast_1d(usual), 0.95)
-    return np.maximum(ratio, 1) ** 2
+    return np.maximum(ratio, 1)
 
 
 def _estimate_meat(
